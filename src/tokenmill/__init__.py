@@ -1,0 +1,1 @@
+"""A fast LLM inference and serving engine for CPUs, with the interface of vLLM."""

@@ -1,0 +1,1 @@
+"""Scheduling and request lifecycle. No I/O, thread or clock lives here."""

@@ -1,0 +1,97 @@
+"""What a runner receives and returns. The native code reads these records by attribute name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How one request turns logits into a token. The order of the rules is in docs/sampling.md."""
+
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 is off.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Sequence[tuple[int, float]] = ()
+    allowed_token_ids: Sequence[int] | None = None
+    num_logprobs: int | None = None  # How many top tokens to report; None reports nothing.
+    logprob_token_ids: Sequence[int] | None = None  # Reported instead of the top tokens.
+    logprobs_mode: str = "raw_logprobs"  # Or raw_logits, processed_logprobs, processed_logits.
+
+
+@dataclass(slots=True)
+class Draw:
+    """Asks for the token that follows `position`, which must lie in the draw's chunk.
+
+    The result depends only on these fields and on the chunk's tokens up to `position`: they
+    are the history for penalties, and `seed` with the output index picks the random number.
+    Tokens ruled out by `mask` are never drawn. If `allowed_token_ids` or `banned` would leave
+    nothing to draw, that rule is skipped.
+    """
+
+    position: int
+    sampling: Sampling
+    seed: int = 0  # 0 to 2**64 - 1.
+    banned: Sequence[int] = ()  # From min_tokens and bad_words.
+    mask: bytes | None = None  # Token t is allowed if bit t % 8 of byte t // 8 is set.
+    given: int | None = None  # Score this token instead of drawing one: prompt logprobs.
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Positions `start` to `end - 1` of one sequence, whose earlier positions are in the cache."""
+
+    tokens: list[int]  # From position 0, at least to `end`; drafted tokens included.
+    num_prompt_tokens: int
+    start: int
+    end: int
+    blocks: list[int]  # Position p lives in blocks[p // block_size].
+    draws: Sequence[Draw] = ()  # By ascending position; n choices may share one position.
+
+
+@dataclass(slots=True)
+class Step:
+    """One forward pass.
+
+    Copies happen first, in order. In each layer every chunk writes its keys and values before
+    any chunk reads, so a chunk may read blocks that another chunk of the same step fills.
+    """
+
+    chunks: list[Chunk]
+    copies: list[tuple[int, int]] = field(default_factory=list)  # Source block, target block.
+
+
+class Drawn(NamedTuple):
+    """The answer to a draw. Without `num_logprobs`, only `token` has meaning."""
+
+    token: int
+    logprob: float
+    rank: int  # From 1. Ties go to the lower token id.
+    top: list[tuple[int, float, int]]  # Token, logprob, rank; best first, or as requested.
+
+
+class Runner(Protocol):
+    @property
+    def vocab_size(self) -> int:
+        """Ids below this are valid inputs, and the only ones that are ever drawn."""
+
+    @property
+    def block_size(self) -> int: ...
+
+    @property
+    def num_blocks(self) -> int: ...
+
+    @property
+    def max_rows(self) -> int:
+        """The most positions in one step."""
+
+    @property
+    def free_rows(self) -> int:
+        """About how many positions a step computes in the time it takes to read the weights."""
+
+    def run(self, step: Step) -> list[Drawn]:
+        """One result per draw, in the order of the chunks and their draws."""

@@ -1,0 +1,30 @@
+"""Errors, sorted by whose fault they are."""
+
+
+class TokenmillError(Exception):
+    """An error whose message is written for the user; the command line prints it as one line."""
+
+
+class VLLMValidationError(TokenmillError, ValueError):
+    """The caller's request or option is invalid. `parameter` names the field, if one is at fault."""
+
+    def __init__(self, message: str, *, parameter: str | None = None, value: object = None) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+        self.value = value
+
+
+class UnsupportedError(VLLMValidationError):
+    """A valid vLLM feature that tokenmill does not implement."""
+
+
+class ModelLoadError(TokenmillError, ValueError):
+    """The model cannot be found, read or run on this machine."""
+
+
+class QueueFullError(TokenmillError):
+    """Too many requests are waiting. The same request may succeed later."""
+
+
+class EngineDeadError(TokenmillError, RuntimeError):
+    """The engine failed or was shut down, and takes no more requests."""

@@ -1,0 +1,1 @@
+"""Runs the steps of the engine on the native kernels."""
