@@ -1,0 +1,89 @@
+"""An argument parser that reads flags as vLLM spells them."""
+
+import argparse
+import difflib
+import json
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """The `type` of a flag that takes a JSON object. Such a flag also takes dotted keys."""
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("must be a JSON object")
+    return value
+
+
+class FlagParser(argparse.ArgumentParser):
+    """Takes `--max_model_len` for `--max-model-len`, and `--flag.a.b 1` for a key of a JSON flag.
+
+    A mistake is reported in one line, with the nearest flag if it looks like a typo.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{"allow_abbrev": False, **kwargs})
+
+    def parse_known_args(  # type: ignore[override]
+        self, args: Iterable[str], namespace: argparse.Namespace | None = None
+    ) -> tuple[argparse.Namespace, list[str]]:
+        plain, dotted = self._respell(args)
+        parsed, unknown = super().parse_known_args(plain, namespace)
+        for dest, keys, text in dotted:
+            setattr(parsed, dest, _with_key(getattr(parsed, dest, None), keys, _json_or_text(text)))
+        if unknown:
+            self.error(self._describe_unknown(unknown))
+        return parsed, unknown
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+    def action_for(self, flag: str) -> argparse.Action | None:
+        return self._option_string_actions.get(flag)
+
+    def _respell(self, args: Iterable[str]) -> tuple[list[str], list[tuple[str, list[str], str]]]:
+        """Separates what argparse can read from the dotted keys, as (dest, keys, value)."""
+        plain: list[str] = []
+        dotted = []
+        words = iter(args)
+        for word in words:
+            name, equals, value = word.partition("=")
+            flag, *keys = name.split(".")
+            flag = flag.replace("_", "-")
+            action = self.action_for(flag)
+            if word == "--":
+                plain += [word, *words]
+            elif action is not None and not keys:
+                plain.append(flag + equals + value)
+            elif action is not None and action.type is json_object:
+                text = value if equals else next(words, None)
+                if text is None:
+                    self.error(f"argument {name}: expected one argument")
+                dotted.append((action.dest, keys, text))
+            else:
+                plain.append(word)
+        return plain, dotted
+
+    def _describe_unknown(self, words: list[str]) -> str:
+        flag = next((word.partition("=")[0] for word in words if word.startswith("-")), None)
+        if flag is None:
+            return f"unexpected argument {words[0]!r}"
+        near = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.8)
+        return f"unknown flag {flag}" + (f"; did you mean {near[0]}?" if near else "")
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _with_key(tree: Any, keys: list[str], value: Any) -> Any:
+    if not keys:
+        return value
+    branches = tree if isinstance(tree, dict) else {}
+    return {**branches, keys[0]: _with_key(branches.get(keys[0]), keys[1:], value)}
