@@ -1,0 +1,248 @@
+"""The engine's options, checked once. None always means the default."""
+
+import dataclasses
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill import checks
+from tokenmill.exceptions import UnsupportedError
+
+DTYPES = {
+    "auto": "auto",
+    "half": "float16",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "float": "float32",
+    "float32": "float32",
+}
+QUANTIZATIONS = ("int8", "int4")
+LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
+SCHEDULING_POLICIES = ("fcfs", "priority")
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_MAX_DRAFT_TOKENS = 15
+
+
+@dataclass(kw_only=True)
+class IgnoredArgs:
+    """Options of vLLM that have no meaning here. Those that are given are named in one log line."""
+
+    tensor_parallel_size: int | None = None
+    pipeline_parallel_size: int | None = None
+    data_parallel_size: int | None = None
+    distributed_executor_backend: Any = None
+    enable_expert_parallel: bool | None = None
+    enforce_eager: bool | None = None
+    compilation_config: Any = None
+    optimization_level: Any = None
+    cudagraph_capture_sizes: Any = None
+    max_seq_len_to_capture: int | None = None
+    attention_backend: Any = None
+    async_scheduling: bool | None = None
+    disable_custom_all_reduce: bool | None = None
+    cpu_offload_gb: float | None = None
+    swap_space: float | None = None
+    device: Any = None
+    limit_mm_per_prompt: Any = None
+    max_lora_rank: int | None = None
+    guided_decoding_backend: str | None = None
+    tokenizer_mode: str | None = None
+    trust_remote_code: bool | None = None  # Code from a model's repository is never run.
+    kv_cache_dtype: str | None = None  # Always float16.
+    block_size: int | None = None  # Always 16.
+    enable_chunked_prefill: bool | None = None  # Always on: it cannot change an answer.
+
+
+@dataclass(kw_only=True)
+class RefusedArgs:
+    """Options of vLLM that would change the answers. Only their neutral values are accepted."""
+
+    enable_lora: bool | None = None
+    lora_modules: Any = None
+    kv_transfer_config: Any = None
+    logits_processors: Any = None
+    runner: str | None = None
+    task: str | None = None
+    load_format: str | None = None
+    nnodes: int | None = None
+
+
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "runner": ("auto", "generate"),
+    "task": ("auto", "generate"),
+    "load_format": ("auto", "safetensors"),
+    "nnodes": (1,),
+}
+
+
+@dataclass
+class EngineArgs(IgnoredArgs, RefusedArgs):
+    """docs/python-api.md describes each option."""
+
+    model: str
+    _: dataclasses.KW_ONLY
+    revision: str | None = None
+    download_dir: str | None = None
+    hf_token: str | bool | None = dataclasses.field(default=None, repr=False)
+    hf_overrides: dict[str, Any] | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    skip_tokenizer_init: bool = False
+    chat_template: str | None = None  # A template, or the path of one.
+    served_model_name: str | list[str] | None = None
+
+    dtype: str = "auto"
+    quantization: str | None = None
+    threads: int | None = None
+    max_model_len: int | str | None = None  # None, "auto" and -1 take the most that fits.
+    kv_cache_memory_bytes: int | str | None = None
+    num_gpu_blocks_override: int | None = None
+    gpu_memory_utilization: float = 0.92  # A ceiling, as a share of the available memory.
+    device_memory_utilization: float | None = None  # Another name for it.
+
+    max_num_seqs: int = 128
+    max_num_batched_tokens: int = 2048
+    enable_prefix_caching: bool = True
+    scheduling_policy: str = "priority"
+    speculation: bool = True
+    speculative_config: dict[str, Any] | None = None
+
+    seed: int = 0
+    generation_config: str = "auto"  # Or "vllm" for none, or a folder that holds one.
+    override_generation_config: dict[str, Any] | None = None
+    max_logprobs: int = 20  # -1 lifts the cap.
+    logprobs_mode: str = "raw_logprobs"
+    structured_outputs_config: dict[str, Any] | None = None
+    stream_interval: int = 1
+    disable_log_stats: bool = False
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if getattr(self, field.name) is None and field.default is not dataclasses.MISSING:
+                setattr(self, field.name, field.default)
+        self._check_support()
+        self._check_model()
+        self._check_memory()
+        self._check_behaviour()
+
+    @property
+    def model_name(self) -> str:
+        """The name that outputs and metrics report."""
+        names = self.served_model_name or self.model
+        return names if isinstance(names, str) else names[0]
+
+    @property
+    def max_draft_tokens(self) -> int:
+        """The longest n-gram draft; 0 without speculation."""
+        if not self.speculation:
+            return 0
+        count = (self.speculative_config or {}).get("num_speculative_tokens")
+        if count is None or not self._asks_for_ngrams():
+            return _MAX_DRAFT_TOKENS
+        return int(count)
+
+    @property
+    def min_draft_match(self) -> int:
+        """How many of the latest tokens must occur earlier in the text for a draft to be made."""
+        config = self.speculative_config or {}
+        return int(config.get("prompt_lookup_min") or min(3, config.get("prompt_lookup_max") or 3))
+
+    def ignored_options(self) -> list[str]:
+        """The options that were given and have no effect."""
+        names = [
+            f.name for f in dataclasses.fields(IgnoredArgs) if getattr(self, f.name) is not None
+        ]
+        if not self._asks_for_ngrams():
+            names.append("speculative_config (drafts come from n-grams only)")
+        return names
+
+    def _asks_for_ngrams(self) -> bool:
+        config = self.speculative_config or {}
+        return "ngram" in str(config.get("method") or config.get("model") or "ngram")
+
+    def _check_support(self) -> None:
+        for field in dataclasses.fields(RefusedArgs):
+            value = getattr(self, field.name)
+            if value and value not in _NEUTRAL_VALUES.get(field.name, ()):
+                raise UnsupportedError(
+                    f"{field.name}={value!r} is not supported.", parameter=field.name, value=value
+                )
+        if self.quantization not in (None, *QUANTIZATIONS):
+            raise UnsupportedError(
+                f"quantization={self.quantization!r} is not supported. Use "
+                f"{' or '.join(QUANTIZATIONS)}, which are made at load from an unquantised model.",
+                parameter="quantization",
+            )
+
+    def _check_model(self) -> None:
+        for name in ("model", "tokenizer", "download_dir", "chat_template", "generation_config"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                setattr(self, name, os.fspath(path))
+        if not checks.text("model", self.model):
+            checks.refuse("model", "a Hugging Face name or a folder", self.model)
+        self.dtype = DTYPES[checks.one_of("dtype", str(self.dtype).removeprefix("torch."), DTYPES)]
+        for name in (
+            "hf_overrides",
+            "override_generation_config",
+            "speculative_config",
+            "structured_outputs_config",
+        ):
+            if not isinstance(value := getattr(self, name), dict | None):
+                checks.refuse(name, "a dict", value)
+
+    def _check_memory(self) -> None:
+        if self.max_model_len in ("auto", -1, "-1"):
+            self.max_model_len = None
+        if self.max_model_len is not None:
+            self.max_model_len = _quantity("max_model_len", self.max_model_len, 2)
+        if self.kv_cache_memory_bytes is not None:
+            self.kv_cache_memory_bytes = _quantity(
+                "kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1
+            )
+        if self.device_memory_utilization is not None:
+            self.gpu_memory_utilization = self.device_memory_utilization
+        self.gpu_memory_utilization = checks.number(
+            "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, low_open=True
+        )
+        self.max_num_batched_tokens = _quantity(
+            "max_num_batched_tokens", self.max_num_batched_tokens, 1
+        )
+        for name in ("threads", "num_gpu_blocks_override", "max_num_seqs", "stream_interval"):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, checks.integer(name, value, 1, 2**31 - 1))
+
+    def _check_behaviour(self) -> None:
+        for name in ("skip_tokenizer_init", "enable_prefix_caching", "speculation"):
+            checks.flag(name, getattr(self, name))
+        checks.one_of("scheduling_policy", self.scheduling_policy, SCHEDULING_POLICIES)
+        checks.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
+        self.seed = checks.integer("seed", self.seed)
+        self.max_logprobs = checks.integer("max_logprobs", self.max_logprobs, -1)
+        for name in ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"):
+            if (value := (self.speculative_config or {}).get(name)) is not None:
+                checks.integer(name, value, 1, 64)
+
+
+@dataclass(kw_only=True)
+class AsyncEngineArgs(EngineArgs):
+    max_num_queued_reqs: int = 10_000  # Open requests beyond `max_num_seqs`.
+    enable_log_requests: bool = False
+    disable_log_requests: bool | None = None  # The default since `enable_log_requests` came.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.max_num_queued_reqs = checks.integer(
+            "max_num_queued_reqs", self.max_num_queued_reqs, 0
+        )
+
+
+def _quantity(name: str, value: object, low: int) -> int:
+    """An integer, or text such as "8k" (8,000) or "8K" (8,192)."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"(\d{1,19}(?:\.\d+)?)([kmgKMG]?)", value.strip())
+        if match is None:
+            checks.refuse(name, "an integer, or a size such as 8k (8,000) or 8K (8,192)", value)
+        value = round(float(match[1]) * _UNITS[match[2]])
+    return checks.integer(name, value, low)
