@@ -1,0 +1,33 @@
+"""Reads the JSON files of a model."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.textfile import TextFileError, read_text
+
+MAX_JSON_BYTES = 64 * 2**20
+LFS_POINTER_START = "version https://git-lfs"
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        text = read_text(path, MAX_JSON_BYTES)
+    except TextFileError as error:
+        raise ModelLoadError(str(error)) from error
+    if text.startswith(LFS_POINTER_START):
+        raise lfs_pointer_error(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelLoadError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise ModelLoadError(f"{path} must hold a JSON object.")
+    return value
+
+
+def lfs_pointer_error(path: Path) -> ModelLoadError:
+    return ModelLoadError(
+        f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+    )

@@ -1,0 +1,158 @@
+"""Reads and checks the header of a safetensors file.
+
+The file is an 8-byte length, a JSON header of that length, then the tensors end to end. Native
+code reads at the offsets found here, so nothing in the header is taken on trust.
+"""
+
+import json
+import math
+import os
+import reprlib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from tokenmill.checkpoint.jsonfile import LFS_POINTER_START, lfs_pointer_error
+from tokenmill.exceptions import ModelLoadError
+
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}  # Tensors of other types are never computed with.
+_LENGTH_BYTES = 8
+
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+
+class _Entry(msgspec.Struct):
+    dtype: Annotated[str, msgspec.Meta(pattern=r"^\w{1,16}\Z")]
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=16)]
+    data_offsets: tuple[_Size, _Size]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Where a tensor lies: `size` bytes at `offset` from the start of the file."""
+
+    name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+    def read(self, start: int, count: int) -> bytes:
+        """Up to `count` of the tensor's bytes, from byte `start`."""
+        count = min(count, self.size - start)
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                data = os.pread(file.fileno(), count, self.offset + start)
+        except OSError as error:
+            raise _unreadable(self.path, error) from error
+        if len(data) != count:
+            raise ModelLoadError(f"{self.path} was cut short while it was being read.")
+        return data
+
+
+def read_header(path: Path) -> list[Tensor]:
+    """The file's tensors, which are checked to fill the rest of it exactly, with no overlap."""
+    try:
+        header, file_size = _read_header_bytes(path)
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+    data_start = end = _LENGTH_BYTES + len(header)
+    tensors = []
+    for name, entry in sorted(_parse(path, header).items(), key=lambda item: item[1].data_offsets):
+        first, last = entry.data_offsets
+        tensor = Tensor(name, path, entry.dtype, entry.shape, data_start + first, last - first)
+        if problem := _misplacement(tensor, end):
+            raise _malformed(path, f"tensor {quoted(name)} {problem}")
+        tensors.append(tensor)
+        end += tensor.size
+    if end > file_size:
+        raise _cut_short(path, file_size, end)
+    if end < file_size:
+        raise _malformed(path, f"{file_size - end:,} bytes follow its last tensor")
+    return tensors
+
+
+def quoted(name: str) -> str:
+    """A name from a file, safe to show on one line."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = 120
+    return shortener.repr(name)
+
+
+def _read_header_bytes(path: Path) -> tuple[bytes, int]:
+    with path.open("rb") as file:
+        file_size = os.fstat(file.fileno()).st_size
+        opening = file.read(len(LFS_POINTER_START))
+        if opening == LFS_POINTER_START.encode():
+            raise lfs_pointer_error(path)
+        if file_size < _LENGTH_BYTES:
+            raise _cut_short(path, file_size, _LENGTH_BYTES)
+        length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
+        if length > MAX_HEADER_BYTES:
+            raise _malformed(path, f"it begins with {opening!r}, not with the length of a header")
+        if _LENGTH_BYTES + length > file_size:
+            raise _cut_short(path, file_size, _LENGTH_BYTES + length)
+        file.seek(_LENGTH_BYTES)
+        return file.read(length), file_size
+
+
+def _parse(path: Path, header: bytes) -> dict[str, _Entry]:
+    try:
+        table = json.loads(header.decode(), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise _malformed(path, f"its header is not valid JSON ({error})") from error
+    if not isinstance(table, dict):
+        raise _malformed(path, "its header is not a JSON object")
+    table.pop("__metadata__", None)
+
+    entries = {}
+    for name, fields in table.items():
+        try:
+            entries[name] = msgspec.convert(fields, _Entry)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise _malformed(path, f"tensor {quoted(name)} has a bad entry ({error})") from error
+    return entries
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"{quoted(key)} appears twice")
+    return table
+
+
+def _misplacement(tensor: Tensor, previous_end: int) -> str | None:
+    if tensor.size < 0:
+        return "ends before it starts"
+    if tensor.offset < previous_end:
+        return "overlaps another"
+    if tensor.offset > previous_end:
+        return f"starts after a gap of {tensor.offset - previous_end:,} bytes"
+    if tensor.dtype in ELEMENT_BYTES:
+        needed = math.prod(tensor.shape) * ELEMENT_BYTES[tensor.dtype]
+        if tensor.size != needed:
+            return f"has {tensor.size:,} bytes, but its shape and type need {needed:,}"
+    return None
+
+
+def _unreadable(path: Path, error: OSError) -> ModelLoadError:
+    return ModelLoadError(f"Cannot read {path}: {error.strerror}.")
+
+
+def _malformed(path: Path, problem: str) -> ModelLoadError:
+    return ModelLoadError(f"{path} is not a valid safetensors file: {problem}.")
+
+
+def _cut_short(path: Path, size: int, needed: int) -> ModelLoadError:
+    # In the Hub's cache the path is a link, and deleting a link would leave the bad file.
+    return ModelLoadError(
+        f"{path} is cut short: it has {size:,} bytes and needs at least {needed:,}. "
+        f"Delete {path.resolve()} and download it again."
+    )

@@ -1,0 +1,98 @@
+"""The cores and memory that this process may use: in a container, far less than the machine has.
+
+`root` is where /proc and /sys are found. Where they are absent, the machine's totals apply.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+_ROOT = Path("/")
+
+# For cgroup v2 and v1: the limit's file, the usage's file, and the prefix of keys in memory.stat.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """The physical cores in the affinity mask, capped by every CPU quota rounded down."""
+    if hasattr(os, "sched_getaffinity"):
+        cpus = os.sched_getaffinity(0)
+    else:
+        cpus = set(range(os.cpu_count() or 1))
+    # Hyperthreads of one core list the same siblings.
+    cores = {
+        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
+        for cpu in cpus
+    }
+    return max(1, min([len(cores), *_cpu_quotas(root)]))
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    """The bytes that can still be used without swapping or passing a cgroup's limit."""
+    kibibytes = _read_counts(root / "proc/meminfo").get("MemAvailable")
+    if kibibytes is None:
+        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        machine = kibibytes * 1024
+    return max(0, min([machine, *_memory_headrooms(root)]))
+
+
+def _cpu_quotas(root: Path) -> Iterator[int]:
+    for group in _cgroups(root, "cpu"):
+        quota, _, period = _read(group / "cpu.max").partition(" ")
+        quota = quota or _read(group / "cpu.cfs_quota_us")
+        period = period or _read(group / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():  # No quota is "max" or "-1".
+            yield int(quota) // int(period)
+
+
+def _memory_headrooms(root: Path) -> Iterator[int]:
+    for group in _cgroups(root, "memory"):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            limit = _read(group / limit_file)
+            if not limit.isdigit():
+                continue
+            # Usage counts cached files, such as a model just downloaded, which can be dropped.
+            stat = _read_counts(group / "memory.stat")
+            cached = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
+            yield int(limit) - max(0, int(_read(group / usage_file) or 0) - cached)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroups and of their visible ancestors, in v1 and v2."""
+    memberships = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            memberships["cgroup2"] = PurePosixPath(path)
+        elif controller in controllers.split(","):
+            memberships["cgroup"] = PurePosixPath(path)
+
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        fields = line.split(" ")
+        mounted_group, mount_point = fields[3:5]
+        filesystem, _, options = fields[-3:]
+        group = memberships.get(filesystem)
+        if group is None or (filesystem == "cgroup" and controller not in options.split(",")):
+            continue
+        top = root / mount_point.lstrip("/")
+        yield top
+        if group.is_relative_to(mounted_group):
+            steps = group.relative_to(mounted_group).parts
+            yield from (top.joinpath(*steps[: depth + 1]) for depth in range(len(steps)))
+
+
+def _read_counts(path: Path) -> dict[str, int]:
+    """Lines of "name 12" or "Name: 12 kB"."""
+    lines = (line.split() for line in _read(path).splitlines())
+    return {name.rstrip(":"): int(count) for name, count, *_ in lines}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

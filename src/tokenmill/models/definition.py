@@ -1,0 +1,67 @@
+"""What every model family provides, and the kinds of value that its config.json may hold."""
+
+from typing import Annotated, Any, ClassVar, TypeAlias
+
+import msgspec
+
+from tokenmill.models.module import Module
+from tokenmill.models.plan import Plan
+from tokenmill.ops import Activation
+
+# The bounds lie far above any real model. They also shut out NaN and infinity.
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1024)]  # Of layers or heads.
+Width: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=2**22)]
+Length: TypeAlias = Annotated[int, msgspec.Meta(ge=2, le=2**30)]  # In positions.
+Positive: TypeAlias = Annotated[float, msgspec.Meta(ge=1e-6, le=1e12)]
+Epsilon: TypeAlias = Annotated[float, msgspec.Meta(ge=1e-30, le=1)]
+
+Config: TypeAlias = dict[str, Any]
+
+_ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "gelu_new": Activation.GELU_TANH,
+    "gelu_fast": Activation.GELU_TANH,
+}
+
+
+class Definition(msgspec.Struct, frozen=True, kw_only=True):
+    """A model family. Its fields are keys of config.json, with the defaults of transformers.
+
+    `__post_init__` raises ValueError for settings that cannot run, so that they are refused
+    before any weights are downloaded.
+    """
+
+    architecture: ClassVar[str]
+    model_type: ClassVar[str]
+
+    vocab_size: Width
+
+    @classmethod
+    def respell(cls, config: Config) -> Config:
+        """Some or all of a config, in the one spelling that the fields use."""
+        return config
+
+    @property
+    def max_positions(self) -> int:
+        """The longest context that the model was made for."""
+        raise NotImplementedError
+
+    def record(self, plan: Plan, root: Module, max_model_len: int) -> None:
+        raise NotImplementedError
+
+
+def activation_named(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise unsupported(f"the activation {name[:40]!r}", *_ACTIVATIONS)
+    return _ACTIVATIONS[name]
+
+
+def check_head_size(head_size: int) -> None:
+    if head_size not in range(16, 257, 16):
+        raise unsupported(f"a head size of {head_size}", "multiples of 16 up to 256")
+
+
+def unsupported(setting: str, *supported: str) -> ValueError:
+    return ValueError(f"{setting} is not supported (supported: {', '.join(supported)})")

@@ -1,0 +1,61 @@
+"""The supported families, and the choice among them."""
+
+import msgspec
+
+from tokenmill.models.definition import Config, Definition, unsupported
+from tokenmill.models.gemma import Gemma2, Gemma3, Gemma3WithVision
+from tokenmill.models.gpt2 import GPT2
+from tokenmill.models.llama import Llama
+from tokenmill.models.mistral import Mistral
+from tokenmill.models.phi3 import Phi3
+from tokenmill.models.qwen import Qwen2, Qwen3
+from tokenmill.models.smollm3 import SmolLM3
+
+FAMILIES: tuple[type[Definition], ...] = (
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+    Gemma2,
+    Gemma3,
+    Gemma3WithVision,
+    Phi3,
+    SmolLM3,
+    GPT2,
+)
+
+
+class _Quantization(msgspec.Struct):
+    quant_method: str = "an unnamed method"
+
+
+class _Kind(msgspec.Struct):
+    architectures: list[str] | None = None
+    model_type: str | None = None
+    quantization_config: _Quantization | None = None
+    quantization: _Quantization | None = None  # MLX's spelling.
+
+
+def define(config: Config, overrides: Config) -> Definition:
+    """Raises ValueError, with the cause, for a config that tokenmill cannot run."""
+    kind = msgspec.convert(config | overrides, _Kind)
+    family = _family_of(kind)
+    if quantization := kind.quantization_config or kind.quantization:
+        raise ValueError(
+            f"the weights are already quantised ({quantization.quant_method[:40]!r}); name the "
+            "original model, and pass --quantization int8 or int4 to quantise it at load"
+        )
+    return msgspec.convert(family.respell(config) | family.respell(overrides), family)
+
+
+def _family_of(kind: _Kind) -> type[Definition]:
+    for family in FAMILIES:
+        if kind.architectures:
+            if family.architecture in kind.architectures:
+                return family
+        elif family.model_type == kind.model_type:
+            return family
+    name = kind.architectures[0] if kind.architectures else kind.model_type
+    if name is None:
+        raise ValueError("it has neither architectures nor model_type")
+    raise unsupported(f"the architecture {name[:80]!r}", *(each.architecture for each in FAMILIES))

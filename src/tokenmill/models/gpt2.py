@@ -1,0 +1,99 @@
+"""GPT-2: learned positions, layer norms, biases everywhere, and matrices stored transposed."""
+
+import math
+
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.models.definition import (
+    Config,
+    Count,
+    Definition,
+    Epsilon,
+    Length,
+    Width,
+    activation_named,
+    check_head_size,
+)
+from tokenmill.models.module import Module, Projection
+from tokenmill.models.plan import Plan, columns
+from tokenmill.ops import Rows
+
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
+
+class GPT2(Definition, frozen=True, kw_only=True):
+    architecture = "GPT2LMHeadModel"
+    model_type = "gpt2"
+
+    vocab_size: Width = 50257
+    n_positions: Length = 1024
+    n_embd: Width = 768
+    n_inner: Width | None = None
+    n_layer: Count = 12
+    n_head: Count = 12
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: Epsilon = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    add_cross_attention: bool = False
+    tie_word_embeddings: bool = True
+
+    def record(self, plan: Plan, root: Module, max_model_len: int) -> None:
+        if max_model_len > self.n_positions:
+            raise ModelLoadError(
+                f"max_model_len is {max_model_len}, but the model has learned only "
+                f"{self.n_positions} positions."
+            )
+        width, inner = self.n_embd, self.n_inner or 4 * self.n_embd
+        activation = activation_named(self.activation_function)
+        decoder = root.first_of(("transformer", ""))
+        table = decoder.wte.matrix(self.vocab_size, width)
+
+        x = plan.embed(table)
+        plan.add_positions(x, decoder.wpe.matrix(self.n_positions, width))
+        for index, w in decoder.h.numbered(self.n_layer):
+            qkv = plan.linear(self.norm(plan, x, w.ln_1), _conv1d(w.attn.c_attn, 3 * width, width))
+            q, k, v = columns(qkv, width, width, width)
+            mixed = plan.attention(q, k, v, self.head_size, self.score_scale(index))
+            plan.linear(mixed, _conv1d(w.attn.c_proj, width, width), add_to=x)
+            normed = self.norm(plan, x, w.ln_2)
+            hidden = plan.linear(normed, _conv1d(w.mlp.c_fc, inner, width), activation=activation)
+            plan.linear(hidden, _conv1d(w.mlp.c_proj, width, inner), add_to=x)
+        head = root.lm_head.head(table, tied=self.tie_word_embeddings)
+        plan.logits(self.norm(plan, x, decoder.ln_f), head)
+
+    def norm(self, plan: Plan, x: Rows, w: Module) -> Rows:
+        weight, bias = w.vector(x.width), w.vector(x.width, "bias")
+        return plan.layer_norm(x, weight, bias, self.layer_norm_epsilon)
+
+    def score_scale(self, layer: int) -> float:
+        scale = 1 / math.sqrt(self.head_size) if self.scale_attn_weights else 1.0
+        return scale / (layer + 1) if self.scale_attn_by_inverse_layer_idx else scale
+
+    @property
+    def head_size(self) -> int:
+        return self.n_embd // self.n_head
+
+    @property
+    def max_positions(self) -> int:
+        return self.n_positions
+
+    @classmethod
+    def respell(cls, config: Config) -> Config:
+        return config | {name: config[alias] for alias, name in _ALIASES.items() if alias in config}
+
+    def __post_init__(self) -> None:
+        if self.n_embd % self.n_head:
+            raise ValueError("n_embd is not a multiple of n_head")
+        if self.add_cross_attention:
+            raise ValueError("add_cross_attention is not supported: it needs an encoder")
+        check_head_size(self.head_size)
+        activation_named(self.activation_function)
+
+
+def _conv1d(w: Module, outputs: int, inputs: int) -> Projection:
+    return w.projection(outputs, inputs, bias=True, transposed=True)

@@ -1,0 +1,82 @@
+"""A model whose config has been read and accepted, and whose weights are fetched on demand."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from tokenmill.checkpoint.source import ModelSource
+from tokenmill.checkpoint.weights import Weights
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.models.definition import Config, Definition
+from tokenmill.models.families import define
+from tokenmill.models.module import Module
+from tokenmill.models.plan import Plan
+from tokenmill.ops import Program
+
+
+class _EndTokens(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+    text_config: "_EndTokens | None" = None
+
+    def ids(self) -> list[int]:
+        own = [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id
+        return [*(own or ()), *(self.text_config.ids() if self.text_config else ())]
+
+
+class Model:
+    def __init__(
+        self,
+        source: ModelSource,
+        definition: Definition,
+        generation_config: Config,
+        eos_token_ids: tuple[int, ...],
+    ) -> None:
+        self._source = source
+        self._definition = definition
+        self.architecture = definition.architecture
+        self.vocab_size = definition.vocab_size
+        self.max_positions = definition.max_positions
+        self.generation_config = generation_config
+        self.eos_token_ids = eos_token_ids
+
+    def record(self, max_model_len: int) -> Program:
+        """Fetches and indexes the weights, and checks their names and shapes."""
+        plan = Plan()
+        self._definition.record(plan, Module(self._weights), max_model_len)
+        return plan.finish()
+
+    def identity(self) -> str:
+        """A digest of the config and of samples of the weights, the same on every machine."""
+        settings = msgspec.json.encode((self.architecture, self._definition))
+        return hashlib.sha256(settings + self._weights.digest()).hexdigest()
+
+    @cached_property
+    def _weights(self) -> Weights:
+        return self._source.weights()
+
+
+def open_model(source: ModelSource, hf_overrides: Mapping[str, Any] | None = None) -> Model:
+    """Refuses what is unsupported, before any weights are downloaded."""
+    config, generation_config = source.config(), source.generation_config()
+    overrides = dict(hf_overrides or {})
+    try:
+        definition = define(config, overrides)
+        config_ends = msgspec.convert(config | overrides, _EndTokens).ids()
+    except (ValueError, RecursionError) as error:
+        where = "config.json with hf_overrides" if overrides else "config.json"
+        raise _refusal(source, where, error) from error
+    try:
+        generation_ends = msgspec.convert(generation_config, _EndTokens).ids()
+    except (ValueError, RecursionError) as error:
+        raise _refusal(source, "generation_config.json", error) from error
+
+    # Some configs say "none" with -1, or keep an id from a larger vocabulary.
+    ends = [end for end in config_ends + generation_ends if 0 <= end < definition.vocab_size]
+    return Model(source, definition, generation_config, tuple(dict.fromkeys(ends)))
+
+
+def _refusal(source: ModelSource, where: str, error: Exception) -> ModelLoadError:
+    return ModelLoadError(f"Cannot run {source.name}: in its {where}, {error}.")

@@ -1,0 +1,117 @@
+"""The recorder that model definitions write to. It turns their calls into an `ops.Program`."""
+
+import dataclasses
+from collections import defaultdict
+from itertools import accumulate
+
+from tokenmill import ops
+from tokenmill.models.module import Projection, stacked_bias
+from tokenmill.ops import Activation, Matrix, Op, Program, Rope, Rows, Vector
+
+
+class Plan:
+    """Each call records one op and returns its result: a new value, or `add_to` with it added."""
+
+    def __init__(self) -> None:
+        self._ops: list[Op] = []
+        self._widths: list[int] = []  # Of each value. Values share buffers only in `finish`.
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
+        out = self._new(table.inputs)
+        self._ops.append(ops.Embed(out, table, scale))
+        return out
+
+    def add_positions(self, x: Rows, table: Matrix) -> None:
+        self._ops.append(ops.Embed(x, table, by_position=True))
+
+    def rms_norm(self, x: Rows, weight: Vector, eps: float, add_to: Rows | None = None) -> Rows:
+        out = add_to or self._new(x.width)
+        self._ops.append(ops.Norm(x, out, weight, eps, accumulate=add_to is not None))
+        return out
+
+    def norm_heads(self, x: Rows, weight: Vector, eps: float) -> None:
+        """An RMS norm of each head, in place."""
+        self._ops.append(ops.Norm(x, x, weight, eps))
+
+    def layer_norm(self, x: Rows, weight: Vector, bias: Vector, eps: float) -> Rows:
+        out = self._new(x.width)
+        self._ops.append(ops.Norm(x, out, weight, eps, bias, centered=True))
+        return out
+
+    def linear(
+        self,
+        x: Rows,
+        *parts: Projection,
+        activation: Activation = Activation.NONE,
+        gated: bool = False,
+        add_to: Rows | None = None,
+    ) -> Rows:
+        """The parts side by side or, if `gated`, activation(first) * second."""
+        matrices = tuple(part.matrix for part in parts)
+        width = matrices[0].outputs if gated else sum(matrix.outputs for matrix in matrices)
+        out = add_to or self._new(width)
+        bias = stacked_bias(parts)
+        self._ops.append(ops.Linear(x, out, matrices, bias, activation, gated, add_to is not None))
+        return out
+
+    def attention(
+        self,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        head_size: int,
+        scale: float,
+        rope: Rope | None = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+    ) -> Rows:
+        out = self._new(q.width)
+        self._ops.append(ops.Attention(q, k, v, out, head_size, scale, rope, window, soft_cap))
+        return out
+
+    def logits(self, x: Rows, head: Matrix, soft_cap: float | None = None) -> None:
+        self._ops.append(ops.Logits(x, head, soft_cap))
+
+    def finish(self) -> Program:
+        """Gives each value a buffer of its width that no live value holds."""
+        operands = [operands_of(op) for op in self._ops]
+        last_use = {rows.buffer: i for i, named in enumerate(operands) for rows in named.values()}
+        buffer_widths: list[int] = []
+        free: defaultdict[int, list[int]] = defaultdict(list)  # By width.
+        held: dict[int, int] = {}  # By value.
+
+        def place(rows: Rows) -> Rows:
+            if rows.buffer not in held:
+                width = self._widths[rows.buffer]
+                if not free[width]:
+                    free[width].append(len(buffer_widths))
+                    buffer_widths.append(width)
+                held[rows.buffer] = free[width].pop()
+            return Rows(held[rows.buffer], rows.width, rows.offset)
+
+        placed = []
+        for index, (op, named) in enumerate(zip(self._ops, operands, strict=True)):
+            placed.append(_replaced(op, **{name: place(rows) for name, rows in named.items()}))
+            # Only now, so that an op never writes over its own input.
+            for value in [value for value in held if last_use[value] == index]:
+                free[self._widths[value]].append(held.pop(value))
+        return Program(tuple(placed), tuple(buffer_widths))
+
+    def _new(self, width: int) -> Rows:
+        self._widths.append(width)
+        return Rows(len(self._widths) - 1, width)
+
+
+def columns(x: Rows, *widths: int) -> list[Rows]:
+    """`x`, cut into adjacent runs of columns."""
+    assert sum(widths) == x.width
+    offsets = accumulate(widths, initial=x.offset)
+    return [Rows(x.buffer, width, offset) for width, offset in zip(widths, offsets, strict=False)]
+
+
+def operands_of(op: Op) -> dict[str, Rows]:
+    return {name: value for name, value in vars(op).items() if isinstance(value, Rows)}
+
+
+def _replaced(op: Op, **changes: object) -> Op:
+    return dataclasses.replace(op, **changes)  # type: ignore[arg-type]

@@ -1,0 +1,29 @@
+"""Writes safetensors files, sound or not, with NumPy alone."""
+
+import json
+
+import numpy as np
+
+
+def stored_bytes(values, dtype):
+    values = np.ascontiguousarray(values, np.float32)
+    if dtype == "BF16":
+        return (values.view(np.uint32) >> 16).astype("<u2").tobytes()
+    return values.astype({"F16": "<f2", "F32": "<f4", "I8": "i1"}[dtype]).tobytes()
+
+
+def file_bytes(header, data=b""):
+    """`header` is an object to write as JSON, or bytes to write as they are."""
+    if not isinstance(header, bytes):
+        header = json.dumps(header).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + data
+
+
+def safetensors_bytes(tensors, dtype="BF16"):
+    header, data = {"__metadata__": {"format": "pt"}}, bytearray()
+    for name, values in tensors.items():
+        start = len(data)
+        data += stored_bytes(values, dtype)
+        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [start, len(data)]}
+    return file_bytes(header, bytes(data))
