@@ -18,6 +18,13 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
 class FlagParser(argparse.ArgumentParser):
     """Takes `--max_model_len` for `--max-model-len`, and `--flag.a.b 1` for a key of a JSON flag.
 
@@ -33,9 +40,10 @@ class FlagParser(argparse.ArgumentParser):
         plain, dotted = self._respell(args)
         parsed, unknown = super().parse_known_args(plain, namespace)
         for dest, keys, text in dotted:
-            setattr(parsed, dest, _with_key(getattr(parsed, dest, None), keys, _json_or_text(text)))
+            setattr(parsed, dest, _with_key(getattr(parsed, dest, None), keys, json_or_text(text)))
         if unknown:
-            self.error(self._describe_unknown(unknown))
+            flag = next((word for word in unknown if word.startswith("-")), None)
+            self.error(self.describe_unknown(flag) if flag else f"unexpected {unknown[0]!r}")
         return parsed, unknown
 
     def error(self, message: str) -> NoReturn:
@@ -43,6 +51,11 @@ class FlagParser(argparse.ArgumentParser):
 
     def action_for(self, flag: str) -> argparse.Action | None:
         return self._option_string_actions.get(flag)
+
+    def describe_unknown(self, word: str) -> str:
+        flag = word.partition("=")[0]
+        near = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.8)
+        return f"unknown flag {flag}" + (f"; did you mean {near[0]}?" if near else "")
 
     def _respell(self, args: Iterable[str]) -> tuple[list[str], list[tuple[str, list[str], str]]]:
         """Separates what argparse can read from the dotted keys, as (dest, keys, value)."""
@@ -66,20 +79,6 @@ class FlagParser(argparse.ArgumentParser):
             else:
                 plain.append(word)
         return plain, dotted
-
-    def _describe_unknown(self, words: list[str]) -> str:
-        flag = next((word.partition("=")[0] for word in words if word.startswith("-")), None)
-        if flag is None:
-            return f"unexpected argument {words[0]!r}"
-        near = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.8)
-        return f"unknown flag {flag}" + (f"; did you mean {near[0]}?" if near else "")
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
 
 
 def _with_key(tree: Any, keys: list[str], value: Any) -> Any:

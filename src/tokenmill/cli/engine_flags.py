@@ -1,0 +1,125 @@
+"""The engine's options as flags. EngineArgs holds their defaults and checks their values."""
+
+import argparse
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from tokenmill.cli.parser import json_object, json_or_text
+from tokenmill.config import (
+    DTYPES,
+    LOGPROBS_MODES,
+    QUANTIZATIONS,
+    SCHEDULING_POLICIES,
+    AsyncEngineArgs,
+    IgnoredArgs,
+    RefusedArgs,
+)
+from tokenmill.exceptions import TokenmillError
+
+_FIELDS = {field.name: field for field in dataclasses.fields(AsyncEngineArgs)}
+_ALIASES = {
+    "quantization": "-q",
+    "tensor_parallel_size": "-tp",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+    "enable_expert_parallel": "-ep",
+    "compilation_config": "-cc",
+    "optimization_level": "-O",
+    "speculative_config": "-sc",
+    "nnodes": "-n",
+}
+_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+_JSON: dict[str, Any] = {"type": json_object, "metavar": "JSON"}
+_COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
+# How vLLM reads those of the ignored and refused flags that are not a switch or a single value.
+_SHAPES: dict[str, dict[str, Any]] = {
+    "compilation_config": _JSON,
+    "limit_mm_per_prompt": _JSON,
+    "kv_transfer_config": _JSON,
+    "cudagraph_capture_sizes": {"nargs": "+"},
+    "lora_modules": {"nargs": "+"},
+    "logits_processors": {"nargs": "+"},
+}
+
+AddFlag = Callable[..., None]
+
+
+def add_engine_flags(parser: argparse.ArgumentParser, *, positional_model: bool = True) -> None:
+    """Adds MODEL (also spelt --model) and a flag for each field of AsyncEngineArgs."""
+    if positional_model:
+        summary = "a Hugging Face name, or a folder"
+        parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=summary)
+    _add_model_flags(_group(parser, "model"))
+    _add_capacity_flags(_group(parser, "capacity"))
+    _add_generation_flags(_group(parser, "generation"))
+    add = _group(parser, "flags of vLLM", "Those for GPUs and clusters are accepted and ignored.")
+    for field in (*dataclasses.fields(IgnoredArgs), *dataclasses.fields(RefusedArgs)):
+        shape = _SWITCH if field.type == bool | None else {"type": json_or_text}
+        add(field.name, argparse.SUPPRESS, **_SHAPES.get(field.name, shape))
+    add("device_memory_utilization", argparse.SUPPRESS, type=float)
+    add("disable_log_requests", argparse.SUPPRESS, **_SWITCH)
+
+
+def engine_args_from(args: argparse.Namespace) -> AsyncEngineArgs:
+    """Fields with no flag in `args`, or whose flag was not given, keep their defaults."""
+    given = {name: getattr(args, name, None) for name in _FIELDS}
+    given["model"] = getattr(args, "model_tag", None) or given["model"]
+    if not given["model"]:
+        raise TokenmillError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
+    return AsyncEngineArgs(**{name: value for name, value in given.items() if value is not None})
+
+
+def _group(parser: argparse.ArgumentParser, title: str, description: str | None = None) -> AddFlag:
+    group = parser.add_argument_group(title, description)
+
+    def add(name: str, summary: str, **options: Any) -> None:
+        default = _FIELDS[name].default
+        if default and default is not dataclasses.MISSING:
+            summary += f" (default: {'on' if default is True else default})"
+        alias = [_ALIASES[name]] if name in _ALIASES else []
+        group.add_argument(f"--{name.replace('_', '-')}", *alias, help=summary, **options)
+
+    return add
+
+
+def _add_model_flags(add: AddFlag) -> None:
+    add("model", "a Hugging Face name, or a folder")
+    add("served_model_name", "names to answer to; the first is reported", nargs="+", metavar="NAME")
+    add("revision", "a branch, tag or commit of the model")
+    add("tokenizer", "take the tokenizer from another name or folder", metavar="MODEL")
+    add("tokenizer_revision", "a branch, tag or commit of the tokenizer", metavar="REVISION")
+    add("skip_tokenizer_init", "take and return token ids only", **_SWITCH)
+    add("chat_template", "a Jinja template, or its path", metavar="TEMPLATE")
+    add("download_dir", "where downloads are kept", metavar="FOLDER")
+    add("hf_token", "a token for gated models", nargs="?", const=True, metavar="TOKEN")
+    add("hf_overrides", "values to replace in config.json", **_JSON)
+    add("dtype", f"the weights' type: {', '.join(DTYPES)}")
+    add("quantization", f"quantise at load: {' or '.join(QUANTIZATIONS)}", metavar="FORMAT")
+
+
+def _add_capacity_flags(add: AddFlag) -> None:
+    add("threads", "compute threads (default: the usable physical cores)", **_COUNT)
+    add("max_model_len", "the context: 8k is 8000, 8K is 8192, auto is what fits", metavar="N")
+    add("max_num_seqs", "sequences that run at once", **_COUNT)
+    add("max_num_batched_tokens", "tokens in one step", metavar="N")
+    add("max_num_queued_reqs", "requests that may wait beyond those that run", **_COUNT)
+    add("kv_cache_memory_bytes", "the size of the KV cache, such as 2G", metavar="SIZE")
+    add("num_gpu_blocks_override", "the size of the KV cache in blocks", **_COUNT)
+    add("gpu_memory_utilization", "the most of the memory to use", type=float, metavar="SHARE")
+    add("enable_prefix_caching", "reuse the KV of earlier prompts", **_SWITCH)
+    add("scheduling_policy", " or ".join(SCHEDULING_POLICIES), metavar="POLICY")
+    add("speculation", "draft tokens from the request's own text", **_SWITCH)
+    add("speculative_config", "settings for n-gram drafts", **_JSON)
+
+
+def _add_generation_flags(add: AddFlag) -> None:
+    add("seed", "the seed for requests that bring none", **_COUNT)
+    add("generation_config", "sampling defaults: auto, vllm for none, or a folder", metavar="FROM")
+    add("override_generation_config", "values to replace in those defaults", **_JSON)
+    add("max_logprobs", "the most logprobs for one token; -1 is no limit", **_COUNT)
+    add("logprobs_mode", ", ".join(LOGPROBS_MODES), metavar="MODE")
+    add("structured_outputs_config", "defaults for structured output", **_JSON)
+    add("stream_interval", "tokens to gather in each streamed output", **_COUNT)
+    add("enable_log_requests", "log each request's id and size", **_SWITCH)
+    add("disable_log_stats", "keep no timings for requests", **_SWITCH)
