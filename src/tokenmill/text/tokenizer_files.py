@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.textfile import read_text
+from tokenmill.textfile import TextFileError, read_text
 
 _END_OF_TEXT = "<|endoftext|>"
 # What each of transformers' classes assumes when the files name no token for a role.
@@ -121,8 +121,8 @@ def _is_named_template(entry: object) -> bool:
 def _read(path: Path) -> str:
     try:
         return read_text(path)
-    except (OSError, ValueError) as error:
-        raise ModelLoadError(f"Cannot read {path}: {error}") from error
+    except TextFileError as error:
+        raise ModelLoadError(str(error)) from error
 
 
 def _read_object(path: Path) -> dict[str, Any]:
