@@ -27,3 +27,14 @@ def safetensors_bytes(tensors, dtype="BF16"):
         data += stored_bytes(values, dtype)
         header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [start, len(data)]}
     return file_bytes(header, bytes(data))
+
+
+def sharded_files(tensors, count=2):
+    """The contents of `count` shards and of their index, by file name."""
+    shards = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+    weight_map = {name: shards[index % count] for index, name in enumerate(tensors)}
+    files = {
+        shard: safetensors_bytes({n: v for n, v in tensors.items() if weight_map[n] == shard})
+        for shard in shards
+    }
+    return files | {"model.safetensors.index.json": json.dumps({"weight_map": weight_map}).encode()}

@@ -28,6 +28,7 @@ TINY_CONFIG = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+SMALLEST_CONFIG = TINY_CONFIG | {"vocab_size": 32}  # For tests that need no tokenizer.
 
 
 def make_tiny_llama(folder) -> Path:

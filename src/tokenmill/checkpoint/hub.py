@@ -27,32 +27,37 @@ class HubClient:
     def list_files(self, revision: str) -> tuple[str, dict[str, int]]:
         """The commit that a revision means, and the size of each of its files."""
         with self._api(revision) as api:
-            info = api.model_info(
-                self.name, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
-            )
-            if info.sha is None or not COMMIT.fullmatch(info.sha):
-                raise ValueError("its answer names no commit")
-            return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            return self._list(api, revision)
 
     def download(self, commit: str, files: Sequence[str]) -> None:
         # Asking first also fails at once with no network, where a download would retry for long.
-        _, sizes = self.list_files(commit)
+        with self._api(commit, wanted=files[0]) as api:
+            _, sizes = self._list(api, commit)
         megabytes = sum(sizes.get(file, 0) for file in files) / 1e6
         logger.info("Downloading %s (%.0f MB): %s", self.name, megabytes, ", ".join(files))
-        with self._api(commit) as api:
-            for file in files:
+        for file in files:
+            with self._api(commit, wanted=file) as api:
                 api.hf_hub_download(self.name, file, revision=commit, cache_dir=self.cache_folder)
 
+    def _list(self, api: HfApi, revision: str) -> tuple[str, dict[str, int]]:
+        info = api.model_info(
+            self.name, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
+        )
+        if info.sha is None or not COMMIT.fullmatch(info.sha):
+            raise ValueError("its answer names no commit")
+        return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or ()}
+
     @contextmanager
-    def _api(self, revision: str) -> Iterator[HfApi]:
+    def _api(self, revision: str, wanted: str = "all of it") -> Iterator[HfApi]:
         try:
             yield HfApi(token=self.token, library_name="tokenmill", library_version=__version__)
         except Exception as error:  # The HTTP library, and so its errors, vary with the version.
-            raise ModelLoadError(self._explain(error, revision)) from error
+            raise ModelLoadError(self._explain(error, revision, wanted)) from error
 
-    def _explain(self, error: BaseException, revision: str) -> str:
+    def _explain(self, error: BaseException, revision: str, wanted: str) -> str:
         if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
             error = error.__cause__
+        uncached = f"{self.name} is not a folder, and {self.cache_folder} does not have {wanted}"
         match error:
             case errors.GatedRepoError():
                 return (
@@ -74,14 +79,8 @@ class HubClient:
                     f"{self.name}. {advice if status in (401, 403, 404) else 'Try again later'}."
                 )
             case errors.OfflineModeIsEnabled():
-                return (
-                    f"{self.name} is not a folder and is not complete in {self.cache_folder}, "
-                    "and HF_HUB_OFFLINE forbids downloading it."
-                )
+                return f"{uncached}. HF_HUB_OFFLINE forbids a download."
             case OSError(strerror=str(reason)) if not isinstance(error, ConnectionError):
                 return f"Cannot store {self.name} in {self.cache_folder}: {reason}."
         reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        return (
-            f"{self.name} is not a folder and is not complete in {self.cache_folder}, and it "
-            f"could not be fetched from the Hugging Face Hub: {reason}."
-        )
+        return f"{uncached}. The request to the Hugging Face Hub failed: {reason}."

@@ -1,8 +1,9 @@
 """Looks into the Hugging Face cache without huggingface_hub, which is slow to import.
 
 The layout is the documented one: refs/REVISION holds a commit, and snapshots/COMMIT its files.
-Any program may have filled a snapshot in part, so tokenmill/COMMIT.json, our one addition, lists
-what the Hub has at that commit. With it, a start needs no request to know that nothing is missing.
+Any program may have filled a snapshot in part, so only a listing of the commit shows that nothing
+is missing. `hf download` leaves one in trees/COMMIT.json; ours, tokenmill/COMMIT.json, is the one
+addition to the layout.
 """
 
 import contextlib
@@ -42,10 +43,11 @@ class CachedRepository:
         return commit if found else None
 
     def listing(self, commit: str) -> frozenset[str] | None:
-        try:
-            return frozenset(map(str, json.loads(self._listing_path(commit).read_bytes())["files"]))
-        except (OSError, ValueError, LookupError, TypeError):
-            return None
+        """The names of all files that the Hub has at this commit, if they were ever noted."""
+        for path in (self._listing_path(commit), self._folder / "trees" / f"{commit}.json"):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                return frozenset(map(str, json.loads(path.read_bytes())["files"]))
+        return None
 
     def remember(self, revision: str, commit: str, files: Collection[str]) -> None:
         # A read-only cache still works: it costs a request at each start.

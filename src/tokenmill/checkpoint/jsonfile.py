@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tokenmill.checkpoint.messages import LFS_POINTER_START, lfs_pointer_error
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.textfile import TextFileError, read_text
 
 MAX_JSON_BYTES = 64 * 2**20
-LFS_POINTER_START = "version https://git-lfs"
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -25,9 +25,3 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ModelLoadError(f"{path} must hold a JSON object.")
     return value
-
-
-def lfs_pointer_error(path: Path) -> ModelLoadError:
-    return ModelLoadError(
-        f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
-    )

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tokenmill.checkpoint.jsonfile import read_json_object
-from tokenmill.checkpoint.safetensors import quoted
+from tokenmill.checkpoint.messages import quoted
 from tokenmill.exceptions import ModelLoadError
 
 CONFIG = "config.json"
@@ -21,7 +21,6 @@ _SETTINGS = {
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "chat_template.json",
 }
 _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
 _NUMBERED_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
@@ -52,7 +51,7 @@ def indexed_shards(index: Path) -> list[str]:
     for name in weight_map.values():
         if not isinstance(name, str) or not _PLAIN_SHARD_NAME.fullmatch(name):
             raise ModelLoadError(
-                f"{index} names {quoted(str(name))}, which is not a safetensors file beside it."
+                f"{index} names {quoted(name)}, which is not a safetensors file beside it."
             )
     return sorted(set(weight_map.values()))
 

@@ -7,7 +7,6 @@ code reads at the offsets found here, so nothing in the header is taken on trust
 import json
 import math
 import os
-import reprlib
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tokenmill.checkpoint.jsonfile import LFS_POINTER_START, lfs_pointer_error
+from tokenmill.checkpoint.messages import LFS_POINTER_START, lfs_pointer_error, quoted
 from tokenmill.exceptions import ModelLoadError
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -76,13 +75,6 @@ def read_header(path: Path) -> list[Tensor]:
     if end < file_size:
         raise _malformed(path, f"{file_size - end:,} bytes follow its last tensor")
     return tensors
-
-
-def quoted(name: str) -> str:
-    """A name from a file, safe to show on one line."""
-    shortener = reprlib.Repr()
-    shortener.maxstring = 120
-    return shortener.repr(name)
 
 
 def _read_header_bytes(path: Path) -> tuple[bytes, int]:

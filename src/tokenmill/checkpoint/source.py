@@ -1,5 +1,6 @@
 """A model by folder or by Hugging Face name."""
 
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from tokenmill.exceptions import ModelLoadError
 
 if TYPE_CHECKING:
     from tokenmill.checkpoint.hub import HubClient
+
+logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _REVISION = re.compile(r"\w[\w.+@-]*(/\w[\w.+@-]*)*")  # It becomes a path in the cache.
@@ -45,6 +48,13 @@ class ModelSource:
             Path(os.path.expanduser(download_dir)) if download_dir else default_cache_folder()
         )
         self._token = token.strip() if isinstance(token, str) else token
+        # The HTTP library would refuse such a token too, but with the token in its message.
+        if isinstance(self._token, str) and not (
+            self._token.isascii() and self._token.isprintable()
+        ):
+            raise ModelLoadError(
+                "The Hugging Face token has a line break or a non-ASCII character."
+            )
 
     def folder(self) -> Path:
         """A folder with the configuration, tokenizer and templates; perhaps not the weights."""
@@ -105,6 +115,7 @@ class ModelSource:
         except ModelLoadError as error:
             if not cached:
                 raise
+            logger.info("Using the cached files of %s, unchecked against the Hub.", self.name)
             snapshot = cache.snapshot(cached)
             return _Contents(snapshot, _files_in(snapshot), hub_error=error)
         cache.remember(self._revision, commit, sizes)

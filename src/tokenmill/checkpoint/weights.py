@@ -7,7 +7,8 @@ from typing import cast
 
 import numpy as np
 
-from tokenmill.checkpoint.safetensors import ELEMENT_BYTES, Tensor, quoted, read_header
+from tokenmill.checkpoint.messages import quoted
+from tokenmill.checkpoint.safetensors import ELEMENT_BYTES, Tensor, read_header
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.ops import Matrix, StoredType, Vector
 
@@ -53,11 +54,9 @@ class Weights:
 
     def are_equal(self, first_name: str, second_name: str) -> bool:
         first, second = self._tensors[first_name], self._tensors[second_name]
-        return (first.dtype, first.shape, first.size) == (
-            second.dtype,
-            second.shape,
-            second.size,
-        ) and all(
+        if (first.dtype, first.shape, first.size) != (second.dtype, second.shape, second.size):
+            return False
+        return all(
             first.read(start, _COMPARISON_BYTES) == second.read(start, _COMPARISON_BYTES)
             for start in range(0, first.size, _COMPARISON_BYTES)
         )

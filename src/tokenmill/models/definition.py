@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 
 import msgspec
 
+from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.module import Module
 from tokenmill.models.plan import Plan
 from tokenmill.ops import Activation
@@ -54,7 +55,7 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True):
 
 def activation_named(name: str) -> Activation:
     if name not in _ACTIVATIONS:
-        raise unsupported(f"the activation {name[:40]!r}", *_ACTIVATIONS)
+        raise unsupported(f"the activation {quoted(name)}", *_ACTIVATIONS)
     return _ACTIVATIONS[name]
 
 

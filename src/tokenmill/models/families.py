@@ -2,11 +2,12 @@
 
 import msgspec
 
+from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.definition import Config, Definition, unsupported
 from tokenmill.models.gemma import Gemma2, Gemma3, Gemma3WithVision
 from tokenmill.models.gpt2 import GPT2
 from tokenmill.models.llama import Llama
-from tokenmill.models.mistral import Mistral
+from tokenmill.models.mistral import Ministral, Mistral
 from tokenmill.models.phi3 import Phi3
 from tokenmill.models.qwen import Qwen2, Qwen3
 from tokenmill.models.smollm3 import SmolLM3
@@ -14,6 +15,7 @@ from tokenmill.models.smollm3 import SmolLM3
 FAMILIES: tuple[type[Definition], ...] = (
     Llama,
     Mistral,
+    Ministral,
     Qwen2,
     Qwen3,
     Gemma2,
@@ -42,7 +44,7 @@ def define(config: Config, overrides: Config) -> Definition:
     family = _family_of(kind)
     if quantization := kind.quantization_config or kind.quantization:
         raise ValueError(
-            f"the weights are already quantised ({quantization.quant_method[:40]!r}); name the "
+            f"the weights are already quantised ({quoted(quantization.quant_method)}); name the "
             "original model, and pass --quantization int8 or int4 to quantise it at load"
         )
     return msgspec.convert(family.respell(config) | family.respell(overrides), family)
@@ -58,4 +60,4 @@ def _family_of(kind: _Kind) -> type[Definition]:
     name = kind.architectures[0] if kind.architectures else kind.model_type
     if name is None:
         raise ValueError("it has neither architectures nor model_type")
-    raise unsupported(f"the architecture {name[:80]!r}", *(each.architecture for each in FAMILIES))
+    raise unsupported(f"the architecture {quoted(name)}", *(each.architecture for each in FAMILIES))

@@ -85,8 +85,9 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
 
     vocab_size: Width = 262208
     max_position_embeddings: Length = 131072
-    attn_logit_softcapping: None = None
+    attn_logit_softcapping: None = None  # transformers ignores a cap here, so one is refused.
     final_logit_softcapping: Positive | None = None
+    use_bidirectional_attention: bool | None = False
     sliding_window_pattern: Count = 6
     rope_theta: Theta = 1e6
     rope_local_base_freq: Theta = 1e4
@@ -128,6 +129,7 @@ class Gemma3WithVision(Gemma3, frozen=True, kw_only=True):
         text_config = config.get("text_config") or {}
         if not isinstance(text_config, dict):
             raise ValueError("text_config must be an object")
-        # Whether the output layer is tied is for the outer model to say.
-        outer = {key: config[key] for key in ["tie_word_embeddings"] if config.get(key) is not None}
-        return super().respell(config | text_config | outer)
+        flat = config | text_config
+        if config.get("tie_word_embeddings") is not None:  # The outer model has the output layer.
+            flat["tie_word_embeddings"] = config["tie_word_embeddings"]
+        return super().respell(flat)

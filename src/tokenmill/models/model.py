@@ -19,11 +19,6 @@ from tokenmill.ops import Program
 
 class _EndTokens(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
-    text_config: "_EndTokens | None" = None
-
-    def ids(self) -> list[int]:
-        own = [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id
-        return [*(own or ()), *(self.text_config.ids() if self.text_config else ())]
 
 
 class Model:
@@ -64,18 +59,29 @@ def open_model(source: ModelSource, hf_overrides: Mapping[str, Any] | None = Non
     overrides = dict(hf_overrides or {})
     try:
         definition = define(config, overrides)
-        config_ends = msgspec.convert(config | overrides, _EndTokens).ids()
-    except (ValueError, RecursionError) as error:
+        config_ends = _end_tokens(config | overrides)
+        config_ends += _end_tokens(_text_config(config) | _text_config(overrides))
+    except ValueError as error:
         where = "config.json with hf_overrides" if overrides else "config.json"
         raise _refusal(source, where, error) from error
     try:
-        generation_ends = msgspec.convert(generation_config, _EndTokens).ids()
-    except (ValueError, RecursionError) as error:
+        generation_ends = _end_tokens(generation_config)
+    except ValueError as error:
         raise _refusal(source, "generation_config.json", error) from error
 
     # Some configs say "none" with -1, or keep an id from a larger vocabulary.
     ends = [end for end in config_ends + generation_ends if 0 <= end < definition.vocab_size]
     return Model(source, definition, generation_config, tuple(dict.fromkeys(ends)))
+
+
+def _end_tokens(config: Config) -> list[int]:
+    ids = msgspec.convert(config, _EndTokens).eos_token_id
+    return [ids] if isinstance(ids, int) else ids or []
+
+
+def _text_config(config: Config) -> Config:
+    text_config = config.get("text_config")
+    return text_config if isinstance(text_config, dict) else {}
 
 
 def _refusal(source: ModelSource, where: str, error: Exception) -> ModelLoadError:

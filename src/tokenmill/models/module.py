@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from tokenmill.checkpoint.safetensors import ELEMENT_BYTES
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.exceptions import ModelLoadError
@@ -85,9 +83,3 @@ class Module:
             f"{self._weights.model_name} has the tensor {name}, "
             "which its config.json leaves no place for."
         )
-
-
-def stacked_bias(parts: Sequence[Projection]) -> Vector | None:
-    biases = [part.bias for part in parts if part.bias is not None]
-    assert len(biases) in (0, len(parts))
-    return np.concatenate(biases) if biases else None

@@ -4,8 +4,10 @@ import dataclasses
 from collections import defaultdict
 from itertools import accumulate
 
+import numpy as np
+
 from tokenmill import ops
-from tokenmill.models.module import Projection, stacked_bias
+from tokenmill.models.module import Projection
 from tokenmill.ops import Activation, Matrix, Op, Program, Rope, Rows, Vector
 
 
@@ -50,7 +52,9 @@ class Plan:
         matrices = tuple(part.matrix for part in parts)
         width = matrices[0].outputs if gated else sum(matrix.outputs for matrix in matrices)
         out = add_to or self._new(width)
-        bias = stacked_bias(parts)
+        biases = [part.bias for part in parts if part.bias is not None]
+        assert len(biases) in (0, len(parts))
+        bias = np.concatenate(biases) if biases else None
         self._ops.append(ops.Linear(x, out, matrices, bias, activation, gated, add_to is not None))
         return out
 
@@ -74,7 +78,7 @@ class Plan:
 
     def finish(self) -> Program:
         """Gives each value a buffer of its width that no live value holds."""
-        operands = [operands_of(op) for op in self._ops]
+        operands = [_operands(op) for op in self._ops]
         last_use = {rows.buffer: i for i, named in enumerate(operands) for rows in named.values()}
         buffer_widths: list[int] = []
         free: defaultdict[int, list[int]] = defaultdict(list)  # By width.
@@ -109,7 +113,7 @@ def columns(x: Rows, *widths: int) -> list[Rows]:
     return [Rows(x.buffer, width, offset) for width, offset in zip(widths, offsets, strict=False)]
 
 
-def operands_of(op: Op) -> dict[str, Rows]:
+def _operands(op: Op) -> dict[str, Rows]:
     return {name: value for name, value in vars(op).items() if isinstance(value, Rows)}
 
 

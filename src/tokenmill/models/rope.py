@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
+from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.definition import Config, Positive, unsupported
 from tokenmill.ops import Rope
 
@@ -213,7 +214,7 @@ def respell_rope(config: Config, aliases: dict[str, str] | None = None) -> Confi
         kind = str(scaling.get("rope_type", scaling.get("type", "default")))
         kind = (aliases or {}).get(kind, kind)
         if kind not in _ROPE_TYPES:
-            raise unsupported(f"the rope_type {kind[:40]!r}", *_ROPE_TYPES)
+            raise unsupported(f"the rope_type {quoted(kind)}", *_ROPE_TYPES)
         respelled["rope_scaling"] = scaling | {"rope_type": kind}
     if respelled.get("rope_scaling") == {}:
         respelled["rope_scaling"] = None

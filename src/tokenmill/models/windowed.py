@@ -2,6 +2,7 @@
 
 from collections.abc import Sized
 
+from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.definition import Length, unsupported
 from tokenmill.models.llama import Llama
 
@@ -32,5 +33,5 @@ class Windowed(Llama, frozen=True, kw_only=True):
         self.check_covers_layers("layer_types", self.layer_types)
         for layer_type in self.layer_types or ():
             if layer_type not in LAYER_TYPES:
-                raise unsupported(f"the layer type {layer_type[:40]!r}", *LAYER_TYPES)
+                raise unsupported(f"the layer type {quoted(layer_type)}", *LAYER_TYPES)
         super().__post_init__()

@@ -1,0 +1,20 @@
+"""Parts of error messages that several readers share."""
+
+from pathlib import Path
+
+from tokenmill.exceptions import ModelLoadError
+
+LFS_POINTER_START = "version https://git-lfs"
+_MAX_QUOTED_LENGTH = 120
+
+
+def quoted(value: object) -> str:
+    """A value from a model's files, fit to show within one line."""
+    text = repr(value)
+    return text if len(text) <= _MAX_QUOTED_LENGTH else text[:_MAX_QUOTED_LENGTH] + "..."
+
+
+def lfs_pointer_error(path: Path) -> ModelLoadError:
+    return ModelLoadError(
+        f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+    )

@@ -1,0 +1,288 @@
+"""Models by name, through the real huggingface_hub and a mock of the Hub."""
+
+import json
+import os
+import runpy
+import socket
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from tests.checkpoint.mock_hub import MockHub
+from tests.support.refusal import refused
+from tests.support.safetensors_file import safetensors_bytes, sharded_files
+from tests.support.tiny_model import SMALLEST_CONFIG, llama_tensors
+from tokenmill.checkpoint.hub_cache import default_cache_folder
+from tokenmill.checkpoint.source import ModelSource
+from tokenmill.models import open_model
+
+NAME = "mill/tiny"
+SECOND_SHARD = "model-00002-of-00002.safetensors"
+SETTINGS = {
+    "config.json": json.dumps(SMALLEST_CONFIG).encode(),
+    "tokenizer.json": b"{}",
+    "chat_template.jinja": b"{{ messages }}",
+    "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
+}
+SHARDS = sharded_files(llama_tensors(SMALLEST_CONFIG))
+OTHER_WEIGHTS = {"model.safetensors": safetensors_bytes(llama_tensors(SMALLEST_CONFIG, seed=1))}
+UNNEEDED = dict.fromkeys(
+    [
+        "README.md",
+        "consolidated.safetensors",
+        "pytorch_model.bin",
+        "onnx/model.onnx",
+        "onnx/config.json",
+        "original/model.safetensors",
+    ],
+    b"unneeded",
+)
+
+
+def point_at(monkeypatch, url):
+    """huggingface_hub reads HF_ENDPOINT only once, into these."""
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setenv("HF_ENDPOINT", url)
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch):
+    hub = MockHub()
+    hub.publish(NAME, SETTINGS | SHARDS | UNNEEDED)
+    point_at(monkeypatch, hub.url)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def unplug(monkeypatch):
+    """After a call, connections go to a port of ours on which nothing listens."""
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        yield lambda: point_at(monkeypatch, f"http://127.0.0.1:{deaf.getsockname()[1]}")
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(name=NAME, **options):
+        model = open_model(ModelSource(name, download_dir=tmp_path, **options))
+        model.record(64)
+        return model.identity()
+
+    return load
+
+
+def test_only_needed_files_are_fetched_and_the_weights_last(hub, tmp_path):
+    model = open_model(ModelSource(NAME, download_dir=tmp_path))
+    assert sorted(hub.downloads) == sorted(SETTINGS)
+    model.record(64)
+    assert sorted(hub.downloads) == sorted(SETTINGS | SHARDS)
+
+
+def test_a_download_shows_what_it_fetches_and_its_progress(load, caplog, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with caplog.at_level("INFO", "tokenmill"):
+        load()
+    assert f"Downloading {NAME}" in caplog.text and SECOND_SHARD in caplog.text
+    assert "100%" in capsys.readouterr().err
+
+
+def test_a_cached_model_starts_with_no_request_and_no_import_of_the_client(hub, load, tmp_path):
+    identity = load()
+    hub.requests.clear()
+    script = f"""
+import sys
+from tokenmill.checkpoint.source import ModelSource
+from tokenmill.models import open_model
+print(open_model(ModelSource({NAME!r})).identity(), "huggingface_hub" in sys.modules)
+"""
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert output.split() == [identity, "False"]
+    assert hub.requests == []
+
+
+def test_the_cache_stays_sound_for_huggingface_hub(load, tmp_path):
+    load()
+    with refused():
+        load("mill/misspelt")
+    report = huggingface_hub.scan_cache_dir(tmp_path)
+    assert report.warnings == []
+    assert [(repo.repo_id, set(repo.refs)) for repo in report.repos] == [(NAME, {"main"})]
+
+
+def test_an_interrupted_download_is_completed_at_the_commit_it_began_with(hub, load):
+    hub.refused_files = {SECOND_SHARD}
+    with refused("403"):
+        load()
+    hub.refused_files, hub.downloads = set(), []
+    hub.publish(NAME, SETTINGS | OTHER_WEIGHTS)
+    load()
+    assert hub.downloads == [SECOND_SHARD]
+
+
+def test_a_transfer_that_breaks_off_is_tried_again(hub, load):
+    hub.cut_once = {SECOND_SHARD}
+    load()
+    assert hub.downloads.count(SECOND_SHARD) == 2
+
+
+@pytest.mark.parametrize("file", [SECOND_SHARD, "chat_template.jinja"])
+def test_a_file_deleted_from_the_cache_is_fetched_again(hub, load, tmp_path, file):
+    identity = load()
+    (ModelSource(NAME, download_dir=tmp_path).folder() / file).resolve().unlink()
+    hub.downloads.clear()
+    assert load() == identity
+    assert hub.downloads == [file]
+
+
+def test_a_snapshot_that_another_program_began_is_completed(hub, load, tmp_path):
+    huggingface_hub.hf_hub_download(NAME, "config.json", cache_dir=tmp_path)
+    load()
+    assert sorted(hub.downloads) == sorted(SETTINGS | SHARDS)
+
+
+def test_a_model_that_hf_download_fetched_needs_no_request(hub, load, tmp_path):
+    huggingface_hub.snapshot_download(NAME, cache_dir=tmp_path)
+    hub.requests.clear()
+    load()
+    assert hub.requests == []
+
+
+def test_a_snapshot_that_another_program_finished_works_offline(load, unplug, tmp_path):
+    for file in SETTINGS | SHARDS:
+        huggingface_hub.hf_hub_download(NAME, file, cache_dir=tmp_path)
+    unplug()
+    assert load()
+
+
+@pytest.mark.parametrize("begun_by", ["nobody", "tokenmill", "another program"])
+def test_an_incomplete_model_with_no_network_says_so(load, unplug, tmp_path, begun_by):
+    if begun_by == "tokenmill":
+        ModelSource(NAME, download_dir=tmp_path).folder()
+    elif begun_by == "another program":
+        huggingface_hub.hf_hub_download(NAME, "config.json", cache_dir=tmp_path)
+    unplug()
+    lacking = "model.safetensors.index.json" if begun_by == "tokenmill" else "all of it"
+    with refused(NAME, f"{tmp_path} does not have {lacking}", "Connection refused"):
+        load()
+
+
+def test_offline_mode_is_named(hub, load, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with refused("HF_HUB_OFFLINE"):
+        load()
+    assert hub.requests == []
+
+
+def test_a_model_stays_as_cached_until_the_user_refreshes_it(hub, load, tmp_path):
+    old = load()
+    hub.publish(NAME, SETTINGS | OTHER_WEIGHTS)
+    assert load() == old
+    huggingface_hub.hf_hub_download(NAME, "config.json", cache_dir=tmp_path)  # `hf download`.
+    assert load() != old
+
+
+def test_a_revision_is_a_branch_or_a_commit(hub, load):
+    commit = hub.publish(NAME, SETTINGS | OTHER_WEIGHTS, branch="refs/pr/7")
+    assert load(revision="refs/pr/7") == load(revision=commit) != load()
+    with refused("no revision v9"):
+        load(revision="v9")
+    with refused("not a branch, tag or commit"):
+        load(revision="../../elsewhere")
+
+
+@pytest.mark.parametrize("damage", [b"", b"[1", b"[]", b'{"files": 3}', b"\xff"])
+def test_a_damaged_listing_in_the_cache_is_replaced(load, tmp_path, damage):
+    identity = load()
+    [listing] = tmp_path.glob("*/tokenmill/*")
+    listing.write_bytes(damage)
+    assert load() == identity
+    assert SECOND_SHARD in listing.read_text()
+
+
+def test_a_misspelt_name(load):
+    with refused("mill/tinny is neither a folder nor a model", "spelling"):
+        load("mill/tinny")
+
+
+def test_a_gated_model_needs_its_token(hub, load):
+    hub.publish("mill/gated", SETTINGS | SHARDS, token="made-up")
+    with refused("mill/gated is gated", "https://huggingface.co/mill/gated", "HF_TOKEN"):
+        load("mill/gated")
+    assert load("mill/gated", token="made-up\n") == load()
+
+
+def test_a_token_that_no_header_can_hold_is_not_repeated(load):
+    with pytest.raises(ValueError, match="token") as caught:
+        load(token="made\nup")
+    assert "made" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ((503, b""), "503 Service Unavailable"),
+        ((429, b""), "429 Too Many Requests"),
+        (
+            (200, b"<html>Sign in to the hotel's network</html>"),
+            "request to the Hugging Face Hub failed",
+        ),
+        ((200, b'{"id": "mill/tiny", "sha": "../../elsewhere"}'), "names no commit"),
+    ],
+)
+def test_a_hub_that_answers_badly(hub, load, answer, cause):
+    hub.answer_to_all = answer
+    with refused(NAME, cause):
+        load()
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    with refused("Cannot store", "Not a directory"):
+        ModelSource(NAME, download_dir=tmp_path / "file").folder()
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"tiny-q4_0.gguf": b"GGUF"}, "GGUF"),
+        (SETTINGS | {"pytorch_model.bin": b"PK"}, "PyTorch .bin"),
+        ({"config.json": b'{"architectures": ["MixtralForCausalLM"]}'} | SHARDS, "Mixtral"),
+        (
+            {"config.json": b'{"model_type": "llama", "quantization_config": {}}'} | SHARDS,
+            "already quantised",
+        ),
+    ],
+)
+def test_what_cannot_run_is_refused_with_no_weights_fetched(hub, load, files, cause):
+    hub.publish("mill/other", files)
+    with refused("mill/other", cause):
+        load("mill/other")
+    assert set(hub.downloads) <= set(SETTINGS)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"XDG_CACHE_HOME": "/xdg"},
+        {"XDG_CACHE_HOME": "/xdg", "HF_HOME": "~/hf"},
+        {"HF_HOME": "/hf", "HUGGINGFACE_HUB_CACHE": "/old"},
+        {"HUGGINGFACE_HUB_CACHE": "/old", "HF_HUB_CACHE": "$HOME/new"},
+    ],
+)
+def test_the_cache_is_where_huggingface_hub_keeps_it(monkeypatch, variables):
+    for name in ("XDG_CACHE_HOME", "HF_HOME", "HUGGINGFACE_HUB_CACHE", "HF_HUB_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    theirs = runpy.run_path(constants.__file__)["HF_HUB_CACHE"]
+    assert str(default_cache_folder()) == theirs

@@ -1,0 +1,175 @@
+"""Small configs of every family, in the older spelling that most published models use.
+
+Keys are left out where the family's default is what should be tested. Windows and original
+contexts are shorter than `LENGTH`, and caps are low enough to bite.
+"""
+
+LENGTH = 70
+
+_SIZES = {
+    "vocab_size": 211,
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 128,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+
+
+def _config(model_type, **settings):
+    return {"model_type": model_type, **_SIZES, **settings}
+
+
+def _longrope(pairs, kind="longrope"):
+    return {
+        "type": kind,
+        "short_factor": [1 + pair / 20 for pair in range(pairs)],
+        "long_factor": [1.5 + pair / 2 for pair in range(pairs)],
+    }
+
+
+_GEMMA3_TEXT = _config(
+    "gemma3_text",
+    num_hidden_layers=3,
+    head_dim=64,
+    query_pre_attn_scalar=48,
+    sliding_window=19,
+    sliding_window_pattern=2,
+    rope_theta=50000,
+    rope_local_base_freq=300,
+    rope_scaling={"rope_type": "linear", "factor": 8.0},
+)
+
+CASES = {
+    "llama2": _config("llama", num_key_value_heads=None, rope_scaling=None),
+    "llama3.2": _config(
+        "llama",
+        head_dim=128,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        rope_theta=500000.0,
+        rope_scaling={
+            "rope_type": "llama3",
+            "factor": 32.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 48,
+        },
+    ),
+    "llama-odd-widths-and-biases": _config(
+        "llama",
+        hidden_size=75,
+        intermediate_size=101,
+        num_attention_heads=3,
+        head_dim=80,
+        attention_bias=True,
+        mlp_bias=True,
+        rms_norm_eps=0.05,
+    ),
+    "llama-linear": _config("llama", rope_scaling={"type": "linear", "factor": 4.0}),
+    "llama-dynamic": _config(
+        "llama", max_position_embeddings=32, rope_scaling={"type": "dynamic", "factor": 3.0}
+    ),
+    "llama-dynamic-unstretched": _config("llama", rope_scaling={"type": "dynamic", "factor": 3.0}),
+    "llama-yarn-tuned": _config(
+        "llama",
+        rope_scaling={
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 32,
+            "beta_fast": 3,
+            "beta_slow": 0.5,
+            "mscale": 2.0,
+            "mscale_all_dim": 0.5,
+            "truncate": False,
+        },
+    ),
+    "mistral": _config("mistral", sliding_window=17),
+    "mistral-nemo": _config("mistral", sliding_window=None, head_dim=96, rope_theta=1e6),
+    "mistral-layer-types": _config(
+        "mistral",
+        sliding_window=17,
+        head_dim=64,
+        layer_types=["full_attention", "sliding_attention"],
+    ),
+    "qwen2-window": _config(
+        "qwen2", use_sliding_window=True, sliding_window=16, max_window_layers=1
+    ),
+    "qwen2.5-yarn": _config(
+        "qwen2",
+        sliding_window=16,  # Without use_sliding_window it means nothing.
+        max_window_layers=0,
+        tie_word_embeddings=True,
+        rope_theta=1e6,
+        rope_scaling={"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+    ),
+    "qwen3": _config("qwen3", tie_word_embeddings=True, rope_theta=1e6),
+    "qwen3-layer-types": _config(
+        "qwen3",
+        head_dim=64,
+        attention_bias=True,
+        use_sliding_window=True,
+        sliding_window=21,
+        layer_types=["sliding_attention", "full_attention"],
+        rope_scaling={"rope_type": "yarn", "factor": 2.0, "attention_factor": 1.3},
+    ),
+    "gemma2": _config(
+        "gemma2",
+        hidden_act="gelu",  # Published, and not what the model uses.
+        sliding_window=19,
+        query_pre_attn_scalar=144,
+        attn_logit_softcapping=3.0,
+        final_logit_softcapping=4.0,
+    ),
+    "gemma3": _GEMMA3_TEXT,
+    "gemma3-defaults": _config("gemma3_text", num_hidden_layers=6, head_dim=64, sliding_window=19),
+    "gemma3-with-vision": {
+        "model_type": "gemma3",
+        "text_config": _GEMMA3_TEXT,
+        "mm_tokens_per_image": 4,
+        "vision_config": {
+            "model_type": "siglip_vision_model",
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+            "image_size": 8,
+            "patch_size": 4,
+        },
+    },
+    "phi3": _config("phi3", hidden_size=192, num_key_value_heads=2, sliding_window=23),
+    "phi3-short-context": _config(
+        "phi3",
+        max_position_embeddings=512,
+        original_max_position_embeddings=LENGTH,
+        rope_scaling=_longrope(32, kind="su"),
+    ),
+    "phi4-mini-long-context": _config(
+        "phi3",
+        partial_rotary_factor=0.75,
+        tie_word_embeddings=True,
+        original_max_position_embeddings=LENGTH - 1,
+        rope_scaling=_longrope(24),
+    ),
+    "smollm3": _config("smollm3", num_hidden_layers=4),
+    "smollm3-window": _config(
+        "smollm3", no_rope_layers=[0, 1], use_sliding_window=True, sliding_window=18
+    ),
+    "gpt2": {"model_type": "gpt2", "vocab_size": 211, "n_embd": 128, "n_layer": 2, "n_head": 2},
+    "gpt2-variant": {
+        "model_type": "gpt2",
+        "vocab_size": 211,
+        "hidden_size": 192,
+        "n_inner": 100,
+        "n_layer": 2,
+        "n_head": 3,
+        "n_positions": LENGTH,
+        "scale_attn_by_inverse_layer_idx": True,
+        "tie_word_embeddings": False,
+    },
+}

@@ -1,0 +1,86 @@
+"""Checkpoints that transformers saved, with the logits that it computes from them."""
+
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.models.cases import CASES, LENGTH
+from tokenmill.checkpoint.source import ModelSource
+from tokenmill.models import open_model
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Path
+    tokens: list[int]
+    logits: np.ndarray
+
+    def program(self):
+        return open_model(ModelSource(self.folder)).record(len(self.tokens))
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """saved(case, dtype) is made once."""
+
+    @functools.cache
+    def save(case, dtype):
+        return _save(tmp_path_factory.mktemp("saved"), CASES[case], dtype)
+
+    return lambda case, dtype="bfloat16": save(case, dtype)
+
+
+@pytest.fixture(scope="session")
+def real_gpt2():
+    import transformers
+
+    source = ModelSource("openai-community/gpt2")
+    source.weights()
+    text = "The mill stands where the river narrows, and its wheel has turned since 1762. " * 3
+    tokens = transformers.AutoTokenizer.from_pretrained(source.folder()).encode(text)
+    return _with_logits(source.folder(), tokens)
+
+
+def _save(folder, settings, dtype):
+    import torch
+    import transformers
+
+    (folder / "config.json").write_text(json.dumps(settings))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            _randomise(name, parameter, settings["model_type"])
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="300KB")
+    vocab_size = config.get_text_config().vocab_size
+    return _with_logits(folder, np.random.default_rng(0).integers(vocab_size, size=LENGTH).tolist())
+
+
+def _randomise(name, parameter, model_type):
+    """transformers starts with flat attention, equal norms and no biases, which hide mistakes."""
+    if name.endswith("bias"):
+        parameter.normal_(0, 0.3)
+    elif parameter.ndim == 1:
+        neutral = 0 if model_type.startswith("gemma") else 1
+        parameter.uniform_(neutral - 0.5, neutral + 0.5)
+    else:
+        gain = 2 if "q_proj" in name else 1
+        parameter.normal_(0, gain * parameter.shape[0 if ".c_" in name else -1] ** -0.5)
+
+
+def _with_logits(folder, tokens):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    with torch.no_grad():
+        return Saved(
+            folder, tokens, model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+        )
