@@ -77,16 +77,22 @@ class GrammarWriter:
 
     def _thought_then_answer(self, reasoning: Reasoning) -> str:
         """The reply cannot end inside the thought, so `stop` still implies a valid answer."""
+        opening = json.dumps(THINK_START)
+        rest = "spelled"  # A tag that is one token can still be spelled out, and then counts too.
+        started = "rest GAP?"
         if THINK_START in self.added_ids and THINK_END in self.added_ids:
             opening = f"<[{self.added_ids[THINK_START]}]>"
-            rest = f"rest: TEXT <[{self.added_ids[THINK_END]}]>"
-            started = f"{opening}? rest GAP?"  # Some models repeat the tag.
-        else:
-            opening = json.dumps(THINK_START)
-            rest = f"rest[lazy]: TEXT {json.dumps(THINK_END)}"
-            started = "rest GAP?"
+            rest += f" | TEXT <[{self.added_ids[THINK_END]}]>"
+            started = f"{opening}? {started}"  # Some models repeat the tag.
         thought = started if reasoning == "started" else f"({opening} rest GAP?)?"
-        return "\n".join([f"start: {thought} @answer", rest, "TEXT: /(?s:.*)/", r"GAP: /\n{1,2}/"])
+        rules = [
+            f"start: {thought} @answer",
+            f"rest: {rest}",
+            f"spelled[lazy]: TEXT {json.dumps(THINK_END)}",
+            "TEXT: /(?s:.*)/",
+            r"GAP: /\n{1,2}/",
+        ]
+        return "\n".join(rules)
 
 
 def _choice(choices: object) -> str:

@@ -15,7 +15,7 @@ from llguidance import LLMatcher
 MAX_CPU_SECONDS = 5
 _MAX_WALL_SECONDS = 60
 _MAX_DATA_BYTES = 1 << 30
-_STACK_BYTES = 1 << 20  # An eighth of a usual thread's, so whatever passes has room to spare.
+_STACK_BYTES = 1 << 20  # Threads usually have 8 MiB, so whatever passes has room to spare.
 
 
 def survives(grammar: str) -> bool:

@@ -15,7 +15,7 @@ from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.unicode import excerpt
 
 MAX_GRAMMAR_BYTES = 1 << 20
-_TRIAL_FROM_BYTES = 4 << 10  # Nothing shorter can nest deeply enough to overflow a stack.
+_TRIAL_FROM_BYTES = 2 << 10  # The deepest grammar found below this size fits a 2 MiB stack.
 _NUM_CACHED_GRAMMARS = 16
 _MAX_MASK_THREADS = 4
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)

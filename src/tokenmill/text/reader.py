@@ -51,13 +51,15 @@ class Reader:
             yield
         return self._text[self._position : self._position + 1]
 
-    def accept(self, literal: str) -> Reading[bool]:
-        """Reads `literal` if it comes next."""
+    def accept(self, literal: str, even_if_cut: bool = False) -> Reading[bool]:
+        """Reads `literal` if it comes next; with `even_if_cut`, also if the text ends inside it."""
         while (ahead := self._text[self._position : self._position + len(literal)]) != literal:
-            if self._ended or not literal.startswith(ahead):
+            if not literal.startswith(ahead) or (self._ended and not even_if_cut):
                 return False
+            if self._ended:
+                break
             yield
-        self._take(len(literal))
+        self._take(len(ahead))
         return True
 
     def read_run(self, characters: re.Pattern[str]) -> Reading[str]:

@@ -21,6 +21,7 @@ class TemplateTraits:
     shows_system: bool
     shows_tools: bool
     shows_calls: bool
+    shows_parallel_calls: bool
     shows_results: bool
 
 
@@ -47,6 +48,7 @@ def traits_of(source: str) -> TemplateTraits:
         shows_system=shows([_turn("system", _MARK), question]),
         shows_tools=shows([question], tool_name=_MARK),
         shows_calls=shows([question, _call(_MARK)], tool_name="look"),
+        shows_parallel_calls=shows([question, _call("key", _MARK)], tool_name="look"),
         shows_results=shows([question, _call("key"), _result(_MARK)], tool_name="look"),
     )
 
@@ -72,10 +74,10 @@ def _tool(name: str) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _call(key: str) -> Message:
-    function = {"name": "look", "arguments": {"key": key}}
-    call = {"id": _CALL_ID, "type": "function", "function": function}
-    return _turn("assistant", "") | {"tool_calls": [call]}
+def _call(*keys: str) -> Message:
+    functions = [{"name": "look", "arguments": {"key": key}} for key in keys]
+    calls = [{"id": _CALL_ID, "type": "function", "function": function} for function in functions]
+    return _turn("assistant", "") | {"tool_calls": calls}
 
 
 def _result(content: str) -> Message:

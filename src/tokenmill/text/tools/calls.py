@@ -1,0 +1,124 @@
+"""What the formats share: calls written as JSON, and calls announced by a marker.
+
+Text that looks like a call and turns out not to be one is given back as content. Once a call's
+name and the start of its arguments have been read, it is a call, and the arguments stream.
+"""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+import msgspec
+
+from tokenmill.text.reader import Reader, Reading
+from tokenmill.text.reply import ReadAnswer, ReplyWriter
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolFormat:
+    signs: tuple[str, ...]  # A chat template that contains all of these writes this format.
+    markers: tuple[str, ...]  # Text that the parser must see, even if it is a special token.
+    read: Callable[[Reader, ReplyWriter, Container[str]], Reading[None]]  # Gets the tools' names.
+    history_id: Callable[[str], str] = str  # A past call's id, in a form the template accepts.
+
+
+def read_marked_calls(
+    reader: Reader, reply: ReplyWriter, marker: str, read_calls: ReadAnswer
+) -> Reading[None]:
+    """Content with calls in it, each after `marker`. Mere space around calls is no content."""
+    while True:
+        space = yield from reader.read_space()
+        if reply.num_calls_read and not (yield from reader.peek()):
+            return
+        if not (yield from reader.accept(marker)):
+            reply.content(space)
+            space = ""
+            if not (yield from reader.copy_until(marker, reply.content)):
+                return
+        num_before = reply.num_calls_read
+        reader.record()
+        yield from read_calls(reader, reply)
+        text = reader.stop_recording()
+        if reply.num_calls_read == num_before:
+            reply.content(space + marker + text)
+
+
+def read_json_calls(reader: Reader, reply: ReplyWriter) -> Reading[None]:
+    """One call, or an array of them."""
+    if not (yield from _accept_after_space(reader, "[")):
+        yield from read_json_call(reader, reply)
+        return
+    while (yield from read_json_call(reader, reply)):
+        if not (yield from _accept_after_space(reader, ",")):
+            break
+    yield from reader.accept("]")
+
+
+def read_json_call(
+    reader: Reader, reply: ReplyWriter, names: Container[str] | None = None
+) -> Reading[bool]:
+    """An object with a name and arguments, in any order. False if the text is something else."""
+    if not (yield from _accept_after_space(reader, "{")):
+        return False
+    name = None
+    arguments = ""  # Held only if they come before the name, or are not an object.
+    started = False
+    while (key := (yield from _read_key(reader))) is not None:
+        is_arguments = key in _ARGUMENT_KEYS and not started
+        if is_arguments and name and (yield from reader.peek()) == "{":
+            reply.start_call(name)
+            started = True
+            yield from reader.copy_json(reply.arguments)
+        elif is_arguments:
+            arguments = yield from _read_json(reader)
+        elif key == "name" and not name:
+            name = _string((yield from _read_json(reader)))
+            if not name or (names is not None and name not in names):
+                return False
+        else:
+            yield from _read_json(reader)
+        if not (yield from _accept_after_space(reader, ",")):
+            break
+    closed = yield from reader.accept("}")
+    if closed and name and not started:
+        reply.start_call(name)
+        reply.arguments(_as_object(arguments))
+        return True
+    return started
+
+
+def _read_key(reader: Reader) -> Reading[str | None]:
+    yield from reader.read_space()
+    if (yield from reader.peek()) != '"':
+        return None
+    key = _string((yield from _read_json(reader)))
+    if not (yield from _accept_after_space(reader, ":")):
+        return None
+    yield from reader.read_space()
+    return key
+
+
+def _read_json(reader: Reader) -> Reading[str]:
+    parts: list[str] = []
+    yield from reader.copy_json(parts.append)
+    return "".join(parts)
+
+
+def _accept_after_space(reader: Reader, literal: str) -> Reading[bool]:
+    yield from reader.read_space()
+    return (yield from reader.accept(literal))
+
+
+def _string(json_text: str) -> str | None:
+    try:
+        return msgspec.json.decode(json_text, type=str)  # Unlike json, it refuses lone surrogates.
+    except msgspec.DecodeError:
+        return None
+
+
+def _as_object(arguments: str) -> str:
+    """Models also leave the arguments out, write null, or quote them as a string."""
+    if arguments in ("", "null", '""'):
+        return "{}"
+    return _string(arguments) or arguments

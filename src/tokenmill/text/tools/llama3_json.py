@@ -1,0 +1,29 @@
+"""Llama 3.1 to 3.3: the reply is {"name": ..., "parameters": {...}}, or several with `;`."""
+
+import re
+from collections.abc import Container
+
+from tokenmill.text.reader import Reader, Reading
+from tokenmill.text.reply import ReplyWriter
+from tokenmill.text.tools.calls import ToolFormat, read_json_call
+
+_PYTHON_TAG = "<|python_tag|>"  # Optional, so it does no harm that it is usually skipped.
+_BETWEEN_CALLS = re.compile(r"[\s;,]*")
+
+
+def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[None]:
+    """Nothing marks a call, so only an offered name tells it from an answer in JSON."""
+    while True:
+        reader.record()
+        yield from reader.read_space()
+        yield from reader.accept(_PYTHON_TAG)
+        is_call = yield from read_json_call(reader, reply, names)
+        text = reader.stop_recording()
+        if not is_call:
+            reply.content(text)
+            yield from reader.copy_rest(reply.content)
+            return
+        yield from reader.read_run(_BETWEEN_CALLS)
+
+
+LLAMA3_JSON = ToolFormat(signs=("<|start_header_id|>", '"parameters"'), markers=(), read=_read)

@@ -1,0 +1,69 @@
+"""The tools that a request offers, and its `tool_choice`, checked."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.text.schema import load_json
+from tokenmill.text.unicode import excerpt
+
+MAX_TOOLS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    tools: list[dict[str, Any]]  # In OpenAI's shape, as the request gave them.
+    choice: Literal["none", "auto", "required", "named"]
+    functions: dict[str, dict[str, Any]]  # By name. With "named", only that one.
+
+    @classmethod
+    def of(cls, tools: object, tool_choice: object) -> "Offer":
+        checked = [] if tools is None else _tool_list(tools)
+        functions: dict[str, dict[str, Any]] = {}
+        for index, tool in enumerate(checked):
+            function = _function(tool, f"tools[{index}]")
+            if functions.setdefault(function["name"], function) is not function:
+                raise _invalid(f"tools[{index}]", f"repeats the name {_quote(function['name'])}")
+
+        match tool_choice:
+            case None | "auto":
+                return cls(checked, "auto" if checked else "none", functions)
+            case "none":
+                return cls(checked, "none", functions)
+            case "required" if checked:
+                return cls(checked, "required", functions)
+            case "required":
+                raise _invalid("tool_choice", "is 'required', but the request has no tools")
+            case {"type": "function", "function": {"name": str(name)}}:
+                if name not in functions:
+                    raise _invalid("tool_choice", f"names {_quote(name)}, which is not in tools")
+                return cls(checked, "named", {name: functions[name]})
+        raise _invalid("tool_choice", "must be 'none', 'auto', 'required' or a named function")
+
+
+def _tool_list(tools: object) -> list[Any]:
+    if not isinstance(tools, list | tuple) or not 1 <= len(tools) <= MAX_TOOLS:
+        raise _invalid("tools", f"must be a list of 1 to {MAX_TOOLS} tools; leave it out for none")
+    return list(load_json(tools, "tools"))
+
+
+def _function(tool: object, where: str) -> dict[str, Any]:
+    match tool:
+        case {"type": str(kind)} if kind != "function":
+            raise UnsupportedError(
+                f"{where}: tools of type {_quote(kind)} are not supported, only functions.",
+                parameter=where,
+            )
+        case {"function": {"name": str(name)} as function} if name:
+            if not isinstance(function.get("parameters"), dict | None):
+                raise _invalid(f"{where}.function.parameters", "must be a JSON schema object")
+            return dict(function)
+    raise _invalid(where, "must have a function with a name")
+
+
+def _quote(name: str) -> str:
+    return repr(excerpt(name, 64))
+
+
+def _invalid(where: str, problem: str) -> VLLMValidationError:
+    return VLLMValidationError(f"{where} {problem}.", parameter=where)
