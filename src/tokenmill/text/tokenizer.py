@@ -13,7 +13,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from tokenmill.exceptions import ModelLoadError, UnsupportedError, VLLMValidationError
 from tokenmill.text.pieces import Pieces, Spelling
-from tokenmill.text.tokenizer_files import TokenizerFiles, read_chat_template
+from tokenmill.text.tokenizer_files import TokenizerFiles, is_jinja, read_chat_template
 from tokenmill.text.unicode import require_unicode
 
 _ADDED_TOKEN_OPTIONS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
@@ -182,7 +182,13 @@ class Tokenizer:
                 parameter="chat_template",
             )
         require_unicode(chat_template, "chat_template")
-        return self.chat_templates.get(chat_template, chat_template)
+        source = self.chat_templates.get(chat_template, chat_template)
+        if not is_jinja(source):
+            raise VLLMValidationError(
+                "chat_template is neither Jinja text nor the name of one of the model's templates.",
+                parameter="chat_template",
+            )
+        return source
 
     def apply_chat_template(
         self,

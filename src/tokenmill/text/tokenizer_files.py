@@ -71,12 +71,17 @@ class TokenizerFiles:
         return [_content(token) for token in tokens] if isinstance(tokens, list) else []
 
 
+def is_jinja(text: str) -> bool:
+    """A template without any tag could not show a message, so it is a misspelt path or name."""
+    return "{{" in text or "{%" in text
+
+
 def read_chat_template(path_or_text: str | os.PathLike[str]) -> str:
     """The value of --chat-template. Never pass it what a client sent: it opens files."""
     value = os.fspath(path_or_text)
     if os.path.isfile(value):
         return _read(Path(value))
-    if "{{" not in value and "{%" not in value:
+    if not is_jinja(value):
         raise ModelLoadError(f"The chat template {value!r} is neither a file nor Jinja text.")
     return value
 

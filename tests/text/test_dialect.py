@@ -1,0 +1,178 @@
+import json
+import random
+
+import pytest
+
+from tests.text.constrained import can_write, random_output
+from tests.text.conversations import TOOLS, WITH_CALLS, assistant, named, tool, user
+from tests.text.vocabularies import template
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.text.chat import render_chat
+from tokenmill.text.dialect import TOOL_CALL_PARSERS, Dialect
+
+HI = [user("Hi")]
+TEMPLATES = ["smollm2", "hermes", "llama3", "mistral", "alternating"]
+
+
+@pytest.fixture
+def prepare(tagged, smollm2):
+    def prepare(name, messages=HI, parsers=(), **options):
+        source = smollm2.chat_template if name == "smollm2" else template(name)
+        return Dialect(tagged, *parsers).prepare(messages, chat_template=source, **options)
+
+    return prepare
+
+
+@pytest.mark.parametrize(
+    ("name", "parser"),
+    [
+        ("smollm2", "hermes"),
+        ("hermes", "hermes"),
+        ("llama3", "llama3_json"),
+        ("mistral", "mistral"),
+    ],
+)
+def test_the_format_is_inferred_unless_it_is_named(name, parser, prepare):
+    assert prepare(name, tools=TOOLS).tool_format is TOOL_CALL_PARSERS[parser]
+    assert prepare(name, parsers=["mistral"]).tool_format is TOOL_CALL_PARSERS["mistral"]
+
+
+@pytest.mark.parametrize("option", ["tool_call_parser", "reasoning_parser"])
+def test_an_unknown_parser_is_refused_with_the_known_ones(option, smollm2):
+    with pytest.raises(UnsupportedError, match=r"'pythonic' is not supported\. Choose from \w+, "):
+        Dialect(smollm2, **{option: "pythonic"})
+
+
+def test_special_tokens_are_kept_only_for_a_parser_that_needs_one(prepare):
+    assert prepare("mistral", tools=TOOLS).keep_special_tokens
+    assert not prepare("mistral", tools=TOOLS, tool_choice="required").keep_special_tokens
+    assert not prepare("mistral").keep_special_tokens
+    assert not prepare("hermes", tools=TOOLS).keep_special_tokens
+
+
+def test_nothing_is_rewritten_that_the_template_can_show(prepare, tagged, smollm2):
+    expected = render_chat(tagged, WITH_CALLS, tools=TOOLS, chat_template=template("hermes"))
+    assert prepare("hermes", WITH_CALLS, tools=TOOLS).prompt == expected
+    assert prepare("smollm2").prompt == render_chat(smollm2, HI)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("choice", ["auto", "none", "required", named("add")], ids=str)
+def test_tools_calls_and_results_reach_any_prompt_once_and_in_order(name, choice, prepare):
+    prompt = prepare(name, WITH_CALLS, tools=TOOLS, tool_choice=choice).prompt
+    marks = ["<add> & é", "What time", '{"a": 77}', "noon", "eighty-four", "Thanks."]
+    assert [prompt.count(mark) for mark in marks] == [1] * len(marks)
+    assert sorted(marks, key=prompt.index) == marks
+    assert "None" not in prompt
+
+
+def test_instructions_join_the_callers_system_message(prepare):
+    prompt = prepare(
+        "smollm2", [{"role": "system", "content": "Be brief."}, *HI], tools=TOOLS
+    ).prompt
+    assert prompt.startswith("<|im_start|>system\nBe brief.\n\nThese functions")
+    assert prompt.count("<|im_start|>system") == 1
+
+
+def test_a_mistral_result_keeps_the_id_of_its_call(prepare):
+    prompt = prepare("mistral", WITH_CALLS, tools=TOOLS).prompt
+    calls = json.loads(prompt.partition("[TOOL_CALLS]")[2].partition("<|im_end|>")[0])
+    assert f"{calls[0]['id']}: noon" in prompt
+    assert f"{calls[1]['id']}: eighty-four" in prompt
+
+
+@pytest.mark.parametrize(
+    ("options", "names", "counts"),
+    [
+        ({"tool_choice": "required"}, {"now", "add"}, {1, 2}),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, {"now", "add"}, {1}),
+        ({"tool_choice": named("add")}, {"add"}, {1}),
+        ({"tool_choice": named("now")}, {"now"}, {1}),
+    ],
+)
+def test_a_model_that_writes_at_random_still_makes_valid_calls(
+    options, names, counts, prepare, compiler, tagged
+):
+    turn = prepare("smollm2", tools=TOOLS, constraint={"regex": "ignored"}, **options)
+    matcher, rng = compiler.compile(**turn.constraint), random.Random(8)
+    replies = [turn.parse(random_output(tagged, matcher, rng, 2000)) for _ in range(20)]
+    calls = [call for reply in replies for call in reply.calls]
+    assert {call.name for call in calls} == names
+    assert {min(len(reply.calls), 2) for reply in replies} == counts
+    assert not any(reply.content for reply in replies)
+    for call in calls:
+        valid = [{}] if call.name == "now" else [{"a": number} for number in range(100)]
+        assert json.loads(call.arguments) in valid
+    assert turn.names_tool == (options["tool_choice"] != "required")
+
+
+def test_each_tools_references_stay_its_own(prepare, compiler, tagged):
+    tools = [tool(name, x={"$ref": "#/$defs/x"}) for name in ("a", 'b"é')]
+    for entry, value in zip(tools, (1, 2), strict=True):
+        entry["function"]["parameters"]["$defs"] = {"x": {"const": value}}
+    tools.append({"type": "function", "function": {"name": "bare"}})
+    matcher = compiler.compile(**prepare("hermes", tools=tools, tool_choice="required").constraint)
+
+    def can_call(name, arguments):
+        text = json.dumps([{"name": name, "arguments": arguments}])
+        return can_write(tagged, matcher, f"<think>Hm.</think>{text}")
+
+    assert can_call("a", {"x": 1}) and can_call('b"é', {"x": 2}) and can_call("bare", {})
+    assert not can_call("a", {"x": 2}) and not can_call("bare", {"x": 1})
+
+
+@pytest.mark.parametrize(
+    ("options", "parameter"),
+    [
+        ({"tools": []}, "tools"),
+        ({"tools": TOOLS * 513}, "tools"),
+        ({"tools": [tool("cut \ud83c")]}, "tools"),
+        ({"tools": ["now"]}, "tools[0]"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+        ({"tools": TOOLS * 2}, "tools[2]"),
+        ({"tools": [{"function": {"name": "f", "parameters": 1}}]}, "tools[0].function.parameters"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": named("add")}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": named("subtract")}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": "always"}, "tool_choice"),
+    ],
+)
+def test_bad_tools_are_named(options, parameter, prepare):
+    with pytest.raises(VLLMValidationError) as caught:
+        prepare("hermes", **options)
+    assert caught.value.parameter == parameter
+
+
+def continuing(text):
+    messages = [*HI, assistant(text)]
+    return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reasoning"),
+    [
+        ("smollm2", {"messages": [user("<think>")]}, None),
+        ("smollm2", {"parsers": [None, "qwen3"]}, "optional"),
+        ("smollm2", {"parsers": [None, "deepseek_r1"]}, "started"),
+        ("hermes", {"messages": [user("What is <think>")]}, "optional"),
+        ("hermes", {"template_kwargs": {"opens_thought": True}}, "started"),
+        ("hermes", {"template_kwargs": {"enable_thinking": False}}, None),
+        ("hermes", continuing("<think>Hm, "), "started"),
+        ("hermes", continuing("<think>Hm.</think>It is"), None),
+        ("hermes", continuing("It is"), None),
+    ],
+)
+def test_the_prompt_decides_whether_a_thought_comes_first(name, options, reasoning, prepare):
+    turn = prepare(name, constraint={"json_object": True}, **options)
+    assert turn.reasoning == turn.constraint.get("reasoning") == reasoning
+    assert prepare(name, **options).constraint is None
+
+
+@pytest.mark.parametrize(
+    ("thought", "answer"),
+    [("<think>Let me see.</think>", "\n\nFour."), ("<think>Cut off", ""), ("", "No </think>.")],
+)
+def test_reasoning_tokens_are_counted(thought, answer, prepare, tagged):
+    ids = tagged.encode(thought + answer)
+    assert prepare("hermes").count_reasoning_tokens(ids) == len(tagged.encode(thought))
+    assert prepare("smollm2").count_reasoning_tokens(ids) == 0

@@ -1,0 +1,242 @@
+import json
+import random
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.text.constrained import EOS_IDS, allowed, can_write, compiler_for, random_output
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.text.grammar import GrammarCompiler, compute_masks
+
+NUMBER = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+PET = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "legs": {"type": "integer", "minimum": 0, "maximum": 8},
+        "tags": {"type": "array", "items": {"$ref": "#/$defs/tag"}, "maxItems": 2},
+    },
+    "required": ["name", "legs", "tags"],
+    "additionalProperties": False,
+    "$defs": {"tag": {"enum": ["wild", "猫"]}},
+}
+
+
+def tag(begin, end, trigger):
+    structure = {"begin": begin, "schema": NUMBER, "end": end}
+    return json.dumps({"type": "structural_tag", "structures": [structure], "triggers": [trigger]})
+
+
+CASES = {
+    "json": ({"json": NUMBER}, ['{"a":1}', '{\n    "a": 1,\n    "b": 2\n}'], ["{}", '{"a":"1"}']),
+    "json as text": ({"json": json.dumps(NUMBER)}, ['{"a": 1}'], ['{"a": 1']),
+    "any json": ({"json": {}}, ["[1]", "null"], ["word"]),
+    "json_object": ({"json_object": True}, ["{}", '{"x": [true]}'], ["[]", "{} "]),
+    "regex": ({"regex": r"\d{2}/[a-c]+"}, ["12/abc"], ["12/", "12/d"]),
+    "choice": ({"choice": ["yes", "yes sir", 'é"🦉\n']}, ["yes", "yes sir", 'é"🦉\n'], ["ye", ""]),
+    "lark": ({"grammar": 'start: "(" start* ")"'}, ["(()())"], ["(()"]),
+    "lark with a token": ({"grammar": 'start: <tool_call> "x"'}, ["<tool_call>x"], ["x"]),
+    "gbnf": ({"grammar": 'root ::= "a" [0-9]+'}, ["a12"], ["a"]),
+    "text of added tokens": (
+        {"choice": ["<think>a<|im_end|>"]},
+        ["<think>a<|im_end|>"],
+        ["<think>a"],
+    ),
+    "tag": (
+        {"structural_tag": tag("<function=f>", "</function>", "<function")},
+        ["Hi", 'So <function=f>{"a": 1}</function>.'],
+        ["<function=g>", "<function=f>{}</function>"],
+    ),
+    "tag that is a token": (
+        {"structural_tag": tag("<tool_call>", "</tool_call>", "<tool_call>")},
+        ['So <tool_call>{"a": 1}</tool_call>'],
+        ["<tool_call>{}</tool_call>"],
+    ),
+    "tag that only looks like a token": (
+        {"structural_tag": tag("<f>", "</f>", "<f>")},
+        ['<f>{"a": 1}</f>'],
+        ["<f>{}</f>"],
+    ),
+    "no whitespace": ({"json": NUMBER, "disable_any_whitespace": True}, ['{"a":1}'], ['{"a": 1}']),
+    "own whitespace": ({"json": NUMBER, "whitespace_pattern": "\t"}, ['{"a":\t1}'], ['{"a": 1}']),
+    "no other properties": (
+        {"json": {"type": "array", "items": NUMBER}, "disable_additional_properties": True},
+        ['[{"a":1}]'],
+        ['[{"a":1,"b":2}]'],
+    ),
+}
+
+
+@pytest.mark.parametrize(("constraint", "good", "bad"), CASES.values(), ids=CASES)
+def test_each_kind_allows_its_language_alone(constraint, good, bad, compiler, tagged):
+    matcher = compiler.compile(**constraint)
+    assert [text for text in good + bad if can_write(tagged, matcher, text)] == good
+
+
+@pytest.mark.parametrize("name", ["smollm2", "sentencepiece"])
+def test_whatever_ends_is_valid(name, loaded):
+    tokenizer, rng = loaded[name], random.Random(5)
+    matcher = compiler_for(tokenizer).compile(json=PET)
+    for _ in range(25):
+        pet = json.loads(random_output(tokenizer, matcher, rng))
+        assert list(pet) == ["name", "legs", "tags"]
+        assert len(pet["name"]) <= 6 and 0 <= pet["legs"] <= 8
+        assert len(pet["tags"]) <= 2 and set(pet["tags"]) <= {"wild", "猫"}
+
+
+@pytest.mark.parametrize("space", [" ", "\n", "\t", "\r"])
+def test_whitespace_cannot_go_on(space, compiler, tagged):
+    lenient = NUMBER | {"x-guidance": {"whitespace_pattern": r"\s+"}}
+    for matcher in (compiler.compile(json_object=True), compiler.compile(json=lenient)):
+        assert not can_write(tagged, matcher, "{\n" + space * 50 + '"a":1}')
+
+
+def test_every_eos_is_masked_until_the_value_is_complete(compiler, tagged):
+    matcher = compiler.compile(json={"type": "string"})
+    for token_id in tagged.encode('"one two"'):
+        assert not set(EOS_IDS) & set(allowed(matcher))
+        assert not matcher.is_complete() and not matcher.finished
+        assert matcher.accept(token_id)
+    assert sorted(allowed(matcher)) == sorted(EOS_IDS)
+    assert matcher.is_complete() and matcher.finished
+
+
+def test_a_failed_matcher_spares_its_copies_and_its_batch(compiler, tagged):
+    good = compiler.compile(choice=["yes", "no"])
+    bad, (alone,) = good.copy(), compute_masks([good])
+    assert not bad.accept(tagged.encode("maybe")[0])
+    assert compute_masks([bad, good, compiler.compile(choice=["yes", "no"])]) == [
+        None,
+        alone,
+        alone,
+    ]
+    assert "doesn't satisfy" in bad.error and not bad.finished
+    assert good.error is None
+    assert compute_masks([]) == []
+
+
+@pytest.mark.parametrize("extra", [-3, 100])
+def test_the_model_may_have_more_or_fewer_rows_than_tokens(extra, sentencepiece):
+    width = len(sentencepiece) + extra
+    matcher = GrammarCompiler(sentencepiece, width, EOS_IDS).compile(regex="(?s:.*)")
+    assert 8 * len(compute_masks([matcher])[0]) >= width
+    assert allowed(matcher).max() < len(sentencepiece)
+
+
+@pytest.mark.parametrize("tags_are_tokens", [True, False])
+@pytest.mark.parametrize(
+    ("reasoning", "good", "bad"),
+    [
+        (
+            "optional",
+            ['{"a":1}', '<think>\n{ Hm.\n</think>\n\n{"a":1}', '<think></think>{"a":1}'],
+            ["Hm.", "<think>Hm.", "<think>Hm.</think>", "<think>Hm.</think>Hm.</think>{}"],
+        ),
+        ("started", ['Hm.</think>{"a":1}', '<think>Hm.</think>{"a":1}'], ['{"a":1}', "</think>{}"]),
+    ],
+)
+def test_the_constraint_starts_after_the_thought(
+    tags_are_tokens, reasoning, good, bad, tagged, compiler, sentencepiece
+):
+    tokenizer = tagged if tags_are_tokens else sentencepiece
+    compiler = compiler if tags_are_tokens else compiler_for(sentencepiece)
+    matcher = compiler.compile(json=NUMBER, reasoning=reasoning)
+    assert [text for text in good + bad if can_write(tokenizer, matcher, text)] == good
+
+
+def test_a_closing_tag_that_is_spelled_out_ends_the_thought_too(compiler, tagged):
+    matcher = compiler.compile(choice=["7"], reasoning="started")
+    for piece in ("Hm", "</", "think", ">"):
+        assert all(map(matcher.accept, tagged.encode(piece)))
+    assert {tagged.token_text(id_) for id_ in allowed(matcher)} == {"7", "\n", "\n\n"}
+
+
+def nested(depth):
+    schema = {}
+    for _ in range(depth):
+        schema = {"items": schema}
+    return schema
+
+
+def chain(length):
+    links = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}"} for index in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
+BAD = {
+    "pattern": ("json", {"type": "string", "pattern": "[a-"}, "unclosed character class"),
+    "reference": ("json", {"$ref": "#/nowhere"}, "does not exist"),
+    "only itself": ("json", {"$ref": "#"}, "no text can satisfy it"),
+    "unsatisfiable": ("json", {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+    "lenient": ("json", {"uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+    "not json": ("json", "{", "not valid JSON"),
+    "nan": ("json", {"minimum": float("nan")}, "not valid JSON"),
+    "not a schema": ("json", "[]", "must be a JSON schema object"),
+    "surrogate": ("json", '{"const": "\\ud83c"}', "lone surrogate"),
+    "deep": ("json", nested(101), "limit of 100 levels"),
+    "deep text": ("json", "[" * 100_000, "limit of 100 levels"),
+    "large": ("json", {"const": "a" * 2**20}, "limit of 1,048,576 bytes"),
+    "chain of references": ("json", chain(10_000), "nested too deeply"),
+    "chain of rules": (
+        "grammar",
+        "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(10_000)) + 'r10000: "a"',
+        "nested too deeply",
+    ),
+    "regex": ("regex", "(a", "unclosed group"),
+    "no choices": ("choice", [], "at least one string"),
+    "number as a choice": ("choice", [1], "must be text"),
+    "lark": ("grammar", "start: missing", "missing"),
+    "prose": ("grammar", "Only digits, please.", "neither Lark .* nor valid GBNF"),
+    "long gbnf": ("grammar", 'root ::= "a"' + " " * 2**16, "limit of 65,536"),
+    "no structures": ("structural_tag", "{}", "needs a list of structures"),
+    "no trigger": ("structural_tag", tag("<a>", "</a>", "<b"), "no trigger for '<a>'"),
+    "newer tag format": ("structural_tag", '{"format": {}}', "'format' is not supported"),
+}
+
+
+@pytest.mark.parametrize(("kind", "value", "cause"), BAD.values(), ids=BAD)
+def test_a_bad_constraint_is_refused_with_its_cause(kind, value, cause, compiler):
+    with pytest.raises(VLLMValidationError, match=cause) as caught:
+        compiler.compile(**{kind: value})
+    assert caught.value.parameter == kind
+
+
+@pytest.mark.parametrize("given", [{}, {"json_object": False}, {"regex": "a", "choice": ["a"]}])
+def test_exactly_one_kind_is_needed(given, compiler):
+    with pytest.raises(VLLMValidationError, match="exactly one"):
+        compiler.compile(**given)
+
+
+def test_a_model_without_eos_cannot_be_constrained(sentencepiece):
+    with pytest.raises(UnsupportedError, match="end-of-sequence"):
+        GrammarCompiler(sentencepiece, len(sentencepiece), []).compile(regex="a")
+
+
+def test_large_constraints_within_the_limits_work(compiler, tagged):
+    assert can_write(tagged, compiler.compile(json=nested(98)), "[[]]")
+    assert can_write(tagged, compiler.compile(json=chain(100)), "null")
+    assert can_write(tagged, compiler.compile(choice=[f"w{n}" for n in range(5000)]), "w4999")
+
+
+def test_the_callers_schema_is_untouched(compiler):
+    schema = json.loads(json.dumps(NUMBER))
+    compiler.compile(json=schema, disable_additional_properties=True)
+    assert schema == NUMBER
+
+
+def test_threads_can_compile_at_once(sentencepiece):
+    compiler = compiler_for(sentencepiece)
+    patterns = [f"[ab]{{{count % 20 + 1}}}" for count in range(80)]
+    with ThreadPoolExecutor(4) as pool:
+        matchers = list(pool.map(lambda pattern: compiler.compile(regex=pattern), patterns))
+    for pattern, matcher in zip(patterns, matchers, strict=True):
+        assert re.fullmatch(pattern, random_output(sentencepiece, matcher, random.Random(6)))
+
+
+def test_llguidance_is_not_imported_before_it_is_needed():
+    script = "import sys, tokenmill.text.grammar, tokenmill.text.dialect; "
+    script += "assert 'llguidance' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
