@@ -1,0 +1,1 @@
+"""What `tokenmill bench` is made of. Nothing here is public: use the command."""

@@ -1,0 +1,103 @@
+"""The serving benchmark from start to end: warm up, send the load, work out the figures."""
+
+import asyncio
+import resource
+import secrets
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from tqdm import tqdm
+
+from tokenmill.bench.client import Client
+from tokenmill.bench.console import printable
+from tokenmill.bench.figures import FigureOptions, compute_figures, speculation_figures
+from tokenmill.bench.load import Load, Recording, send_load
+from tokenmill.bench.reply import Reply
+from tokenmill.bench.server_metrics import scrape
+from tokenmill.bench.workload.samples import number_requests
+from tokenmill.exceptions import TokenmillError
+from tokenmill.text.tokenizer import Tokenizer
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SPARE_FILE_DESCRIPTORS = 256
+
+
+async def measure_serving(
+    client: Client,
+    load: Load,
+    options: FigureOptions,
+    tokenizer: Tokenizer,
+    *,
+    num_warmups: int,
+    show_progress: bool,
+) -> dict[str, Any]:
+    """After Ctrl-C or SIGTERM, the figures cover the requests that had ended."""
+    _allow_sockets(load.max_concurrency or max(len(load.requests), num_warmups))
+    if num_warmups:
+        warmup = _warmup_for(load, num_warmups)
+        recording = await _send(client, warmup, asyncio.Event(), "Warming up", show_progress)
+        errors = [exchange.reply.error for exchange in recording.exchanges if exchange.reply.error]
+        if len(errors) == num_warmups:
+            raise TokenmillError(f"every warm-up request failed: {printable(errors[0])}")
+    before = await scrape(client)
+    with _stop_on_signal() as stop:
+        recording = await _send(client, load, stop, "Requests", show_progress)
+    figures = compute_figures(
+        recording, options, lambda text: len(tokenizer.encode(text, add_special_tokens=False))
+    )
+    if before.values and not stop.is_set():
+        figures |= speculation_figures(before, await scrape(client))
+    return figures
+
+
+def _warmup_for(load: Load, count: int) -> Load:
+    """The first request again and again, salted so that the real one misses the prefix cache."""
+    first = load.requests[0]
+    return replace(
+        load,
+        requests=number_requests([first.sample] * count, f"{first.id}-warmup-"),
+        arrival_times=[0.0] * count,
+        extra_body={**load.extra_body, "cache_salt": secrets.token_hex(8)},
+    )
+
+
+async def _send(
+    client: Client, load: Load, stop: asyncio.Event, title: str, show_progress: bool
+) -> Recording:
+    num_failed = 0
+
+    def advance(reply: Reply) -> None:
+        nonlocal num_failed
+        if reply.error:
+            num_failed += 1
+            bar.set_postfix(failed=num_failed, refresh=False)
+        bar.update()
+
+    with tqdm(desc=title, total=len(load.requests), unit="req", disable=not show_progress) as bar:
+        return await send_load(client, load, stop, advance)
+
+
+@contextmanager
+def _stop_on_signal() -> Iterator[asyncio.Event]:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, stop.set)
+    try:
+        yield stop
+    finally:
+        for number in _STOP_SIGNALS:
+            loop.remove_signal_handler(number)
+
+
+def _allow_sockets(count: int) -> None:
+    """The usual limit on open files, 1,024 or 256, is less than a default run needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + _SPARE_FILE_DESCRIPTORS
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):  # Requests past the limit then fail, with that cause.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,85 @@
+"""Flags that say which server to talk to."""
+
+import argparse
+import os
+import re
+from urllib.parse import urlsplit
+
+from tokenmill.bench.client import REQUEST_ID_HEADER, Target
+from tokenmill.cli.bench import values
+from tokenmill.exceptions import TokenmillError
+
+_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+def add_target_flags(parser: argparse.ArgumentParser, request_timeout: float) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--base-url", metavar="URL", help="in place of --host and --port")
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--backend", choices=["openai", "vllm", "openai-chat"], default="openai")
+    add("--endpoint", metavar="PATH", help=f"default: {_COMPLETIONS}, or {_CHAT} for openai-chat")
+    add("--model", help="default: the first that the server lists")
+    add("--header", type=_header, nargs="*", action="extend", default=[], metavar="NAME=VALUE")
+    add("--insecure", action="store_true", help="do not verify the server's TLS certificate")
+    add(
+        "--ready-check-timeout-sec",
+        type=values.seconds,
+        default=0,
+        metavar="S",
+        help="wait this long for the server to start",
+    )
+    add(
+        "--request-timeout-sec",
+        type=values.positive,
+        default=request_timeout,
+        metavar="S",
+        help="fail a request that takes longer (default: %(default)g)",
+    )
+
+
+def target_from(args: argparse.Namespace) -> Target:
+    chat = args.backend == "openai-chat"
+    endpoint = "/" + (args.endpoint or (_CHAT if chat else _COMPLETIONS)).lstrip("/")
+    if endpoint == (_COMPLETIONS if chat else _CHAT):
+        raise TokenmillError(f"--backend {args.backend} cannot use {endpoint}")
+    base_url = _base_url(args)
+    if endpoint.startswith("/v1/"):
+        base_url = base_url.removesuffix("/v1")  # As OpenAI's clients are given it.
+    headers = {name.title(): value for name, value in args.header}
+    if key := os.environ.get("OPENAI_API_KEY", "").strip():
+        if not key.isprintable():
+            raise TokenmillError("OPENAI_API_KEY has a control character")
+        headers.setdefault("Authorization", f"Bearer {key}")
+    return Target(base_url, endpoint, chat, headers, args.request_timeout_sec, not args.insecure)
+
+
+def header_text(text: str) -> str:
+    if not text.isprintable():
+        raise argparse.ArgumentTypeError("a header cannot have control characters")
+    return text
+
+
+def _header(text: str) -> tuple[str, str]:
+    name, value = values.key_value(text)
+    if not _HEADER_NAME.fullmatch(name):
+        raise argparse.ArgumentTypeError(f"{name!r} is not a header name")
+    if name.title() == REQUEST_ID_HEADER:
+        raise argparse.ArgumentTypeError(f"each request gets its own {REQUEST_ID_HEADER}")
+    return name, header_text(value)
+
+
+def _base_url(args: argparse.Namespace) -> str:
+    host = f"[{args.host.strip('[]')}]" if ":" in args.host else args.host
+    url: str = args.base_url or f"http://{host}:{args.port}"
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise TokenmillError(f"{url!r} is not a URL like http://127.0.0.1:8000")
+    if parts.username is not None:  # They would be printed with the URL.
+        raise TokenmillError("give credentials by --header or OPENAI_API_KEY, not in the URL")
+    return url.rstrip("/")
