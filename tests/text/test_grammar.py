@@ -113,7 +113,7 @@ def test_a_failed_matcher_spares_its_copies_and_its_batch(compiler, tagged):
         alone,
         alone,
     ]
-    assert "doesn't satisfy" in bad.error and not bad.finished
+    assert bad.error.endswith("fails parse") and not bad.finished
     assert good.error is None
     assert compute_masks([]) == []
 

@@ -25,7 +25,7 @@ class GrammarCompiler:
 
     def prepare(self) -> "Vocabulary":
         """Indexes the vocabulary, once. A server calls this before it takes requests, because
-        llguidance holds the GIL meanwhile: up to a second for a large vocabulary."""
+        llguidance holds the GIL meanwhile: a second or so for a large vocabulary."""
         from tokenmill.text.matcher import Vocabulary
 
         with self._lock:

@@ -9,7 +9,6 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.host import usable_cores
 from tokenmill.text import grammar_trial
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.unicode import excerpt
@@ -17,7 +16,6 @@ from tokenmill.text.unicode import excerpt
 MAX_GRAMMAR_BYTES = 1 << 20
 _TRIAL_FROM_BYTES = 2 << 10  # The deepest grammar found below this size fits a 2 MiB stack.
 _NUM_CACHED_GRAMMARS = 16
-_MAX_MASK_THREADS = 4
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
@@ -51,7 +49,7 @@ class Matcher:
     def error(self) -> str | None:
         if not self.state.is_error():
             return None
-        message = self.state.get_error().removesuffix("<non-verbose>")
+        message = self.state.get_error().removesuffix("<non-verbose/>")
         return "no text can satisfy it" if "NoExtension" in message else excerpt(message)
 
 
@@ -72,7 +70,8 @@ class Vocabulary:
             ) from error
         self._added_tokens = tokenizer.added_tokens
         self._num_words = -(-width // 32)
-        self._executor = llguidance.LLExecutor(min(usable_cores(), _MAX_MASK_THREADS))
+        # A mask takes microseconds; a second thread measured no faster.
+        self._executor = llguidance.LLExecutor(num_threads=1)
         self._compiled = functools.lru_cache(_NUM_CACHED_GRAMMARS)(self._compile)
 
     def matcher(self, grammar: str, parameter: str) -> Matcher:
