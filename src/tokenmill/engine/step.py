@@ -57,8 +57,8 @@ class Chunk:
 class Step:
     """One forward pass.
 
-    Copies happen first, in order. In each layer every chunk writes its keys and values before
-    any chunk reads, so a chunk may read blocks that another chunk of the same step fills.
+    Copies happen first, in order. A chunk may read blocks that an earlier chunk of the same
+    step fills.
     """
 
     chunks: list[Chunk]

@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.20)
+project(tokenmill LANGUAGES CXX)
+
+option(TOKENMILL_SELFTEST "Build the kernels' self-test instead of the Python extension" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+add_library(core STATIC
+  csrc/dispatch.cc csrc/executor.cc csrc/machine_limits.cc csrc/memory.cc csrc/multiplier.cc
+  csrc/paged_attention.cc csrc/pool.cc csrc/program.cc csrc/sampler.cc csrc/source_file.cc
+  csrc/step.cc csrc/weights.cc csrc/targets/portable.cc)
+target_include_directories(core PUBLIC csrc)
+target_link_libraries(core PUBLIC Threads::Threads)
+# The same answer needs every rounding to be the one that the source spells out. These flags
+# come after the user's own, and undo any fast-math among them.
+target_compile_options(core PUBLIC -fno-fast-math -ffp-contract=off -fno-math-errno)
+target_compile_options(core PRIVATE -Wall -Wextra -Wno-psabi)
+
+function(add_target name)
+  target_sources(core PRIVATE csrc/targets/${name}.cc)
+  set_source_files_properties(csrc/targets/${name}.cc PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_target(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12's own AVX-512 header trips its warnings about uninitialised values.
+  add_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c
+    -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_target(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(TOKENMILL_SELFTEST)
+  add_executable(selftest tests/kernels/selftest.cc)
+  target_link_libraries(selftest PRIVATE core)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NOMINSIZE csrc/python/module.cc csrc/python/read_step.cc)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION tokenmill)
+endif()

@@ -1,0 +1,48 @@
+// Every kernel, instantiated for the target that includes this file.
+//
+// Besides the types of registers.h, a target defines:
+//   kFloatTileHeight, kIntTileHeight   the most rows whose sums for one panel fit in registers
+//   kTwoPanelHeight                    the most rows whose sums for two panels do
+//   fused_multiply_add, greater_of, lesser_of, swap_within
+//   widen_halves, narrow_to_halves, store_low_bytes
+//   int8_start, int8_dot               start + dots = the sum of signed weights times codes
+//   int4_start, int4_dot, int4_finish  the same for nibbles that stand for nibble - 8
+
+// clang-format off
+#include "kernels/vector.h"
+#include "kernels/math.h"
+#include "kernels/linear_float.h"
+#include "kernels/linear_int.h"
+#include "kernels/linear.h"
+#include "kernels/convert.h"
+#include "kernels/rowwise.h"
+#include "kernels/attention.h"
+#include "kernels/vocabulary.h"
+#include "kernels/limits.h"
+// clang-format on
+
+constexpr Kernels make_kernels(const char* name) {
+  return {
+      .name = name,
+      .float_tile_height = kFloatTileHeight,
+      .int_tile_height = kIntTileHeight,
+      .measure_inputs = measure_inputs,
+      .convert_strip = convert_strip,
+      .read_column = read_column,
+      .copy_row = copy_row,
+      .quantize_row = quantize_row,
+      .multiply = multiply,
+      .norm = norm,
+      .rotate = rotate,
+      .cache_head = cache_head,
+      .attend = attend,
+      .attend_segment = attend_segment,
+      .fold_segments = fold_segments,
+      .argmax = argmax,
+      .count_at_least = count_at_least,
+      .sum_at_least = sum_at_least,
+      .exponentiate = exponentiate,
+      .read_memory = read_memory,
+      .multiply_add = multiply_add,
+  };
+}

@@ -1,0 +1,84 @@
+// A product of any format: the walk over strips and tiles, and the epilogue that they share.
+
+// How far a lone tile reads ahead. Several tiles fetch the next strip between them instead.
+constexpr size_t kLookaheadBytes = 4096;
+
+INLINE Floats activate(Floats x, const Epilogue& epilogue) {
+  switch (epilogue.activation) {
+    case Activation::kSilu:
+      return silu(x);
+    case Activation::kGeluTanh:
+      return gelu_tanh(x);
+    case Activation::kSoftCap:
+      return soft_cap(x, epilogue.soft_cap);
+    default:
+      return x;
+  }
+}
+
+INLINE void finish_tile(const float* sums, int rows, int strip, const Epilogue& epilogue,
+                        float* out, size_t out_stride) {
+  const auto emit = [&](float* to, Floats x) { store(to, epilogue.accumulate ? load(to) + x : x); };
+  for (int r = 0; r < rows; ++r, sums += kStripWidth, out += out_stride) {
+    Floats first = load(sums), second = load(sums + kLanes);
+    if (epilogue.bias) {
+      first = first + load(epilogue.bias + strip * kStripWidth);
+      second = second + load(epilogue.bias + strip * kStripWidth + kLanes);
+    }
+    if (epilogue.gated) {
+      emit(out, activate(first, epilogue) * second);
+    } else {
+      emit(out, activate(first, epilogue));
+      emit(out + kLanes, activate(second, epilogue));
+    }
+  }
+}
+
+template <Format kFormat>
+void multiply_as(const Product& product) {
+  constexpr bool kInts = kFormat == Format::kInt8 || kFormat == Format::kInt4;
+  const int depth = product.depth, height = product.tile_height;
+  const size_t row_bytes = kInts ? depth / kGroupSize * sizeof(QuantizedGroup) : depth * 4;
+  const int num_tiles = (product.num_rows + height - 1) / height;
+  const Epilogue epilogue = product.epilogue;
+  const int out_width = epilogue.gated ? kLanes : kStripWidth;
+  alignas(64) float sums[(kInts ? kIntTileHeight : kFloatTileHeight) * kStripWidth];
+
+  const uint8_t* strip = product.strips;
+  for (int s = product.first_strip; s < product.first_strip + product.num_strips; ++s) {
+    const size_t distance = num_tiles > 1 ? product.strip_bytes : kLookaheadBytes;
+    Lookahead ahead{reinterpret_cast<uintptr_t>(strip) + distance, size_t(63 / num_tiles + 1)};
+    for (int row = 0; row < product.num_rows; row += height) {
+      const int rows = smaller(height, product.num_rows - row);
+      const uint8_t* tile = product.tiles + row * row_bytes;
+      float* out = product.out + row * product.out_stride + size_t(s) * out_width;
+      for (int r = 0; r < rows; ++r) {
+        for (int column = 0; column < out_width; column += kLanes) {
+          __builtin_prefetch(out + r * product.out_stride + column, 1);
+        }
+      }
+      if constexpr (kInts) {
+        multiply_ints<kFormat>(strip, tile, rows, depth, ahead, sums);
+      } else {
+        multiply_floats<kFormat>(strip, tile, rows, depth, ahead, sums);
+      }
+      finish_tile(sums, rows, s, epilogue, out, product.out_stride);
+    }
+    strip += product.strip_bytes;
+  }
+}
+
+void multiply(const Product& product) {
+  switch (product.format) {
+    case Format::kF32:
+      return multiply_as<Format::kF32>(product);
+    case Format::kF16:
+      return multiply_as<Format::kF16>(product);
+    case Format::kBf16:
+      return multiply_as<Format::kBf16>(product);
+    case Format::kInt8:
+      return multiply_as<Format::kInt8>(product);
+    case Format::kInt4:
+      return multiply_as<Format::kInt4>(product);
+  }
+}

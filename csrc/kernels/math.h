@@ -1,0 +1,37 @@
+// Elementwise functions. Each is one fixed formula, so it gives the same bits on every target.
+
+// Adding this rounds to an integer, ties to even, and leaves the integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Relative error under 3e-7. Exactly 1 at 0, and exactly 0 below -87. Needs x <= 88.
+INLINE Floats exp(Floats x) {
+  const Floats shifted = fma(x, splat(1.44269504f), splat(kRounder + 127));
+  const Floats n = shifted - splat(kRounder + 127);
+  // ln 2 in two parts; the first is short enough for its product with n to be exact.
+  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+  Floats p = fma(splat(1.f / 720), r, splat(1.f / 120));
+  p = fma(p, r, splat(1.f / 24));
+  p = fma(p, r, splat(1.f / 6));
+  p = fma(p, r, splat(0.5f));
+  p = fma(p, r, splat(1));
+  p = fma(p, r, splat(1));
+  return if_less(x, splat(-87), splat(0), p * from_bits(bits_of(shifted) << 23));
+}
+
+// x / (1 + e^y)
+INLINE Floats over_one_plus_exp(Floats x, Floats y) {
+  return x / (splat(1) + exp(min(y, splat(87))));
+}
+
+INLINE Floats silu(Floats x) { return over_one_plus_exp(x, splat(0) - x); }
+
+// (1 + tanh u) / 2 is 1 / (1 + e^-2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3).
+INLINE Floats gelu_tanh(Floats x) {
+  constexpr float kFactor = -1.59576912f;
+  return over_one_plus_exp(x, x * fma(x * x, splat(kFactor * 0.044715f), splat(kFactor)));
+}
+
+// cap * tanh(x / cap)
+INLINE Floats soft_cap(Floats x, float cap) {
+  return splat(cap) - over_one_plus_exp(splat(2 * cap), x * splat(2 / cap));
+}

@@ -1,0 +1,16 @@
+// The register types of a target, which defines kRegisterBytes first.
+//
+// Every header in this folder is included inside a target's anonymous namespace, so none may
+// include anything itself.
+
+#define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 64")
+#define KEEP_LOOP _Pragma("GCC unroll 1")
+
+constexpr int kRegisterLanes = kRegisterBytes / 4;
+constexpr int kRegisters = kLanes / kRegisterLanes;  // In one logical vector.
+
+typedef float FloatRegister __attribute__((vector_size(kRegisterBytes)));
+typedef int32_t IntRegister __attribute__((vector_size(kRegisterBytes)));
+typedef uint32_t WordRegister __attribute__((vector_size(kRegisterBytes)));

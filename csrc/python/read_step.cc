@@ -1,0 +1,110 @@
+#include "python/read_step.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cfloat>
+
+#include "check.h"
+
+namespace tokenmill {
+namespace {
+
+namespace nb = nanobind;
+
+// Looks a name up through an interned string, made once per use.
+#define ATTRIBUTE(object, name)                                      \
+  [&] {                                                              \
+    static const nb::handle key = PyUnicode_InternFromString(#name); \
+    return nb::getattr(object, key);                                 \
+  }()
+#define READ(target, object, name) convert(ATTRIBUTE(object, name), target.name, #name)
+
+template <class T>
+void convert(nb::handle value, T& out, const char* name) {
+  if (!nb::try_cast(value, out))
+    throw std::invalid_argument(std::string(name) + " has a wrong type or size");
+}
+
+// Python's floats reach further than ours. NaN passes through, to be refused later.
+float narrow(double value, float low) { return float(std::clamp<double>(value, low, FLT_MAX)); }
+
+std::shared_ptr<const Sampling> read_sampling(nb::handle from) {
+  Sampling sampling;
+  READ(sampling, from, temperature);
+  READ(sampling, from, top_p);
+  READ(sampling, from, min_p);
+  READ(sampling, from, frequency_penalty);
+  READ(sampling, from, presence_penalty);
+  READ(sampling, from, allowed_token_ids);
+  READ(sampling, from, num_logprobs);
+  READ(sampling, from, logprob_token_ids);
+  struct {
+    double top_k, repetition_penalty;
+    std::vector<std::pair<int, double>> logit_bias;
+    std::string logprobs_mode;
+  } wide;
+  READ(wide, from, top_k);
+  READ(wide, from, repetition_penalty);
+  READ(wide, from, logit_bias);
+  READ(wide, from, logprobs_mode);
+  sampling.top_k = wide.top_k >= 0 ? int(std::min(wide.top_k, 1e9)) : -1;
+  sampling.repetition_penalty =
+      wide.repetition_penalty > 0 ? narrow(wide.repetition_penalty, FLT_MIN) : 0;
+  for (const auto& [token, bias] : wide.logit_bias)
+    sampling.logit_bias.emplace_back(token, narrow(bias, -FLT_MAX));
+  sampling.report_processed = wide.logprobs_mode.starts_with("processed_");
+  sampling.report_logits = wide.logprobs_mode.ends_with("_logits");
+  return std::make_shared<Sampling>(std::move(sampling));
+}
+
+std::vector<Draw> read_draws(nb::handle draws) {
+  std::vector<Draw> result;
+  nb::object previous;
+  for (const nb::handle from : draws) {
+    Draw draw;
+    READ(draw, from, position);
+    READ(draw, from, seed);
+    READ(draw, from, banned);
+    READ(draw, from, given);
+    if (const nb::object mask = ATTRIBUTE(from, mask); !mask.is_none()) {
+      nb::bytes bytes;
+      convert(mask, bytes, "mask");
+      draw.mask.emplace(bytes.c_str(), bytes.size());
+    }
+    const nb::object sampling = ATTRIBUTE(from, sampling);
+    draw.sampling = sampling.is(previous) ? result.back().sampling : read_sampling(sampling);
+    previous = sampling;
+    result.push_back(std::move(draw));
+  }
+  return result;
+}
+
+Chunk read_chunk(nb::handle from) {
+  Chunk chunk;
+  READ(chunk, from, start);
+  READ(chunk, from, end);
+  READ(chunk, from, num_prompt_tokens);
+  READ(chunk, from, blocks);
+  chunk.draws = read_draws(ATTRIBUTE(from, draws));
+  const bool needs_history = std::ranges::any_of(
+      chunk.draws, [](const Draw& draw) { return draw.sampling->has_penalties(); });
+  chunk.tokens_from = needs_history ? 0 : chunk.start;
+  const nb::object tokens = ATTRIBUTE(from, tokens);
+  convert(tokens[nb::slice(chunk.tokens_from, chunk.end)], chunk.tokens, "tokens");
+  return chunk;
+}
+
+}  // namespace
+
+Step read_step(nb::handle from) {
+  Step step;
+  READ(step, from, copies);
+  for (const nb::handle chunk : ATTRIBUTE(from, chunks)) step.chunks.push_back(read_chunk(chunk));
+  return step;
+}
+
+}  // namespace tokenmill

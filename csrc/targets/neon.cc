@@ -1,0 +1,58 @@
+// NEON with the dot-product extension: Graviton 2, Apple M1 and later.
+#include <arm_neon.h>
+
+#include "kernels.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kRegisterBytes = 16;
+#include "kernels/registers.h"
+
+// 6 rows x 1 panel: 24 sums, 4 weights and a broadcast, of 32 registers.
+constexpr int kFloatTileHeight = 6, kIntTileHeight = 6, kTwoPanelHeight = 2;
+
+INLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
+  return vfmaq_f32(c, a, b);
+}
+// Not vmaxq and vminq, which treat NaN and zeros unlike the other targets.
+INLINE FloatRegister greater_of(FloatRegister a, FloatRegister b) { return a > b ? a : b; }
+INLINE FloatRegister lesser_of(FloatRegister a, FloatRegister b) { return a < b ? a : b; }
+
+template <int kDistance>
+INLINE FloatRegister swap_within(FloatRegister a) {
+  return kDistance == 1 ? vrev64q_f32(a) : vextq_f32(a, a, 2);
+}
+
+INLINE FloatRegister widen_halves(const uint16_t* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+INLINE void narrow_to_halves(uint16_t* to, FloatRegister a) {
+  vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(a)));
+}
+INLINE void store_low_bytes(int8_t* to, WordRegister a) {
+  const uint16x4_t shorts = vmovn_u32(a);
+  const uint8x8_t bytes = vmovn_u16(vcombine_u16(shorts, shorts));
+  __builtin_memcpy(to, &bytes, kRegisterLanes);
+}
+
+INLINE uint32_t int8_start(uint32_t) { return 0; }
+INLINE WordRegister int8_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
+  return (WordRegister)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)codes);
+}
+
+INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
+  return -8u * (first_pairs + second_pairs);
+}
+INLINE WordRegister int4_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
+  return int8_dot(sum, weights, codes);
+}
+INLINE WordRegister int4_finish(WordRegister sum) { return sum; }
+
+#include "kernels/all.h"
+
+}  // namespace
+
+constinit const Kernels kNeonKernels = make_kernels("neon");
+
+}  // namespace tokenmill

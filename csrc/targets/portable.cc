@@ -1,0 +1,77 @@
+// Any little-endian CPU. It gives the same bits as the other targets, slowly: without a fused
+// multiply-add in hardware, each one is a library call.
+#include "kernels.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr int kRegisterBytes = 16;
+#include "kernels/registers.h"
+
+constexpr int kFloatTileHeight = 2, kIntTileHeight = 2, kTwoPanelHeight = 1;
+
+NOINLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
+  for (int i = 0; i < kRegisterLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+INLINE FloatRegister greater_of(FloatRegister a, FloatRegister b) { return a > b ? a : b; }
+INLINE FloatRegister lesser_of(FloatRegister a, FloatRegister b) { return a < b ? a : b; }
+
+template <int kDistance>
+INLINE FloatRegister swap_within(FloatRegister a) {
+  return FloatRegister{a[kDistance], a[1 ^ kDistance], a[2 ^ kDistance], a[3 ^ kDistance]};
+}
+
+// A half's exponent is biased by 15, a float's by 127.
+constexpr uint32_t kExponentShift = (127 - 15) << 23;
+
+NOINLINE FloatRegister widen_halves(const uint16_t* from) {
+  const WordRegister halves{from[0], from[1], from[2], from[3]}, size = halves & 0x7fff;
+  const FloatRegister subnormal =
+      __builtin_convertvector((IntRegister)size, FloatRegister) * 0x1p-24f;
+  const WordRegister normal = (size << 13) + kExponentShift, special = normal + kExponentShift;
+  const WordRegister bits = size < 0x400    ? (WordRegister)subnormal
+                            : size < 0x7c00 ? normal
+                                            : special;
+  return (FloatRegister)(bits | (halves & 0x8000) << 16);
+}
+
+// The caller has clamped `a` to the finite halves.
+NOINLINE void narrow_to_halves(uint16_t* to, FloatRegister a) {
+  const WordRegister size = (WordRegister)a & 0x7fffffff;
+  // Next to 0.5, floats are as far apart as subnormal halves, so the addition does the rounding.
+  const WordRegister subnormal = (WordRegister)((FloatRegister)size + 0.5f) & 0x7ff;
+  const WordRegister normal = (size - kExponentShift + 0xfff + (size >> 13 & 1)) >> 13;
+  const WordRegister halves = (FloatRegister)size < 0x1p-14f ? subnormal : normal;
+  for (int i = 0; i < kRegisterLanes; ++i)
+    to[i] = halves[i] | (((WordRegister)a)[i] >> 16 & 0x8000);
+}
+
+INLINE void store_low_bytes(int8_t* to, WordRegister a) {
+  for (int i = 0; i < kRegisterLanes; ++i) to[i] = int8_t(a[i]);
+}
+
+INLINE uint32_t int8_start(uint32_t) { return 0; }
+NOINLINE WordRegister int8_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum += (WordRegister)(((IntRegister)(weights << shift) >> 24) *
+                          ((IntRegister)(codes << shift) >> 24));
+  }
+  return sum;
+}
+
+INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
+  return -8u * (first_pairs + second_pairs);
+}
+INLINE WordRegister int4_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
+  return int8_dot(sum, weights, codes);
+}
+INLINE WordRegister int4_finish(WordRegister sum) { return sum; }
+
+#include "kernels/all.h"
+
+}  // namespace
+
+constinit const Kernels kPortableKernels = make_kernels("portable");
+
+}  // namespace tokenmill

@@ -1,0 +1,50 @@
+"""The engine's runner, on the native kernels: a step is one call, made without the GIL."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenmill import _native
+from tokenmill.engine.step import Chunk, Draw, Drawn, Sampling, Step
+from tokenmill.exceptions import EngineDeadError
+
+
+@dataclass(eq=False, kw_only=True)
+class NativeRunner:
+    _model: _native.Model | None
+    vocab_size: int
+    num_blocks: int
+    max_rows: int
+    free_rows: int
+    max_model_len: int
+    threads: int
+    target: str
+    weight_format: str
+    weight_bytes: int
+    block_bytes: int
+    block_size: int = _native.BLOCK_SIZE
+
+    @property
+    def model(self) -> _native.Model:
+        if self._model is None:
+            raise EngineDeadError("The model has been closed.")
+        return self._model
+
+    def run(self, step: Step) -> list[Drawn]:
+        return list(map(Drawn._make, self.model.run(step)))
+
+    def logits(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
+        """The logits after each token, for tests and benchmarks. Overwrites the first blocks."""
+        count = len(tokens)
+        greedy = Sampling()
+        blocks = list(range(-(-count // self.block_size)))
+        draws = [Draw(position, greedy) for position in range(count)]
+        out = np.empty((count, self.vocab_size), np.float32)
+        self.model.compute_logits(Step([Chunk(list(tokens), count, 0, count, blocks, draws)]), out)
+        return out
+
+    def close(self) -> None:
+        """Frees the weights, the cache and the threads, once any running step has ended."""
+        self._model = None
