@@ -167,9 +167,7 @@ class AbortsNamesakes(MockEngine):
 
 
 class RemembersDroppedIds(MockEngine):
-    def __init__(self):
-        super().__init__()
-        self.taken = set()
+    taken = frozenset()
 
     def admit(self, job):
         if job.label in self.taken:
@@ -178,7 +176,7 @@ class RemembersDroppedIds(MockEngine):
 
     def release(self, job, dropped):
         if dropped and not self.namesakes(job):
-            self.taken.add(job.label)
+            self.taken |= {job.label}
         super().release(job, dropped)
 
 
@@ -188,17 +186,13 @@ class EndsOnlyTheLastChoice(MockEngine):
 
 
 class CacheChangesLogprobs(MockEngine):
-    def __init__(self):
-        super().__init__()
-        self.cached = set()
+    cached = frozenset()
 
     def logprob(self, job):
-        return super().logprob(job) + 1e-7 * (
-            (job.prompt, job.body.get("cache_salt")) in self.cached
-        )
+        return super().logprob(job) + 1e-7 * (job.prompt in self.cached)
 
     def release(self, job, dropped):
-        self.cached.add((job.prompt, job.body.get("cache_salt")))
+        self.cached |= {job.prompt}
         super().release(job, dropped)
 
 

@@ -88,6 +88,19 @@ def test_a_connection_held_open_after_the_end_is_no_failure():
     assert figures["errors"] == [""]
 
 
+def test_a_server_that_takes_one_request_for_each_connection_fails_none():
+    class OneShot(ScriptedServer):
+        used = frozenset()
+
+        async def complete(self, request):
+            if request.transport in self.used:
+                request.transport.close()
+            self.used |= {request.transport}
+            return await super().complete(request)
+
+    assert measure(OneShot(), load_of("abc", max_concurrency=1))["errors"] == [""] * 3
+
+
 def test_requests_leave_on_schedule_without_waiting_for_answers():
     def script(body):
         while len(server.bodies) < 150:  # More than a connection pool holds by default.

@@ -147,9 +147,14 @@ class Client:
 
 @asynccontextmanager
 async def connect(target: Target) -> AsyncIterator[Client]:
-    # No limit on connections: a queue hidden in the pool would be timed as the server's.
+    # llama.cpp closes a connection after a stream, unannounced, which fails the next request on it.
+    # So connections are reused only where a new one would add a TLS handshake to the latency.
+    reuse = target.base_url.lower().startswith("https:")
     connector = aiohttp.TCPConnector(
-        limit=0, keepalive_timeout=_KEEPALIVE_TIMEOUT, ssl=target.verify_tls
+        limit=0,  # A queue hidden in the pool would be timed as the server's.
+        force_close=not reuse,
+        keepalive_timeout=_KEEPALIVE_TIMEOUT if reuse else None,
+        ssl=target.verify_tls,
     )
     async with aiohttp.ClientSession(
         connector=connector,
@@ -195,10 +200,12 @@ def _describe(error: Exception) -> str:
             return f"cannot resolve {error.host}"
         case aiohttp.ClientOSError(errno=int(number)):
             return os.strerror(number)
+        case aiohttp.ClientConnectorError():  # Each of the host's addresses failed its own way.
+            return str(error.os_error)
         case aiohttp.ClientPayloadError():
             return "the stream was cut before its end"
-        case aiohttp.ServerDisconnectedError():
-            return "the server closed the connection without an answer"
+        case aiohttp.ClientConnectionError():
+            return "the server closed the connection"
         case aiohttp.ClientResponseError():
             return "the answer is not valid HTTP"
         case _:

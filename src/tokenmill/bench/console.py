@@ -1,5 +1,6 @@
 """What `bench serve` prints. Scripts search it for vLLM's labels, so those must not change."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -35,8 +36,10 @@ _SPECULATION = {
 
 
 def printable(text: str) -> str:
-    """Text from a server, with whatever a terminal would obey spelt out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Text from a server, with whatever a terminal would obey, or cannot show, spelt out."""
+    inert = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "ascii"
+    return inert.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def result_lines(result: Mapping[str, Any], options: FigureOptions) -> Iterator[str]:

@@ -21,10 +21,11 @@ _NAMESAKE_TOKENS = 256
 _TELLING_CHARS = 24  # Two answers seldom start alike for this long by chance.
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Reference:
     probe: Probe
     alone: Reply
+    again: Reply | None = None  # Alone once more, so perhaps from the prefix cache.
 
     @property
     def seeded(self) -> bool:
@@ -35,6 +36,13 @@ class _Trial(NamedTuple):
     reference: _Reference
     probe: Probe
     reply: Reply
+
+    def change(self) -> str | None:
+        """A crowd is not blamed for an answer that the server also gave alone."""
+        again = self.reference.again
+        if self.reply.error or (again and not _difference(again, self.reply)):
+            return self.reply.error
+        return _difference(self.reference.alone, self.reply)
 
 
 class AnswerChecks:
@@ -70,9 +78,14 @@ class AnswerChecks:
         return cls(prober, references)
 
     async def repeated(self) -> Finding:
-        probes = [self._renamed(reference.probe) for reference in self._references]
-        replies = [await self._prober.send(probe) for probe in probes]
-        return self._judge_sameness(list(map(_Trial, self._references, probes, replies)))
+        trials = []
+        for reference in self._references:
+            probe = self._renamed(reference.probe)
+            trials.append(_Trial(reference, probe, await self._prober.send(probe)))
+        finding = self._judge_sameness(trials)
+        for trial in trials:
+            trial.reference.again = trial.reply
+        return finding
 
     async def in_crowd(self, seeded: bool) -> Finding:
         trials = await self._send_crowd(self._renamed)
@@ -137,15 +150,12 @@ class AnswerChecks:
         return list(map(_Trial, self._references, probes, replies))
 
     def _judge_sameness(self, trials: list[_Trial]) -> Finding:
-        changed = [
-            (probe, difference)
-            for reference, probe, reply in trials
-            if (difference := reply.error or _difference(reference.alone, reply))
-        ]
-        if changed:
+        if changed := [trial for trial in trials if trial.change()]:
             self._repeatable = False
-            probe, difference = changed[0]
-            return failed(f"{len(changed)} of {len(trials)} changed; {difference}", probe)
+            reworded = [t for t in changed if t.reply.text != t.reference.alone.text]
+            example = (reworded or changed)[0]
+            counts = f"{len(changed)} of {len(trials)} changed, {len(reworded)} in text"
+            return failed(f"{counts}; {example.change()}", example.probe)
         compared = "text and logprobs" if _logprobs(trials[0].reply) else "text (no logprobs given)"
         return held(f"{len(trials)} of {len(trials)} have the same {compared}")
 

@@ -15,8 +15,8 @@ _CURVE_POINTS = 201
 _MAX_TIMELINE_ROWS = 200
 _MAX_TIMELINE_HEIGHT, _MAX_ROW_HEIGHT = 300, 9
 
-_HUES = (221, 24, 162, 325, 45, 268, 191, 0, 95, 295)
-_LIGHTEST, _DARKEST = 64, 36
+_HUES = (260, 50, 160, 350, 215, 305, 95, 25, 130, 282)
+_LIGHTEST, _DARKEST = 70, 47
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def number_runs(runs: Sequence[Run]) -> list[list[Entry]]:
             hue = _HUES[(group_index if len(groups) > 1 else rank) % len(_HUES)]
             lightness = _LIGHTEST + depth * (_DARKEST - _LIGHTEST)
             number += 1
-            sweep.append(Entry(number, f"hsl({hue} 72% {lightness:.0f}%)", run))
+            sweep.append(Entry(number, f"oklch({lightness:.0f}% 0.16 {hue})", run))
         sweeps.append(sweep)
     return sweeps
 

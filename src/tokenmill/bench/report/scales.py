@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 _LOG_FROM_RATIO = 20  # Values further apart than this would crowd one end of a linear axis.
-_MOST_TICKS = 6
+_MOST_STEPS = 8
 _SMALLEST = 0.01
 
 
@@ -20,8 +20,8 @@ class Scale:
     @classmethod
     def linear(cls, highest: float, start: float, end: float) -> Self:
         highest = max(highest, _SMALLEST)
-        power = 10 ** math.floor(math.log10(highest / _MOST_TICKS))
-        step = next(m * power for m in (1, 2, 5, 10, 20) if highest / (m * power) <= _MOST_TICKS)
+        power = 10 ** math.floor(math.log10(highest / _MOST_STEPS))
+        step = next(m * power for m in (1, 2, 5, 10, 20) if highest / (m * power) <= _MOST_STEPS)
         return cls([step * i for i in range(math.ceil(highest / step) + 1)], start, end)
 
     @classmethod

@@ -192,6 +192,8 @@ async def _measure(
 
 
 def _load_tokenizer(name: str) -> Tokenizer:
+    if name.endswith(".gguf"):
+        raise TokenmillError(f"name the Hugging Face tokenizer of {name!r} with --tokenizer")
     try:
         return Tokenizer.load(ModelSource(name).folder())
     except ModelLoadError as error:
