@@ -34,11 +34,12 @@ def saved(tmp_path_factory):
     return lambda case, dtype="bfloat16": save(case, dtype)
 
 
-@pytest.fixture(scope="session")
-def real_gpt2():
+@pytest.fixture(params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def real(request):
+    """A published model, on a text of under `LENGTH` tokens."""
     import transformers
 
-    source = ModelSource("openai-community/gpt2")
+    source = ModelSource(request.param)
     source.weights()
     text = "The mill stands where the river narrows, and its wheel has turned since 1762. " * 3
     tokens = transformers.AutoTokenizer.from_pretrained(source.folder()).encode(text)

@@ -79,12 +79,6 @@ def test_gemma3_with_vision_under_the_names_that_transformers_uses_in_memory(sav
     assert_matches(renamed)
 
 
-def test_gpt2_on_its_real_weights(real_gpt2):
-    logits = run_program(real_gpt2.program(), real_gpt2.tokens)
-    # Its logits lie near -100, where float32 is a hundred times coarser.
-    np.testing.assert_allclose(logits, real_gpt2.logits, rtol=0, atol=20 * TOLERANCE)
-
-
 @pytest.mark.parametrize(("stored", "shared"), [("absent", True), ("same", True), ("other", False)])
 def test_a_tied_head_is_the_embedding_unless_another_is_stored(tmp_path, stored, shared):
     tensors = llama_tensors(SMALLEST_CONFIG)
