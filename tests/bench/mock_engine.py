@@ -268,6 +268,13 @@ class IgnoresDisconnects(MockEngine):
         super().release(job, dropped)
 
 
+class MissesSomeDisconnects(_CountsDrops):
+    def release(self, job, dropped):
+        super().release(job, dropped)
+        if self.num_drops % 2:
+            self.num_generated += (job.length - job.position) * self.num_choices(job)
+
+
 class GeneratesForEver(_CountsDrops):
     async def metrics(self, request):
         self.num_generated += self.num_drops

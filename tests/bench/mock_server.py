@@ -45,6 +45,7 @@ class MockServer:
     """Lists one model and has no metrics. A subclass supplies `complete`."""
 
     model_root = None
+    tls = None
 
     def app(self):
         app = web.Application()
@@ -66,8 +67,8 @@ class MockServer:
         runner = web.AppRunner(self.app(), handler_cancellation=True, shutdown_timeout=0.01)
         await runner.setup()
         listener = socket.create_server(("127.0.0.1", 0))
-        await web.SockSite(runner, listener, backlog=1024).start()
-        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        await web.SockSite(runner, listener, backlog=1024, ssl_context=self.tls).start()
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
         try:
             yield self
         finally:
@@ -97,6 +98,7 @@ class ScriptedServer(MockServer):
         self.model_root = model_root and str(model_root)
         self.bodies = []
         self.headers = []
+        self.connections = set()
         self.num_open = self.most_open = 0
 
     @property
@@ -107,6 +109,7 @@ class ScriptedServer(MockServer):
         body = await request.json()
         self.bodies.append(body)
         self.headers.append(request.headers)
+        self.connections.add(request.transport)
         steps = self.script(body)
         if isinstance(steps, web.Response):
             return steps

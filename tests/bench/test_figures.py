@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tokenmill.bench.figures import FigureOptions, compute_figures, speculation_figures
+from tokenmill.bench.figures import FigureOptions, compute_figures, server_figures
 from tokenmill.bench.load import Exchange, Recording
 from tokenmill.bench.reply import Reply
 from tokenmill.bench.server_metrics import Scrape
@@ -101,14 +101,15 @@ def test_one_late_wake_up_is_no_bottleneck():
     assert figures_of(RUN, client_lags=[0.001] * 50 + [0.4])["warnings"] == []
 
 
-def test_speculation_is_measured_over_the_run_alone():
-    def scrape(*counts):
-        names = (
-            f"vllm:spec_decode_num_{n}_total" for n in ("drafts", "draft_tokens", "accepted_tokens")
-        )
-        return Scrape(dict(zip(names, counts, strict=True)))
-
-    figures = speculation_figures(scrape(5, 20, 20), scrape(15, 60, 30))
+def test_the_servers_counters_are_taken_over_the_run_alone():
+    names = [
+        f"vllm:spec_decode_num_{n}_total" for n in ("drafts", "draft_tokens", "accepted_tokens")
+    ]
+    names += ["vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"]
+    before = Scrape(dict(zip(names, [5, 20, 20, 100, 100], strict=True)))
+    after = Scrape(dict(zip(names, [15, 60, 30, 300, 120], strict=True)))
+    figures = server_figures(before, after)
     assert figures["spec_decode_acceptance_rate"] == 25
     assert figures["spec_decode_acceptance_length"] == 2
-    assert speculation_figures(scrape(5, 20, 20), scrape(5, 20, 20)) == {}
+    assert figures["prefix_cache_hit_rate"] == 10
+    assert server_figures(before, before) == server_figures(before, Scrape()) == {}

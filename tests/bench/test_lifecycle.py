@@ -34,6 +34,7 @@ FAULTS = {
     engines.UpdatesGaugesOnlyInSteps: {Check.REQUEST_GAUGES},
     engines.DiesOfDrops: {Check.STILL_SERVES, Check.REUSED_ID},
     engines.IgnoresDisconnects: {Check.WORK_STOPS},
+    engines.MissesSomeDisconnects: {Check.WORK_STOPS},
     engines.GeneratesForEver: {Check.WORK_STOPS},
     engines.TakesBackDroppedTokens: {Check.COUNTERS},
 }

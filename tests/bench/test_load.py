@@ -90,12 +90,9 @@ def test_a_connection_held_open_after_the_end_is_no_failure():
 
 def test_a_server_that_takes_one_request_for_each_connection_fails_none():
     class OneShot(ScriptedServer):
-        used = frozenset()
-
         async def complete(self, request):
-            if request.transport in self.used:
+            if request.transport in self.connections:
                 request.transport.close()
-            self.used |= {request.transport}
             return await super().complete(request)
 
     assert measure(OneShot(), load_of("abc", max_concurrency=1))["errors"] == [""] * 3

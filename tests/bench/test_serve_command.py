@@ -2,13 +2,16 @@
 
 import json
 import re
+import resource
 import signal
+import ssl
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import pytest
+import trustme
 from aiohttp import web
 
 from tests.bench.mock_server import DONE, HANG, ScriptedServer, closed_port, full_answer, token
@@ -34,13 +37,18 @@ def serve(bench, server):
 
 
 def launch(server, *flags):
+    def like_a_cramped_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
+
     command = [sys.executable, "-m", "tokenmill", "bench", "serve", "--base-url", server.url]
     return subprocess.Popen(
         [*command, *map(str, flags)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=like_a_cramped_terminal,
     )
 
 
@@ -194,6 +202,28 @@ def test_an_unreachable_server_is_one_line(bench):
         outcome = bench("serve", "--base-url", url, "--model", "any")
     assert (outcome.status, outcome.out) == (1, "")
     assert outcome.err == f"tokenmill: error: cannot reach {url}: Connection refused\n"
+
+
+def test_tls_is_verified_unless_asked_and_its_connections_are_reused(bench, smol_tokenizer_folder):
+    server = ScriptedServer(model_root=smol_tokenizer_folder)
+    server.tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(server.tls)
+    with server.in_background():
+        command = ("serve", "--base-url", server.url, *SMALL, "--max-concurrency", 1)
+        assert "TLS failed" in bench(*command).err
+        assert bench(*command, "--insecure").status == 0
+    assert len(server.connections) < len(server.bodies)
+
+
+def test_a_run_may_hold_more_sockets_than_the_soft_limit_on_files(server):
+    def script(body):
+        while len(server.bodies) < 100:
+            yield 0.02
+        yield from full_answer(body)
+
+    server.script = script
+    with launch(server, *SMALL, "--num-prompts", 100, "--request-timeout-sec", 60) as client:
+        assert printed("Successful requests", client.communicate()[0]) == "100"
 
 
 def test_the_ready_check_waits_for_a_server_that_is_loading(bench, smol_tokenizer_folder):

@@ -24,6 +24,7 @@ _TOTALS = {
     "max_output_tokens_per_s": "Peak output token throughput (tok/s)",
     "max_concurrent_requests": "Peak concurrent requests",
     "total_token_throughput": "Total token throughput (tok/s)",
+    "prefix_cache_hit_rate": "Prefix cache hit rate (%)",
     "client_cpu_time": "Client CPU time (s)",
 }
 _SPECULATION = {

@@ -107,21 +107,26 @@ def compute_figures(
     return figures
 
 
-def speculation_figures(before: Scrape, after: Scrape) -> dict[str, Any]:
-    """Empty unless the server drafted tokens between the two scrapes."""
-    drafts, drafted, accepted = (
-        int(after.growth(f"vllm:spec_decode_num_{what}_total", since=before))
-        for what in ("drafts", "draft_tokens", "accepted_tokens")
-    )
-    if not before.values or drafts <= 0 or drafted <= 0:
-        return {}
-    return {
-        "spec_decode_acceptance_rate": 100 * accepted / drafted,
-        "spec_decode_acceptance_length": 1 + accepted / drafts,
-        "spec_decode_num_drafts": drafts,
-        "spec_decode_draft_tokens": drafted,
-        "spec_decode_accepted_tokens": accepted,
-    }
+def server_figures(before: Scrape, after: Scrape) -> dict[str, Any]:
+    """How much the prefix cache and speculation helped, by the server's own counters."""
+
+    def during(name: str) -> int:
+        return int(after.growth(f"vllm:{name}_total", since=before))
+
+    figures: dict[str, Any] = {}
+    if (queried := during("prefix_cache_queries")) > 0:
+        figures["prefix_cache_hit_rate"] = 100 * during("prefix_cache_hits") / queried
+    drafts, drafted = during("spec_decode_num_drafts"), during("spec_decode_num_draft_tokens")
+    if drafts > 0 and drafted > 0:
+        accepted = during("spec_decode_num_accepted_tokens")
+        figures |= {
+            "spec_decode_acceptance_rate": 100 * accepted / drafted,
+            "spec_decode_acceptance_length": 1 + accepted / drafts,
+            "spec_decode_num_drafts": drafts,
+            "spec_decode_draft_tokens": drafted,
+            "spec_decode_accepted_tokens": accepted,
+        }
+    return figures
 
 
 def _measure(exchange: Exchange, count_tokens: Callable[[str], int]) -> _Measured:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from tokenmill.bench.client import Client
 from tokenmill.bench.console import printable
-from tokenmill.bench.figures import FigureOptions, compute_figures, speculation_figures
+from tokenmill.bench.figures import FigureOptions, compute_figures, server_figures
 from tokenmill.bench.load import Load, Recording, send_load
 from tokenmill.bench.reply import Reply
 from tokenmill.bench.server_metrics import scrape
@@ -49,7 +49,7 @@ async def measure_serving(
         recording, options, lambda text: len(tokenizer.encode(text, add_special_tokens=False))
     )
     if before.values and not stop.is_set():
-        figures |= speculation_figures(before, await scrape(client))
+        figures |= server_figures(before, await scrape(client))
     return figures
 
 

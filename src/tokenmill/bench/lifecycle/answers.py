@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tokenmill.bench.console import printable
-from tokenmill.bench.lifecycle.findings import Finding, failed, held, unobserved
+from tokenmill.bench.lifecycle.findings import NOTHING_DROPPED, Finding, failed, held, unobserved
 from tokenmill.bench.lifecycle.probes import Probe, Prober
 from tokenmill.bench.reply import Reply
 from tokenmill.exceptions import TokenmillError
@@ -118,7 +118,7 @@ class AnswerChecks:
 
     async def reused_ids(self, request_ids: Sequence[str]) -> Finding:
         if not request_ids:
-            return unobserved("no stream could be dropped")
+            return NOTHING_DROPPED
         probes = [self._prober.greedy(1, 2).with_id(request_id) for request_id in request_ids]
         for probe, reply in zip(probes, await self._prober.send_together(probes), strict=True):
             if reply.error:

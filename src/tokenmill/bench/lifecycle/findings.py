@@ -58,6 +58,9 @@ def unobserved(detail: str) -> Finding:
     return Finding(Verdict.UNOBSERVED, detail)
 
 
+NOTHING_DROPPED = unobserved("no stream could be dropped")
+
+
 def finding_lines(findings: Mapping[Check, Finding], url: str) -> Iterator[str]:
     """The table, then the request behind each failure."""
     rows = [("Promise", "Check", "Result", "Detail")]

@@ -5,7 +5,14 @@ import time
 from contextlib import suppress
 from itertools import pairwise
 
-from tokenmill.bench.lifecycle.findings import Check, Finding, failed, held, unobserved
+from tokenmill.bench.lifecycle.findings import (
+    NOTHING_DROPPED,
+    Check,
+    Finding,
+    failed,
+    held,
+    unobserved,
+)
 from tokenmill.bench.lifecycle.probes import Probe, Prober
 from tokenmill.bench.reply import Reply
 from tokenmill.bench.server_metrics import Scrape, scrape
@@ -29,6 +36,7 @@ _TOKEN_COUNTERS = ("vllm:generation_tokens_total", "llamacpp:tokens_predicted_to
 _LONG_TOKENS = 512
 _LATEST_DROP_CHUNK = 24
 _LATEST_DROP_SECONDS = 0.05
+_MOST_WASTED_SHARE = 0.25  # Below the third that the early drops alone ask for.
 _RISING_POLL_INTERVAL = 0.02
 _SETTLING_POLL_INTERVAL = 0.5
 
@@ -72,7 +80,7 @@ class LeftoverChecks:
         if not names:
             return unobserved("/metrics has no gauge for it")
         if not self._dropped:
-            return unobserved("no stream could be dropped")
+            return NOTHING_DROPPED
         last, evidence = self._scrapes[-1], self._dropped[0]
         for name in names:
             if name not in last.values:
@@ -92,7 +100,7 @@ class LeftoverChecks:
         if self._token_counter is None:
             return unobserved("/metrics does not count generated tokens")
         if not self._dropped:
-            return unobserved("no stream could be dropped")
+            return NOTHING_DROPPED
         if any(map(self._at_start.values.get, GAUGES[Check.REQUEST_GAUGES])):
             return unobserved("the server has other work")
         if self._is_generating():
@@ -103,7 +111,9 @@ class LeftoverChecks:
         if generated <= 0:
             return unobserved(f"{self._token_counter} leaves out dropped streams")
         detail = f"{generated:.0f} of the {asked} tokens asked for were generated"
-        return failed(detail, self._dropped[0]) if generated > asked / 2 else held(detail)
+        if generated > asked * _MOST_WASTED_SHARE:
+            return failed(detail, self._dropped[0])
+        return held(detail)
 
     async def still_serves(self) -> Finding:
         probe = self._prober.greedy(1, 8)
@@ -112,15 +122,15 @@ class LeftoverChecks:
         if self._mishap:
             return self._mishap
         if not self._dropped:
-            return unobserved("no stream could be dropped")
+            return NOTHING_DROPPED
         return held(f"{len(self._dropped)} streams with n={self._num_choices} were dropped")
 
     def counters(self) -> Finding:
         readable = [seen for seen in self._scrapes if seen.counters]
-        if len(readable) < 2 or not self._dropped:
-            return unobserved(
-                "/metrics has no counters" if self._dropped else "nothing was dropped"
-            )
+        if len(readable) < 2:
+            return unobserved("/metrics has no counters")
+        if not self._dropped:
+            return NOTHING_DROPPED
         for earlier, later in pairwise(readable):
             for name in sorted(earlier.counters & later.counters):
                 if (growth := later.growth(name, since=earlier)) < 0:
@@ -147,9 +157,9 @@ class LeftoverChecks:
         deadline = time.monotonic() + self._settle_time
         async with asyncio.TaskGroup() as group:
             stream = group.create_task(self._prober.send(probe))
-            while not (
-                all(map(self._rose, checks)) or stream.done() or time.monotonic() > deadline
-            ):
+            while not all(map(self._rose, checks)) and not stream.done():
+                if time.monotonic() > deadline:
+                    break
                 await asyncio.sleep(_RISING_POLL_INTERVAL)
                 await self._scrape()
             stream.cancel()

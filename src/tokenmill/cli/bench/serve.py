@@ -51,15 +51,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="accepted; no such code is ever run")
     _add_load_flags(parser)
     add_workload_flags(parser)
-    add = parser.add_argument_group(
-        "sampling", "What is not set is left to the server."
-    ).add_argument
+    _add_sampling_flags(parser)
+    _add_result_flags(parser)
+
+
+def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sampling (default: the server's)").add_argument
     add("--ignore-eos", action="store_true", help="always on for the random data set")
     for name, kind in _SAMPLING_FIELDS.items():
         add(f"--{name.replace('_', '-')}", type=kind, metavar="X")
     add("--logprobs", type=values.count, metavar="N")
     add("--extra-body", type=json_object, metavar="JSON", help="more fields for every request")
-    _add_result_flags(parser)
 
 
 def _add_load_flags(parser: argparse.ArgumentParser) -> None:
@@ -151,15 +153,12 @@ def run(args: argparse.Namespace) -> int:
     )
     result = new_result("serve", model_id) | _setup(args, tokenizer_id, len(samples))
     result |= asyncio.run(_measure(target, load, options, tokenizer, args))
-    result |= {key: value for key, value in result["metadata"].items() if key not in result}
 
-    if saving:  # Before printing, which a closed pipe would cut short.
-        named = args.result_filename and args.result_dir / args.result_filename
-        path = named or unused_result_path(args.result_dir, result)
-        save_result(result, path, args.append_result)
-    print(*result_lines(result, options), sep="\n", flush=True)
-    if saving:
-        print(f"Saved to {path}")
+    try:
+        print(*result_lines(result, options), sep="\n", flush=True)
+    finally:  # A closed pipe must not cost the result.
+        if saving:
+            _save(result, args)
     for warning in result["warnings"]:
         logger.warning("%s", warning)
     if result["unfinished"]:
@@ -189,6 +188,16 @@ async def _measure(
             num_warmups=args.num_warmups,
             show_progress=not args.disable_tqdm,
         )
+
+
+def _save(result: dict[str, Any], args: argparse.Namespace) -> None:
+    if args.result_filename:
+        path = args.result_dir / args.result_filename
+    else:
+        path = unused_result_path(args.result_dir, result)
+    # vLLM puts metadata beside the figures. Where the names clash, the figure stays.
+    save_result(result["metadata"] | result, path, args.append_result)
+    print(f"Saved to {path}")
 
 
 def _load_tokenizer(name: str) -> Tokenizer:

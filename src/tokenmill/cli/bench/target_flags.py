@@ -75,7 +75,8 @@ def _base_url(args: argparse.Namespace) -> str:
     url: str = args.base_url or f"http://{host}:{args.port}"
     try:
         parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        host_name = (parts.hostname or "").encode("idna")
+        is_valid = parts.scheme in ("http", "https") and host_name and parts.port != 0
     except ValueError:
         is_valid = False
     if not is_valid:
