@@ -1,0 +1,105 @@
+"""The KV pool's bookkeeping: who holds each block, and which blocks can be found by content."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+from enum import IntEnum
+
+from tokenmill.engine.records import Counters
+
+
+class BlockState(IntEnum):
+    FREE = 0
+    CACHED = 1  # Nobody holds it, but a request with the same prefix would find it.
+    HELD = 2
+
+
+def root_digest(cache_salt: str | None) -> bytes:
+    """What precedes a sequence's first block. The tags keep salts and tokens from colliding."""
+    return hashlib.sha256(
+        b"plain" if cache_salt is None else b"salt" + cache_salt.encode()
+    ).digest()
+
+
+def block_digest(previous: bytes, tokens: list[int]) -> bytes:
+    """Names a block by its tokens and, through `previous`, by every token before them."""
+    return hashlib.sha256(b"block" + previous + array("I", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    """A block that was never used has no record here, and its memory has not been touched.
+
+    An allocation takes a freed block, else an untouched one, else the cached one unused longest.
+    """
+
+    def __init__(self, num_blocks: int, counters: Counters) -> None:
+        self.num_blocks = num_blocks
+        self.holders: list[int] = []  # How many sequences hold each touched block.
+        self.freed: list[int] = []  # A stack, since the last one is the warmest.
+        self.cached: OrderedDict[int, None] = OrderedDict()  # Oldest first.
+        self.digests: dict[int, bytes] = {}  # Of the published blocks, held or cached.
+        self.index: dict[bytes, int] = {}  # The inverse.
+        self._counters = counters
+
+    @property
+    def num_held(self) -> int:
+        return len(self.holders) - len(self.freed) - len(self.cached)
+
+    @property
+    def num_available(self) -> int:
+        return self.num_blocks - self.num_held
+
+    def allocate(self) -> int:
+        """The caller has checked `num_available`."""
+        if self.freed:
+            block = self.freed.pop()
+        elif len(self.holders) < self.num_blocks:
+            block = len(self.holders)
+            self.holders.append(0)
+        else:
+            block, _ = self.cached.popitem(last=False)
+            del self.index[self.digests.pop(block)]
+            self._counters.evictions += 1
+        self.holders[block] = 1
+        return block
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        """Adds a holder to blocks that are held or cached."""
+        for block in blocks:
+            if not self.holders[block]:
+                del self.cached[block]
+            self.holders[block] += 1
+
+    def release(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # So a prefix is evicted from its end, and stays useful.
+            assert self.holders[block] > 0, f"block {block} was released twice"
+            self.holders[block] -= 1
+            if self.holders[block]:
+                continue
+            if block in self.digests:
+                self.cached[block] = None
+            else:
+                self.freed.append(block)
+
+    def publish(self, block: int, digest: bytes) -> bool:
+        """Lets others find a full block, which is never written again. False if it has a twin."""
+        if digest in self.index:
+            return False
+        self.index[digest] = block
+        self.digests[block] = digest
+        return True
+
+    def forget_prefixes(self) -> None:
+        cached, self.cached = self.cached, OrderedDict()
+        self.freed.extend(cached)
+        self.digests.clear()
+        self.index.clear()
+
+    def states(self) -> bytes:
+        """A `BlockState` for each touched block."""
+        states = bytearray(BlockState.HELD if n else BlockState.FREE for n in self.holders.copy())
+        for block in self.digests.copy():
+            if block < len(states) and states[block] == BlockState.FREE:
+                states[block] = BlockState.CACHED
+        return bytes(states)

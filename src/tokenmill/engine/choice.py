@@ -1,0 +1,105 @@
+"""One of a request's n answers: what may be drawn next, and when it ends.
+
+Everything here depends on the choice's own tokens alone, never on how they were scheduled.
+"""
+
+from collections.abc import Sequence
+
+from tokenmill.engine.request import Bans, Delta, Matcher, Request
+from tokenmill.engine.step import Draw, Drawn
+from tokenmill.outputs import FinishReason
+
+
+class Choice:
+    def __init__(self, request: Request, index: int) -> None:
+        spec = request.spec
+        self.request = request
+        self.index = index
+        self.tokens = spec.prompt_token_ids.copy()  # Then the output.
+        self.num_generated = 0
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: int | str | None = None
+        self.first_token_time: float | None = None
+        self.last_token_time: float | None = None
+
+        self._spec = spec
+        self._seed = (request.seed + index) % 2**64
+        self._detokenizer = spec.make_detokenizer() if spec.make_detokenizer else None
+        self._matcher: Matcher | None = None
+        self._num_sent = 0
+        self._unsent_scores: list[Drawn] = []
+
+    @property
+    def matcher(self) -> Matcher | None:
+        """Copied on first use, so that a long queue holds no parser states."""
+        if self._matcher is None and self._spec.matcher is not None:
+            self._matcher = self._spec.matcher.copy()
+        return self._matcher
+
+    def draw_after(self, position: int) -> Draw:
+        """Asks for the token after `tokens[position]`, which may be a drafted one."""
+        spec = self._spec
+        banned = () if spec.bans is None else self._banned_after(position, spec.bans)
+        return Draw(position, spec.sampling, self._seed, banned)
+
+    def accept(self, drawn: Drawn) -> None:
+        """Appends a token, and sets `finish_reason` if it is the last."""
+        spec, token = self._spec, drawn.token
+        self.tokens.append(token)
+        self.num_generated += 1
+        if spec.sampling.num_logprobs is not None:
+            self._unsent_scores.append(drawn)
+        if token in spec.eos_ids:
+            self._stop_at(token, None if token == spec.main_eos_id else token)
+            return
+
+        may_stop = True
+        if self._matcher is not None:
+            may_stop = self._matcher.is_complete()
+            if not self._matcher.accept(token):
+                self.finish("error")
+                return
+            may_stop = may_stop and self._matcher.is_complete()
+        if may_stop and token in spec.stop_ids:
+            self._stop_at(token, token)
+        elif self._detokenizer is not None and (
+            stop := self._detokenizer.push(token, may_stop and self.num_generated > spec.min_tokens)
+        ):
+            self.finish("stop", stop)
+        elif self.num_generated == spec.max_tokens:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        if self._detokenizer is not None:
+            self._detokenizer.finish()
+
+    def has_delta(self) -> bool:
+        """Whether a running choice has enough to send. Its first token never waits."""
+        interval = self._spec.delta_interval
+        if interval is None:
+            return False
+        return self.num_generated - self._num_sent >= interval or not self._num_sent
+
+    def take_delta(self) -> Delta:
+        token_ids = self.tokens[len(self._spec.prompt_token_ids) + self._num_sent :]
+        self._num_sent = self.num_generated
+        scores, self._unsent_scores = self._unsent_scores, []
+        text = "" if self._detokenizer is None else self._detokenizer.take()
+        return Delta(
+            self.request, self.index, token_ids, text, scores, self.finish_reason, self.stop_reason
+        )
+
+    def _stop_at(self, token: int, stop_reason: int | None) -> None:
+        if self._spec.shows_stop_token and self._detokenizer is not None:
+            self._detokenizer.push(token, may_stop=False)
+        self.finish("stop", stop_reason)
+
+    def _banned_after(self, position: int, bans: Bans) -> Sequence[int]:
+        end = position + 1
+        output_length = end - len(self._spec.prompt_token_ids)
+        banned = bans.always + bans.early if output_length < self._spec.min_tokens else bans.always
+        for start, last in bans.phrases.get(self.tokens[position], ()):
+            if len(start) <= output_length and self.tokens[end - len(start) : end] == start:
+                banned += (last,)
+        return banned

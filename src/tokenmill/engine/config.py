@@ -1,0 +1,14 @@
+"""The engine's own settings. The sizes of the pool and of a step come from the runner."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class EngineConfig:
+    max_num_seqs: int = 128
+    enable_prefix_caching: bool = True
+    max_draft_tokens: int = 0  # 0 turns speculation off.
+    min_draft_match: int = 3
+    seed: int = 0  # For the requests that bring none.
+    busy_step_seconds: float = 0.25  # The aim for a step with prefill, while others decode.
+    idle_step_seconds: float = 1.0  # The same when nobody decodes; an abort waits this long.

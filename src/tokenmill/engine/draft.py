@@ -1,0 +1,65 @@
+"""Guesses a sequence's next tokens from where its latest ones occurred before.
+
+A guess costs rows, never correctness: each position is drawn as if there were no draft, and the
+draft is kept only as far as it equals what was drawn.
+"""
+
+_WINDOW = 32_768  # Tokens searched. The scan is C code, far cheaper than attention over them.
+_LONGER_MATCHES = (6, 16)  # Where text repeats itself, a longer match picks the right place.
+_FIRST_CHANCE = 0.4
+_LEARNING_RATE = 0.2
+
+
+class Drafter:
+    """Follows one earlier passage for as long as the output repeats it.
+
+    Every guess is scored, whether or not it was worth a row. So drafting stops when guesses miss,
+    and starts again when they hit, without spending a row to find out.
+    """
+
+    def __init__(self, tokens: list[int], min_match: int) -> None:
+        self._tokens = tokens  # The sequence's own list, which only grows between calls.
+        self._min_match = min_match
+        self._text = ""  # A character per token, since `str` has a fast search and no index.
+        self._source: int | None = None  # tokens[source] is the guess for tokens[num_scored].
+        self._num_scored = 0
+        self._chance = _FIRST_CHANCE  # Of a guess being right, from the latest guesses.
+
+    def propose(self, limit: int, least_chance: float) -> list[int]:
+        """Up to `limit` tokens, each with at least `least_chance` of being reached and right."""
+        self._score_guesses()
+        if self._source is None:
+            self._source = self._find_source()
+        if self._source is None:
+            return []
+        tokens, source = self._tokens, self._source
+        period = len(tokens) - source  # A passage that runs into the present is a loop.
+        draft: list[int] = []
+        chance = self._chance
+        while len(draft) < limit and chance >= least_chance:
+            draft.append(tokens[source + len(draft) % period])
+            chance *= self._chance
+        return draft
+
+    def _score_guesses(self) -> None:
+        tokens = self._tokens
+        while self._source is not None and self._num_scored < len(tokens):
+            hit = tokens[self._source] == tokens[self._num_scored]
+            self._chance += _LEARNING_RATE * (hit - self._chance)
+            self._source = self._source + 1 if hit else None
+            self._num_scored += 1
+        self._num_scored = len(tokens)
+
+    def _find_source(self) -> int | None:
+        """What follows the latest of the longest earlier matches of the sequence's end."""
+        text = self._text = self._text + "".join(map(chr, self._tokens[len(self._text) :]))
+        earliest = max(0, len(text) - _WINDOW)
+        source = None
+        for length in (self._min_match, *_LONGER_MATCHES):
+            if length < self._min_match:
+                continue
+            start = text.rfind(text[-length:], earliest, source or len(text) - 1)
+            if start < 0:
+                break
+            source = start + length
+        return source

@@ -1,0 +1,100 @@
+"""A request: what was asked, how far it has come, and what it hands back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from tokenmill.engine.step import Drawn, Sampling
+from tokenmill.outputs import FinishReason
+
+
+class Detokenizer(Protocol):
+    def push(self, token_id: int, may_stop: bool = True) -> str | None:
+        """Returns the stop string that this token completed."""
+
+    def finish(self) -> None: ...
+
+    def take(self) -> str: ...
+
+
+class Matcher(Protocol):
+    def copy(self) -> Self: ...
+
+    def accept(self, token_id: int) -> bool: ...
+
+    def is_complete(self) -> bool: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Bans:
+    """Tokens that may not be drawn, depending on the output so far."""
+
+    always: tuple[int, ...] = ()
+    early: tuple[int, ...] = ()  # While the output is shorter than `min_tokens`.
+    # Bad words of several tokens, as (all but the last token, the last), by their last but one.
+    phrases: Mapping[int, Sequence[tuple[list[int], int]]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """A request that has been checked, so that nothing in it can make a step fail."""
+
+    label: str  # The caller's id. It is never a key.
+    prompt_token_ids: list[int]
+    max_tokens: int  # Fits the context. With 0, the prompt is only scored.
+    arrival_time: float = 0.0
+    n: int = 1
+    priority: int = 0  # Lower goes first.
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int | None = None
+    prompt_scoring: Sampling | None = None  # Set if the prompt's logprobs are wanted.
+    cache_salt: str | None = None
+    reads_cache: bool = True
+
+    min_tokens: int = 0
+    bans: Bans | None = None
+    eos_ids: frozenset[int] = frozenset()  # They end a choice wherever they are drawn.
+    main_eos_id: int | None = None  # The one that is reported with no `stop_reason`.
+    stop_ids: frozenset[int] = frozenset()
+    shows_stop_token: bool = False
+    make_detokenizer: Callable[[], Detokenizer] | None = None
+    matcher: Matcher | None = None  # At its start; each choice takes a copy.
+    delta_interval: int | None = 1  # Tokens between deltas. None sends one, at a choice's end.
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Request:
+    spec: Spec
+    recipient: Any = None  # Whatever the driver needs to deliver this request's deltas.
+
+    key: int = -1  # The engine's own name for it, given when it is added.
+    seed: int = 0
+    num_started: int = 0  # Choices are made when they are about to run, in order of index.
+    num_ended: int = 0
+    prompt_done: bool = False
+    prompt_scores: list[Drawn] = field(default_factory=list)  # From the second token on.
+    num_cached_tokens: int = 0
+    num_cache_creation_tokens: int = 0
+    longest_output: int = 0
+
+    queued_time: float = 0.0
+    scheduled_time: float | None = None
+    first_token_time: float | None = None
+    last_token_time: float | None = None
+
+    @property
+    def num_unstarted(self) -> int:
+        return self.spec.n - self.num_started
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice has gained. The request's prompt fields are settled before the first."""
+
+    request: Request
+    index: int
+    token_ids: list[int]
+    text: str
+    scores: Sequence[Drawn]  # One per token, if logprobs are wanted.
+    finish_reason: FinishReason | None  # Set on the choice's last delta, and only there.
+    stop_reason: int | str | None

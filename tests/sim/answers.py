@@ -1,0 +1,66 @@
+"""What a request's deltas add up to, and what they should: the answer it gets alone."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from tests.sim.fakes import Clock, mask_function
+from tokenmill.engine.config import EngineConfig
+from tokenmill.engine.engine import Engine
+from tokenmill.engine.request import Request
+
+
+@dataclass
+class Answer:
+    """One choice."""
+
+    token_ids: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    text: str = ""
+    finish_reason: str | None = None
+    stop_reason: object = None
+
+    def add(self, delta):
+        assert self.finish_reason is None, "one ending: a choice went on after its end"
+        self.token_ids += delta.token_ids
+        self.scores += delta.scores
+        self.text += delta.text
+        self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
+
+
+def make_engine(runner, **settings):
+    clock = getattr(runner, "clock", Clock())
+    return Engine(runner, EngineConfig(**settings), clock, mask_function(runner.vocab_size))
+
+
+def submit(engine, spec):
+    """Adds a request whose recipient is the list of its answers."""
+    request = Request(spec, [Answer() for _ in range(spec.n)])
+    engine.add(request)
+    return request
+
+
+def deliver(engine):
+    for delta in engine.take_deltas():
+        delta.request.recipient[delta.index].add(delta)
+
+
+def run_until(engine, condition, most_steps=20_000):
+    for _ in range(most_steps):
+        deliver(engine)
+        if condition():
+            return
+        assert engine.requests, "every request ended before the condition held"
+        engine.step()
+    raise AssertionError(f"progress: not done after {most_steps} steps")
+
+
+def drain(engine):
+    run_until(engine, lambda: not engine.requests)
+
+
+def run_alone(runner, spec, seed):
+    """One choice with nothing that could go wrong: no cache, no draft, no fork, no company."""
+    engine = make_engine(runner, enable_prefix_caching=False)
+    request = submit(engine, dataclasses.replace(spec, n=1, seed=seed, delta_interval=1))
+    drain(engine)
+    return request

@@ -1,0 +1,107 @@
+"""What a seed stands for: a configuration, requests, and the faults that befall them."""
+
+import functools
+import random
+from dataclasses import dataclass
+
+from tests.sim.fakes import EOS, SECOND_EOS, VOCAB_SIZE, FakeDetokenizer, FakeMatcher
+from tokenmill.engine.config import EngineConfig
+from tokenmill.engine.request import Bans, Spec
+from tokenmill.engine.step import Sampling
+
+
+@dataclass
+class Scenario:
+    config: EngineConfig
+    block_size: int
+    num_blocks: int
+    max_rows: int
+    free_rows: int
+    row_seconds: float
+    specs: list[Spec]  # In order of arrival.
+    arrival_chance: float  # Each of these is per step.
+    abort_chance: float
+    reset_chance: float
+
+
+def make_scenario(seed, block_size=None):
+    """Each kind of fault is off altogether for some seeds, so that it cannot hide the others."""
+    rng = random.Random(seed)
+    block_size = block_size or rng.choice([1, 2, 4, 4, 16])
+    stems = [_tokens(rng, rng.randint(1, 3 * block_size + 12)) for _ in range(rng.randint(1, 3))]
+    labels = [f"label-{index}" for index in range(rng.choice([1, 3, 100]))]
+    features = {
+        name
+        for name in ("n", "priority", "salt", "scoring", "grammar", "bans", "stops", "interval")
+        if rng.random() < 0.7
+    }
+    specs = [_spec(rng, stems, labels, features) for _ in range(rng.randint(2, 14))]
+    longest = max(len(spec.prompt_token_ids) + spec.max_tokens for spec in specs)
+    return Scenario(
+        config=EngineConfig(
+            max_num_seqs=rng.choice([1, 2, 4, 8, 64, 64]),
+            enable_prefix_caching=rng.random() < 0.8,
+            max_draft_tokens=rng.choice([0, 2, 15]),
+            min_draft_match=rng.choice([1, 2, 3]),
+            seed=seed,
+        ),
+        block_size=block_size,
+        num_blocks=round(-(-longest // block_size) * rng.choice([1, 1, 1.3, 2, 12])),
+        max_rows=rng.choice([1, 3, 7, 32, 32, 256]),
+        free_rows=rng.choice([1, 6, 24]),
+        row_seconds=rng.choice([0.0001, 0.01, 1.0]),
+        specs=specs,
+        arrival_chance=rng.choice([0.05, 0.4, 1.0]),
+        abort_chance=rng.choice([0, 0.02, 0.15]),
+        reset_chance=rng.choice([0, 0, 0.05]),
+    )
+
+
+def _tokens(rng, count):
+    return rng.choices(range(2, rng.choice([4, 8, VOCAB_SIZE])), k=count)
+
+
+def _spec(rng, stems, labels, features):
+    def sometimes(feature, chance=0.35):
+        return feature in features and rng.random() < chance
+
+    stem = rng.choice(stems)
+    prompt = stem[: rng.choice([len(stem), rng.randint(1, len(stem))])]
+    prompt += _tokens(rng, rng.choice([0, 0, 3, 20]))
+    if rng.random() < 0.15:  # The same later blocks after another first one.
+        prompt[0] = 2 + prompt[0] % (VOCAB_SIZE - 2)
+    n = rng.choice([2, 3, 9]) if sometimes("n") else 1
+    scored = sometimes("scoring")
+    ends = sometimes("stops", 0.6)
+    matcher = None
+    if sometimes("grammar", 0.25):
+        matcher = FakeMatcher(rng.randint(0, 20), *rng.choices([None, None, None, 0, 5], k=2))
+    return Spec(
+        label=rng.choice(labels),
+        prompt_token_ids=prompt,
+        max_tokens=0 if scored and rng.random() < 0.3 else rng.choice([1, 2, 9, 25, 50, 50]),
+        n=n,
+        priority=rng.randint(-1, 1) if "priority" in features else 0,
+        sampling=Sampling(
+            temperature=1.0 if n > 1 else rng.choice([0.0, 0.0, 1.0]),
+            frequency_penalty=rng.choice([0.0, 0.0, 0.1]),
+            allowed_token_ids=range(VOCAB_SIZE),  # Keeps a real model to the same tokens.
+            num_logprobs=0,
+        ),
+        seed=rng.choice([None, 0, 7, 2**64 - 1]),
+        prompt_scoring=Sampling(num_logprobs=0) if scored else None,
+        cache_salt=rng.choice(["a", "b"]) if sometimes("salt") else None,
+        min_tokens=rng.randint(0, 12),
+        bans=_bans(rng) if sometimes("bans") else None,
+        eos_ids=frozenset([EOS, SECOND_EOS] if ends or matcher else []),
+        main_eos_id=EOS,
+        stop_ids=frozenset(_tokens(rng, 1) if ends and rng.random() < 0.3 else []),
+        make_detokenizer=functools.partial(FakeDetokenizer, "cd" if ends else None),
+        matcher=matcher,
+        delta_interval=rng.choice([None, 3]) if sometimes("interval") else 1,
+    )
+
+
+def _bans(rng):
+    first, second, last = _tokens(rng, 3)
+    return Bans(tuple(_tokens(rng, 1)), (EOS, SECOND_EOS), {second: [([first, second], last)]})
