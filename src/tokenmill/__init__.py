@@ -1,1 +1,59 @@
 """A fast LLM inference and serving engine for CPUs, with the interface of vLLM."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.version import __version__
+
+if TYPE_CHECKING:
+    from tokenmill.async_llm import AsyncLLM
+    from tokenmill.config import AsyncEngineArgs, EngineArgs
+    from tokenmill.engine.async_llm_engine import AsyncLLMEngine
+    from tokenmill.inputs import TextPrompt, TokensPrompt
+    from tokenmill.llm import LLM
+    from tokenmill.llm_engine import LLMEngine
+    from tokenmill.outputs import CompletionOutput, RequestOutput
+    from tokenmill.pooling_params import PoolingParams
+    from tokenmill.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "EngineArgs",
+    "LLMEngine",
+    "PoolingParams",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "__version__",
+]
+
+# Each is imported on first use, so that a command pays only for what it runs.
+_MODULES = {
+    "LLM": "llm",
+    "AsyncEngineArgs": "config",
+    "AsyncLLM": "async_llm",
+    "AsyncLLMEngine": "engine.async_llm_engine",
+    "CompletionOutput": "outputs",
+    "EngineArgs": "config",
+    "LLMEngine": "llm_engine",
+    "PoolingParams": "pooling_params",
+    "RequestOutput": "outputs",
+    "SamplingParams": "sampling_params",
+    "TextPrompt": "inputs",
+    "TokensPrompt": "inputs",
+}
+
+if not TYPE_CHECKING:  # A type checker would take it to mean that any name exists.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"tokenmill.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,4 +1,4 @@
-"""Checks of single values. Each returns the value in its plain type, or names the field at fault."""
+"""Checks of single values. Each returns the value in its plain type, or names the bad field."""
 
 import math
 import numbers
@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NoReturn
 
 from tokenmill.exceptions import VLLMValidationError
+from tokenmill.text.unicode import require_unicode
 
 
 def refuse(name: str, expected: str, value: object) -> NoReturn:
@@ -57,13 +58,7 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
 def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         refuse(name, "a string", value)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise VLLMValidationError(
-            f"{name} is not valid Unicode: character {error.start} is half of a surrogate pair.",
-            parameter=name,
-        ) from None
+    require_unicode(value, name)
     return value
 
 

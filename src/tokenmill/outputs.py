@@ -26,7 +26,7 @@ class CompletionOutput:
 
 @dataclass(slots=True)
 class RequestMetrics:
-    """`arrival_time` is wall-clock time. The `_ts` fields are monotonic, and 0 until they happen."""
+    """`arrival_time` is wall-clock time. The `_ts` fields are monotonic, and 0 until set."""
 
     arrival_time: float
     queued_ts: float

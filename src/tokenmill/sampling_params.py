@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from tokenmill import checks
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
@@ -53,10 +53,12 @@ class StructuredOutputsParams:
     choice: list[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
-    structural_tag: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
+    # The constraint applies after a thought, which the reply may open or the prompt has opened.
+    reasoning: Literal["optional", "started"] | None = None
 
     def __post_init__(self) -> None:
         self.json_object = self.json_object or None

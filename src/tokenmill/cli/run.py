@@ -1,0 +1,134 @@
+"""`tokenmill run MODEL [PROMPT]`: one streamed answer, or a chat in the terminal."""
+
+import argparse
+import contextlib
+import dataclasses
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from tokenmill.cli.engine_flags import add_engine_flags, engine_args_from
+from tokenmill.exceptions import TokenmillError, VLLMValidationError
+from tokenmill.llm_engine import LLMEngine
+from tokenmill.outputs import RequestOutput
+from tokenmill.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.text.chat import render_chat
+
+_SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int}
+_LABEL = "run"
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not drive the terminal.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("answer", "Sampling defaults to the model's own settings.")
+    group.add_argument("--system", metavar="TEXT", help="a system message")
+    group.add_argument("--raw", action="store_true", help="continue the prompt, with no template")
+    for name, kind in _SAMPLING_FLAGS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N")
+    add_engine_flags(parser, positional_model=False)
+    # With nargs="?", older versions of argparse allow no flag between the two.
+    for name, shown, summary in (
+        ("model_tag", "MODEL", "a Hugging Face name, or a folder"),
+        ("prompt", "[PROMPT]", "if absent, it is read from a pipe, or a chat begins"),
+    ):
+        parser.add_argument(name, metavar=shown, help=summary).required = False
+
+
+def run(args: argparse.Namespace) -> int:
+    prompt = args.prompt
+    if args.model and prompt is None:  # With --model, the one positional is the prompt.
+        prompt, args.model_tag = args.model_tag, None
+    given = {name: value for name in _SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
+    SamplingParams(**given)  # A bad flag should not wait for the model.
+    engine_args = dataclasses.replace(engine_args_from(args), disable_log_stats=False)
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+    if prompt is not None and not prompt.strip():
+        raise TokenmillError("The prompt is empty.")
+
+    session = _Session(LLMEngine(engine_args), given, args.system, args.raw)
+    if prompt is None:
+        _chat(session)
+        return 0
+    return 0 if session.answer(prompt) else 128 + signal.SIGINT
+
+
+class _Session:
+    def __init__(
+        self, engine: LLMEngine, sampling: dict[str, Any], system: str | None, raw: bool
+    ) -> None:
+        self._engine = engine
+        fields = {"max_tokens": None, **engine.model_config.default_sampling, **sampling}
+        self._params = SamplingParams(**fields, output_kind=RequestOutputKind.DELTA)
+        self._raw = raw or engine.get_tokenizer().chat_template is None
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[dict[str, str]] = []
+
+    def forget(self) -> None:
+        self._turns.clear()
+
+    def answer(self, text: str) -> bool:
+        """Streams the answer to `text`. False if Ctrl-C cut it short."""
+        question = {"role": "user", "content": text}
+        if not self._raw:
+            messages = [*self._opening, *self._turns, question]
+            text = render_chat(self._engine.get_tokenizer(), messages)
+        self._engine.add_request(
+            _LABEL, text, self._params, tokenization_kwargs={"add_special_tokens": self._raw}
+        )
+        pieces = []
+        for output in self._outputs():
+            pieces.append(output.outputs[0].text)
+            shown = _CONTROLS.sub("", pieces[-1]) if sys.stdout.isatty() else pieces[-1]
+            print(shown, end="", flush=True)
+        print(flush=True)
+        print(_summary(output), file=sys.stderr)
+        self._turns += [question, {"role": "assistant", "content": "".join(pieces)}]
+        return output.outputs[0].finish_reason != "abort"
+
+    def _outputs(self) -> Iterator[RequestOutput]:
+        """Ctrl-C aborts between steps, which keeps the conversation in the prefix cache."""
+        interrupts: list[int] = []
+        previous = signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
+        try:
+            while self._engine.has_unfinished_requests():
+                if interrupts:
+                    self._engine.abort_request(_LABEL)
+                yield from self._engine.step()
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+
+def _chat(session: _Session) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives `input` line editing)
+
+    print("Ctrl-C stops an answer, /clear forgets the chat, Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        try:
+            line = input(">>> ").strip()
+        except EOFError:
+            print()
+            return
+        if line == "/clear":
+            session.forget()
+        elif line:
+            try:
+                session.answer(line)
+            except VLLMValidationError as error:
+                print(f"{error} /clear starts again.", file=sys.stderr)
+
+
+def _summary(last: RequestOutput) -> str:
+    metrics = last.metrics
+    assert metrics is not None
+    parts = [f"{metrics.num_generation_tokens} tokens"]
+    if (seconds := metrics.last_token_ts - metrics.first_token_ts) > 0:
+        parts.append(f"{(metrics.num_generation_tokens - 1) / seconds:.1f} tokens/s")
+    if metrics.num_generation_tokens:
+        parts.append(f"first token after {metrics.first_token_latency:.2f} s")
+    if last.outputs[0].finish_reason == "length":
+        parts.append("stopped at the length limit")
+    return f"[{', '.join(parts)}]"

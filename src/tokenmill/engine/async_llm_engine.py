@@ -1,0 +1,5 @@
+"""vLLM's import path for `AsyncLLM`, under its earlier name."""
+
+from tokenmill.async_llm import AsyncLLM
+
+AsyncLLMEngine = AsyncLLM

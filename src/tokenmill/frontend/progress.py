@@ -1,0 +1,34 @@
+"""The progress bar of a batch."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tokenmill.outputs import RequestOutput
+
+
+class Progress:
+    def __init__(self, use_tqdm: bool | Callable[..., Any], total: int) -> None:
+        self._bar = None
+        if use_tqdm is True:
+            from tqdm.auto import tqdm
+
+            use_tqdm = tqdm
+        if callable(use_tqdm):
+            self._bar = use_tqdm(total=total, desc="Processed prompts", dynamic_ncols=True)
+        self._started = time.monotonic()
+        self._num_read = self._num_written = 0
+
+    def advance(self, output: RequestOutput) -> None:
+        if self._bar is None:
+            return
+        self._num_read += len(output.prompt_token_ids)
+        self._num_written += sum(len(choice.token_ids) for choice in output.outputs)
+        seconds = max(time.monotonic() - self._started, 1e-9)
+        read, written = self._num_read / seconds, self._num_written / seconds
+        self._bar.postfix = f"in: {read:.1f} tok/s, out: {written:.1f} tok/s"
+        self._bar.update(1)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

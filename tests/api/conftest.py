@@ -1,0 +1,26 @@
+import dataclasses
+
+import pytest
+
+from tokenmill import LLM, EngineArgs
+
+
+@pytest.fixture
+def make_llm(tiny_loaded):
+    """An LLM on the shared tiny model, with an empty cache. Use only the latest one made."""
+
+    def make(runner=None, **options):
+        model = dataclasses.replace(tiny_loaded, runner=runner or tiny_loaded.runner)
+        return LLM.from_engine_args(EngineArgs(model.config.model, **options), model)
+
+    return make
+
+
+@pytest.fixture
+def llm(make_llm):
+    return make_llm()
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tiny_loaded):
+    return tiny_loaded.tokenizer

@@ -1,0 +1,189 @@
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import tokenmill
+from tests.api.helpers import generate_one, greedy, invalid
+from tokenmill import LLM, EngineArgs, SamplingParams
+from tokenmill.exceptions import ModelLoadError, UnsupportedError
+from tokenmill.lora.request import LoRARequest
+from tokenmill.v1.metrics.reader import Counter, Gauge, Histogram
+
+VLLM_NAMES = {
+    "": "LLM SamplingParams RequestOutput CompletionOutput TextPrompt TokensPrompt EngineArgs "
+    "AsyncEngineArgs AsyncLLMEngine LLMEngine PoolingParams __version__",
+    ".sampling_params": "RequestOutputKind StructuredOutputsParams GuidedDecodingParams",
+    ".engine.arg_utils": "EngineArgs AsyncEngineArgs",
+    ".engine.async_llm_engine": "AsyncLLMEngine",
+    ".v1.engine.async_llm": "AsyncLLM",
+    ".outputs": "RequestOutput CompletionOutput",
+    ".inputs": "TextPrompt TokensPrompt",
+    ".logprobs": "Logprob",
+    ".lora.request": "LoRARequest",
+    ".exceptions": "VLLMValidationError",
+}
+
+
+def test_vllms_import_paths_exist():
+    for path, names in VLLM_NAMES.items():
+        module = importlib.import_module(f"tokenmill{path}")
+        assert [name for name in names.split() if not hasattr(module, name)] == []
+    assert all(hasattr(tokenmill, name) for name in tokenmill.__all__)
+    assert tokenmill.AsyncLLMEngine is tokenmill.AsyncLLM
+
+
+def test_a_first_answer_imports_nothing_heavy(tiny_folder):
+    script = (
+        "import sys, tokenmill; tokenmill.LLM(sys.argv[1]).generate('Hi', use_tqdm=False);"
+        "print(*sys.modules)"
+    )
+    modules = subprocess.check_output(
+        [sys.executable, "-c", script, tiny_folder], text=True
+    ).split()
+    heavy = {"torch", "transformers", "llguidance", "prometheus_client", "huggingface_hub", "tqdm"}
+    assert "tokenizers" in modules and not heavy & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("given", "read"), [("8k", 8000), ("8K", 8192), ("1.5k", 1500), ("auto", None), (-1, None)]
+)
+def test_the_context_is_read_as_vllm_reads_it(given, read):
+    assert EngineArgs("m", max_model_len=given).max_model_len == read
+
+
+def test_none_means_the_default():
+    assert EngineArgs("m", dtype=None, seed=None, max_num_seqs=None) == EngineArgs("m")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("max_model_len", "lots"),
+        ("max_model_len", 0),
+        ("max_num_seqs", 0),
+        ("max_num_batched_tokens", -4),
+        ("threads", 1.5),
+        ("dtype", "int3"),
+        ("gpu_memory_utilization", 92),
+        ("kv_cache_memory_bytes", 0),
+        ("scheduling_policy", "random"),
+        ("logprobs_mode", "raw"),
+        ("speculative_config", "ngram"),
+        ("quantization", "awq"),
+        ("enable_lora", True),
+        ("runner", "pooling"),
+        ("nnodes", 2),
+        ("load_format", "dummy"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name_before_the_model_is_sought(name, value):
+    with invalid(name):
+        LLM("no such model", **{name: value})
+
+
+def test_an_unknown_option_is_a_type_error():
+    with pytest.raises(TypeError, match="max_modle_len"):
+        LLM("m", max_modle_len=5)
+
+
+def test_gpu_options_are_accepted_with_one_log_line(tiny_folder, caplog):
+    draft_model = {"method": "eagle", "model": "other", "num_speculative_tokens": 2}
+    LLM(tiny_folder, tensor_parallel_size=4, enforce_eager=True, speculative_config=draft_model)
+    (line,) = caplog.messages
+    assert all(name in line for name in ("tensor_parallel_size", "enforce_eager", "speculative"))
+
+
+def test_speculative_config_sets_the_drafts():
+    config = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2}
+    args = EngineArgs("m", speculative_config=config)
+    assert (args.max_draft_tokens, args.min_draft_match, args.ignored_options()) == (4, 2, [])
+    assert (
+        EngineArgs("m", speculation=False).max_draft_tokens == 0 < EngineArgs("m").max_draft_tokens
+    )
+
+
+def test_a_context_that_does_not_fit_shrinks_unless_it_was_asked_for(tiny_folder, caplog):
+    llm = LLM(tiny_folder, num_gpu_blocks_override=4)
+    assert llm.model_config.max_model_len == llm.llm_engine.model_config.max_model_len == 64
+    assert "The context is 64 tokens" in caplog.text
+    (choice,) = generate_one(llm, [5] * 60, greedy(None, ignore_eos=True)).outputs
+    assert (len(choice.token_ids), choice.finish_reason) == (4, "length")
+    with pytest.raises(ModelLoadError, match="64"):
+        LLM(tiny_folder, num_gpu_blocks_override=4, max_model_len=65)
+    with pytest.raises(ModelLoadError, match="at most 8192"):
+        LLM(tiny_folder, max_model_len=8193)
+
+
+def test_vllms_variable_sizes_the_cache(tiny_folder, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "0.25")
+    info = LLM(tiny_folder).llm_engine.info
+    assert info.num_blocks == 2**28 // info.block_bytes
+    for name in ("VLLM_CPU_KVCACHE_SPACE", "VLLM_CPU_OMP_THREADS_BIND"):
+        monkeypatch.setenv(name, "many")
+        with invalid(name):
+            LLM(tiny_folder)
+
+
+def test_generation_config_gives_defaults_and_end_tokens(tiny_folder, tmp_path, caplog):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    published = {"temperature": 0.3, "top_p": 7, "max_new_tokens": 5, "eos_token_id": [2, 77]}
+    (folder / "generation_config.json").write_text(json.dumps(published))
+    llm = LLM(folder)
+    assert llm.get_default_sampling_params() == SamplingParams(temperature=0.3, max_tokens=5)
+    assert "top_p" in caplog.text
+    assert len(generate_one(llm, "Hi", None).outputs[0].token_ids) == 5
+    assert len(generate_one(llm, "Hi", SamplingParams()).outputs[0].token_ids) == 16
+
+    llm = LLM(folder, generation_config="vllm", override_generation_config={"max_new_tokens": 3})
+    assert llm.get_default_sampling_params() == SamplingParams(max_tokens=3)
+    assert len(generate_one(llm, "Hi", greedy(50)).outputs[0].token_ids) == 3
+    (choice,) = generate_one(llm, "Hi", greedy(logit_bias={77: 100})).outputs
+    assert (choice.token_ids, choice.finish_reason, choice.stop_reason) == ([77], "stop", 77)
+
+
+def test_without_a_tokenizer_ids_still_work(tiny_folder, llm):
+    expected = generate_one(llm, [5, 6, 7], greedy()).outputs[0].token_ids
+    bare = LLM(tiny_folder, skip_tokenizer_init=True)
+    (choice,) = generate_one(bare, [5, 6, 7], greedy()).outputs
+    assert (choice.token_ids, choice.text) == (expected, "")
+    with invalid("prompt", "skip_tokenizer_init"):
+        bare.generate("text")
+
+
+def test_the_fingerprint_follows_what_can_change_an_answer(tiny_folder):
+    def fingerprint(**options):
+        return LLM(tiny_folder, skip_tokenizer_init=True, **options).llm_engine.info.fingerprint
+
+    plain = fingerprint()
+    assert fingerprint(threads=1, max_num_seqs=3, speculation=False) == plain
+    assert len({plain, fingerprint(quantization="int8"), fingerprint(max_model_len=100)}) == 3
+
+
+def test_get_metrics_reads_as_in_vllm(make_llm):
+    llm = make_llm(disable_log_stats=False)
+    llm.generate([[5, 6, 7]] * 2, greedy(4, ignore_eos=True), use_tqdm=False)
+    metrics = {metric.name: metric for metric in llm.get_metrics()}
+    labels = {"model_name": llm.model_config.model, "engine": "0"}
+    assert metrics["vllm:generation_tokens"] == Counter("vllm:generation_tokens", labels, 8)
+    assert metrics["vllm:num_requests_running"] == Gauge("vllm:num_requests_running", labels, 0)
+    lengths = metrics["vllm:request_prompt_tokens"]
+    assert isinstance(lengths, Histogram)
+    assert (lengths.count, lengths.sum, lengths.buckets["2.0"], lengths.buckets["5.0"]) == (
+        2,
+        6,
+        0,
+        2,
+    )
+    with invalid("disable_log_stats"):
+        make_llm(disable_log_stats=True).get_metrics()
+
+
+def test_adapters_and_embeddings_are_refused(llm):
+    with pytest.raises(UnsupportedError, match="LoRA"):
+        llm.generate("Hi", lora_request=LoRARequest("name", 1, "path"))
+    with pytest.raises(UnsupportedError, match="Embeddings"):
+        llm.embed("Hi")

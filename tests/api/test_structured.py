@@ -1,0 +1,90 @@
+"""Grammars through the whole engine. The tiny model says only noise, so all form is theirs."""
+
+import json
+import re
+
+import pytest
+
+from tests.api.helpers import Scripted, answer, generate_one, greedy, invalid
+from tokenmill import SamplingParams
+from tokenmill.sampling_params import GuidedDecodingParams, StructuredOutputsParams
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 6}, "tame": {"type": "boolean"}},
+    "required": ["name", "tame"],
+    "additionalProperties": False,
+}
+
+
+def constrained(constraint, **fields):
+    fields = {"n": 4, "seed": 0, "max_tokens": 120} | fields
+    return SamplingParams(structured_outputs=StructuredOutputsParams(**constraint), **fields)
+
+
+def texts(llm, params):
+    choices = generate_one(llm, "Describe an animal:", params).outputs
+    assert [choice.finish_reason for choice in choices] == ["stop"] * params.n
+    return [choice.text for choice in choices]
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"regex": r"[0-9]{3}-[a-c]{2}"}, r"[0-9]{3}-[a-c]{2}"),
+        ({"choice": ["cat", "dog", "heron"]}, "cat|dog|heron"),
+        ({"grammar": 'root ::= "(" [xy] [xy] [xy] ")"'}, r"\([xy]{3}\)"),
+    ],
+)
+def test_each_choice_follows_the_constraint_by_itself(llm, constraint, pattern):
+    found = texts(llm, constrained(constraint, n=8))
+    assert all(re.fullmatch(pattern, text) for text in found)
+    assert len(set(found)) > 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"logit_bias": {2: 100}},
+        {"ignore_eos": True},
+        {"min_tokens": 100},
+        {"stop": ['"', "}"]},
+        {"stop_token_ids": list(range(49152))},
+        {"bad_words": ["true", "false"]},
+        {"allowed_token_ids": [2]},
+    ],
+    ids=lambda fields: next(iter(fields), "plain"),
+)
+def test_stop_implies_valid_output_whatever_else_is_asked(llm, fields):
+    for text in texts(llm, constrained({"json": SCHEMA}, n=2, **fields)):
+        assert json.loads(text).keys() == {"name", "tame"}
+
+
+def test_output_that_is_cut_off_says_so(llm):
+    params = constrained({"json": SCHEMA}, n=1, max_tokens=3)
+    assert generate_one(llm, "Hi", params).outputs[0].finish_reason == "length"
+
+
+def test_the_older_guided_decoding_works(llm):
+    params = SamplingParams(guided_decoding=GuidedDecodingParams(choice=["yes"]))
+    assert texts(llm, params) == ["yes"]
+
+
+@pytest.mark.parametrize(
+    "schema", [{"type": "string", "pattern": "[a-"}, {"$ref": "#/nowhere"}, "{"]
+)
+def test_a_bad_schema_is_refused(llm, schema):
+    with invalid("json"):
+        generate_one(llm, "Hi", constrained({"json": schema}))
+
+
+def test_a_failed_matcher_ends_its_choice_and_harms_nobody(make_llm, tiny_loaded, tokenizer):
+    llm = make_llm(Scripted(tiny_loaded.runner, tokenizer.encode("12 words")))
+    plain = greedy(12, logprobs=1)
+    alone = generate_one(llm, "Beside", plain)
+    failed, beside = llm.generate(
+        ["Digits", "Beside"], [constrained({"regex": "[0-9]{5}"}, n=1), plain], use_tqdm=False
+    )
+    assert (failed.outputs[0].text, failed.outputs[0].finish_reason) == ("12", "error")
+    assert answer(beside) == answer(alone)

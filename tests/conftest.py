@@ -1,0 +1,56 @@
+"""Models that tests share, and the audit that follows every test."""
+
+import time
+import weakref
+
+import pytest
+
+from tests.support.tiny_model import make_tiny_llama
+from tokenmill.engine.audit import audit
+from tokenmill.engine.engine import Engine
+from tokenmill.engine.records import Ledger
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A seeded random Llama of two layers, with SmolLM2's tokenizer and chat template."""
+    return make_tiny_llama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_loaded(tiny_folder):
+    """The tiny model, ready to pass to `AsyncLLM` or `LLMEngine`: to one of them at a time."""
+    from tokenmill.config import EngineArgs
+    from tokenmill.loading import load_model
+
+    model = load_model(EngineArgs(tiny_folder, max_model_len=2048, num_gpu_blocks_override=2048))
+    yield model
+    model.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def live_engines():
+    """Every engine that runs on the real clock. Those on a fake one are a test's own to check."""
+    engines, start = weakref.WeakSet(), Engine.__init__
+
+    def tracked(self, runner, config, clock, compute_masks):
+        start(self, runner, config, clock, compute_masks)
+        if clock is time.monotonic:
+            engines.add(self)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Engine, "__init__", tracked)
+        yield engines
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind(live_engines):
+    yield
+    for engine in list(live_engines):
+        deadline = time.monotonic() + 20  # An abort takes effect after the step under way.
+        while engine.ledger() != Ledger() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        if (ledger := engine.ledger()) != Ledger():
+            live_engines.discard(engine)  # So that only this test fails.
+            pytest.fail(f"The test left {ledger} in an engine.")
+        audit(engine)
