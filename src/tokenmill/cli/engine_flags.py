@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from tokenmill.cli.parser import json_object, json_or_text
+from tokenmill.cli.parser import SWITCH, json_object, json_or_text
 from tokenmill.config import (
     DTYPES,
     LOGPROBS_MODES,
@@ -29,7 +29,6 @@ _ALIASES = {
     "speculative_config": "-sc",
     "nnodes": "-n",
 }
-_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _JSON: dict[str, Any] = {"type": json_object, "metavar": "JSON"}
 _COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
 # How vLLM reads those of the ignored and refused flags that are not a switch or a single value.
@@ -55,10 +54,10 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, positional_model: bool 
     _add_generation_flags(_group(parser, "generation"))
     add = _group(parser, "flags of vLLM", "Those for GPUs and clusters are accepted and ignored.")
     for field in (*dataclasses.fields(IgnoredArgs), *dataclasses.fields(RefusedArgs)):
-        shape = _SWITCH if field.type == bool | None else {"type": json_or_text}
+        shape = SWITCH if field.type == bool | None else {"type": json_or_text}
         add(field.name, argparse.SUPPRESS, **_SHAPES.get(field.name, shape))
     add("device_memory_utilization", argparse.SUPPRESS, type=float)
-    add("disable_log_requests", argparse.SUPPRESS, **_SWITCH)
+    add("disable_log_requests", argparse.SUPPRESS, **SWITCH)
 
 
 def engine_args_from(args: argparse.Namespace) -> AsyncEngineArgs:
@@ -89,7 +88,7 @@ def _add_model_flags(add: AddFlag) -> None:
     add("revision", "a branch, tag or commit of the model")
     add("tokenizer", "take the tokenizer from another name or folder", metavar="MODEL")
     add("tokenizer_revision", "a branch, tag or commit of the tokenizer", metavar="REVISION")
-    add("skip_tokenizer_init", "take and return token ids only", **_SWITCH)
+    add("skip_tokenizer_init", "take and return token ids only", **SWITCH)
     add("chat_template", "a Jinja template, or its path", metavar="TEMPLATE")
     add("download_dir", "where downloads are kept", metavar="FOLDER")
     add("hf_token", "a token for gated models", nargs="?", const=True, metavar="TOKEN")
@@ -107,9 +106,9 @@ def _add_capacity_flags(add: AddFlag) -> None:
     add("kv_cache_memory_bytes", "the size of the KV cache, such as 2G", metavar="SIZE")
     add("num_gpu_blocks_override", "the size of the KV cache in blocks", **_COUNT)
     add("gpu_memory_utilization", "the most of the memory to use", type=float, metavar="SHARE")
-    add("enable_prefix_caching", "reuse the KV of earlier prompts", **_SWITCH)
+    add("enable_prefix_caching", "reuse the KV of earlier prompts", **SWITCH)
     add("scheduling_policy", " or ".join(SCHEDULING_POLICIES), metavar="POLICY")
-    add("speculation", "draft tokens from the request's own text", **_SWITCH)
+    add("speculation", "draft tokens from the request's own text", **SWITCH)
     add("speculative_config", "settings for n-gram drafts", **_JSON)
 
 
@@ -121,5 +120,5 @@ def _add_generation_flags(add: AddFlag) -> None:
     add("logprobs_mode", ", ".join(LOGPROBS_MODES), metavar="MODE")
     add("structured_outputs_config", "defaults for structured output", **_JSON)
     add("stream_interval", "tokens to gather in each streamed output", **_COUNT)
-    add("enable_log_requests", "log each request's id and size", **_SWITCH)
-    add("disable_log_stats", "keep no timings for requests", **_SWITCH)
+    add("enable_log_requests", "log each request's id and size", **SWITCH)
+    add("disable_log_stats", "keep no timings for requests", **SWITCH)

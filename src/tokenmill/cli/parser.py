@@ -6,6 +6,8 @@ import json
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}  # --flag and --no-flag.
+
 
 def json_object(text: str) -> dict[str, Any]:
     """The `type` of a flag that takes a JSON object. Such a flag also takes dotted keys."""

@@ -1,0 +1,51 @@
+"""`--config FILE.yaml`: flags in a file, which the command line overrides."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokenmill.cli.parser import FlagParser
+from tokenmill.exceptions import TokenmillError
+from tokenmill.textfile import read_text
+
+
+def config_words(path: Path, parser: FlagParser) -> list[str]:
+    """The command line that the file stands for, so that both pass the same checks."""
+    words = []
+    for key, value in _load(path).items():
+        flag = "--" + str(key).replace("_", "-").removeprefix("--")
+        action = parser.action_for(flag.partition(".")[0])
+        if action is None or action.dest in ("config", "help"):
+            raise TokenmillError(f"{path}: {parser.describe_unknown(flag)}")
+        if value is None:
+            continue
+        if action.nargs == 0 and not isinstance(value, bool):
+            raise TokenmillError(f"{path}: {key} must be true or false, not {value!r}")
+        words += _words(flag, action, value)
+    return words
+
+
+def _load(path: Path) -> dict[Any, Any]:
+    try:
+        values = yaml.safe_load(read_text(path))
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise TokenmillError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if values is not None and not isinstance(values, dict):
+        raise TokenmillError(f"{path} must hold one `flag: value` pair on each line.")
+    return values or {}
+
+
+def _words(flag: str, action: argparse.Action, value: Any) -> list[str]:
+    if action.nargs == 0:
+        opposite = f"--no-{flag[2:]}" if not flag.startswith("--no-") else f"--{flag[5:]}"
+        return [flag] if value else [opposite] if opposite in action.option_strings else []
+    if action.nargs == "+" and isinstance(value, list):
+        return [flag, *map(_text, value)]
+    return [f"{flag}={_text(value)}"]
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict | list | bool) else str(value)

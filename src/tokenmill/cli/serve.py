@@ -1,0 +1,100 @@
+"""`tokenmill serve`."""
+
+import argparse
+import dataclasses
+import logging
+import os
+from typing import Any, TypeVar
+
+from tokenmill.async_llm import AsyncLLM
+from tokenmill.cli.config_file import config_words
+from tokenmill.cli.engine_flags import add_engine_flags, engine_args_from
+from tokenmill.cli.parser import FlagParser
+from tokenmill.cli.server_flags import DEFAULT_HOST, DEFAULT_PORT, IGNORED, add_server_flags
+from tokenmill.exceptions import TokenmillError
+from tokenmill.loading import EngineInfo
+from tokenmill.server.listener import claim_path, claim_port
+from tokenmill.server.runtime import Hosting, serve
+from tokenmill.server.settings import ServerSettings
+from tokenmill.server.tls import tls_context
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T", ServerSettings, Hosting)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_server_flags(parser)
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Checks everything that it can, the port included, before the slow load of the model."""
+    args = _with_config(args)
+    _configure_logging(args)
+    engine_args = engine_args_from(args)
+    settings = _filled(ServerSettings, args, api_key=_api_keys(args), dev_mode=_is_dev_mode())
+    tls = tls_context(
+        certfile=args.ssl_certfile,
+        keyfile=args.ssl_keyfile,
+        ca_certs=args.ssl_ca_certs,
+        cert_reqs=args.ssl_cert_reqs,
+        ciphers=args.ssl_ciphers,
+    )
+    if ignored := [name for name in IGNORED if getattr(args, name) is not None]:
+        logger.warning("Ignoring server options that have no effect here: %s.", ", ".join(ignored))
+    host = DEFAULT_HOST if args.host is None else args.host
+    port = DEFAULT_PORT if args.port is None else args.port
+    with claim_path(args.uds) if args.uds else claim_port(host, port) as listener:
+        llm = AsyncLLM.from_engine_args(engine_args)
+        logger.info(_summary(llm.info, llm.model_config.max_model_len))
+        return serve(llm, settings, listener, _filled(Hosting, args, tls=tls))
+
+
+def _with_config(args: argparse.Namespace) -> argparse.Namespace:
+    if args.config is None:
+        return args
+    parser = FlagParser(prog="tokenmill serve", exit_on_error=False)
+    add_arguments(parser)
+    try:
+        from_file = parser.parse_args(config_words(args.config, parser))
+    except argparse.ArgumentError as error:
+        raise TokenmillError(f"{args.config}: {error}") from None
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    return argparse.Namespace(**vars(from_file) | given)
+
+
+def _filled(record: type[T], args: argparse.Namespace, **others: Any) -> T:
+    values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(record)}
+    return record(**{name: value for name, value in (values | others).items() if value is not None})
+
+
+def _api_keys(args: argparse.Namespace) -> list[str]:
+    if args.api_key is None:
+        from_environment = os.environ.get("VLLM_API_KEY", "").strip()
+        return [from_environment] if from_environment else []
+    keys = [key.strip() for key in args.api_key]  # A secret read from a file ends in a newline.
+    if not all(keys):
+        raise TokenmillError("--api-key is empty. Leave the flag out to serve without a key.")
+    return keys
+
+
+def _is_dev_mode() -> bool:
+    return os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
+
+
+def _configure_logging(args: argparse.Namespace) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+    logging.getLogger("tokenmill").setLevel(logging.INFO)
+    level = (args.uvicorn_log_level or "").replace("trace", "debug").upper()
+    logging.getLogger("uvicorn.error").setLevel(level or logging.WARNING)
+    access_level = logging.WARNING if args.disable_uvicorn_access_log else level or logging.INFO
+    logging.getLogger("uvicorn.access").setLevel(access_level)
+
+
+def _summary(info: EngineInfo, context: int) -> str:
+    return (
+        f"Kernels: {info.target} on {info.threads} threads. "
+        f"Weights: {info.weight_bytes / 2**20:,.0f} MiB of {info.weight_format}. "
+        f"KV cache: up to {info.kv_capacity_tokens:,} tokens. Context: {context:,}."
+    )

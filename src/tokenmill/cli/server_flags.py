@@ -1,0 +1,131 @@
+"""The flags that only `tokenmill serve` has."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokenmill.cli.parser import SWITCH, json_object, json_or_text
+from tokenmill.server.runtime import Hosting
+from tokenmill.server.settings import ServerSettings
+from tokenmill.text.dialect import REASONING_PARSERS, TOOL_CALL_PARSERS
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8000
+_LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
+IGNORED: dict[str, dict[str, Any]] = {  # Flags of vLLM's server that change no answer here.
+    "api_server_count": {},
+    "chat_template_content_format": {},
+    "disable_fastapi_docs": SWITCH,
+    "disable_frontend_multiprocessing": SWITCH,
+    "max_log_len": {},
+}
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    """Every default is None, which tells a flag that was given from one left to the file."""
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of flags")
+    _add_network_flags(parser.add_argument_group("network").add_argument)
+    _add_api_flags(parser.add_argument_group("API").add_argument)
+    for name, shape in IGNORED.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **shape)
+    for always_on in ("--enable-auto-tool-choice", "--enable-server-load-tracking"):
+        parser.add_argument(always_on, help=argparse.SUPPRESS, **SWITCH)
+
+
+def _add_network_flags(add: Callable[..., object]) -> None:
+    add("--host", help=f"the address to listen on (default: {DEFAULT_HOST}, this machine only)")
+    add("--port", type=_port, help=f"0 takes any free one (default: {DEFAULT_PORT})")
+    add("--uds", metavar="PATH", help="listen on a Unix socket instead")
+    add("--root-path", type=_root_path, metavar="PATH", help="the prefix that a proxy strips")
+    add("--api-key", nargs="+", action="extend", metavar="KEY", help="(default: $VLLM_API_KEY)")
+    add("--ssl-certfile", metavar="PEM", help="serve HTTPS with this certificate")
+    add("--ssl-keyfile", metavar="PEM", help="its key, if that is in another file")
+    add("--ssl-ca-certs", metavar="PEM", help="the authorities for clients' certificates")
+    add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), help="those are unused, optional, required")
+    add("--ssl-ciphers", metavar="LIST", help="an OpenSSL cipher list for TLS 1.2")
+    add("--allowed-origins", type=_strings, metavar="JSON", help="for CORS (default: none)")
+    add("--allowed-methods", type=_strings, metavar="JSON", help="for CORS (default: all)")
+    add("--allowed-headers", type=_strings, metavar="JSON", help="for CORS (default: all)")
+    add("--allow-credentials", help="for CORS", **SWITCH)
+    add(
+        "--max-body-bytes",
+        type=_above_zero(int),
+        metavar="N",
+        help=f"the largest request (default: {ServerSettings.max_body_bytes})",
+    )
+    add(
+        "--client-timeout",
+        type=_above_zero(float),
+        metavar="SECONDS",
+        help=f"drop a client that stalls this long (default: {ServerSettings.client_timeout:g})",
+    )
+    add(
+        "--shutdown-timeout",
+        type=_seconds,
+        metavar="SECONDS",
+        help=f"the time for open requests after SIGTERM (default: {Hosting.shutdown_timeout:g})",
+    )
+    add("--uvicorn-log-level", choices=_LOG_LEVELS, help="for the HTTP layer")
+    add("--disable-uvicorn-access-log", help="log no line for each request", **SWITCH)
+
+
+def _add_api_flags(add: Callable[..., object]) -> None:
+    add("--tool-call-parser", choices=TOOL_CALL_PARSERS, help="(default: inferred)")
+    add("--reasoning-parser", choices=REASONING_PARSERS, help="(default: inferred)")
+    add("--response-role", metavar="ROLE", help="the role of replies (default: assistant)")
+    add(
+        "--default-chat-template-kwargs",
+        type=json_object,
+        metavar="JSON",
+        help="template variables that a request may override",
+    )
+    for flag, summary in {
+        "--trust-request-chat-template": "let a request bring its own template",
+        "--exclude-tools-when-tool-choice-none": "then keep the tools out of the prompt",
+        "--enable-prompt-tokens-details": "report cached tokens in usage",
+        "--enable-force-include-usage": "put usage in every chunk",
+        "--enable-request-id-headers": "echo X-Request-Id, or invent one",
+        "--enable-tokenizer-info-endpoint": "serve /tokenizer_info",
+        "--return-tokens-as-token-ids": "name tokens token_id:N in logprobs",
+    }.items():
+        add(flag, help=summary, **SWITCH)
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**16):
+        raise argparse.ArgumentTypeError("must be from 0 to 65535")
+    return int(text)
+
+
+def _root_path(text: str) -> str:
+    if not text.isascii():
+        raise argparse.ArgumentTypeError("must be ASCII; percent-encode the rest")
+    return f"/{text.strip('/')}".rstrip("/")
+
+
+def _strings(text: str) -> list[str]:
+    """A JSON list as vLLM takes it, or one bare value."""
+    value = json_or_text(text)
+    if isinstance(value, str) and not value.startswith("["):
+        return [value]
+    if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+        raise argparse.ArgumentTypeError("must be a JSON list of strings, such as '[\"*\"]'")
+    return value
+
+
+def _seconds(text: str) -> float:
+    seconds = json_or_text(text)
+    if not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
+        raise argparse.ArgumentTypeError("must be a number of seconds")
+    return seconds
+
+
+def _above_zero(kind: type[int | float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError("must be above 0")
+        return value
+
+    return number

@@ -1,0 +1,1 @@
+"""The HTTP server. A wire request becomes one job, whose deltas become the wire reply."""

@@ -1,0 +1,116 @@
+"""The ASGI application."""
+
+from collections.abc import Sequence
+from http import HTTPStatus
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from tokenmill.async_llm import AsyncLLM
+from tokenmill.server import operations, tokenization
+from tokenmill.server.endpoint import JSON, Content, Endpoint, PlainEndpoint
+from tokenmill.server.errors import ApiError
+from tokenmill.server.exchange import Exchange
+from tokenmill.server.openai.chat import CHAT_COMPLETIONS
+from tokenmill.server.openai.completions import COMPLETIONS
+from tokenmill.server.openai.errors import OPENAI_ERRORS
+from tokenmill.server.openai.models import MODELS
+from tokenmill.server.openapi import openapi_document
+from tokenmill.server.service import Service
+from tokenmill.server.settings import ServerSettings
+
+_NOT_IMPLEMENTED = {  # Routes of vLLM, with the feature that each stands for.
+    "/v1/embeddings": "embeddings",
+    "/pooling": "pooling",
+    "/classify": "classification",
+    "/score": "scoring",
+    "/v1/score": "scoring",
+    "/rerank": "reranking",
+    "/v1/rerank": "reranking",
+    "/v2/rerank": "reranking",
+    "/v1/audio/transcriptions": "audio",
+    "/v1/audio/translations": "audio",
+    "/v1/load_lora_adapter": "LoRA",
+    "/v1/unload_lora_adapter": "LoRA",
+}
+
+
+def build_app(llm: AsyncLLM, settings: ServerSettings) -> Starlette:
+    """Serves `llm`, which stays the caller's to shut down. Any ASGI server can run the result."""
+    service = Service(llm, settings)
+    endpoints = _endpoints(settings)
+    endpoints += [_document(endpoints, settings), *map(_not_implemented, _NOT_IMPLEMENTED)]
+    app = Starlette(
+        routes=[Route(e.path, _Handler(service, e), methods=[e.method]) for e in endpoints],
+        exception_handlers={HTTPException: _no_such_route},
+    )
+    app.router.redirect_slashes = False  # Behind a proxy, the redirect would name the wrong host.
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+            expose_headers=("retry-after", "x-request-id"),
+        )
+    return app
+
+
+class _Handler:
+    """Starlette hands the raw ASGI call to an object, where it would wrap a function."""
+
+    def __init__(self, service: Service, endpoint: Endpoint) -> None:
+        self._service = service
+        self._endpoint = endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Exchange(self._service, self._endpoint, scope, receive, send).run()
+
+
+def _endpoints(settings: ServerSettings) -> list[Endpoint]:
+    endpoints: list[Endpoint] = [CHAT_COMPLETIONS, COMPLETIONS, MODELS]
+    endpoints += [tokenization.TOKENIZE, tokenization.DETOKENIZE, *operations.STATUS]
+    if settings.enable_tokenizer_info_endpoint:
+        endpoints.append(tokenization.TOKENIZER_INFO)
+    if settings.dev_mode:
+        endpoints.append(operations.RESET_PREFIX_CACHE)
+    return endpoints
+
+
+def _document(endpoints: Sequence[Endpoint], settings: ServerSettings) -> Endpoint:
+    document = Content.of(openapi_document(endpoints, has_keys=bool(settings.api_key)))
+
+    async def show(_: Service) -> Content:
+        return document
+
+    return PlainEndpoint(
+        path="/openapi.json", summary="This API", handler=show, errors=OPENAI_ERRORS, is_public=True
+    )
+
+
+def _not_implemented(path: str) -> Endpoint:
+    message = f"tokenmill does not implement {_NOT_IMPLEMENTED[path]}; it only generates text."
+
+    async def refuse(_: Service) -> Content:
+        # The official clients retry every 5xx unless this header says not to.
+        raise ApiError(HTTPStatus.NOT_IMPLEMENTED, message, headers={"x-should-retry": "false"})
+
+    return PlainEndpoint(
+        path=path, method="POST", summary=message, handler=refuse, errors=OPENAI_ERRORS
+    )
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    status = HTTPStatus(error.status_code)
+    message = (
+        f"There is no {request.method} {request.scope['path']}; /openapi.json lists the routes."
+    )
+    body = Content.of(OPENAI_ERRORS.describe(ApiError(status, message))).body
+    return Response(body, status, error.headers, JSON)

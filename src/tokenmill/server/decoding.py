@@ -1,0 +1,69 @@
+"""Bytes of JSON to a wire struct, with errors that name the field at fault."""
+
+import json
+import re
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from tokenmill.server.errors import SchemaError
+from tokenmill.server.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+
+T = TypeVar("T")
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_PATH = re.compile(r"`\$\.?([^`]*)`$")
+_MISSING = re.compile(r"missing required field `(\w+)`")
+_OFFSET = re.compile(r"\(byte (\d+)\)$")
+_KEY_AT_END = re.compile(rb'"(\w{1,64})$')
+
+
+def decode(body: bytes, wire_type: type[T]) -> T:
+    """Unknown fields are ignored. A byte order mark and UTF-16 are read, as editors write them."""
+    body = _as_utf8(body)
+    _check_structure(body)
+    try:
+        return msgspec.json.decode(body, type=wire_type)
+    except msgspec.ValidationError as error:
+        raise SchemaError(str(error), _invalid_field(str(error))) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        field = _field_before(body, str(error))
+        where = f" after the key `{field}`" if field else ""
+        raise SchemaError(f"The body is not valid JSON{where}: {error}", field) from None
+
+
+def _as_utf8(body: bytes) -> bytes:
+    encoding = json.detect_encoding(body)
+    try:
+        return body if encoding == "utf-8" else body.decode(encoding).encode()
+    except UnicodeError:
+        raise SchemaError(f"The body is not valid JSON: it is broken {encoding}.") from None
+
+
+def _check_structure(body: bytes) -> None:
+    """Measures the nesting without parsing, so that no later recursion can overflow."""
+    if body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    is_quote = marks == ord('"')
+    brackets = marks[~(is_quote | np.logical_xor.accumulate(is_quote))]
+    if len(brackets) > 2 * MAX_JSON_CONTAINERS:
+        raise SchemaError(f"The body has more than {MAX_JSON_CONTAINERS} arrays and objects.")
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.where(opens, 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:
+        raise SchemaError(f"The body is nested more than {MAX_JSON_DEPTH} levels deep.")
+
+
+def _invalid_field(message: str) -> str | None:
+    found = (_PATH.search(message), _MISSING.search(message))
+    return ".".join(match[1].removesuffix("[...]") for match in found if match) or None
+
+
+def _field_before(body: bytes, message: str) -> str | None:
+    """The last key before a syntax error, such as a NaN or half a surrogate pair."""
+    offset = _OFFSET.search(message)
+    end = body.rfind(b'":', 0, int(offset[1]) if offset else len(body))
+    key = _KEY_AT_END.search(body, max(end - 65, 0), max(end, 0))
+    return key[1].decode() if key else None

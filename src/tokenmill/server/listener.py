@@ -1,0 +1,80 @@
+"""The listening socket. It is claimed before the model loads and opened once that is done."""
+
+import contextlib
+import errno
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenmill.exceptions import TokenmillError
+
+
+@contextlib.contextmanager
+def claim_port(host: str, port: int) -> Iterator[socket.socket]:
+    """Binds without listening, so that probes are refused until the server can answer."""
+    with _explained(f"{host}:{port}", "--port"):
+        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda info: info[0])  # IPv4 first.
+        listener = socket.socket(family, kind, protocol)
+    with listener:
+        with _explained(f"{host}:{port}", "--port"):
+            _allow_reuse(listener, True)  # A predecessor's closed connections are no obstacle.
+            listener.bind(address)
+            _allow_reuse(listener, False)  # Or a second server could bind while this one loads.
+        yield listener
+
+
+@contextlib.contextmanager
+def claim_path(path: str) -> Iterator[socket.socket]:
+    """Binds a Unix socket, in place of one that a killed server left behind."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        with _explained(path, "--uds"):
+            if _is_abandoned(path):
+                os.unlink(path)
+            listener.bind(path)
+            listener.listen()  # At once: a socket that refuses connections looks abandoned.
+        try:
+            yield listener
+        finally:
+            Path(path).unlink(missing_ok=True)
+
+
+def start_listening(listener: socket.socket) -> None:
+    _allow_reuse(listener, True)
+    listener.listen()
+
+
+def describe(listener: socket.socket, scheme: str) -> str:
+    """Where clients connect, and who can."""
+    if listener.family == socket.AF_UNIX:
+        return f"unix:{listener.getsockname()}"
+    host, port = listener.getsockname()[:2]
+    url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    if ipaddress.ip_address(host).is_loopback:
+        return f"{url} (this machine only; --host 0.0.0.0 opens it to others)"
+    return url
+
+
+def _allow_reuse(listener: socket.socket, allowed: bool) -> None:
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, allowed)
+
+
+def _is_abandoned(path: str) -> bool:
+    if not Path(path).is_socket():
+        return False
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(path) == errno.ECONNREFUSED
+
+
+@contextlib.contextmanager
+def _explained(address: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            cause = f"it is already in use; stop what uses it, or choose another {flag}"
+        raise TokenmillError(f"Cannot listen on {address}: {cause}.") from None

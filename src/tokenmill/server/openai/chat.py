@@ -1,0 +1,224 @@
+"""POST /v1/chat/completions."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.inputs import TextPrompt
+from tokenmill.logprobs import Logprob
+from tokenmill.server.endpoint import Headers, JsonEndpoint
+from tokenmill.server.errors import renaming
+from tokenmill.server.job import Advance, Job, Tally
+from tokenmill.server.openai import replies, translate
+from tokenmill.server.openai.constraint import constraint_of
+from tokenmill.server.openai.errors import OPENAI_ERRORS
+from tokenmill.server.openai.requests import ChatRequest, NamedToolChoice
+from tokenmill.server.openai.writer import OpenAIWriter, event, finite, ranked, whole_body
+from tokenmill.server.sampling import sampling_params
+from tokenmill.server.service import Service
+from tokenmill.text.dialect import Turn
+from tokenmill.text.messages import normalize_messages
+from tokenmill.text.reply import (
+    ArgumentsDelta,
+    CallStart,
+    ContentDelta,
+    Delta,
+    ReasoningDelta,
+    Reply,
+)
+
+
+def _job(service: Service, wire: ChatRequest, headers: Headers) -> Job:
+    service.check_model(wire.model)
+    translate.check_shared(wire)
+    if wire.top_logprobs and not wire.logprobs:
+        raise VLLMValidationError("top_logprobs needs logprobs=true.", parameter="top_logprobs")
+    if any(modality != "text" for modality in wire.modalities or ()):
+        raise UnsupportedError(
+            "modalities other than text are not supported.", parameter="modalities"
+        )
+
+    constraint, wire_names = constraint_of(wire)
+    wire_names |= {"prompt": "messages", "logprobs": "top_logprobs"}
+    if wire.tool_choice not in (None, "none", "auto"):  # The tools' schemas are the constraint.
+        wire_names |= dict.fromkeys(("structured_outputs", "json", "grammar"), "tools")
+    fields = translate.sampling_fields(wire)
+    fields["logprobs"] = (wire.top_logprobs or 0) if wire.logprobs else None
+    fields["max_tokens"] = wire.max_tokens
+    if wire.max_completion_tokens is not None:
+        fields["max_tokens"] = wire.max_completion_tokens
+        wire_names["max_tokens"] = "max_completion_tokens"
+    with renaming(wire_names):
+        turn = _turn(service, wire, constraint)
+        params = sampling_params(service, fields, is_streamed=bool(wire.stream), turn=turn)
+
+    label = translate.label_of("chatcmpl-", wire, headers)
+    return Job(
+        label=label,
+        prompts=[TextPrompt(prompt=turn.prompt, cache_salt=wire.cache_salt)],
+        params=params,
+        writer=_ChatWriter(service, wire, label),
+        turn=turn,
+        priority=translate.priority_of(wire, headers),
+        tokenization=translate.tokenization_of(wire, add_special_tokens=False),
+        wire_names=wire_names,
+    )
+
+
+def _turn(service: Service, wire: ChatRequest, constraint: dict[str, Any]) -> Turn:
+    tool_choice: object = wire.tool_choice
+    if isinstance(tool_choice, NamedToolChoice):
+        tool_choice = {"type": "function", "function": {"name": tool_choice.function.name}}
+    template_kwargs = wire.chat_template_kwargs or {}
+    if effort := wire.reasoning_effort:
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        template_kwargs = thinking | template_kwargs
+    return service.prepare_turn(
+        wire.messages,
+        tools=wire.tools,
+        tool_choice=tool_choice,
+        parallel_tool_calls=wire.parallel_tool_calls,
+        constraint=constraint,
+        chat_template=wire.chat_template,
+        template_kwargs=template_kwargs,
+        documents=wire.documents,
+        add_generation_prompt=wire.add_generation_prompt,
+        continue_final_message=wire.continue_final_message,
+    )
+
+
+class _ChatWriter(OpenAIWriter):
+    def __init__(self, service: Service, wire: ChatRequest, label: str) -> None:
+        super().__init__(service, wire, label)
+        (last,) = normalize_messages(wire.messages[-1:])
+        continues = wire.continue_final_message or wire.add_generation_prompt is False
+        self._role = last["role"] if continues else service.settings.response_role
+        self._echo = last["content"] if wire.echo and last["role"] == self._role else ""
+        self._shows_reasoning = wire.include_reasoning is not False
+        lists_all = wire.top_logprobs == -1 or wire.logprob_token_ids is not None
+        self._num_alternatives = None if lists_all else wire.top_logprobs or 0
+
+    def whole(self, choices: list[Advance], tally: Tally) -> bytes:
+        prompt = choices[0].prompt
+        return whole_body(
+            replies.ChatCompletion(
+                self._id,
+                "chat.completion",
+                self._created,
+                self._model,
+                self._fingerprint,
+                list(map(self._whole_choice, choices)),
+                self._usage(tally),
+                prompt.token_ids if self._has_token_ids else None,
+                ranked(prompt.logprobs),
+            )
+        )
+
+    def events(self, advance: Advance, tally: Tally) -> bytes:
+        choice = replies.ChatChunkChoice(
+            advance.index,
+            self._delta(advance.parts),
+            self._logprobs(advance),
+            advance.finish_reason,
+            advance.stop_reason,
+            advance.token_ids if self._has_token_ids else None,
+        )
+        chunk = event(self._chunk([choice], self._running_usage(tally)))
+        return self._opening(advance, tally) + chunk if advance.is_first else chunk
+
+    def _opening(self, first: Advance, tally: Tally) -> bytes:
+        delta = replies.MessageDelta(role=self._role, content=self._echo)
+        before = dataclasses.replace(
+            tally, completion_tokens=tally.completion_tokens - len(first.token_ids)
+        )
+        choice = replies.ChatChunkChoice(first.index, delta, None, None)
+        chunk = self._chunk([choice], self._running_usage(before))
+        if self._has_token_ids and not before.completion_tokens:
+            chunk.prompt_token_ids = first.prompt.token_ids
+        return event(chunk)
+
+    def _chunk(self, choices: list[Any], usage: replies.Usage | None) -> replies.ChatChunk:
+        return replies.ChatChunk(
+            self._id,
+            "chat.completion.chunk",
+            self._created,
+            self._model,
+            self._fingerprint,
+            choices,
+            usage,
+        )
+
+    def _whole_choice(self, advance: Advance) -> replies.ChatChoice:
+        reply = Reply.of(advance.parts)
+        content = self._echo + reply.content
+        calls = [
+            replies.ToolCall(call.id, "function", replies.Function(call.name, call.arguments))
+            for call in reply.calls
+        ]
+        message = replies.ChatMessage(
+            self._role,
+            None if not content and (calls or reply.reasoning) else content,
+            (reply.reasoning or None) if self._shows_reasoning else None,
+            calls or None,
+        )
+        return replies.ChatChoice(
+            advance.index,
+            message,
+            self._logprobs(advance),
+            advance.finish_reason,
+            advance.stop_reason,
+            advance.token_ids if self._has_token_ids else None,
+        )
+
+    def _delta(self, parts: Sequence[Delta]) -> replies.MessageDelta:
+        content = reasoning = ""
+        calls: list[replies.ToolCallDelta] = []
+        for part in parts:
+            match part:
+                case ContentDelta():
+                    content += part.text
+                case ReasoningDelta() if self._shows_reasoning:
+                    reasoning += part.text
+                case CallStart(index, call_id, name):
+                    function = replies.FunctionDelta("", name)
+                    calls.append(replies.ToolCallDelta(index, function, call_id, "function"))
+                case ArgumentsDelta() if calls:  # Clients expect each index once in a chunk.
+                    calls[-1].function.arguments += part.text
+                case ArgumentsDelta(index, text):
+                    calls.append(replies.ToolCallDelta(index, replies.FunctionDelta(text)))
+        if calls or reasoning:
+            return replies.MessageDelta(None, content or None, reasoning or None, calls or None)
+        return replies.MessageDelta(None, content)
+
+    def _logprobs(self, advance: Advance) -> replies.ChatLogprobs | None:
+        if advance.logprobs is None:
+            return None
+        return replies.ChatLogprobs(
+            [
+                replies.TokenLogprob(
+                    *self._describe(token, position[token]),
+                    [
+                        replies.TopLogprob(*self._describe(*entry))
+                        for entry in itertools.islice(position.items(), self._num_alternatives)
+                    ],
+                )
+                for token, position in zip(advance.token_ids, advance.logprobs, strict=True)
+            ]
+        )
+
+    def _describe(self, token: int, entry: Logprob) -> tuple[str, float, list[int]]:
+        raw = self._llm.get_tokenizer().token_bytes(token)
+        return self._token_name(token), finite(entry), list(raw)
+
+
+CHAT_COMPLETIONS = JsonEndpoint(
+    path="/v1/chat/completions",
+    summary="Answer a conversation",
+    takes=ChatRequest,
+    handler=_job,
+    gives=replies.ChatCompletion,
+    streams=replies.ChatChunk,
+    errors=OPENAI_ERRORS,
+)

@@ -1,0 +1,24 @@
+"""Errors as vLLM spells them."""
+
+from http import HTTPStatus
+
+from tokenmill.server.errors import ApiError, ErrorFormat, SchemaError
+from tokenmill.server.openai.replies import ErrorDetail, ErrorReply
+
+_TYPES = {
+    HTTPStatus.BAD_REQUEST: "BadRequestError",
+    HTTPStatus.NOT_FOUND: "NotFoundError",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "InternalServerError",
+    HTTPStatus.NOT_IMPLEMENTED: "NotImplementedError",
+}
+
+
+def _describe(error: ApiError) -> ErrorReply:
+    status = error.status
+    if status == HTTPStatus.UNAUTHORIZED:
+        return ErrorReply("Unauthorized")
+    kind = status.phrase if isinstance(error, SchemaError) else _TYPES.get(status, status.phrase)
+    return ErrorReply(ErrorDetail(error.message, kind, error.parameter, status.value))
+
+
+OPENAI_ERRORS = ErrorFormat(ErrorReply, _describe)

@@ -1,0 +1,155 @@
+"""What clients send. A null means the same as a missing field, so every default is None."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from tokenmill.server.limits import MAX_PROMPTS, MAX_REQUEST_ID_CHARS
+
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+JsonObject = dict[str, Any]
+
+# Messages and tools stay plain objects: a chat template may read any key, and prints their order.
+Message = Annotated[
+    JsonObject,
+    Meta(
+        extra_json_schema={
+            "properties": {
+                "role": {"examples": ["system", "user", "assistant", "tool"], "type": "string"},
+                "content": {"type": ["string", "array", "null"]},
+            },
+            "required": ["role"],
+        }
+    ),
+]
+Messages = Annotated[list[Message], Meta(min_length=1)]
+Tools = Annotated[list[JsonObject], Meta(min_length=1)]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class JsonSchemaFormat(Struct):
+    """The schema is enforced whatever `strict` says."""
+
+    schema: JsonObject
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: JsonSchemaFormat | None = None
+    structures: list[JsonObject] | None = None
+    triggers: list[str] | None = None
+    format: JsonObject | None = None
+
+
+class StructuredOutputs(Struct):
+    json: str | JsonObject | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    structural_tag: str | None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+    whitespace_pattern: str | None = None
+
+
+class Sampling(Struct, kw_only=True):
+    """Fields that go to SamplingParams as they are. It checks their ranges."""
+
+    n: Int64 | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Int64 | None = None
+    min_p: float | None = None
+    seed: Int64 | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: Int64 | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[Int64] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    allowed_token_ids: list[Int64] | None = None
+    bad_words: list[str] | None = None
+    logprob_token_ids: list[Int64] | None = None
+    prompt_logprobs: Int64 | None = None
+    thinking_token_budget: Annotated[Int64, Meta(description="Refused unless -1.")] | None = None
+    repetition_detection: Annotated[JsonObject, Meta(description="Refused.")] | None = None
+    logits_processors: Annotated[list[Any], Meta(description="Refused unless empty.")] | None = None
+
+
+class GenerationRequest(Sampling, kw_only=True):
+    """What the two routes share."""
+
+    model: str | None = None
+    max_tokens: Int64 | None = None
+    logit_bias: dict[Int64, float] | None = None
+    echo: bool | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: str | JsonObject | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    request_id: Annotated[str, Meta(max_length=MAX_REQUEST_ID_CHARS)] | None = None
+    priority: Int64 | None = None
+    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+
+    use_beam_search: Annotated[bool, Meta(description="Refused if true.")] | None = None
+
+
+class CompletionRequest(GenerationRequest, kw_only=True):
+    prompt: Annotated[
+        str | list[str | Int64 | list[Int64]],
+        Meta(description=f"A text, a list of token ids, or up to {MAX_PROMPTS} of either."),
+    ]
+    logprobs: Int64 | None = None
+    suffix: Annotated[str, Meta(description="Refused unless empty.")] | None = None
+    prompt_embeds: Annotated[Any, Meta(description="Refused.")] = None
+
+
+class FunctionName(Struct):
+    name: str
+
+
+class NamedToolChoice(Struct):
+    function: FunctionName
+    type: Literal["function"] | None = None
+
+
+class ChatRequest(GenerationRequest, kw_only=True):
+    messages: Messages
+    max_completion_tokens: Int64 | None = None
+    logprobs: bool | None = None
+    top_logprobs: Int64 | None = None
+
+    tools: Tools | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    include_reasoning: bool | None = None
+    modalities: Annotated[list[str], Meta(description="Refused unless only text.")] | None = None
+
+    chat_template: str | None = None
+    chat_template_kwargs: JsonObject | None = None
+    documents: list[JsonObject] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None

@@ -1,0 +1,34 @@
+"""How the HTTP application behaves. Where it listens is not its concern."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """Each field has the `tokenmill serve` flag of the same name."""
+
+    api_key: Sequence[str] = field(default=(), repr=False)
+
+    allowed_origins: Sequence[str] = ()
+    allowed_methods: Sequence[str] = ("*",)
+    allowed_headers: Sequence[str] = ("*",)
+    allow_credentials: bool = False
+
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    trust_request_chat_template: bool = False
+    response_role: str = "assistant"
+    tool_call_parser: str | None = None  # None: inferred from the chat template.
+    reasoning_parser: str | None = None  # Likewise.
+    exclude_tools_when_tool_choice_none: bool = False
+
+    enable_prompt_tokens_details: bool = False
+    enable_force_include_usage: bool = False
+    enable_request_id_headers: bool = False
+    enable_tokenizer_info_endpoint: bool = False
+    return_tokens_as_token_ids: bool = False
+    dev_mode: bool = False  # Set by VLLM_SERVER_DEV_MODE=1, not by a flag.
+
+    max_body_bytes: int = 16 * 2**20
+    client_timeout: float = 60.0  # Seconds for which a client may neither send nor read.

@@ -1,0 +1,105 @@
+"""Real servers on loopback: on a thread, where a test can steer the engine, or as a process."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from tests.support.http_client import Client, wait_until
+from tests.support.steered_runner import PATIENCE_SECONDS, SteeredRunner
+from tokenmill.async_llm import AsyncLLM
+from tokenmill.config import AsyncEngineArgs
+from tokenmill.engine.records import Ledger
+from tokenmill.server.listener import claim_port
+from tokenmill.server.runtime import Hosting, Server
+from tokenmill.server.settings import ServerSettings
+
+MODEL_NAME = "tiny"
+
+
+class LiveServer(Client):
+    def __init__(self, port, llm, runner, server, thread):
+        super().__init__(port)
+        self.llm, self.runner, self.server, self.thread = llm, runner, server, thread
+
+    @property
+    def tokenizer(self):
+        return self.llm.get_tokenizer()
+
+    def script(self, *texts):
+        """Makes the model write one of `texts`, picked by the choice's seed, and then stop."""
+        end = self.tokenizer.eos_token_id
+        scripts = [[*self.tokenizer.encode(text, False), end] for text in texts]
+        self.runner.script = lambda seed: scripts[seed % len(scripts)]
+
+    def wait_for_handlers(self, count):
+        """Waits until the HTTP side is working on exactly that many requests."""
+        wait_until(lambda: len(self.server.server_state.tasks) == count, f"{count} handlers")
+
+    def wait_for_requests(self, count):
+        wait_until(lambda: self.llm.ledger().requests == count, f"{count} requests in the engine")
+
+    def wait_until_empty(self):
+        self.wait_for_handlers(0)
+        wait_until(lambda: self.llm.ledger() == Ledger(), "an empty ledger")
+
+
+@contextlib.contextmanager
+def live_server(model, *, limits=None, **options):
+    """Serves a LoadedModel. `options` are fields of the server's or the engine's settings."""
+    settings, hosting = _take(ServerSettings, options), _take(Hosting, options)
+    args = AsyncEngineArgs(model.config.model, **{"served_model_name": MODEL_NAME, **options})
+    runner = SteeredRunner(model.runner, **(limits or {}))
+    llm = AsyncLLM(args, dataclasses.replace(model, runner=runner))
+    server = Server(llm, settings, hosting)
+    with claim_port("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            wait_until(lambda: server.started, "the server")
+            yield LiveServer(listener.getsockname()[1], llm, runner, server, thread)
+        finally:
+            runner.release()
+            llm.shutdown()
+            thread.join(PATIENCE_SECONDS)
+    assert not thread.is_alive()
+
+
+def _take(record, options):
+    names = {field.name for field in dataclasses.fields(record)} & options.keys()
+    return record(**{name: options.pop(name) for name in names})
+
+
+class ServerProcess(Client):
+    def __init__(self, process, log_path):
+        self.process = process
+        self._log_path = log_path
+        wait_until(lambda: "Serving" in self.log or process.poll() is not None, "the server")
+        assert process.poll() is None, self.log
+        port = re.search(r"127\.0\.0\.1:(\d+)", self.log)
+        super().__init__(port and int(port[1]))
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def exit_status(self):
+        return self.process.wait(PATIENCE_SECONDS)
+
+
+@contextlib.contextmanager
+def server_process(*words, launcher=("-m", "tokenmill"), env=None):
+    """Runs `tokenmill serve WORDS` on a free port."""
+    command = [sys.executable, *launcher, "serve", "--port", "0", *map(str, words)]
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
+        try:
+            yield ServerProcess(process, Path(log.name))
+        finally:
+            process.kill()
+            process.wait()
