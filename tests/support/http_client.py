@@ -13,8 +13,8 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 
 
-def wait_until(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def wait_until(condition, what, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"Gave up waiting for {what}."
         time.sleep(0.002)

@@ -20,6 +20,7 @@ from tokenmill.server.runtime import Hosting, Server
 from tokenmill.server.settings import ServerSettings
 
 MODEL_NAME = "tiny"
+_LOAD_SECONDS = 600  # A model may have to be downloaded.
 
 
 class LiveServer(Client):
@@ -79,7 +80,9 @@ class ServerProcess(Client):
     def __init__(self, process, log_path):
         self.process = process
         self._log_path = log_path
-        wait_until(lambda: "Serving" in self.log or process.poll() is not None, "the server")
+        wait_until(
+            lambda: "Serving" in self.log or process.poll() is not None, "the server", _LOAD_SECONDS
+        )
         assert process.poll() is None, self.log
         port = re.search(r"127\.0\.0\.1:(\d+)", self.log)
         super().__init__(port and int(port[1]))

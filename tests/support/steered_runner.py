@@ -1,8 +1,7 @@
 """A real runner whose steps a test can hold, script or break."""
 
 import threading
-
-from tokenmill.engine.step import Drawn
+from dataclasses import replace
 
 PATIENCE_SECONDS = 30
 
@@ -58,20 +57,26 @@ class SteeredRunner:
             self.num_steps += 1
         if self.failure is not None:
             raise self.failure
-        results = self._runner.run(step)
-        if self.script is None:
-            return results
-        draws = [(chunk, draw) for chunk in step.chunks for draw in chunk.draws]
-        return [self._scripted(*draw, real) for draw, real in zip(draws, results, strict=True)]
+        return self._runner.run(step) if self.script is None else self._run_script(step)
 
     def _permit(self, count):
         with self._changed:
             self._num_permits = count
             self._changed.notify_all()
 
-    def _scripted(self, chunk, draw, real):
+    def _run_script(self, step):
+        """Has the runner score the script's tokens where it would have drawn its own."""
+        chunks = [
+            replace(chunk, draws=[self._dictated(chunk, draw) for draw in chunk.draws])
+            for chunk in step.chunks
+        ]
+        tokens = [draw.given for chunk in chunks for draw in chunk.draws]
+        scores = self._runner.run(replace(step, chunks=chunks))
+        return [score._replace(token=token) for score, token in zip(scores, tokens, strict=True)]
+
+    def _dictated(self, chunk, draw):
         if draw.given is not None:
-            return real
+            return draw
         tokens = self.script(draw.seed)
-        index = min(draw.position + 1 - chunk.num_prompt_tokens, len(tokens) - 1)
-        return Drawn(tokens[index], real.logprob, real.rank, real.top)
+        index = draw.position + 1 - chunk.num_prompt_tokens
+        return replace(draw, given=tokens[min(index, len(tokens) - 1)])

@@ -22,8 +22,10 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit status."""
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
-        sys.stdout.flush()  # So that a closed pipe is met here, not at interpreter exit.
+        try:
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            sys.stdout.flush()  # So that a closed pipe is met here, not at interpreter exit.
     except TokenmillError as error:
         print(f"tokenmill: error: {error}", file=sys.stderr)
         return 1
@@ -32,7 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again.
         return 128 + signal.SIGPIPE
-    return status
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -20,9 +20,11 @@ def claim_port(host: str, port: int) -> Iterator[socket.socket]:
         listener = socket.socket(family, kind, protocol)
     with listener:
         with _explained(f"{host}:{port}", "--port"):
-            _allow_reuse(listener, True)  # A predecessor's closed connections are no obstacle.
-            listener.bind(address)
-            _allow_reuse(listener, False)  # Or a second server could bind while this one loads.
+            try:
+                listener.bind(address)  # Exclusively, so that a second server fails at once.
+            except OSError:
+                _allow_reuse(listener)  # A predecessor's closed connections may linger here.
+                listener.bind(address)
         yield listener
 
 
@@ -42,8 +44,9 @@ def claim_path(path: str) -> Iterator[socket.socket]:
 
 
 def start_listening(listener: socket.socket) -> None:
-    _allow_reuse(listener, True)
-    listener.listen()
+    _allow_reuse(listener)  # Connections inherit this, and then do not block a successor.
+    with _explained(f"{listener.getsockname()}", "--port"):
+        listener.listen()
 
 
 def describe(listener: socket.socket, scheme: str) -> str:
@@ -57,8 +60,8 @@ def describe(listener: socket.socket, scheme: str) -> str:
     return url
 
 
-def _allow_reuse(listener: socket.socket, allowed: bool) -> None:
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, allowed)
+def _allow_reuse(listener: socket.socket) -> None:
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
 
 
 def _is_abandoned(path: str) -> bool:

@@ -1,0 +1,33 @@
+import contextlib
+
+import pytest
+
+from tests.support.live_server import live_server
+from tokenmill.config import EngineArgs
+from tokenmill.loading import load_model
+
+
+@pytest.fixture(scope="package")
+def shared_server(tiny_folder):
+    model = load_model(EngineArgs(tiny_folder, max_model_len=2048, threads=1))
+    options = {"enable_prompt_tokens_details": True, "enable_tokenizer_info_endpoint": True}
+    with live_server(model, **options) as server:
+        yield server
+    model.close()
+
+
+@pytest.fixture
+def server(shared_server):
+    """The tiny model with nearly default settings. Whatever a test did, it must still answer."""
+    yield shared_server
+    shared_server.runner.script = None
+    shared_server.runner.release()
+    shared_server.wait_until_empty()
+    assert shared_server.complete("Still there?", max_tokens=1).json()["choices"]
+
+
+@pytest.fixture
+def start_server(tiny_loaded):
+    """Starts one server on the tiny model with settings of its own."""
+    with contextlib.ExitStack() as servers:
+        yield lambda **options: servers.enter_context(live_server(tiny_loaded, **options))

@@ -1,0 +1,267 @@
+"""`tokenmill serve`, from its flags to its socket."""
+
+import argparse
+import dataclasses
+import http.client
+import os
+import shlex
+import socket
+import ssl
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import trustme
+
+from tests.server.replies import answer
+from tests.support.live_server import server_process
+from tokenmill.cli import main, serve
+from tokenmill.cli.engine_flags import add_engine_flags
+from tokenmill.config import AsyncEngineArgs
+from tokenmill.exceptions import TokenmillError
+from tokenmill.server.listener import claim_path, claim_port, start_listening
+from tokenmill.version import __version__
+
+CONFIG = """\
+# Für die Produktion
+model: from/file
+served_model_name: [größe, second]
+max-model-len: 8K
+api-key: 12345
+
+enable-prefix-caching: false
+enable-request-id-headers: true
+allowed-origins: ["https://app.test"]
+hf-overrides: {rope_theta: 10}
+revision:
+"""
+
+
+@pytest.fixture
+def launch(monkeypatch, capsys, tiny_loaded):
+    """Runs the command up to the loading of the model, and returns what it would have served."""
+
+    def launch(line):
+        seen = SimpleNamespace(engine=None)
+
+        def load(args):
+            seen.engine = args
+            return SimpleNamespace(info=tiny_loaded.info, model_config=tiny_loaded.config)
+
+        def record(_, settings, listener, hosting):
+            seen.settings, seen.hosting, seen.address = settings, hosting, listener.getsockname()
+            return 0
+
+        monkeypatch.setattr(serve.AsyncLLM, "from_engine_args", load)
+        monkeypatch.setattr(serve, "serve", record)
+        monkeypatch.setattr(serve, "_configure_logging", lambda _: None)
+        try:
+            seen.status = main(["serve", "--port=0", *shlex.split(line)])
+        except SystemExit as stop:
+            seen.status = stop.code
+        seen.error = capsys.readouterr().err
+        return seen
+
+    return launch
+
+
+def assert_refused(seen, cause):
+    assert seen.status != 0 and seen.engine is None
+    assert cause in seen.error and seen.error.count("\n") == 1
+
+
+def test_every_engine_option_has_a_flag():
+    parser = argparse.ArgumentParser()
+    add_engine_flags(parser)
+    fields = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    assert fields <= vars(parser.parse_args([])).keys()
+
+
+def test_a_vllm_command_line_starts(launch):
+    seen = launch(
+        "org/model --tensor_parallel_size 2 -pp 1 --gpu-memory-utilization=0.5 --max-model-len 8k "
+        "--dtype half --enforce-eager --no-enable-prefix-caching --swap-space 4 -O3 -cc.mode=3 "
+        '--hf-overrides \'{"a": {"b": 1}}\' --hf-overrides.a.snake_case true --load-format auto '
+        "--limit-mm-per-prompt '{\"image\": 0}' --cudagraph-capture-sizes 1 2 --trust-remote-code "
+        "--enable-auto-tool-choice --tool-call-parser hermes --disable-log-requests --nnodes 1 "
+        "--api-key a b --api-key c --root-path llm/ --allowed-origins '[\"*\"]' "
+        "--structured-outputs-config.backend xgrammar --shutdown-timeout 0 --max-log-len 9"
+    )
+    engine, settings = seen.engine, seen.settings
+    assert (seen.status, seen.address[0]) == (0, "127.0.0.1")
+    assert (engine.model, engine.max_model_len, engine.dtype) == ("org/model", 8000, "float16")
+    assert engine.hf_overrides == {"a": {"b": 1, "snake_case": True}}
+    assert not engine.enable_prefix_caching and "tensor_parallel_size" in engine.ignored_options()
+    assert (settings.api_key, settings.allowed_origins) == (["a", "b", "c"], ["*"])
+    assert (seen.hosting.root_path, seen.hosting.shutdown_timeout) == ("/llm", 0)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "Name a model"),
+        ("m --max-modle-len 5", "did you mean --max-model-len?"),
+        ("m --max-model 5", "unknown flag --max-model"),
+        ("m extra", "unexpected 'extra'"),
+        ("m --max-model-len lots", "max_model_len"),
+        ("m --enable-lora", "enable_lora"),
+        ("m --lora-modules a=b", "lora_modules"),
+        ("m --runner pooling", "runner"),
+        ("m -q awq", "awq"),
+        ("m --tool-call-parser pythonic", "pythonic"),
+        ("m --hf-overrides [1]", "JSON object"),
+        ("m --hf-overrides.a", "expected one argument"),
+        ("m --port 70000", "--port"),
+        ("m --shutdown-timeout NaN", "--shutdown-timeout"),
+        ("m --client-timeout 0", "--client-timeout"),
+        ("m --allowed-origins [*]", "JSON list"),
+        ("m --api-key ''", "--api-key is empty"),
+        ("m --ssl-keyfile key.pem", "--ssl-certfile"),
+        ("m --ssl-certfile missing.pem", "missing.pem"),
+        ("m --config missing.yaml", "missing.yaml"),
+        ("m --uds missing/folder/socket", "missing/folder/socket"),
+    ],
+)
+def test_a_mistake_is_one_line_before_the_model_loads(launch, line, cause):
+    assert_refused(launch(line), cause)
+
+
+def test_a_port_in_use_is_reported_before_the_model_loads(launch):
+    with claim_port("127.0.0.1", 0) as still_loading:
+        port = still_loading.getsockname()[1]
+        assert_refused(launch(f"m --port {port}"), f"127.0.0.1:{port}: it is already in use")
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", port))
+
+
+def test_a_port_can_be_taken_again_at_once_after_a_server_has_closed_connections():
+    with claim_port("127.0.0.1", 0) as listener:
+        start_listening(listener)
+        address = listener.getsockname()
+        with socket.create_connection(address):
+            listener.accept()[0].close()
+    with claim_port(*address) as successor:
+        start_listening(successor)
+        socket.create_connection(address).close()
+
+
+def test_the_environment_gives_a_key_that_the_flag_overrides(launch, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "from-environment\n")
+    assert launch("m").settings.api_key == ["from-environment"]
+    assert launch("m --api-key flag").settings.api_key == ["flag"]
+    assert "from-environment" not in repr(launch("m").settings)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_however_it_was_saved(launch, tmp_path, encoding, newline):
+    (path := tmp_path / "config.yaml").write_text(CONFIG, encoding, newline=newline)
+    seen = launch(f"--config {path}")
+    assert seen.engine == AsyncEngineArgs(
+        "from/file",
+        served_model_name=["größe", "second"],
+        max_model_len=8192,
+        enable_prefix_caching=False,
+        hf_overrides={"rope_theta": 10},
+    )
+    assert (seen.settings.api_key, seen.settings.allowed_origins) == (
+        ["12345"],
+        ["https://app.test"],
+    )
+    assert seen.settings.enable_request_id_headers
+
+
+def test_the_command_line_overrides_the_file(launch, tmp_path):
+    (path := tmp_path / "config.yaml").write_text(CONFIG, "utf-8")
+    seen = launch(f"other --api-key k --no-enable-request-id-headers --config {path}")
+    assert (seen.engine.model, seen.engine.max_model_len) == ("other", 8192)
+    assert (seen.settings.api_key, seen.settings.enable_request_id_headers) == (["k"], False)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("max-modle-len: 5", "did you mean --max-model-len?"),
+        ("port: many", "config.yaml: argument --port"),
+        ("enforce-eager: perhaps", "true or false"),
+        ("- a list", "`flag: value`"),
+        ("a: b\n\tc: d", "line 2"),
+        ("config: other.yaml", "--config"),
+    ],
+)
+def test_a_bad_config_file(launch, tmp_path, text, cause):
+    (path := tmp_path / "config.yaml").write_text(text)
+    assert_refused(launch(f"m --config {path}"), cause)
+
+
+def test_tls_with_client_certificates_on_a_unix_socket(tiny_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tls")  # A socket's path must be short.
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    authority.issue_cert("llm.test").private_key_and_cert_chain_pem.write_to_path(
+        folder / "llm.pem"
+    )
+    context = ssl.create_default_context(cafile=folder / "ca.pem")
+
+    def connect():
+        plain = socket.socket(socket.AF_UNIX)
+        plain.connect(str(folder / "socket"))
+        connection = http.client.HTTPConnection("llm.test")
+        connection.sock = context.wrap_socket(plain, server_hostname="llm.test")
+        return connection
+
+    flags = ("--ssl-certfile", folder / "llm.pem", "--ssl-ca-certs", folder / "ca.pem")
+    with server_process(
+        tiny_folder, "--uds", folder / "socket", *flags, "--ssl-cert-reqs=2"
+    ) as server:
+        server.connect = connect
+        with pytest.raises(OSError):
+            server.get("/health").json()
+        authority.issue_cert("client.test").configure_cert(context)
+        assert answer(server.chat("Hi", stream=True, max_tokens=5))
+        server.process.terminate()
+        assert server.exit_status() == 0
+    assert not (folder / "socket").exists()
+
+
+def test_a_unix_socket_replaces_only_an_abandoned_socket(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket(socket.AF_UNIX) as abandoned:
+        abandoned.bind("socket")
+    (tmp_path / "notes").write_text("Keep me.")
+    with claim_path("socket"):
+        for taken in ("socket", "notes"):
+            with pytest.raises(TokenmillError, match="already in use"), claim_path(taken):
+                pass
+            assert (tmp_path / taken).exists()
+
+
+def test_version_imports_no_subcommand():
+    code = (
+        "import atexit, sys, tokenmill.cli;"
+        "atexit.register(lambda: print({'uvicorn', 'aiohttp'} & set(sys.modules)));"
+        "tokenmill.cli.main(['--version'])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
+        __version__,
+        "set()",
+    ]
+
+
+def test_ctrl_c_is_quiet(monkeypatch, capsys):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(serve, "run", interrupted)
+    assert (main(["serve"]), capsys.readouterr().err) == (130, "")
+
+
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "tokenmill", "--help"]
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=environment)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
