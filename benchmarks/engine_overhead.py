@@ -14,7 +14,14 @@ import statistics
 import time
 
 from tokenmill import AsyncEngineArgs, AsyncLLM, SamplingParams
-from tokenmill.sampling_params import RequestOutputKind
+from tokenmill.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+}
+PEOPLE = StructuredOutputsParams(json={"type": "array", "items": PERSON, "minItems": 20})
 
 
 class Steps(list):
@@ -24,10 +31,14 @@ class Steps(list):
         pass
 
 
-def stream(llm: AsyncLLM, num_prompt_tokens: int, max_tokens: int | None):
+def stream(llm: AsyncLLM, num_prompt_tokens: int, max_tokens: int | None, constraint=None):
     prompt = random.choices(range(100, llm.model_config.vocab_size), k=num_prompt_tokens)
     params = SamplingParams(
-        temperature=0, max_tokens=max_tokens, ignore_eos=True, output_kind=RequestOutputKind.DELTA
+        temperature=0,
+        max_tokens=max_tokens,
+        ignore_eos=True,
+        output_kind=RequestOutputKind.DELTA,
+        structured_outputs=constraint,
     )
     return llm.generate(prompt, params, "benchmark")
 
@@ -36,15 +47,15 @@ async def read(outputs) -> list[float]:
     return [time.monotonic() async for _ in outputs]
 
 
-async def report_gaps(llm: AsyncLLM, steps: Steps, num_streams: int) -> None:
+async def report_gaps(llm: AsyncLLM, steps: Steps, num_streams: int, constraint=None) -> None:
     steps.clear()
-    await asyncio.gather(*(read(stream(llm, 32, 96)) for _ in range(num_streams)))
+    await asyncio.gather(*(read(stream(llm, 32, 96, constraint)) for _ in range(num_streams)))
     decoding = [step for step in steps if len(step.inter_token_latencies) == num_streams]
     inside = statistics.mean(step.run_seconds for step in decoding)
     outside = statistics.mean(step.gap_seconds for step in decoding)
     print(
-        f"{num_streams:2} streams: {inside * 1e3:.1f} ms a step, {outside * 1e6:.0f} us between "
-        f"steps ({outside / (inside + outside):.1%})"
+        f"{num_streams:2} streams{' of JSON' if constraint else ''}: {inside * 1e3:.1f} ms a step, "
+        f"{outside * 1e6:.0f} us between steps ({outside / (inside + outside):.1%})"
     )
 
 
@@ -78,6 +89,7 @@ async def main() -> None:
     print(f"{options.model}, {llm.info.weight_format}, {llm.info.target}")
     for num_streams in (1, 16):
         await report_gaps(llm, steps, num_streams)
+    await report_gaps(llm, steps, 16, PEOPLE)
     await report_longest_wait(llm, 2000)
     await report_idle_cpu(1.0)
 

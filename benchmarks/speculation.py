@@ -1,17 +1,19 @@
 """What n-gram speculation gains where an answer repeats its prompt, and what it costs elsewhere.
 
-    python benchmarks/speculation.py [--model NAME] [--quantization int8] [--rounds 5] [WORKLOAD...]
+    python benchmarks/speculation.py [--model NAME] [--quantization int8] [--rounds 4] [WORKLOAD...]
 
-One loaded model runs each workload with speculation on and off in turn. The figure is tokens a
-second from the first token to the last. The two answers must be equal, or the run fails.
+Two copies of the model run each workload with speculation on and off, alternating step by step.
+The figure is generated tokens a second, prefill aside. The answers must be equal, or the run fails.
 """
 
 import argparse
 import statistics
+import time
 from dataclasses import dataclass, replace
 
-from tokenmill import LLM, EngineArgs, SamplingParams
+from tokenmill import EngineArgs, LLMEngine, SamplingParams
 from tokenmill.loading import LoadedModel, load_model
+from tokenmill.sampling_params import RequestOutputKind
 
 CODE = '''def restock(shelves, orders, minimum=10):
     """Returns what to buy so that every shelf keeps its minimum."""
@@ -32,6 +34,10 @@ NOTICE = (
     "In a strong westerly wind the crossing takes twenty minutes longer, and the cafe stays shut. "
     "Tickets bought on board cost two pounds more than those from the machine on the quay. "
     "Dogs are welcome if they are kept on a lead, and the last boat back sails at dusk."
+)
+LOG = " ".join(
+    f"On day {day} the barge brought {day * 37 % 90 + 3} crates and took {day * 53 % 70} away."
+    for day in range(1, 130)
 )
 QUESTIONS = [
     "Write a story about a lighthouse keeper who finds a map.",
@@ -57,29 +63,51 @@ WORKLOADS = {
     "prose": Workload(QUESTIONS[:1]),
     "prose-sampled": Workload(QUESTIONS[1:2], temperature=0.8),
     "new-code": Workload(["Write a Python class for a queue with a size limit."], temperature=0.8),
+    "long-log": Workload([LOG], temperature=0.8, opening="On day 130"),  # Drafts often miss.
     "two-streams": Workload(QUESTIONS[2:], temperature=0.8),
     "16-streams": Workload(QUESTIONS * 4, temperature=0.8),
 }
 
 
-def measure(model: LoadedModel, args: EngineArgs, workload: Workload, max_tokens: int):
-    """Returns the tokens a second, the answers, and the engine's counters."""
-    llm = LLM.from_engine_args(args, model)
-    tokenizer = llm.get_tokenizer()
-    prompts = [
-        tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+class Side:
+    """One engine's run of a workload. Steps count from the first in which it only decodes."""
+
+    def __init__(self, model: LoadedModel, args: EngineArgs, workload: Workload, max_tokens: int):
+        self.engine = LLMEngine(args, model)
+        self.answers = {}
+        self.num_tokens = 0
+        self.seconds = 0.0
+        params = SamplingParams(
+            temperature=workload.temperature,
+            top_p=0.95,
+            max_tokens=max_tokens,
+            output_kind=RequestOutputKind.DELTA,
         )
-        + workload.opening
-        for prompt in workload.prompts
-    ]
-    params = SamplingParams(temperature=workload.temperature, top_p=0.95, max_tokens=max_tokens)
-    outputs = llm.generate(prompts, params, use_tqdm=False)
-    answers = [output.outputs[0].token_ids for output in outputs]
-    first = min(output.metrics.first_token_ts for output in outputs)
-    last = max(output.metrics.last_token_ts for output in outputs)
-    speed = sum(len(answer) - 1 for answer in answers) / (last - first)
-    return speed, answers, llm.llm_engine.stats().counters
+        for index, prompt in enumerate(workload.prompts):
+            text = self.engine.get_tokenizer().apply_chat_template(
+                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+            )
+            self.engine.add_request(str(index), text + workload.opening, params)
+        while len(self.answers) < len(workload.prompts):
+            self.step()
+        self.num_tokens, self.seconds = 0, 0.0
+
+    def step(self) -> None:
+        started = time.perf_counter()
+        outputs = self.engine.step()
+        self.seconds += time.perf_counter() - started
+        for output in outputs:
+            self.answers.setdefault(output.request_id, []).extend(output.outputs[0].token_ids)
+            self.num_tokens += len(output.outputs[0].token_ids)
+
+
+def race(off: Side, on: Side) -> tuple[float, float]:
+    """Steps whichever is behind, so that both meet the same noise. Returns their speeds."""
+    while sides := [side for side in (off, on) if side.engine.has_unfinished_requests()]:
+        min(sides, key=lambda side: side.num_tokens).step()
+    if off.answers != on.answers:
+        raise SystemExit("Speculation changed an answer.")
+    return off.num_tokens / off.seconds, on.num_tokens / on.seconds
 
 
 def main() -> None:
@@ -87,33 +115,33 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--quantization")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=112)
     options = parser.parse_args()
     if unknown := set(options.workloads) - WORKLOADS.keys():
         parser.error(f"unknown workloads: {', '.join(unknown)}")
 
     args = EngineArgs(options.model, quantization=options.quantization)
-    model = load_model(args)
-    print(f"{options.model}, {model.info.weight_format}, {model.info.target}, medians")
+    models = [load_model(args), load_model(args)]
+    print(f"{options.model}, {models[0].info.weight_format}, {models[0].info.target}")
     print("| Workload | Off, tokens/s | On | Ratio | Range | Drafted | Kept |")
     print("|---|---|---|---|---|---|---|")
     for name in options.workloads or WORKLOADS:
-        speeds, answers, counters = {True: [], False: []}, {}, {}
-        for round_ in range(options.rounds):
-            for on in (True, False) if round_ % 2 else (False, True):
-                speed, answers[on], counters[on] = measure(
-                    model, replace(args, speculation=on), WORKLOADS[name], options.max_tokens
-                )
-                speeds[on].append(speed)
-            if answers[True] != answers[False]:
-                raise SystemExit(f"Speculation changed an answer of {name}.")
-        ratios = [on / off for on, off in zip(speeds[True], speeds[False], strict=True)]
+        speeds = []
+        for _ in range(options.rounds):
+            models.reverse()  # One copy may lie in faster memory.
+            off, on = (
+                Side(model, replace(args, speculation=drafts), WORKLOADS[name], options.max_tokens)
+                for model, drafts in zip(models, (False, True), strict=True)
+            )
+            speeds.append(race(off, on))
+        without, with_drafts = map(statistics.mean, zip(*speeds, strict=True))
+        ratios = [fast / plain for plain, fast in speeds]
+        counters = on.engine.stats().counters
         print(
-            f"| {name} | {statistics.median(speeds[False]):.1f} "
-            f"| {statistics.median(speeds[True]):.1f} | {statistics.median(ratios):.2f} "
+            f"| {name} | {without:.1f} | {with_drafts:.1f} | {with_drafts / without:.2f} "
             f"| {min(ratios):.2f} to {max(ratios):.2f} "
-            f"| {counters[True].draft_tokens} | {counters[True].accepted_draft_tokens} |",
+            f"| {counters.draft_tokens} | {counters.accepted_draft_tokens} |",
             flush=True,
         )
 

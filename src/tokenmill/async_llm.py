@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from tokenmill import checks
-from tokenmill.config import AsyncEngineArgs
+from tokenmill.config import EngineArgs
 from tokenmill.engine.records import Ledger, Stats
 from tokenmill.engine.request import Request
 from tokenmill.exceptions import EngineDeadError, UnsupportedError
@@ -41,7 +41,7 @@ class _Opening:
 
 
 class AsyncLLM(Frontend):
-    def __init__(self, args: AsyncEngineArgs, model: LoadedModel | None = None) -> None:
+    def __init__(self, args: EngineArgs, model: LoadedModel | None = None) -> None:
         """Loads the model, unless one is given. One that is given stays open after `shutdown`."""
         super().__init__(args, model or load_model(args), _BUSY_STEP_SECONDS)
         if self._model.grammars is not None:
@@ -58,7 +58,7 @@ class AsyncLLM(Frontend):
         weakref.finalize(self, _stop_unless_forked, self._thread, self._pid)
 
     @classmethod
-    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(engine_args)
 
     async def generate(

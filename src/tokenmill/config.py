@@ -118,6 +118,11 @@ class EngineArgs(IgnoredArgs, RefusedArgs):
     stream_interval: int = 1
     disable_log_stats: bool = False
 
+    # Only `AsyncLLM` reads these.
+    max_num_queued_reqs: int = 10_000  # Open requests beyond `max_num_seqs`.
+    enable_log_requests: bool = False
+    disable_log_requests: bool | None = None  # The default since `enable_log_requests` came.
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if getattr(self, field.name) is None and field.default is not dataclasses.MISSING:
@@ -219,23 +224,18 @@ class EngineArgs(IgnoredArgs, RefusedArgs):
         checks.one_of("scheduling_policy", self.scheduling_policy, SCHEDULING_POLICIES)
         checks.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         self.seed = checks.integer("seed", self.seed)
+        self.max_num_queued_reqs = checks.integer(
+            "max_num_queued_reqs", self.max_num_queued_reqs, 0
+        )
         self.max_logprobs = checks.integer("max_logprobs", self.max_logprobs, -1)
         for name in ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"):
             if (value := (self.speculative_config or {}).get(name)) is not None:
                 checks.integer(name, value, 1, 64)
 
 
-@dataclass(kw_only=True)
+@dataclass
 class AsyncEngineArgs(EngineArgs):
-    max_num_queued_reqs: int = 10_000  # Open requests beyond `max_num_seqs`.
-    enable_log_requests: bool = False
-    disable_log_requests: bool | None = None  # The default since `enable_log_requests` came.
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.max_num_queued_reqs = checks.integer(
-            "max_num_queued_reqs", self.max_num_queued_reqs, 0
-        )
+    """The same options, under the name that vLLM has for `AsyncLLM`'s."""
 
 
 def _quantity(name: str, value: object, low: int) -> int:

@@ -43,6 +43,14 @@ def test_choices_share_one_prefill_and_its_blocks(caching):
     assert engine.counters.prompt_tokens == 101
 
 
+def test_the_ledger_is_right_during_a_step_too():
+    engine, seen = make_engine(FakeRunner(max_rows=8)), []
+    submit(engine, spec(tokens(20), max_tokens=3, n=3))
+    while engine.requests:
+        engine.step(before_run=lambda: seen.append(engine.ledger().sequences))
+    assert seen == [3] * 5
+
+
 def test_more_choices_than_seats_or_blocks_all_finish():
     engine = make_engine(FakeRunner(num_blocks=12), max_num_seqs=4)
     request = submit(engine, spec(tokens(21), max_tokens=20, n=50))
@@ -114,6 +122,23 @@ def test_a_prompt_alone_is_read_in_steps_of_about_a_second():
     submit(engine, spec(tokens(3000)))
     drain(engine)
     assert all(0.8 < seconds <= 1.0 for seconds in step_seconds(runner, first_step=1)[:-1])
+
+
+@pytest.mark.parametrize("doubling_position", [2048, 30_000])
+def test_steps_keep_their_length_as_rows_get_dearer_and_cheaper_again(doubling_position):
+    class Attending(FakeRunner):
+        def run(self, step):
+            rows = [position for chunk in step.chunks for position in range(chunk.start, chunk.end)]
+            self.row_seconds = 0.001 * (1 + sum(rows) / len(rows) / doubling_position)
+            seconds.append(len(rows) * self.row_seconds)
+            return super().run(step)
+
+    seconds = []
+    engine = make_engine(Attending(2048, 16, max_rows=2048))
+    for prompt in (tokens(8000), tokens(1500, seed=1), tokens(8000) + tokens(1500, seed=2)):
+        submit(engine, spec(prompt))
+        drain(engine)
+    assert 0.9 < max(seconds) < 1.01
 
 
 def test_steps_shrink_at_once_when_the_machine_slows():

@@ -57,6 +57,11 @@ def test_drafting_stops_after_misses_and_resumes_after_hits():
     assert resumed.steps - missing.steps < 200 / 4
 
 
+def test_a_quotation_is_found_after_a_long_run_of_new_text():
+    counters, _ = recite([*range(6000, 6200), *PASSAGE])
+    assert counters.steps < 200 + 300 / 5
+
+
 def test_a_full_step_gets_no_drafts():
     counters, _ = recite(PASSAGE[:50], num_requests=8)
     assert counters.draft_tokens == 0

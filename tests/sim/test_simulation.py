@@ -78,9 +78,9 @@ def skip_the_release_of_an_aborted_sibling(patch):
 def keep_a_record_of_the_parent(patch):
     fork, parents = Scheduler.fork, []
 
-    def faulty(self, parent, children):
-        parents.extend(child.request for child in children)
-        fork(self, parent, children)
+    def faulty(self, parent):
+        parents.extend(sibling.request for sibling in parent.siblings)
+        return fork(self, parent)
 
     patch(Scheduler, "fork", faulty)
 

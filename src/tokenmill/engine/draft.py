@@ -6,6 +6,7 @@ draft is kept only as far as it equals what was drawn.
 
 _WINDOW = 32_768  # Tokens searched. The scan is C code, far cheaper than attention over them.
 _LONGER_MATCHES = (6, 16)  # Where text repeats itself, a longer match picks the right place.
+_LONGEST_PAUSE = 3  # Tokens between searches, once they keep finding nothing.
 _FIRST_CHANCE = 0.4
 _LEARNING_RATE = 0.2
 
@@ -23,7 +24,12 @@ class Drafter:
         self._text = ""  # A character per token, since `str` has a fast search and no index.
         self._source: int | None = None  # tokens[source] is the guess for tokens[num_scored].
         self._num_scored = 0
+        self._num_empty_searches = 0  # In a row.
+        self._next_search = 0  # The length at which it is due.
         self._chance = _FIRST_CHANCE  # Of a guess being right, from the latest guesses.
+
+    def is_due(self) -> bool:
+        return len(self._tokens) >= self._next_search
 
     def propose(self, limit: int, least_chance: float) -> list[int]:
         """Up to `limit` tokens, each with at least `least_chance` of being reached and right."""
@@ -31,7 +37,11 @@ class Drafter:
         if self._source is None:
             self._source = self._find_source()
         if self._source is None:
+            self._num_empty_searches += 1
+            pause = min(self._num_empty_searches // 4, _LONGEST_PAUSE)
+            self._next_search = len(self._tokens) + 1 + pause
             return []
+        self._num_empty_searches = 0
         tokens, source = self._tokens, self._source
         period = len(tokens) - source  # A passage that runs into the present is a loop.
         draft: list[int] = []

@@ -78,7 +78,7 @@ class Engine:
     def step(self, before_run: Callable[[], None] | None = None) -> None:
         """Computes one batch; there must be a request. `before_run` may call `take_deltas`."""
         batch = self.scheduler.schedule()
-        forks = self._ask_for_draws(batch)
+        self._ask_for_draws(batch)
         if before_run is not None:
             before_run()
         started = self._clock()
@@ -95,7 +95,7 @@ class Engine:
             if sequence.decoding:
                 self._absorb_decoded(sequence, own, ended)
             else:
-                self._absorb_prefilled(sequence, chunk, own, forks.get(sequence), started, ended)
+                self._absorb_prefilled(sequence, chunk, own, started, ended)
         self.reporter.step_ended()
 
     def take_deltas(self) -> list[Delta]:
@@ -107,7 +107,8 @@ class Engine:
 
     def ledger(self) -> Ledger:
         scheduler, requests = self.scheduler, list(self.requests.values())
-        num_started = len(scheduler.running) + len(scheduler.waiting)
+        num_started = len(scheduler.waiting)
+        num_started += sum(1 + len(each.siblings) for each in scheduler.running.copy())
         num_unstarted = sum(request.num_unstarted for request in requests)
         return Ledger(len(requests), num_started + num_unstarted, max(scheduler.pool.num_held, 0))
 
@@ -127,9 +128,7 @@ class Engine:
     def block_states(self) -> bytes:
         return self.scheduler.pool.states()
 
-    def _ask_for_draws(self, batch: Batch) -> dict[Sequence, list[Sequence]]:
-        """Fills in the chunks' draws. Returns the siblings that draw from a prefill's last row."""
-        forks: dict[Sequence, list[Sequence]] = {}
+    def _ask_for_draws(self, batch: Batch) -> None:
         constrained: list[tuple[Choice, Draw]] = []
         for sequence, chunk in zip(batch.sequences, batch.chunks, strict=True):
             request, choice = sequence.request, sequence.choice
@@ -138,12 +137,8 @@ class Engine:
                 draws = chunk.draws = list(map(choice.draw_after, range(chunk.start, chunk.end)))
             else:
                 choices = []
-                if chunk.end == len(sequence.tokens):
-                    children = forks[sequence] = [
-                        self.scheduler.new_sequence(request) for _ in range(sequence.num_seats - 1)
-                    ]
-                    if request.spec.max_tokens:
-                        choices = [choice, *(child.choice for child in children)]
+                if chunk.end == len(sequence.tokens) and request.spec.max_tokens:
+                    choices = [choice, *(each.choice for each in sequence.siblings)]
                 draws = [each.draw_after(chunk.end - 1) for each in choices]
                 chunk.draws = _prompt_draws(request, chunk) + draws
             if request.spec.matcher is not None:  # Then there is no draft: a draw per choice.
@@ -154,7 +149,6 @@ class Engine:
                 draw.mask = mask
                 if mask is None:  # Its row still runs, since others may count on its blocks.
                     choice.finish("error")
-        return forks
 
     def _absorb_decoded(self, sequence: Sequence, results: list[Drawn], now: float) -> None:
         """Each result is what would have been drawn anyway, while the draft before it was right."""
@@ -173,15 +167,8 @@ class Engine:
         self._advanced(sequence, len(sequence.tokens) - num_known, now)
 
     def _absorb_prefilled(
-        self,
-        sequence: Sequence,
-        chunk: Chunk,
-        results: list[Drawn],
-        children: list[Sequence] | None,
-        started: float,
-        now: float,
+        self, sequence: Sequence, chunk: Chunk, results: list[Drawn], started: float, now: float
     ) -> None:
-        """`children` is None unless the chunk reached the end of the sequence's tokens."""
         request = sequence.request
         if request.scheduled_time is None:
             request.scheduled_time = started
@@ -192,17 +179,17 @@ class Engine:
         sequence.num_computed = chunk.end
         num_scored = sum(draw.given is not None for draw in chunk.draws)
         request.prompt_scores += results[:num_scored]
-        if children is None:
+        if chunk.end < len(sequence.tokens):
             return
 
         if not request.prompt_done:
             request.prompt_done = True
             self.counters.prompt_tokens += len(sequence.tokens)
-        self.scheduler.fork(sequence, children)
+        family = self.scheduler.fork(sequence)
         if request.num_unstarted and not sequence.choice.num_generated:
             self.scheduler.queue_choices(request)
-        for each, drawn in itertools.zip_longest([sequence, *children], results[num_scored:]):
-            if drawn is None:
+        for each, drawn in itertools.zip_longest(family, results[num_scored:]):
+            if drawn is None:  # The prompt was only to be scored.
                 each.choice.finish("length")
             elif each.choice.finish_reason is None:
                 each.choice.accept(drawn)

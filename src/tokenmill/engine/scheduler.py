@@ -13,7 +13,7 @@ from tokenmill.engine.blocks import BlockPool
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.draft import Drafter
-from tokenmill.engine.pacer import Pacer, row_work
+from tokenmill.engine.pacer import Pacer
 from tokenmill.engine.records import Counters
 from tokenmill.engine.request import Request
 from tokenmill.engine.sequence import Sequence
@@ -53,23 +53,16 @@ class Scheduler:
     def queue_choices(self, request: Request) -> None:
         """Queues as many of the unstarted choices as can run together, behind one prefill."""
         num_seats = min(request.num_unstarted, self._num_seats)
-        insort(self.waiting, self.new_sequence(request, num_seats), key=_rank)
+        insort(self.waiting, self._new_sequence(request, num_seats), key=_rank)
 
-    def new_sequence(self, request: Request, num_seats: int = 1) -> Sequence:
-        choice = Choice(request, request.num_started)
-        request.num_started += 1
-        sequence = Sequence(choice, self.pool, self._block_size, num_seats)
-        if self._config.max_draft_tokens and request.spec.matcher is None:
-            sequence.drafter = Drafter(choice.tokens, self._config.min_draft_match)
-        return sequence
-
-    def fork(self, parent: Sequence, children: list[Sequence]) -> None:
-        """Gives the seats that `parent` kept to its siblings, once its prompt is computed."""
-        for child in children:
-            child.fork_from(parent)
-            insort(self.running, child, key=_rank)
-        parent.num_seats = 1
-        self._counters.forks += len(children)
+    def fork(self, parent: Sequence) -> list[Sequence]:
+        """Seats the siblings of a sequence whose prefill is done. Returns it and them."""
+        siblings, parent.siblings, parent.num_seats = parent.siblings, [], 1
+        for sibling in siblings:
+            sibling.fork_from(parent)
+            insort(self.running, sibling, key=_rank)
+        self._counters.forks += len(siblings)
+        return [parent, *siblings]
 
     def sequences_of(self, request: Request) -> list[Sequence]:
         first, beyond = ((request.spec.priority, key) for key in (request.key, request.key + 1))
@@ -97,12 +90,22 @@ class Scheduler:
             self._add_drafts(batch)
         return batch
 
+    def _new_sequence(self, request: Request, num_seats: int = 1) -> Sequence:
+        choice = Choice(request, request.num_started)
+        request.num_started += 1
+        sequence = Sequence(choice, self.pool, self._block_size, num_seats)
+        if self._config.max_draft_tokens and request.spec.matcher is None:
+            sequence.drafter = Drafter(choice.tokens, self._config.min_draft_match)
+        return sequence
+
     def _add_decoding(self, batch: Batch) -> None:
         for sequence in self.running:  # Preemption shortens the list, from beyond this point.
             if sequence.decoding and (
                 sequence.can_write_next() or self._make_room(sequence, batch)
             ):
                 self._add_chunk(batch, sequence, 1)
+                if not sequence.num_computed % self._block_size:
+                    self._publish(sequence, sequence.num_computed)
         batch.num_decoding = batch.num_rows
 
     def _make_room(self, sequence: Sequence, batch: Batch) -> bool:
@@ -122,17 +125,23 @@ class Scheduler:
     def _add_prefills(self, batch: Batch) -> None:
         """One prompt after another, so each finds the blocks that it shares with those before."""
         unfinished = [sequence for sequence in reversed(self.running) if not sequence.decoding]
-        if not unfinished and (self.waiting[0] is self._refused):
+        if not unfinished and self.waiting[0] is self._refused:
             return
-        work = self._pacer.prefill_work(batch.chunks)
-        least_end = batch.num_rows + self._pacer.least_rows(batch.num_decoding)
+        pacer = self._pacer
+        seconds = pacer.prefill_seconds(batch.chunks)
+        least_end = batch.num_rows + pacer.least_rows(batch.num_decoding)
         while batch.num_rows < self._max_rows and (sequence := self._next_prefill(unfinished)):
-            work_per_row = row_work(sequence.num_computed)
-            num_lacking = len(sequence.tokens) - sequence.num_computed
-            num_affordable = max(int(work / work_per_row), least_end - batch.num_rows, 1)
-            num_rows = min(num_lacking, num_affordable, self._max_rows - batch.num_rows)
+            start = sequence.num_computed
+            num_affordable = max(pacer.rows_within(start, seconds), least_end - batch.num_rows, 1)
+            num_rows = min(
+                len(sequence.tokens) - start, num_affordable, self._max_rows - batch.num_rows
+            )
             self._add_chunk(batch, sequence, num_rows)
-            work -= num_rows * work_per_row
+            self._publish(sequence, start + num_rows)  # Later chunks of this step may read them.
+            if start + num_rows == len(sequence.tokens):
+                for _ in range(sequence.num_seats - 1):
+                    sequence.siblings.append(self._new_sequence(sequence.request))
+            seconds -= pacer.seconds(start, num_rows)
             if num_rows == num_affordable:
                 break
 
@@ -175,7 +184,6 @@ class Scheduler:
         batch.sequences.append(sequence)
         batch.chunks.append(Chunk(sequence.tokens, num_prompt_tokens, start, end, sequence.blocks))
         batch.num_rows += num_rows
-        self._publish(sequence, end)  # Already, as a step's writes all come before its reads.
 
     def _publish(self, sequence: Sequence, num_positions: int) -> None:
         if self._config.enable_prefix_caching:
@@ -188,7 +196,7 @@ class Scheduler:
         least_chance = max(_LEAST_DRAFT_CHANCE, batch.num_rows / self._free_rows)
         for index in range(batch.num_decoding):
             sequence = batch.sequences[index]
-            if sequence.drafter is None:
+            if sequence.drafter is None or not sequence.drafter.is_due():
                 continue
             fair_share = -(-(self._free_rows - batch.num_rows) // (batch.num_decoding - index))
             num_wanted = sequence.request.spec.max_tokens - sequence.choice.num_generated - 1

@@ -15,6 +15,7 @@ class Sequence:
         self.tokens = choice.tokens
         self.rank = (request.spec.priority, request.key, choice.index)  # Lowest is served first.
         self.num_seats = num_seats  # Itself, and the choices that will fork from its prefill.
+        self.siblings: list[Sequence] = []  # Those choices, during the step that ends it.
         self.blocks: list[int] = []
         self.num_computed = 0  # Positions whose keys and values are in `blocks`.
         self.decoding = False  # Only the token that was just drawn is not computed.
