@@ -5,14 +5,21 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.tiny_model import make_tiny_llama
 from tokenmill import LLM
 
 
-@pytest.fixture(scope="module")
-def engine_flags(tmp_path_factory):
-    model = make_tiny_llama(tmp_path_factory.mktemp("bench-model"))
-    return ("--model", model, "--max-model-len", 128, "--threads", 1, "--output-json", "out.json")
+@pytest.fixture
+def engine_flags(tiny_folder):
+    return (
+        "--model",
+        tiny_folder,
+        "--max-model-len",
+        128,
+        "--threads",
+        1,
+        "--output-json",
+        "out.json",
+    )
 
 
 @pytest.fixture

@@ -157,7 +157,7 @@ def test_a_long_run_makes_a_small_page(saved):
 
 @pytest.mark.parametrize(
     ("values", "ticks", "middle"),
-    [([3, 7.5], list(range(9)), 4), ([1.5, 80], [1, 3, 10, 30, 100], 10)],
+    [([3, 7.5], [0, 2, 4, 6, 8], 4), ([1.5, 80], [1, 3, 10, 30, 100], 10)],
 )
 def test_an_axis_covers_its_values_with_round_ticks(values, ticks, middle):
     scale = Scale.fitting(values, start=200, end=0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 _LOG_FROM_RATIO = 20  # Values further apart than this would crowd one end of a linear axis.
-_MOST_STEPS = 8
+_MOST_STEPS = 7
 _SMALLEST = 0.01
 
 
