@@ -37,6 +37,7 @@ ON_BOTH_ROUTES = [
     ("logit_bias", {"logit_bias": {"x": 1}}),
     ("stop_token_ids", {"stop_token_ids": [VOCAB], "min_tokens": 1}),
     ("allowed_token_ids", {"allowed_token_ids": []}),
+    ("allowed_token_ids", {"allowed_token_ids": [5] * (VOCAB + 1)}),
     ("n", {"n": 10_000_000}),
     ("n", {"n": 0}),
     ("n", {"n": "2"}),

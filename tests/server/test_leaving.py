@@ -6,11 +6,14 @@ import gc
 import http.client
 import json
 import socket
+import struct
+import weakref
 
 import pytest
 
 from tests.server.replies import GREEDY, answer, answers, joined
 from tests.support.http_client import COMPLETIONS, wait_until
+from tests.support.steered_runner import PATIENCE_SECONDS
 from tokenmill.engine.records import Ledger
 from tokenmill.engine.request import Request
 from tokenmill.server.exchange import Exchange
@@ -209,3 +212,37 @@ def test_a_body_that_stops_arriving_gets_408(start_server):
     server = start_server(client_timeout=0.1)
     call = server.post(COMPLETIONS, b'{"prompt":', {"Content-Length": "100"})
     assert "0.1 seconds" in call.error(408)["message"]
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/compl"], ids=["nothing", "half a head"])
+def test_a_connection_that_falls_silent_before_a_request_is_closed(start_server, sent):
+    server = start_server(client_timeout=0.1)
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE_SECONDS) as client:
+        client.sendall(sent)
+        assert client.recv(1) == b""
+
+
+def test_a_client_that_waits_for_its_answer_is_not_taken_for_silent(start_server):
+    server = start_server(client_timeout=0.5)
+    server.runner.hold()
+    waiting = server.complete("Hi")
+    server.runner.wait_for_step()
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE_SECONDS) as silent:
+        assert silent.recv(1) == b""
+    server.runner.release()
+    assert answer(waiting)
+
+
+def test_a_connection_that_is_reset_after_its_reply_is_freed(start_server):
+    server = start_server()
+    call = server.get("/health")
+    assert call.response.read() == b""
+    (connection,) = map(weakref.ref, server.server.server_state.connections)
+    call.connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    call.close()
+
+    def is_freed():
+        gc.collect()
+        return connection() is None
+
+    wait_until(is_freed, "the connection to be freed")

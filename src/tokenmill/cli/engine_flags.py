@@ -31,15 +31,7 @@ _ALIASES = {
 }
 _JSON: dict[str, Any] = {"type": json_object, "metavar": "JSON"}
 _COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
-# How vLLM reads those of the ignored and refused flags that are not a switch or a single value.
-_SHAPES: dict[str, dict[str, Any]] = {
-    "compilation_config": _JSON,
-    "limit_mm_per_prompt": _JSON,
-    "kv_transfer_config": _JSON,
-    "cudagraph_capture_sizes": {"nargs": "+"},
-    "lora_modules": {"nargs": "+"},
-    "logits_processors": {"nargs": "+"},
-}
+_TAKE_SEVERAL = ("cudagraph_capture_sizes", "lora_modules", "logits_processors")
 
 AddFlag = Callable[..., None]
 
@@ -54,8 +46,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, positional_model: bool 
     _add_generation_flags(_group(parser, "generation"))
     add = _group(parser, "flags of vLLM", "Those for GPUs and clusters are accepted and ignored.")
     for field in (*dataclasses.fields(IgnoredArgs), *dataclasses.fields(RefusedArgs)):
-        shape = SWITCH if field.type == bool | None else {"type": json_or_text}
-        add(field.name, argparse.SUPPRESS, **_SHAPES.get(field.name, shape))
+        value = {"type": json_or_text, "nargs": "+" if field.name in _TAKE_SEVERAL else None}
+        add(field.name, argparse.SUPPRESS, **(SWITCH if field.type == bool | None else value))
     add("device_memory_utilization", argparse.SUPPRESS, type=float)
     add("disable_log_requests", argparse.SUPPRESS, **SWITCH)
 

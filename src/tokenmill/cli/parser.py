@@ -21,6 +21,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def json_or_text(text: str) -> Any:
+    """The `type` of a flag that takes any value. It takes dotted keys too."""
     try:
         return json.loads(text)
     except ValueError:
@@ -73,7 +74,7 @@ class FlagParser(argparse.ArgumentParser):
                 plain += [word, *words]
             elif action is not None and not keys:
                 plain.append(flag + equals + value)
-            elif action is not None and action.type is json_object:
+            elif action is not None and action.type in (json_object, json_or_text):
                 text = value if equals else next(words, None)
                 if text is None:
                     self.error(f"argument {name}: expected one argument")

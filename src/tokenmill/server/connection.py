@@ -24,9 +24,12 @@ class Connection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(high=1, low=0)  # Pause as soon as the kernel is full.
+        self._close_if_silent()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_stall_check()
+        if self.timeout_keep_alive_task is not None:  # After a reset, it would keep us in memory.
+            self.timeout_keep_alive_task.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -35,6 +38,8 @@ class Connection(H11Protocol):
         is_answering = self.conn.their_state is h11.DONE
         if is_answering and len(self.conn.trailing_data[0]) < _MAX_PIPELINED_BYTES:
             self.flow.resume_reading()
+        if self.conn.our_state in (h11.IDLE, h11.DONE):
+            self._close_if_silent()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -43,6 +48,12 @@ class Connection(H11Protocol):
     def resume_writing(self) -> None:
         self._cancel_stall_check()
         super().resume_writing()
+
+    def _close_if_silent(self) -> None:
+        """uvicorn times a connection only after a reply, and stops at the next byte."""
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self._client_timeout, self.timeout_keep_alive_handler
+        )
 
     def _schedule_stall_check(self) -> None:
         unsent = self.transport.get_write_buffer_size()

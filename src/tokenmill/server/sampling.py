@@ -8,6 +8,8 @@ from tokenmill.sampling_params import RequestOutputKind, SamplingParams, Structu
 from tokenmill.server.service import Service
 from tokenmill.text.dialect import Turn
 
+_TOKEN_COLLECTIONS = ("allowed_token_ids", "stop_token_ids", "logit_bias")
+
 
 def sampling_params(
     service: Service,
@@ -25,6 +27,9 @@ def sampling_params(
     if (fields.get("max_tokens") or 0) > model.max_model_len:
         expected = f"at most the model's context of {model.max_model_len} tokens"
         checks.refuse("max_tokens", expected, fields["max_tokens"])
+    for name in _TOKEN_COLLECTIONS:  # Checking a million entries one by one would take seconds.
+        if (size := len(fields.get(name) or ())) > model.vocab_size:
+            checks.refuse(name, f"at most {model.vocab_size} entries long", size)
     chosen: dict[str, Any] = {"max_tokens": None, **model.default_sampling}
     chosen |= {name: value for name, value in fields.items() if value is not None}
     if turn is not None:
