@@ -26,7 +26,8 @@ function(add_target name)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_target(avx2 -mavx2 -mfma -mf16c)
+  # With loop headers copied, GCC spills the sums of the integer tiles.
+  add_target(avx2 -mavx2 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ch>)
   # GCC 12's own AVX-512 header trips its warnings about uninitialised values.
   add_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c
     -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

@@ -41,4 +41,13 @@ const Kernels& kernels_named(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run the kernels named " + name);
 }
 
+bool streaming_is_fast() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 }  // namespace tokenmill

@@ -80,6 +80,17 @@ void Executor::run_pass() {
   }
 }
 
+void Executor::read_ahead(size_t first_op) {
+  const Weights* next = program_.logits().head;
+  for (const Op& op : std::span(program_.ops()).subspan(first_op)) {
+    if (const LinearOp* linear = std::get_if<LinearOp>(&op)) {
+      next = linear->weights;
+      break;
+    }
+  }
+  pool_.read_ahead(next->strip(0), next->num_bytes());
+}
+
 void Executor::lap(double OpSeconds::* phase) {
   if (profile_.empty()) return;
   const auto now = std::chrono::steady_clock::now();
@@ -144,6 +155,7 @@ void Executor::execute(const NormOp& op) {
 void Executor::execute(const LinearOp& op) {
   multiplier_.prepare(*op.weights, op.x, int(rows_.size()));
   lap(&OpSeconds::first);
+  read_ahead(current_op_ + 1);
   multiplier_.multiply(*op.weights, op.out,
                        {op.bias.empty() ? nullptr : op.bias.data(), op.activation, 0,
                         op.weights->gated(), op.accumulate});
@@ -199,6 +211,7 @@ void Executor::sample(std::vector<Drawn>& results, float* logits) {
   for (int first = 0; first < int(rows_.size()); first += kLogitRows) {
     const int count = std::min(kLogitRows, int(rows_.size()) - first);
     multiplier_.prepare(*op.head, {op.x.row(first), op.x.stride, op.x.width}, count);
+    read_ahead(0);
     multiplier_.multiply(*op.head, logits_, epilogue);
     // The head may have more rows than the tokenizer has tokens. Those are never drawn.
     for (int row = 0; row < count; ++row) {

@@ -39,6 +39,7 @@ class Executor {
 
   void run_pass();
   void compute_angles();
+  void read_ahead(size_t first_op);
   void execute(const EmbedOp& op);
   void execute(const NormOp& op);
   void execute(const LinearOp& op);

@@ -16,6 +16,7 @@ constexpr int kLanes = 16;
 // contiguous, and its depth (the number of inputs) is padded with zeros to whole groups.
 constexpr int kStripWidth = 2 * kLanes;
 constexpr int kGroupSize = 64;
+constexpr int kMaxTileHeight = 12;  // Rows whose sums are in registers at once.
 
 enum class Format {
   kF32,   // [depth][32] floats
@@ -60,6 +61,7 @@ struct Product {
   float* out;
   size_t out_stride;
   Epilogue epilogue;
+  bool bypass_cache;  // Keep the weights out of the last-level cache.
 };
 
 struct NormWeights {
@@ -105,7 +107,7 @@ struct alignas(64) Partial {
 
 struct alignas(64) AttentionScratch {
   float q[kMaxHeadSize / kLanes][kMaxQueries][kLanes];
-  float scores[kMaxQueries][kSegmentSize + kLanes];  // The padding spreads rows over cache sets.
+  float scores[kMaxTileHeight][kSegmentSize + kLanes];  // The padding spreads rows over cache sets.
   Partial segment[kMaxQueries], folded[kMaxQueries];
 };
 

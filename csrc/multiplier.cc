@@ -3,16 +3,19 @@
 #include <algorithm>
 
 #include "check.h"
+#include "dispatch.h"
 
 namespace tokenmill {
 namespace {
 
 // A block of rows should stay in the second-level cache while the strips stream past it.
-const size_t kRowBlockBytes = atoi(getenv("TM_RB") ?: "400") << 10;
+constexpr size_t kRowBlockBytes = 400 << 10;
 // With fewer rows than this, reading the weights again would cost more than missing that cache.
-const int kMinBlockRows = atoi(getenv("TM_MINR") ?: "96");
+constexpr int kMinBlockRows = 96;
 // Enough work to hide the cost of claiming it, in bytes of weights times tiles.
-const size_t kTaskBytes = atoi(getenv("TM_TASK") ?: "32") << 10;
+constexpr size_t kTaskBytes = 64 << 10;
+
+const bool kStreamingIsFast = streaming_is_fast();
 
 }  // namespace
 
@@ -66,6 +69,7 @@ void Multiplier::multiply(const Weights& weights, const View& out, const Epilogu
           .out = out.row(first_row),
           .out_stride = out.stride,
           .epilogue = epilogue,
+          .bypass_cache = num_rows_ == 1 && kStreamingIsFast,
       });
       strip = run_end;
     }

@@ -90,11 +90,10 @@ void PagedAttention::plan(std::span<const Row> rows) {
   group_starts_.push_back(int(members_.size()));
 }
 
-// Tasks go head by head, so a thread's next task finds a shared prefix still in its cache.
+// A group's heads are consecutive tasks, which the kernel's prefetching counts on.
 AttentionTask PagedAttention::make_task(const AttentionLayer& layer, int task,
                                         Query* queries) const {
-  const int num_groups = int(group_starts_.size()) - 1, kv_head = task / num_groups,
-            group = task % num_groups;
+  const int group = task / shape_.num_kv_heads, kv_head = task % shape_.num_kv_heads;
   const int heads_per_row = shape_.num_heads / shape_.num_kv_heads;
   int count = 0;
   for (int m = group_starts_[group]; m < group_starts_[group + 1]; ++m) {
@@ -144,7 +143,7 @@ void PagedAttention::attend_by_segments(const AttentionLayer& layer, int num_tas
 
   pool_.run(num_tasks * count, [&](int index, int worker) {
     Query queries[kMaxQueries];
-    const int task = index / count, segment = index % count;
+    const int task = index % num_tasks, segment = index / num_tasks;
     kernels_.attend_segment(make_task(layer, task, queries), first_segment + segment,
                             scratch_.data<AttentionScratch>()[worker],
                             partials + task * task_stride + segment, count);

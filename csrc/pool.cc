@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -10,6 +11,8 @@ namespace {
 
 // Longer than the gap between two steps, since waking a thread costs about as much.
 constexpr std::chrono::microseconds kSpinTime{200};
+
+constexpr size_t kReadAheadBytes = 256 << 10;  // Well within a second-level cache.
 
 void relax() {
 #if defined(__x86_64__)
@@ -33,14 +36,14 @@ int claim(std::atomic<uint64_t>& share, bool from_front) {
 
 }  // namespace
 
-template <class Ready>
-void Pool::Signal::wait(const Ready& ready) {
+template <class Ready, class Idle>
+void Pool::Signal::wait(const Ready& ready, const Idle& idle) {
   if (ready()) return;
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     for (int spin = 0; spin < 64; ++spin) {
       if (ready()) return;
-      relax();
+      idle();
     }
   } while (std::chrono::steady_clock::now() < deadline);
   std::unique_lock lock(mutex_);
@@ -89,7 +92,7 @@ void Pool::run_job(int count, const void* context, Call call) {
   ++job_number_;
   job_posted_.notify();
   work(0);
-  job_finished_.wait([&] { return unfinished_.load() == 0; });
+  job_finished_.wait([&] { return unfinished_.load() == 0; }, [&] { idle(0); });
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
@@ -109,10 +112,25 @@ void Pool::work(int worker) {
   if (finished > 0 && unfinished_.fetch_sub(finished) == finished) job_finished_.notify();
 }
 
+void Pool::idle(int worker) {
+  Share& share = shares_[worker];
+  if (const uintptr_t ahead = ahead_.load(std::memory_order_relaxed); ahead != share.ahead) {
+    const size_t bytes = ahead_bytes_.load(std::memory_order_relaxed) / size();
+    share.ahead = ahead;
+    share.fetched = ahead + worker * bytes;
+    share.fetch_end = share.fetched + std::min(bytes, kReadAheadBytes);
+  }
+  if (share.fetched >= share.fetch_end) return relax();
+  for (int line = 0; line < 8; ++line, share.fetched += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(share.fetched), 0, 2);
+  }
+}
+
 void Pool::serve(int worker) {
   const FloatMode mode;
   for (uint64_t seen = 0;;) {
-    job_posted_.wait([&] { return job_number_.load() != seen || stopping_.load(); });
+    job_posted_.wait([&] { return job_number_.load() != seen || stopping_.load(); },
+                     [&] { idle(worker); });
     if (stopping_) return;
     seen = job_number_.load();
     work(worker);

@@ -34,14 +34,21 @@ class Pool {
     }
   }
 
+  // Names memory that a later job will read in shares. A worker with nothing to do
+  // fetches the start of its share, so the memory bus works through the gaps.
+  void read_ahead(const uint8_t* data, size_t bytes) {
+    ahead_.store(reinterpret_cast<uintptr_t>(data), std::memory_order_relaxed);
+    ahead_bytes_.store(bytes, std::memory_order_relaxed);
+  }
+
  private:
   using Call = void (*)(const void* context, int index, int worker);
 
   // A place to wait: spins briefly, then sleeps.
   class Signal {
    public:
-    template <class Ready>
-    void wait(const Ready& ready);
+    template <class Ready, class Idle>
+    void wait(const Ready& ready, const Idle& idle);
     void notify();
 
    private:
@@ -52,10 +59,12 @@ class Pool {
 
   struct alignas(64) Share {
     std::atomic<uint64_t> range{0};  // The next task in the low half, the end in the high.
+    alignas(64) uintptr_t ahead = 0, fetched = 0, fetch_end = 0;  // The owner's alone.
   };
 
   void run_job(int count, const void* context, Call call);
   void work(int worker);
+  void idle(int worker);
   void serve(int worker);
   void stop();
 
@@ -68,6 +77,8 @@ class Pool {
   std::atomic<uint64_t> job_number_{0};
   std::atomic<bool> stopping_{false};
 
+  alignas(64) std::atomic<uintptr_t> ahead_{0}, ahead_bytes_{
+                                                    0};  // Only a hint, so they may disagree.
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) Signal job_posted_, job_finished_;
   std::mutex error_mutex_;

@@ -14,7 +14,7 @@
 namespace tokenmill {
 
 // A larger step is split into passes, which keeps the buffers small and in cache.
-static const int kPassRows = atoi(getenv("TM_PASS") ?: "384");
+constexpr int kPassRows = 384;
 
 struct Columns {
   int buffer, width, offset;

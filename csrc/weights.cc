@@ -149,8 +149,16 @@ class Weights::Reader {
 Weights::Weights(const WeightSpec& spec, const Kernels& kernels, Pool& pool, Arena& arena)
     : layout_(spec), data_(arena.allocate(layout_.offset_of(layout_.num_strips))) {
   Reader reader(spec, layout_, pool.size());
-  const std::vector<float> balance =
-      quantized() ? balance_inputs(reader, kernels, pool) : std::vector<float>();
+  std::vector<float> balance;
+  if (quantized()) {
+    // The activations take the inverse of the balance, and the 1/64 that two rotations need.
+    for (const float size :
+         spec.balanced ? input_sizes(reader, kernels, pool) : std::vector<float>(depth(), 1)) {
+      balance.push_back(1 / size);
+      input_scales_.push_back(size / kGroupSize);
+    }
+    std::fill(input_scales_.begin() + inputs(), input_scales_.end(), 0);
+  }
   pool.run(num_strips(), [&](int strip, int worker) {
     uint8_t* out = data_ + layout_.offset_of(strip);
     if (reader.format() == layout_.format) {
@@ -162,9 +170,8 @@ Weights::Weights(const WeightSpec& spec, const Kernels& kernels, Pool& pool, Are
   });
 }
 
-// Evens out the size of each input's weights, so that a few large inputs do not set the scale of
-// their groups. The activations take the inverse, and the 1/64 that the two rotations need.
-std::vector<float> Weights::balance_inputs(Reader& reader, const Kernels& kernels, Pool& pool) {
+// How large each input's weights are, against the average.
+std::vector<float> Weights::input_sizes(Reader& reader, const Kernels& kernels, Pool& pool) {
   std::vector<std::vector<uint64_t>> shares(pool.size(), std::vector<uint64_t>(depth()));
   pool.run(num_strips(), [&](int strip, int worker) {
     kernels.measure_inputs(reader.format(), reader.read(strip, worker), depth(),
@@ -176,16 +183,11 @@ std::vector<float> Weights::balance_inputs(Reader& reader, const Kernels& kernel
   }
   const double mean =
       double(std::accumulate(energies.begin(), energies.end(), uint64_t{1})) / inputs();
-  std::vector<float> balance(depth());
-  input_scales_.resize(depth());
-  for (int k = 0; k < inputs(); ++k) {
-    // The floor keeps an unused input from being blown up to full size.
-    const double size = std::pow(double(energies[k]) / mean + atof(getenv("TM_FLOOR") ?: "0.01"),
-                                 atof(getenv("TM_POW") ?: "0.5"));
-    balance[k] = float(1 / size);
-    input_scales_[k] = float(size / kGroupSize);
-  }
-  return balance;
+  std::vector<float> sizes;
+  // The floor keeps an unused input from being blown up to full size.
+  for (const uint64_t energy : energies)
+    sizes.push_back(float(std::sqrt(double(energy) / mean + 0.01)));
+  return sizes;
 }
 
 size_t Weights::bytes_needed(const WeightSpec& spec) {

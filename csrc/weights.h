@@ -26,6 +26,8 @@ struct WeightSpec {
   bool gated;
   Format format;
   int int8_from;  // With int4, strips that reach this output or a later one get 8 bits.
+  // Before quantising, even out the inputs, so that a few do not set the scale of their groups.
+  bool balanced;
 };
 
 constexpr bool is_quantized(Format format) {
@@ -50,6 +52,7 @@ class Weights {
 
   Format format_of(int strip) const { return layout_.format_of(strip); }
   const uint8_t* strip(int index) const { return data_ + layout_.offset_of(index); }
+  size_t num_bytes() const { return layout_.offset_of(layout_.num_strips); }
   int end_of_run(int strip) const;  // The first later strip of another format, or the end.
 
   // What activations are multiplied by before they are rotated and rounded.
@@ -71,7 +74,7 @@ class Weights {
   };
   class Reader;
 
-  std::vector<float> balance_inputs(Reader& reader, const Kernels& kernels, Pool& pool);
+  std::vector<float> input_sizes(Reader& reader, const Kernels& kernels, Pool& pool);
 
   Layout layout_;
   uint8_t* data_;

@@ -3,10 +3,11 @@
 // Besides the types of registers.h, a target defines:
 //   kFloatTileHeight, kIntTileHeight   the most rows whose sums for one panel fit in registers
 //   kTwoPanelHeight                    the most rows whose sums for two panels do
-//   fused_multiply_add, greater_of, lesser_of, swap_within
-//   widen_halves, narrow_to_halves, store_low_bytes
-//   int8_start, int8_dot               start + dots = the sum of signed weights times codes
-//   int4_start, int4_dot, int4_finish  the same for nibbles that stand for nibble - 8
+//   fused_multiply_add, add_product, greater_of, lesser_of, swap_within
+//   widen_halves, narrow_to_halves, store_low_bytes, high_halves
+//   dot<kBytes>                        adds four products of weights and signed codes to a lane
+//   int8_start, kHasInt8Dot            start + dots is the sum for signed bytes, if it has them
+//   int4_start, int4_finish            finish(start + dots) is the sum for nibbles
 
 // clang-format off
 #include "kernels/vector.h"
@@ -20,6 +21,8 @@
 #include "kernels/vocabulary.h"
 #include "kernels/limits.h"
 // clang-format on
+
+static_assert(kFloatTileHeight <= kMaxTileHeight);
 
 constexpr Kernels make_kernels(const char* name) {
   return {

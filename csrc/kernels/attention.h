@@ -11,6 +11,8 @@ constexpr int kAttentionVectors = kRows <= kTwoPanelHeight / 2 ? 4
                                   : kRows <= kTwoPanelHeight   ? 2
                                                                : 1;
 
+constexpr int kExpVectors = kRegisters == 1 ? 4 : 2;
+
 // Calls body<width>(first) over 0 to count, in the widest pieces that fit.
 template <int kWidest, class Body>
 INLINE void in_pieces(int first, int count, const Body& body) {
@@ -22,38 +24,44 @@ INLINE const uint16_t* keys_of(const AttentionTask& task, const Query& query, in
   return task.cache + query.blocks[block] * task.block_stride;
 }
 
+// Blocks are scattered, so the CPU cannot guess them. Within a block, keys are followed by their
+// values, and those by the keys of the next head, which is the next task.
+INLINE void fetch_what_follows(const uint16_t* current, size_t head_size) {
+  prefetch(uintptr_t(current) + kBlockSize * head_size * sizeof(uint16_t));
+}
+
 template <int kRows, int kBlocks>
 NOINLINE void score_blocks(const AttentionTask& task, int first, int block,
                            AttentionScratch& scratch) {
   const Query& query = task.queries[first];
   const int last_block = (query.end - 1) / kBlockSize;
-  const uint16_t* keys[kBlocks];
-  uintptr_t ahead[kBlocks];  // Blocks are scattered, so the CPU cannot guess the next ones.
+  const uint16_t *keys[kBlocks], *next_keys[kBlocks];
   Floats sums[kRows][kBlocks];
   UNROLL for (int b = 0; b < kBlocks; ++b) {
     keys[b] = keys_of(task, query, block + b);
-    ahead[b] = uintptr_t(keys_of(task, query, smaller(block + kBlocks + b, last_block)));
+    next_keys[b] = keys_of(task, query, smaller(block + kBlocks + b, last_block));
     UNROLL for (int r = 0; r < kRows; ++r) sums[r][b] = splat(0);
   }
   const size_t head_size = task.head_size;
   const float* q = scratch.q[0][first];
   for (size_t d = 0; d < head_size; q += (kMaxQueries - 1) * kLanes) {
-    KEEP_LOOP for (const size_t stop = d + kLanes; d < stop; ++d, ++q) {
-      Floats key[kBlocks];
+    KEEP_LOOP for (const size_t stop = d + kLanes; d < stop; d += 2, q += 2) {
       UNROLL for (int b = 0; b < kBlocks; ++b) {
-        prefetch(ahead[b] + d * 64);  // One line a dimension covers the keys and the values.
-        key[b] = load_halves(keys[b] + d * kBlockSize);
+        fetch_what_follows(keys[b] + d * kBlockSize, head_size);
+        __builtin_prefetch(next_keys[b] + d * kBlockSize);
       }
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats x = splat(q[r * kLanes]);
-        UNROLL for (int b = 0; b < kBlocks; ++b) sums[r][b] = fma(x, key[b], sums[r][b]);
+      UNROLL for (int i = 0; i < 2; ++i) {
+        Floats key[kBlocks];
+        UNROLL for (int b = 0; b < kBlocks; ++b) key[b] =
+            load_halves(keys[b] + (d + i) * kBlockSize);
+        add_outer_product(sums, q + i, kLanes, key);
       }
     }
   }
   const int column = block * kBlockSize % kSegmentSize;
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int b = 0; b < kBlocks; ++b) {
-      store(scratch.scores[first + r] + column + b * kBlockSize, sums[r][b]);
+      store(scratch.scores[first % kFloatTileHeight + r] + column + b * kBlockSize, sums[r][b]);
     }
   }
 }
@@ -69,20 +77,25 @@ NOINLINE void weigh_values(const AttentionTask& task, int first, int dimension, 
         load(out[r].sums + dimension + v * kLanes);
   }
   const size_t head_size = task.head_size;
-  const float* weights = scratch.scores[first] + begin % kSegmentSize;
+  const float* weights = scratch.scores[first % kFloatTileHeight] + begin % kSegmentSize;
   for (unsigned position = begin; position < unsigned(end);) {
     const unsigned slot = position % kBlockSize, count = smaller(kBlockSize - slot, end - position);
-    const uint16_t* values = keys_of(task, task.queries[first], position / kBlockSize) +
-                             (kBlockSize + slot) * head_size + dimension;
+    const size_t offset = (kBlockSize + slot) * head_size + dimension;
+    const uint16_t* values = keys_of(task, task.queries[first], position / kBlockSize) + offset;
     position += count;
+    const int next_block = smaller(position, end - 1) / kBlockSize;
+    const ptrdiff_t to_next = keys_of(task, task.queries[first], next_block) + offset - values;
     KEEP_LOOP for (const float* stop = weights + count; weights < stop; ++weights) {
       Floats value[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) value[v] = load_halves(values + v * kLanes);
-      values += head_size;
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats weight = splat(weights[r * (kSegmentSize + kLanes)]);
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(weight, value[v], sums[r][v]);
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        if (v % 2 == 0) {
+          fetch_what_follows(values + v * kLanes, head_size);
+          __builtin_prefetch(values + to_next + v * kLanes);
+        }
+        value[v] = load_halves(values + v * kLanes);
       }
+      values += head_size;
+      add_outer_product(sums, weights, kSegmentSize + kLanes, value);
     }
   }
   UNROLL for (int r = 0; r < kRows; ++r) {
@@ -129,32 +142,68 @@ INLINE void visit_spans(const Range* ranges, int first, int last, const Visit& v
   visit_from(ranges, first, last, from, visit);
 }
 
-// Turns the scores of one query into weights, and starts its partial result.
-INLINE void soften(const AttentionTask& task, const Range& range, float* scores, Partial& out) {
-  for (int d = 0; d < task.head_size; d += kLanes) store(out.sums + d, splat(0));
-  out.max = -kInfinity;
-  out.total = 0;
-  if (range.begin == range.end) return;
-  const int begin = range.begin % kSegmentSize, end = begin + range.end - range.begin;
-  const int first = begin / kLanes * kLanes, last = (end - 1) / kLanes * kLanes;
-  if (task.soft_cap != 0) {
-    for (int i = first; i <= last; i += kLanes) {
-      store(scores + i, soft_cap(load(scores + i), task.soft_cap));
+// The vectors of a query's scores that hold its range.
+INLINE int first_vector(const Range& range) {
+  return unsigned(range.begin) % kSegmentSize / kLanes;
+}
+INLINE int end_vector(const Range& range) {
+  return (unsigned(range.begin) % kSegmentSize + (range.end - range.begin) + kLanes - 1) / kLanes;
+}
+
+// Caps the scores, hides those outside the range, and returns each lane's maximum.
+INLINE Floats finish_scores(const Range& range, float cap, float* scores) {
+  const int first = first_vector(range), end = end_vector(range);
+  const Floats unseen = splat(-kInfinity);
+  if (cap != 0) {
+    for (int v = first; v < end; ++v)
+      store(scores + v * kLanes, soft_cap(load(scores + v * kLanes), cap));
+  }
+  if (const int hidden = range.begin % kLanes) {
+    float* edge = scores + first * kLanes;
+    store(edge, if_less(lane_numbers(), splat(float(hidden)), unseen, load(edge)));
+  }
+  if (const int seen = range.end % kLanes) {
+    float* edge = scores + (end - 1) * kLanes;
+    store(edge, if_less(lane_numbers(), splat(float(seen)), load(edge), unseen));
+  }
+  Floats top = unseen;
+  in_pieces<4>(first, end, [&]<int kCount>(int v) {
+    Floats piece = load(scores + v * kLanes);
+    UNROLL for (int i = 1; i < kCount; ++i) piece = max(load(scores + (v + i) * kLanes), piece);
+    top = max(piece, top);
+  });
+  return top;
+}
+
+// Turns scores into weights, and returns each lane's total.
+INLINE Floats weigh_scores(const Range& range, Floats top, float* scores) {
+  Floats total = splat(0);
+  in_pieces<kExpVectors>(first_vector(range), end_vector(range), [&]<int kCount>(int v) {
+    Floats weights[kCount];
+    UNROLL for (int i = 0; i < kCount; ++i) weights[i] = load(scores + (v + i) * kLanes) - top;
+    exp_each(weights);
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      store(scores + (v + i) * kLanes, weights[i]);
+      total = total + weights[i];
     }
+  });
+  return total;
+}
+
+// Stage by stage over the tile: one query's stages form a chain too long for the CPU to overlap.
+INLINE void soften(const AttentionTask& task, const Range* ranges, int first, int count,
+                   AttentionScratch& scratch) {
+  Floats lanes[kFloatTileHeight];
+  Partial* out = scratch.segment + first;
+  for (int i = 0; i < count; ++i)
+    lanes[i] = finish_scores(ranges[first + i], task.soft_cap, scratch.scores[i]);
+  for (int i = 0; i < count; ++i) out[i].max = lane(max_of_lanes(lanes[i]), 0);
+  for (int i = 0; i < count; ++i)
+    lanes[i] = weigh_scores(ranges[first + i], splat(out[i].max), scratch.scores[i]);
+  for (int i = 0; i < count; ++i) {
+    out[i].total = lane(sum_of_lanes(lanes[i]), 0);
+    for (int d = 0; d < task.head_size; d += kLanes) store(out[i].sums + d, splat(0));
   }
-  const Floats unseen = splat(-kInfinity), lanes = lane_numbers();
-  store(scores + first, if_less(lanes, splat(float(begin - first)), unseen, load(scores + first)));
-  store(scores + last, if_less(lanes, splat(float(end - last)), load(scores + last), unseen));
-  Floats top = unseen, total = splat(0);
-  for (int i = first; i <= last; i += kLanes) top = max(load(scores + i), top);
-  top = max_of_lanes(top);
-  for (int i = first; i <= last; i += kLanes) {
-    const Floats weight = exp(load(scores + i) - top);
-    store(scores + i, weight);
-    total = total + weight;
-  }
-  out.max = lane(top, 0);
-  out.total = lane(sum_of_lanes(total), 0);
 }
 
 // Fills scratch.segment from scratch.q.
@@ -184,14 +233,10 @@ void compute_segment(const AttentionTask& task, int segment, AttentionScratch& s
           });
     });
   };
-  // Keys for every tile, then values for every tile: either fits the first-level cache, not both.
-  for (int first = 0; first < count; first += kFloatTileHeight) {
-    visit_spans(blocks, first, smaller(first + kFloatTileHeight, count), score);
-  }
   for (int first = 0; first < count; first += kFloatTileHeight) {
     const int last = smaller(first + kFloatTileHeight, count);
-    for (int i = first; i < last; ++i)
-      soften(task, positions[i], scratch.scores[i], scratch.segment[i]);
+    visit_spans(blocks, first, last, score);
+    soften(task, positions, first, last - first, scratch);
     visit_spans(positions, first, last, weigh);
   }
 }

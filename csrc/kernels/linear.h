@@ -1,7 +1,7 @@
 // A product of any format: the walk over strips and tiles, and the epilogue that they share.
 
 // How far a lone tile reads ahead. Several tiles fetch the next strip between them instead.
-constexpr size_t kLookaheadBytes = 4096;
+constexpr size_t kLookaheadBytes = 8192;
 
 INLINE Floats activate(Floats x, const Epilogue& epilogue) {
   switch (epilogue.activation) {
@@ -47,7 +47,8 @@ void multiply_as(const Product& product) {
   const uint8_t* strip = product.strips;
   for (int s = product.first_strip; s < product.first_strip + product.num_strips; ++s) {
     const size_t distance = num_tiles > 1 ? product.strip_bytes : kLookaheadBytes;
-    Lookahead ahead{reinterpret_cast<uintptr_t>(strip) + distance, size_t(63 / num_tiles + 1)};
+    Lookahead ahead{reinterpret_cast<uintptr_t>(strip) + distance, size_t(63 / num_tiles + 1),
+                    product.bypass_cache};
     for (int row = 0; row < product.num_rows; row += height) {
       const int rows = smaller(height, product.num_rows - row);
       const uint8_t* tile = product.tiles + row * row_bytes;

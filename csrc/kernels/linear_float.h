@@ -10,10 +10,15 @@
 struct Lookahead {
   uintptr_t address;
   size_t bytes_per_line;  // Under 64 when several tiles share the walk.
+  bool bypass_cache;
 
-  template <int kLines>
+  template <int kLines, int kRows>
   INLINE void advance() {
-    UNROLL for (int line = 0; line < kLines; ++line) prefetch(address + 64 * line);
+    if (kRows == 1 && bypass_cache) {
+      UNROLL for (int line = 0; line < kLines; ++line) prefetch_once(address + 64 * line);
+    } else {
+      UNROLL for (int line = 0; line < kLines; ++line) prefetch(address + 64 * line);
+    }
     address += kLines * bytes_per_line;
   }
 };
@@ -49,15 +54,11 @@ NOINLINE void multiply_float_panels(const uint8_t* strip, int first_panel, const
   strip += first_panel * (kFormat == Format::kF16 ? sizeof(Floats) / 2 : sizeof(Floats));
   for (const float* end = tile + depth * kRows; tile < end; tile += kLanes * (kRows - 1)) {
     KEEP_LOOP for (const float* stop = tile + kLanes; tile < stop; tile += 2) {
-      ahead.advance<kBytesPerInput<kFormat> * kPanels / 64>();
+      ahead.advance<kBytesPerInput<kFormat> * kPanels / 64, kRows>();
       UNROLL for (int k = 0; k < 2; ++k) {
         Floats weights[kPanels];
         UNROLL for (int p = 0; p < kPanels; ++p) weights[p] = load_weights<kFormat>(strip, k, p);
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          const Floats x = splat(tile[r * kLanes + k]);
-          UNROLL for (int p = 0; p < kPanels; ++p) sums[r][p] = fma(x, weights[p], sums[r][p]);
-        }
-        forget_memory();
+        add_outer_product(sums, tile + k, kLanes, weights);
       }
       strip += 2 * kBytesPerInput<kFormat>;
     }

@@ -4,18 +4,30 @@
 constexpr float kRounder = 0x1.8p23f;
 
 // Relative error under 3e-7. Exactly 1 at 0, and exactly 0 below -87. Needs x <= 88.
+template <int kCount>
+INLINE void exp_each(Floats (&x)[kCount]) {
+  Floats shifted[kCount], r[kCount], p[kCount];
+  UNROLL for (int i = 0; i < kCount; ++i) {
+    shifted[i] = fma(x[i], splat(1.44269504f), splat(kRounder + 127));
+    const Floats n = shifted[i] - splat(kRounder + 127);
+    // ln 2 in two parts; the first is short enough for its product with n to be exact.
+    r[i] = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x[i]));
+    p[i] = splat(0.00829030815f);
+  }
+  constexpr float kCoefficients[] = {0.0418979654f, 0.166676365f, 0.499991493f, 0.999999707f,
+                                     1};  // A minimax fit for |r| <= ln 2 / 2.
+  UNROLL for (const float coefficient : kCoefficients) {
+    UNROLL for (int i = 0; i < kCount; ++i) p[i] = fma(p[i], r[i], splat(coefficient));
+  }
+  UNROLL for (int i = 0; i < kCount; ++i) {
+    x[i] = if_less(x[i], splat(-87), splat(0), p[i] * from_bits(bits_of(shifted[i]) << 23));
+  }
+}
+
 INLINE Floats exp(Floats x) {
-  const Floats shifted = fma(x, splat(1.44269504f), splat(kRounder + 127));
-  const Floats n = shifted - splat(kRounder + 127);
-  // ln 2 in two parts; the first is short enough for its product with n to be exact.
-  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-  Floats p = fma(splat(1.f / 720), r, splat(1.f / 120));
-  p = fma(p, r, splat(1.f / 24));
-  p = fma(p, r, splat(1.f / 6));
-  p = fma(p, r, splat(0.5f));
-  p = fma(p, r, splat(1));
-  p = fma(p, r, splat(1));
-  return if_less(x, splat(-87), splat(0), p * from_bits(bits_of(shifted) << 23));
+  Floats one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 // x / (1 + e^y)

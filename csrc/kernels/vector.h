@@ -71,6 +71,7 @@ INLINE Floats if_less(Floats a, Floats b, Floats then, Floats otherwise) {
 INLINE Words operator+(Words a, Words b) { EACH_REGISTER(Words, a.r[i] + b.r[i]); }
 INLINE Words operator|(Words a, Words b) { EACH_REGISTER(Words, a.r[i] | b.r[i]); }
 INLINE Words operator&(Words a, uint32_t mask) { EACH_REGISTER(Words, a.r[i] & mask); }
+INLINE Words operator^(Words a, uint32_t mask) { EACH_REGISTER(Words, a.r[i] ^ mask); }
 INLINE Words operator<<(Words a, int bits) { EACH_REGISTER(Words, a.r[i] << bits); }
 INLINE Words operator>>(Words a, int bits) { EACH_REGISTER(Words, a.r[i] >> bits); }
 
@@ -85,7 +86,7 @@ INLINE Floats clamp(Floats a, float low, float high) {
   return min(max(a, splat(low)), splat(high));
 }
 INLINE Floats low_bf16(Words a) { return from_bits(a << 16); }
-INLINE Floats high_bf16(Words a) { return from_bits(a & 0xffff0000); }
+INLINE Floats high_bf16(Words a) { EACH_REGISTER(Floats, (FloatRegister)high_halves(a.r[i])); }
 
 // Rounds to the nearest bf16, ties to even, left in the high half.
 INLINE Words round_to_bf16(Floats a) {
@@ -134,6 +135,10 @@ INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+INLINE void prefetch_once(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 0);
+}
+
 // Calls body<count>(), for a count from 1 to kMax.
 template <int kMax, class Body>
 INLINE void with_constant(int count, const Body& body) {
@@ -145,3 +150,16 @@ INLINE void with_constant(int count, const Body& body) {
 
 // Makes the compiler load a value again instead of keeping it in a register that a tile needs.
 INLINE void forget_memory() { asm volatile("" ::: "memory"); }
+
+// One link of every chain in a tile: sums[r][c] += column[r * stride] * row[c].
+template <int kRows, int kColumns>
+INLINE void add_outer_product(Floats (&sums)[kRows][kColumns], const float* column, int stride,
+                              const Floats (&row)[kColumns]) {
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    const Floats x = splat(column[r * stride]);
+    UNROLL for (int c = 0; c < kColumns; ++c) {
+      UNROLL for (int i = 0; i < kRegisters; ++i) add_product(sums[r][c].r[i], x.r[i], row[c].r[i]);
+    }
+  }
+  forget_memory();
+}

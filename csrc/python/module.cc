@@ -131,7 +131,7 @@ void bind_records(nb::module_& module) {
             Source{std::move(name), path.c_str(), offset, format, outputs, inputs, transposed};
       });
   nb::class_<WeightSpec>(module, "WeightSpec")
-      .def(nb::init<std::vector<Source>, bool, Format, int>())
+      .def(nb::init<std::vector<Source>, bool, Format, int, bool>())
       .def_prop_ro("num_bytes", &Weights::bytes_needed);
   nb::class_<Columns>(module, "Columns").def(nb::init<int, int, int>());
   nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<float>, float>());

@@ -16,6 +16,12 @@ constexpr int kFloatTileHeight = 6, kIntTileHeight = 4, kTwoPanelHeight = 2;
 INLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
   return _mm256_fmadd_ps(a, b, c);
 }
+// In assembly, so that GCC keeps each sum of a tile in one register.
+INLINE void add_product(FloatRegister& sum, FloatRegister a, FloatRegister b) {
+  FloatRegister result = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(result) : "x"(a), "x"(b));
+  sum = result;
+}
 INLINE FloatRegister greater_of(FloatRegister a, FloatRegister b) { return _mm256_max_ps(a, b); }
 INLINE FloatRegister lesser_of(FloatRegister a, FloatRegister b) { return _mm256_min_ps(a, b); }
 
@@ -31,35 +37,37 @@ INLINE FloatRegister widen_halves(const uint16_t* from) {
 INLINE void narrow_to_halves(uint16_t* to, FloatRegister a) {
   _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
+// The mask stays in memory: the tallest tile has no register to spare for it.
+INLINE WordRegister high_halves(WordRegister a) {
+  static constexpr WordRegister kMask = 0xffff0000 - WordRegister{};
+  asm("vpand %1, %0, %0" : "+x"(a) : "m"(kMask));
+  return a;
+}
 INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   const __m256i bytes = _mm256_shuffle_epi8((__m256i)a, _mm256_set1_epi32(0x0c080400));
   _mm_storel_epi64((__m128i*)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes),
                                                     _mm256_extracti128_si256(bytes, 1)));
 }
 
-INLINE WordRegister add_pairs(__m256i shorts) {
-  return (WordRegister)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
-}
+// Products of whole bytes would saturate. Two passes over nibbles beat the usual trick of moving
+// the sign, whose three steps all need the multiplier's ports.
+constexpr bool kHasInt8Dot = false;
+INLINE uint32_t int8_start(uint32_t codes) { return 8u * codes; }
 
 // A lane holds two 16-bit sums of 32 products each. They may wrap on the way, but with the
 // offset cancelled they end within 32 * 8 * 127, so a group is widened only once.
 INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
   return (-8u * first_pairs & 0xffff) | (-8u * second_pairs) << 16;
 }
-INLINE WordRegister int4_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  const __m256i products = _mm256_maddubs_epi16((__m256i)weights, (__m256i)codes);
-  asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(products));  // GCC would regroup the sums and spill.
-  return sum;
+INLINE WordRegister int4_finish(WordRegister sum) {
+  return (WordRegister)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
 }
-INLINE WordRegister int4_finish(WordRegister sum) { return add_pairs((__m256i)sum); }
 
-// The sign moves to the codes. Neither side holds -128, so a pair of products cannot saturate.
-INLINE uint32_t int8_start(uint32_t) { return 0; }
-INLINE WordRegister int8_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  const __m256i signed_codes = _mm256_sign_epi8((__m256i)codes, (__m256i)weights);
-  const WordRegister products =
-      add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), signed_codes));
-  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+template <bool kBytes>
+INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
+  static_assert(!kBytes);
+  const __m256i products = _mm256_maddubs_epi16((__m256i)weights, (__m256i)codes);
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(products));  // GCC would regroup and spill.
   return sum;
 }
 

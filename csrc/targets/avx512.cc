@@ -15,6 +15,12 @@ constexpr int kFloatTileHeight = 12, kIntTileHeight = 12, kTwoPanelHeight = 12;
 INLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
   return _mm512_fmadd_ps(a, b, c);
 }
+// In assembly, so that GCC keeps each sum of a tile in one register.
+INLINE void add_product(FloatRegister& sum, FloatRegister a, FloatRegister b) {
+  FloatRegister result = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
+  sum = result;
+}
 INLINE FloatRegister greater_of(FloatRegister a, FloatRegister b) { return _mm512_max_ps(a, b); }
 INLINE FloatRegister lesser_of(FloatRegister a, FloatRegister b) { return _mm512_min_ps(a, b); }
 
@@ -30,25 +36,26 @@ INLINE FloatRegister widen_halves(const uint16_t* from) {
 INLINE void narrow_to_halves(uint16_t* to, FloatRegister a) {
   _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
+INLINE WordRegister high_halves(WordRegister a) { return a & 0xffff0000; }
 INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8((__m512i)a));
 }
 
-// In assembly, because GCC 12 copies the sum to another register and back around the intrinsic.
-INLINE WordRegister int4_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(codes));
-  return sum;
-}
+// The instruction takes unsigned weights, so bytes are raised by 128.
+constexpr bool kHasInt8Dot = true;
+INLINE uint32_t int8_start(uint32_t codes) { return -128u * codes; }
 INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
   return -8u * (first_pairs + second_pairs);
 }
 INLINE WordRegister int4_finish(WordRegister sum) { return sum; }
 
-// The instruction takes unsigned weights, so they are raised by 128.
-INLINE WordRegister int8_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  return int4_dot(sum, weights ^ 0x80808080, codes);
+template <bool kBytes>
+INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
+  if (kBytes) weights ^= 0x80808080;
+  // In assembly, because GCC 12 copies the sum to another register and back around the intrinsic.
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(codes));
+  return sum;
 }
-INLINE uint32_t int8_start(uint32_t codes) { return -128u * codes; }
 
 #include "kernels/all.h"
 

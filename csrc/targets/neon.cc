@@ -15,6 +15,9 @@ constexpr int kFloatTileHeight = 6, kIntTileHeight = 6, kTwoPanelHeight = 2;
 INLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
   return vfmaq_f32(c, a, b);
 }
+INLINE void add_product(FloatRegister& sum, FloatRegister a, FloatRegister b) {
+  sum = vfmaq_f32(sum, a, b);
+}
 // Not vmaxq and vminq, which treat NaN and zeros unlike the other targets.
 INLINE FloatRegister greater_of(FloatRegister a, FloatRegister b) { return a > b ? a : b; }
 INLINE FloatRegister lesser_of(FloatRegister a, FloatRegister b) { return a < b ? a : b; }
@@ -30,24 +33,24 @@ INLINE FloatRegister widen_halves(const uint16_t* from) {
 INLINE void narrow_to_halves(uint16_t* to, FloatRegister a) {
   vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(a)));
 }
+INLINE WordRegister high_halves(WordRegister a) { return a & 0xffff0000; }
 INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   const uint16x4_t shorts = vmovn_u32(a);
   const uint8x8_t bytes = vmovn_u16(vcombine_u16(shorts, shorts));
   __builtin_memcpy(to, &bytes, kRegisterLanes);
 }
 
+constexpr bool kHasInt8Dot = true;
 INLINE uint32_t int8_start(uint32_t) { return 0; }
-INLINE WordRegister int8_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  return (WordRegister)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)codes);
-}
-
 INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
   return -8u * (first_pairs + second_pairs);
 }
-INLINE WordRegister int4_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  return int8_dot(sum, weights, codes);
-}
 INLINE WordRegister int4_finish(WordRegister sum) { return sum; }
+
+template <bool kBytes>
+INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
+  return (WordRegister)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)codes);
+}
 
 #include "kernels/all.h"
 

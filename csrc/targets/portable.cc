@@ -14,6 +14,9 @@ NOINLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, Floa
   for (int i = 0; i < kRegisterLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
 }
+INLINE void add_product(FloatRegister& sum, FloatRegister a, FloatRegister b) {
+  sum = fused_multiply_add(a, b, sum);
+}
 INLINE FloatRegister greater_of(FloatRegister a, FloatRegister b) { return a > b ? a : b; }
 INLINE FloatRegister lesser_of(FloatRegister a, FloatRegister b) { return a < b ? a : b; }
 
@@ -47,26 +50,26 @@ NOINLINE void narrow_to_halves(uint16_t* to, FloatRegister a) {
     to[i] = halves[i] | (((WordRegister)a)[i] >> 16 & 0x8000);
 }
 
+INLINE WordRegister high_halves(WordRegister a) { return a & 0xffff0000; }
 INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   for (int i = 0; i < kRegisterLanes; ++i) to[i] = int8_t(a[i]);
 }
 
+constexpr bool kHasInt8Dot = true;
 INLINE uint32_t int8_start(uint32_t) { return 0; }
-NOINLINE WordRegister int8_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
+INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
+  return -8u * (first_pairs + second_pairs);
+}
+INLINE WordRegister int4_finish(WordRegister sum) { return sum; }
+
+template <bool kBytes>
+NOINLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
   for (int shift = 0; shift < 32; shift += 8) {
     sum += (WordRegister)(((IntRegister)(weights << shift) >> 24) *
                           ((IntRegister)(codes << shift) >> 24));
   }
   return sum;
 }
-
-INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
-  return -8u * (first_pairs + second_pairs);
-}
-INLINE WordRegister int4_dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  return int8_dot(sum, weights, codes);
-}
-INLINE WordRegister int4_finish(WordRegister sum) { return sum; }
 
 #include "kernels/all.h"
 

@@ -38,7 +38,13 @@ class Source:
 
 class WeightSpec:
     def __init__(
-        self, parts: Sequence[Source], gated: bool, format: Format, int8_from: int, /
+        self,
+        parts: Sequence[Source],
+        gated: bool,
+        format: Format,
+        int8_from: int,
+        balanced: bool,
+        /,
     ) -> None: ...
     @property
     def num_bytes(self) -> int: ...

@@ -6,7 +6,7 @@ class TokenmillError(Exception):
 
 
 class VLLMValidationError(TokenmillError, ValueError):
-    """The caller's request or option is invalid. `parameter` names the field, if one is at fault."""
+    """The caller's request or option is invalid. `parameter` names the field at fault."""
 
     def __init__(self, message: str, *, parameter: str | None = None, value: object = None) -> None:
         super().__init__(message)

@@ -37,6 +37,7 @@ class WeightPlan:
                 gated,
                 format,
                 _first_sensitive_output(op, program.ops[index + 1 :]),
+                isinstance(op, Linear),  # Balancing a token table makes the logits worse.
             )
             self.specs[parts, gated] = spec
             bytes_by_format[format] += spec.num_bytes
