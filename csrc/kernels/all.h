@@ -6,7 +6,7 @@
 //   fused_multiply_add, add_product, greater_of, lesser_of, swap_within
 //   widen_halves, narrow_to_halves, store_low_bytes, high_halves
 //   dot<kBytes>                        adds four products of weights and signed codes to a lane
-//   int8_start, kHasInt8Dot            start + dots is the sum for signed bytes, if it has them
+//   int8_start                         start + dots is the sum for signed bytes
 //   int4_start, int4_finish            finish(start + dots) is the sum for nibbles
 
 // clang-format off

@@ -87,35 +87,24 @@ void quantize_row(const float* x, const float* input_scales, int depth, uint8_t*
   }
 }
 
-// What a pass over a group takes as its weights. A nibble n stands for n - 8.
-enum class Digits { kInt4, kInt8, kLowOfInt8, kHighOfInt8 };
-
-template <Digits kDigits>
-INLINE Words load_digits(const uint8_t* codes, int half, int panel) {
-  constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
-  if (kDigits == Digits::kInt4)
-    return load_words(codes + panel * sizeof(Words)) >> 4 * half & kLowNibbles;
-  const Words bytes = load_words(codes + (2 * half + panel) * sizeof(Words));
-  if (kDigits == Digits::kInt8) return bytes;
-  return (kDigits == Digits::kLowOfInt8 ? bytes : (bytes ^ 0x80808080) >> 4) & kLowNibbles;
-}
-
 // The exact sums of one group, with the tile in registers.
-template <Digits kDigits, int kRows, int kPanels>
+template <bool kBytes, int kRows, int kPanels>
 INLINE void sum_group(const uint8_t* codes, int first_panel, const QuantizedGroup* tile,
                       Lookahead& ahead, Words (&sums)[kRows][kPanels]) {
-  constexpr bool kBytes = kDigits == Digits::kInt8;
-  constexpr int kLinesPerEight = kDigits == Digits::kInt4 ? 1 : 2;  // For one panel.
+  constexpr int kLinesPerEight = kBytes ? 2 : 1;  // Of one panel.
   UNROLL for (int r = 0; r < kRows; ++r) {
     const Words start = splat_word(kBytes ? tile[r].int8_start : tile[r].int4_start);
     UNROLL for (int p = 0; p < kPanels; ++p) sums[r][p] = start;
   }
   KEEP_LOOP for (int k = 0; k < kGroupSize; k += 8, codes += 2 * kLinesPerEight * sizeof(Words)) {
-    ahead.advance<(kBytes ? 2 : 1) * kPanels, kRows>();
+    ahead.advance<kLinesPerEight * kPanels, kRows>();
     UNROLL for (int half = 0; half < 2; ++half) {
       Words weights[kPanels];
-      UNROLL for (int p = 0; p < kPanels; ++p) weights[p] =
-          load_digits<kDigits>(codes, half, first_panel + p);
+      UNROLL for (int p = 0; p < kPanels; ++p) {
+        weights[p] =
+            load_words(codes + ((kBytes ? 2 * half : 0) + first_panel + p) * sizeof(Words));
+        if (!kBytes) weights[p] = weights[p] >> 4 * half & 0x0f0f0f0f;
+      }
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Words x = splat_word(read<uint32_t>(tile[r].codes + k + 4 * half));
         UNROLL for (int at = 0; at < kPanels * kRegisters; ++at) {
@@ -134,20 +123,6 @@ INLINE void sum_group(const uint8_t* codes, int first_panel, const QuantizedGrou
   }
 }
 
-// A signed byte is 16 * (high - 8) + (low - 8) + 8. The last term is the row's int8_start.
-template <int kRows, int kPanels>
-INLINE void sum_group_by_nibbles(const uint8_t* codes, int first_panel, const QuantizedGroup* tile,
-                                 Lookahead& ahead, Words (&sums)[kRows][kPanels]) {
-  Words high[kRows][kPanels];
-  sum_group<Digits::kHighOfInt8>(codes, first_panel, tile, ahead, high);
-  sum_group<Digits::kLowOfInt8>(codes, first_panel, tile, ahead, sums);
-  UNROLL for (int r = 0; r < kRows; ++r) {
-    UNROLL for (int p = 0; p < kPanels; ++p) {
-      sums[r][p] = sums[r][p] + (high[r][p] << 4) + splat_word(tile[r].int8_start);
-    }
-  }
-}
-
 // The float sums are touched once a group, so they stay in `out`.
 template <Format kFormat, int kRows, int kPanels>
 NOINLINE void multiply_int_panels(const uint8_t* strip, int first_panel, const QuantizedGroup* tile,
@@ -160,13 +135,7 @@ NOINLINE void multiply_int_panels(const uint8_t* strip, int first_panel, const Q
   for (const QuantizedGroup* end = tile + depth / kGroupSize * kRows; tile < end; tile += kRows) {
     Words sums[kRows][kPanels];
     if (first_panel == 0) ahead.advance<1, kRows>();  // For the scales.
-    if constexpr (kFormat == Format::kInt4) {
-      sum_group<Digits::kInt4>(strip + kScaleBytes, first_panel, tile, ahead, sums);
-    } else if constexpr (kHasInt8Dot) {
-      sum_group<Digits::kInt8>(strip + kScaleBytes, first_panel, tile, ahead, sums);
-    } else {
-      sum_group_by_nibbles(strip + kScaleBytes, first_panel, tile, ahead, sums);
-    }
+    sum_group<kFormat == Format::kInt8>(strip + kScaleBytes, first_panel, tile, ahead, sums);
     Floats column_scales[kPanels];
     UNROLL for (int p = 0; p < kPanels; ++p) {
       column_scales[p] = load_weights<Format::kBf16>(strip, first_panel + p, 0);

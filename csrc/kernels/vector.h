@@ -71,7 +71,6 @@ INLINE Floats if_less(Floats a, Floats b, Floats then, Floats otherwise) {
 INLINE Words operator+(Words a, Words b) { EACH_REGISTER(Words, a.r[i] + b.r[i]); }
 INLINE Words operator|(Words a, Words b) { EACH_REGISTER(Words, a.r[i] | b.r[i]); }
 INLINE Words operator&(Words a, uint32_t mask) { EACH_REGISTER(Words, a.r[i] & mask); }
-INLINE Words operator^(Words a, uint32_t mask) { EACH_REGISTER(Words, a.r[i] ^ mask); }
 INLINE Words operator<<(Words a, int bits) { EACH_REGISTER(Words, a.r[i] << bits); }
 INLINE Words operator>>(Words a, int bits) { EACH_REGISTER(Words, a.r[i] >> bits); }
 

@@ -49,25 +49,30 @@ INLINE void store_low_bytes(int8_t* to, WordRegister a) {
                                                     _mm256_extracti128_si256(bytes, 1)));
 }
 
-// Products of whole bytes would saturate. Two passes over nibbles beat the usual trick of moving
-// the sign, whose three steps all need the multiplier's ports.
-constexpr bool kHasInt8Dot = false;
-INLINE uint32_t int8_start(uint32_t codes) { return 8u * codes; }
+INLINE WordRegister add_pairs(__m256i shorts) {
+  return (WordRegister)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+}
+
+INLINE uint32_t int8_start(uint32_t) { return 0; }
 
 // A lane holds two 16-bit sums of 32 products each. They may wrap on the way, but with the
 // offset cancelled they end within 32 * 8 * 127, so a group is widened only once.
 INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
   return (-8u * first_pairs & 0xffff) | (-8u * second_pairs) << 16;
 }
-INLINE WordRegister int4_finish(WordRegister sum) {
-  return (WordRegister)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
-}
+INLINE WordRegister int4_finish(WordRegister sum) { return add_pairs((__m256i)sum); }
 
+// The additions are in assembly, or GCC would regroup them and spill.
 template <bool kBytes>
 INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  static_assert(!kBytes);
-  const __m256i products = _mm256_maddubs_epi16((__m256i)weights, (__m256i)codes);
-  asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(products));  // GCC would regroup and spill.
+  const __m256i w = (__m256i)weights, x = (__m256i)codes;
+  if (kBytes) {
+    // The sign moves to the codes. Neither side holds -128, so two products cannot saturate.
+    const __m256i products = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(add_pairs(products)));
+  } else {
+    asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(_mm256_maddubs_epi16(w, x)));
+  }
   return sum;
 }
 

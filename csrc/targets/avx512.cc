@@ -42,7 +42,6 @@ INLINE void store_low_bytes(int8_t* to, WordRegister a) {
 }
 
 // The instruction takes unsigned weights, so bytes are raised by 128.
-constexpr bool kHasInt8Dot = true;
 INLINE uint32_t int8_start(uint32_t codes) { return -128u * codes; }
 INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
   return -8u * (first_pairs + second_pairs);

@@ -40,7 +40,6 @@ INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   __builtin_memcpy(to, &bytes, kRegisterLanes);
 }
 
-constexpr bool kHasInt8Dot = true;
 INLINE uint32_t int8_start(uint32_t) { return 0; }
 INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
   return -8u * (first_pairs + second_pairs);

@@ -55,7 +55,6 @@ INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   for (int i = 0; i < kRegisterLanes; ++i) to[i] = int8_t(a[i]);
 }
 
-constexpr bool kHasInt8Dot = true;
 INLINE uint32_t int8_start(uint32_t) { return 0; }
 INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
   return -8u * (first_pairs + second_pairs);
