@@ -1,6 +1,6 @@
 """Where a step's time goes, by kind of op.
 
-python benchmarks/profile_ops.py --quantization int4 --shape 1x1@100 16x1@200 1x1024@0
+python -m benchmarks.profile_ops --quantization int4 --shape 1x1@100 16x1@200 1x1024@0
 """
 
 import argparse
@@ -8,8 +8,7 @@ import re
 import time
 from collections import Counter
 
-from workloads import random_tokens
-
+from benchmarks.workloads import random_tokens
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.engine.step import Chunk, Draw, Sampling, Step
 from tokenmill.models import open_model

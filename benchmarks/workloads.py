@@ -1,9 +1,11 @@
-"""The workloads by which engines are compared. Standard library only, so a peer's Python can run it.
+"""The workloads by which engines are compared. Peers import this too: standard library only.
 
 Prompts are fresh random token ids, so no cache helps unless a workload shares a prefix on purpose.
 """
 
+import json
 import random
+import sys
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,25 +20,18 @@ class Workload(NamedTuple):
     n: int = 1
     temperature: float = 0.0
     top_p: float = 1.0
-    warm: bool = False  # The shared tokens are computed before the clock starts.
-
-    @property
-    def counted_tokens(self) -> int:
-        """Prompt tokens if only one token is generated, generated tokens otherwise."""
-        each = self.prompt if self.output == 1 else self.output * self.n
-        return each * self.concurrency * self.repeats
 
 
-WORKLOADS = {
+STANDARD = {
     "solo": Workload(prompt=32, output=128, repeats=2),
     "prefill": Workload(prompt=1024, output=1, repeats=2),
     "batch": Workload(prompt=128, output=128, concurrency=16),
     "prefix": Workload(prompt=32, output=32, concurrency=16, shared=512),
     "fanout": Workload(prompt=512, output=64, n=8, temperature=0.8, top_p=0.95),
-    "long": Workload(prompt=8000, output=128),
 }
-STANDARD = ["solo", "prefill", "batch", "prefix", "fanout"]
-WARM_UP = Workload(prompt=40, output=8)
+# Reads a prompt of this many tokens, then continues it from the cache.
+LONG = {"2k": 2000, "4k": 4000, "8k": 8000}
+NAMES = [*STANDARD, *LONG]
 
 # Completes these prompts at the same time.
 Complete = Callable[[list[list[int]], Workload], None]
@@ -46,13 +41,40 @@ def random_tokens(count: int) -> list[int]:
     return [random.randrange(1000, 30000) for _ in range(count)]
 
 
-def tokens_per_second(workload: Workload, complete: Complete) -> float:
+def warm_up(complete: Complete) -> None:
+    complete([random_tokens(40)], Workload(prompt=40, output=8))
+
+
+def measure(name: str, complete: Complete) -> dict[str, float]:
+    """Tokens a second by the wall clock, for each column that the workload fills."""
+    if name in LONG:
+        prefix = random_tokens(LONG[name])
+        return {
+            f"prefill {name}": _rate([[prefix]], Workload(prompt=len(prefix), output=1), complete),
+            f"solo {name}": _rate([[[*prefix, 1000]]], Workload(prompt=1, output=64), complete),
+        }
+    workload = STANDARD[name]
     prefix = random_tokens(workload.shared)
     batches = [
         [prefix + random_tokens(workload.prompt) for _ in range(workload.concurrency)]
         for _ in range(workload.repeats)
     ]
+    return {name: _rate(batches, workload, complete)}
+
+
+def _rate(batches: list[list[list[int]]], workload: Workload, complete: Complete) -> float:
+    """Counts prompt tokens if only one token is generated, and generated tokens otherwise."""
     start = time.perf_counter()
     for prompts in batches:
         complete(prompts, workload)
-    return workload.counted_tokens / (time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    each = workload.prompt if workload.output == 1 else workload.output * workload.n
+    return each * workload.concurrency * workload.repeats / seconds
+
+
+def answer_requests(complete: Complete) -> None:
+    """A peer's main loop: a workload's name comes in on each line, and its figures go out."""
+    warm_up(complete)
+    print("ready", flush=True)
+    for line in sys.stdin:
+        print(json.dumps(measure(line.strip(), complete)), flush=True)

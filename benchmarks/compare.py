@@ -1,0 +1,111 @@
+"""tokenmill over HTTP beside llama.cpp, and optionally OpenVINO, in alternating rounds.
+
+    python -m benchmarks.compare --llama-python PYTHON
+
+Run it from the repository's root with nothing else running. docs/performance.md has the method.
+"""
+
+import argparse
+import contextlib
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from benchmarks import workloads
+from benchmarks.ceilings import Ceilings
+from benchmarks.chart import ratio_chart
+from benchmarks.sides import PAIRINGS, peer_side, tokenmill_side
+from tests.support.real_models import SMOLLM2_360M
+from tokenmill import host
+from tokenmill.runner.load import choose_target
+
+# For each column, our figure and theirs in each round.
+Pairs = dict[str, list[tuple[float, float]]]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOLLM2_360M)
+    parser.add_argument(
+        "--llama-python", default=sys.executable, help="has llama-cpp-python and gguf"
+    )
+    parser.add_argument("--openvino-python", default=sys.executable, help="has openvino-genai")
+    parser.add_argument("--openvino-model", help="an fp16 export; adds OpenVINO beside 16-bit")
+    parser.add_argument("--formats", nargs="+", choices=PAIRINGS, default=list(PAIRINGS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=workloads.NAMES, default=list(workloads.STANDARD)
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=host.usable_cores())
+    parser.add_argument("--chart", type=Path, help="write the ratios to this SVG file")
+    return parser.parse_args()
+
+
+def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[str, Pairs]:
+    quantization, llama_format = PAIRINGS[name]
+    threads = ["--threads", args.threads]
+    starts = {
+        "ours": tokenmill_side(args.model, quantization, args.threads),
+        llama_format: peer_side(
+            args.llama_python, "llama_speed", args.model, llama_format, *threads
+        ),
+    }
+    if args.openvino_model and not quantization:
+        starts["OpenVINO"] = peer_side(
+            args.openvino_python, "openvino_speed", args.openvino_model, *threads
+        )
+    ceilings = None if quantization else Ceilings(args.model, args.threads)
+    results: dict[str, Pairs] = defaultdict(lambda: defaultdict(list))
+    with contextlib.ExitStack() as stack:
+        sides = {side: stack.enter_context(start) for side, start in starts.items()}
+        for number in range(args.rounds):
+            for workload in args.workloads:
+                figures = {}
+                for side in reversed(sides) if number % 2 else sides:
+                    figures[side] = sides[side](workload)
+                    if ceilings and side == "ours" and workload in ("solo", "prefill"):
+                        limits[workload].append(ceilings.measure(workload, figures[side][workload]))
+                print(f"round {number + 1}, {name}: {figures}", file=sys.stderr)
+                for column, ours in figures.pop("ours").items():
+                    for peer, theirs in figures.items():
+                        results[f"{name} against {peer}"][column].append((ours, theirs[column]))
+    return results
+
+
+def ratio(pairs: list[tuple[float, float]]) -> float:
+    return median(ours / theirs for ours, theirs in pairs)
+
+
+def medians(pairs: list[tuple[float, float]]) -> str:
+    return " / ".join(f"{m:,.{int(m < 100)}f}" for m in map(median, zip(*pairs, strict=True)))
+
+
+def main() -> None:
+    args = parse_arguments()
+    results: dict[str, Pairs] = {}
+    limits: Pairs = defaultdict(list)
+    for name in args.formats:
+        results |= compare_format(args, name, limits)
+
+    print(f"{args.model}, {args.threads} threads, {choose_target()}, {args.rounds} rounds.")
+    print("The median ratio, then the median tokens a second: ours / theirs.\n")
+    columns = list(next(iter(results.values())))
+    print("| |", " | ".join(columns), "|\n|" + "---|" * (len(columns) + 1))
+    for row, cells in results.items():
+        print(
+            f"| {row} |",
+            " | ".join(f"**{ratio(p):.2f}** ({medians(p)})" for p in cells.values()),
+            "|",
+        )
+    for workload, pairs in limits.items():
+        limit = "read bandwidth, in GB/s" if workload == "solo" else "multiply-add peak, in GFLOP/s"
+        print(f"\n16-bit {workload}: {ratio(pairs):.0%} of the {limit} ({medians(pairs)})")
+    if args.chart:
+        ratios = {row: {c: ratio(p) for c, p in cells.items()} for row, cells in results.items()}
+        title = f"tokenmill's speed as a multiple of the peer's: {args.model.rpartition('/')[2]}"
+        args.chart.write_text(ratio_chart(title, ratios))
+
+
+if __name__ == "__main__":
+    main()

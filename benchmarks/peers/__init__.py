@@ -1,0 +1,1 @@
+"""Other engines. Each is run by a Python of its own, which need not have tokenmill."""

@@ -1,0 +1,85 @@
+"""The engines under comparison, each a process that stays loaded and runs a workload when asked."""
+
+import contextlib
+import http.client
+import json
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from benchmarks import workloads
+from benchmarks.workloads import Workload
+from tests.support.live_server import server_process
+
+# Runs the named workload, and gives tokens a second for each of its columns.
+Side = Callable[[str], dict[str, float]]
+
+
+class Pairing(NamedTuple):
+    quantization: str | None
+    llama_format: str
+
+
+PAIRINGS = {
+    "16-bit": Pairing(None, "F16"),
+    "int8": Pairing("int8", "Q8_0"),
+    "int4": Pairing("int4", "Q4_0"),
+}
+
+
+@contextlib.contextmanager
+def tokenmill_side(model: str, quantization: str | None, threads: int) -> Iterator[Side]:
+    """`tokenmill serve` over HTTP. Speculation is off: small models loop on random prompts."""
+    flags = ["--no-speculation", "--threads", threads]
+    flags += ["--quantization", quantization] if quantization else []
+    with server_process(model, *flags) as server, ThreadPoolExecutor(16) as pool:
+
+        def complete(prompts: list[list[int]], workload: Workload) -> None:
+            list(pool.map(lambda prompt: _post(server.port, prompt, workload), prompts))
+
+        workloads.warm_up(complete)
+        yield lambda name: workloads.measure(name, complete)
+
+
+def _post(port: int, prompt: list[int], w: Workload) -> None:
+    body = {"prompt": prompt, "max_tokens": w.output, "ignore_eos": True, "n": w.n}
+    body |= {"temperature": w.temperature, "top_p": w.top_p}
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=900)) as link:
+        link.request(
+            "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"}
+        )
+        reply = json.loads(link.getresponse().read())
+    usage = reply.get("usage", {})
+    if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (
+        len(prompt),
+        w.output * w.n,
+    ):
+        raise RuntimeError(f"tokenmill did other work than it was asked to: {reply}")
+
+
+@contextlib.contextmanager
+def peer_side(python: str, module: str, *words: object) -> Iterator[Side]:
+    command = [python, "-m", f"benchmarks.peers.{module}", *map(str, words)]
+    pipe = subprocess.PIPE
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True) as process,
+    ):
+
+        def read_line() -> str:
+            if line := process.stdout.readline():
+                return line
+            log.seek(0)
+            raise SystemExit(f"{' '.join(command)} failed:\n{log.read()[-2000:]}")
+
+        def run(name: str) -> dict[str, float]:
+            print(name, file=process.stdin, flush=True)
+            return json.loads(read_line())
+
+        try:
+            read_line()
+            yield run
+        finally:
+            process.kill()
