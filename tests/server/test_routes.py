@@ -1,5 +1,7 @@
 """The routes that do not generate, and who may call which."""
 
+import re
+
 import openai
 import pytest
 
@@ -13,6 +15,7 @@ from tokenmill.version import __version__
 HELLO = [{"role": "user", "content": "Hello"}]
 PUBLIC = {"/health", "/ping", "/version", "/load", "/metrics", "/openapi.json"}
 PUBLIC |= {"/tokenize", "/detokenize", "/tokenizer_info"}
+PAGE_FILE = re.compile(r"/|/page/[\w-]+\.(css|js|svg)")
 
 
 def test_status(server):
@@ -98,7 +101,8 @@ def test_every_route_needs_a_key_except_the_public_ones(start_server, root_path)
     for route in routes:
         for method in route.methods:
             status = Call(server.connect(), method, route.path).status
-            assert status in ((200, 400) if route.path in PUBLIC else (401,)), route
+            is_public = route.path in PUBLIC or PAGE_FILE.fullmatch(route.path)
+            assert status in ((200, 400) if is_public else (401,)), route
     for path in ("/v1/%63ompletions", "/health/../v1/completions", f"{COMPLETIONS}/"):
         assert server.post(path, {"prompt": "Hi"}).status in (401, 404)
 

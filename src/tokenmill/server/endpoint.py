@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -26,6 +27,7 @@ class Content(NamedTuple):
 
     body: bytes
     media_type: str = JSON
+    headers: Headers = MappingProxyType({})
 
     @classmethod
     def of(cls, reply: object) -> "Content":

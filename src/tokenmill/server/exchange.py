@@ -136,7 +136,7 @@ class Exchange:
         self, status: HTTPStatus, content: Content, headers: Mapping[str, str] = {}
     ) -> None:
         framing = {"content-type": content.media_type, "content-length": str(len(content.body))}
-        await self._start(status, {**framing, **headers})
+        await self._start(status, {**framing, **content.headers, **headers})
         await self._write(content.body, is_last=True)
 
     async def _start(self, status: HTTPStatus, headers: dict[str, str]) -> None:

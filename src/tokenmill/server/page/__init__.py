@@ -1,0 +1,1 @@
+"""The page at `/`: a chat box beside the live engine."""

@@ -1,0 +1,45 @@
+"""The KV pool as a picture of bounded size and bounded cost."""
+
+import math
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from tokenmill.engine.blocks import BlockState
+
+MAX_CELLS = 800
+# Reading the pool holds the GIL for a time that grows with the blocks in use. Keeping a map for a
+# time that grows likewise caps its share of the GIL, whatever the pool's size and the viewers.
+_KEEP_SECONDS_PER_BLOCK = 50e-6
+
+
+class PoolMap(Struct):
+    """Each cell stands for consecutive blocks. The cells after the listed ones are free."""
+
+    blocks_per_cell: int
+    held: list[int]  # How many blocks of each cell.
+    cached: list[int]
+
+
+class PoolMapper:
+    def __init__(
+        self,
+        block_states: Callable[[], bytes],
+        num_blocks: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._block_states = block_states
+        self._clock = clock
+        self._map = PoolMap(math.ceil(num_blocks / MAX_CELLS), [], [])
+        self._expiry = -math.inf
+
+    def read(self) -> PoolMap:
+        if (now := self._clock()) >= self._expiry:
+            states, width = self._block_states(), self._map.blocks_per_cell
+            cells = [states[start : start + width] for start in range(0, len(states), width)]
+            held = [cell.count(BlockState.HELD) for cell in cells]
+            cached = [cell.count(BlockState.CACHED) for cell in cells]
+            self._map = PoolMap(width, held, cached)
+            self._expiry = now + len(states) * _KEEP_SECONDS_PER_BLOCK
+        return self._map

@@ -1,0 +1,76 @@
+// The server. Whatever goes wrong is thrown as an Error whose message can be shown as it is.
+
+const STATUS_TIMEOUT_MS = 10_000;
+
+export class KeyError extends Error {}
+
+export class Api {
+  // Not Authorization, which a proxy in front may need for a password of its own.
+  #keyHeader = {};
+
+  get hasKey() {
+    return "x-api-key" in this.#keyHeader;
+  }
+
+  useKey(key) {
+    // A header holds bytes, and the server compares them with the key's UTF-8.
+    const bytes = new TextEncoder().encode(key.trim());
+    this.#keyHeader = { "x-api-key": Array.from(bytes, (b) => String.fromCharCode(b)).join("") };
+  }
+
+  async status() {
+    const signal = AbortSignal.timeout(STATUS_TIMEOUT_MS);
+    const response = await this.#fetch("page/status", { signal });
+    return response.json().catch(failWith("The server's status cannot be read."));
+  }
+
+  /** Yields an answer's chunks. Aborting `signal` drops the connection, and so the request. */
+  async *chat(messages, signal) {
+    const response = await this.#fetch("v1/chat/completions", {
+      method: "POST",
+      headers: { "content-type": "application/json" },
+      body: JSON.stringify({
+        messages,
+        stream: true,
+        stream_options: { include_usage: true, continuous_usage_stats: true },
+      }),
+      signal,
+    });
+    for await (const line of linesOf(response.body)) {
+      if (line === "data: [DONE]") return;
+      if (!line.startsWith("data: ")) continue;
+      const chunk = JSON.parse(line.slice("data: ".length));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+    throw new Error("The connection was lost before the answer was complete.");
+  }
+
+  async #fetch(path, options) {
+    const headers = { ...options.headers, ...this.#keyHeader };
+    const response = await fetch(path, { ...options, headers }).catch(
+      failWith("The server cannot be reached."),
+    );
+    if (response.ok) return response;
+    if (response.status === 401) throw new KeyError("The server refused the API key.");
+    const reply = await response.json().catch(() => null); // A proxy's error page is not JSON.
+    throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
+  }
+}
+
+/** Yields whole lines until the body ends or breaks off. */
+async function* linesOf(body) {
+  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (;;) {
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done) return;
+    const lines = (unfinished + value).split("\n");
+    unfinished = lines.pop();
+    yield* lines;
+  }
+}
+
+const failWith = (message) => (cause) => {
+  throw new Error(message, { cause });
+};

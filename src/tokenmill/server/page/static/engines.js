@@ -1,0 +1,90 @@
+// A card for each engine that answers. Behind one port each poll may reach another replica, so
+// figures are never added up or compared across engines, and a card says how old it is.
+
+import { drawPool } from "./pool-map.js";
+import { Throughput } from "./throughput.js";
+import { byId, formatCount, formatNumber, formatRate, fromTemplate, seconds, setText } from "./view.js";
+
+const STALE_SECONDS = 5;
+// If polls are spread at random, one live engine in 3,000 goes unheard for this many rounds.
+const MAX_MISSED_ROUNDS = 8;
+
+export class Engines {
+  #cards = new Map();
+
+  show(status) {
+    if (!this.#cards.has(status.engine)) this.#add(status);
+    for (const card of this.#cards.values()) card.missedPolls++;
+    this.#cards.get(status.engine).show(status);
+    const patience = MAX_MISSED_ROUNDS * this.#cards.size;
+    this.#remove((card) => card.missedPolls > patience);
+    for (const card of this.#cards.values()) card.showAge(card.age >= STALE_SECONDS);
+  }
+
+  showUnreachable() {
+    for (const card of this.#cards.values()) card.showAge(true);
+  }
+
+  #add({ engine, uptime }) {
+    // One that has been silent since before this one started was most likely replaced by it.
+    this.#remove((card) => card.age > uptime);
+    const card = new Card();
+    this.#cards.set(engine, card);
+    byId("engines").append(card.element);
+  }
+
+  #remove(isGone) {
+    for (const [engine, card] of this.#cards) {
+      if (!isGone(card)) continue;
+      card.element.remove();
+      this.#cards.delete(engine);
+    }
+  }
+}
+
+class Card {
+  element = fromTemplate("engine");
+  missedPolls = 0;
+  #heardAt = seconds();
+  #throughput = new Throughput();
+
+  get age() {
+    return seconds() - this.#heardAt;
+  }
+
+  show(status) {
+    const { pool, prefix_cache_queries: queries, prefix_cache_hits: hits } = status;
+    const throughput = this.#throughput;
+    this.missedPolls = 0;
+    this.#heardAt = seconds();
+    throughput.add(status.uptime, status.generation_tokens);
+    throughput.draw(this.element.querySelector(".history"));
+    drawPool(this.element.querySelector(".pool"), pool);
+    this.#fill({
+      ".id": status.engine,
+      ".rate": throughput.latest === undefined ? "–" : formatRate(throughput.latest),
+      ".running": formatNumber(status.running),
+      ".waiting": formatNumber(status.waiting),
+      ".peak": `Peak ${formatRate(throughput.peak)}`,
+      ".scale": `A square is ${formatCount(pool.map.blocks_per_cell, "block")} of ${pool.block_size} tokens`,
+      ".held dd": formatNumber(pool.held),
+      ".cached dd": formatNumber(pool.cached),
+      ".free dd": formatNumber(pool.free),
+      ".hits": queries ? `${formatNumber((100 * hits) / queries)}%` : "–",
+      ".context": formatCount(status.max_model_len, "token"),
+      ".weights": status.weight_format,
+      ".kernels": `${status.target} on ${formatCount(status.threads, "thread")}`,
+    });
+  }
+
+  showAge(isStale) {
+    this.element.classList.toggle("stale", isStale);
+    this.#fill({ ".age": isStale ? `Last heard ${formatNumber(this.age)} s ago` : "Live" });
+  }
+
+  #fill(texts) {
+    for (const [selector, text] of Object.entries(texts)) {
+      setText(this.element.querySelector(selector), text);
+    }
+  }
+}
