@@ -159,24 +159,25 @@ async def decode_sixteen(server, session, **fields):
 
 
 async def overhead(server, session):
-    """16 requests at once, in three ways that take turns. Medians of three rounds."""
+    """16 requests at once, in three ways that take turns. Medians of seven rounds."""
     ways = {
         "plain": {},
         "streamed": {"stream": True},
         "streamed under a schema": {"stream": True, "guided_json": LONG_LIST},
     }
     rounds = {name: [] for name in ways}
-    for _, name in itertools.product(range(3), ways):
+    for _, name in itertools.product(range(7), ways):
         rounds[name].append(await decode_sixteen(server, session, **ways[name]))
-    medians = {
-        name: [statistics.median(column) for column in zip(*results, strict=True)]
-        for name, results in rounds.items()
-    }
-    _, (free_rate, outside), (constrained_rate, _) = medians.values()
-    return outside < 0.05 and constrained_rate > 0.9 * free_rate, "; ".join(
-        f"{name}: {rate:.0f} tokens/s, {share:.2%} outside the native step"
-        for name, (rate, share) in medians.items()
-    )
+    rates, shares, figures = {}, {}, []
+    for name, results in rounds.items():
+        each_rate, each_share = zip(*results, strict=True)
+        rates[name], shares[name] = statistics.median(each_rate), statistics.median(each_share)
+        figures.append(
+            f"{name}: {rates[name]:.0f} tokens/s ({min(each_rate):.0f} to {max(each_rate):.0f}), "
+            f"{shares[name]:.2%} outside the native step"
+        )
+    schema_cost = 1 - rates["streamed under a schema"] / rates["streamed"]
+    return shares["streamed"] < 0.05 and schema_cost < 0.1, "; ".join(figures)
 
 
 async def idle(server, session):

@@ -26,9 +26,9 @@ from tokenmill.version import __version__
 CONFIG = """\
 # Für die Produktion
 model: from/file
-served_model_name: [größe, second]
+served_model_name: [größe, 1.10]
 max-model-len: 8K
-api-key: 12345
+api-key: 012345
 
 enable-prefix-caching: false
 enable-request-id-headers: true
@@ -160,13 +160,13 @@ def test_a_config_file_however_it_was_saved(launch, tmp_path, encoding, newline)
     seen = launch(f"--config {path}")
     assert seen.engine == AsyncEngineArgs(
         "from/file",
-        served_model_name=["größe", "second"],
+        served_model_name=["größe", "1.10"],
         max_model_len=8192,
         enable_prefix_caching=False,
         hf_overrides={"rope_theta": 10},
     )
     assert (seen.settings.api_key, seen.settings.allowed_origins) == (
-        ["12345"],
+        ["012345"],
         ["https://app.test"],
     )
     assert seen.settings.enable_request_id_headers
@@ -185,6 +185,7 @@ def test_the_command_line_overrides_the_file(launch, tmp_path):
         ("max-modle-len: 5", "did you mean --max-model-len?"),
         ("port: many", "config.yaml: argument --port"),
         ("enforce-eager: perhaps", "true or false"),
+        ("api-key:", "api-key is empty"),
         ("- a list", "`flag: value`"),
         ("a: b\n\tc: d", "line 2"),
         ("config: other.yaml", "--config"),

@@ -15,27 +15,33 @@ from tokenmill.textfile import read_text
 def config_words(path: Path, parser: FlagParser) -> list[str]:
     """The command line that the file stands for, so that both pass the same checks."""
     words = []
-    for key, value in _load(path).items():
+    values, spellings = _load(path)
+    for key, value in values.items():
         flag = "--" + str(key).replace("_", "-").removeprefix("--")
         action = parser.action_for(flag.partition(".")[0])
         if action is None or action.dest in ("config", "help"):
             raise TokenmillError(f"{path}: {parser.describe_unknown(flag)}")
+        if value is None and action.dest == "api_key":  # Skipping it would leave the server open.
+            raise TokenmillError(f"{path}: {key} is empty. Leave it out to serve without a key.")
         if value is None:
             continue
         if action.nargs == 0 and not isinstance(value, bool):
             raise TokenmillError(f"{path}: {key} must be true or false, not {value!r}")
-        words += _words(flag, action, value)
+        takes_text = action.type is None and action.nargs != 0
+        words += _words(flag, action, spellings.get(key, value) if takes_text else value)
     return words
 
 
-def _load(path: Path) -> dict[Any, Any]:
+def _load(path: Path) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """The values, and the same as written: to YAML, a key of 0123 is 83 and a name 1.10 is 1.1."""
+    text = read_text(path)
     try:
-        values = yaml.safe_load(read_text(path))
+        values, spellings = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise TokenmillError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if values is not None and not isinstance(values, dict):
         raise TokenmillError(f"{path} must hold one `flag: value` pair on each line.")
-    return values or {}
+    return values or {}, spellings or {}
 
 
 def _words(flag: str, action: argparse.Action, value: Any) -> list[str]:

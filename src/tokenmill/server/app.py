@@ -13,6 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.async_llm import AsyncLLM
 from tokenmill.server import operations, tokenization
+from tokenmill.server.anthropic.errors import ANTHROPIC_ERRORS
+from tokenmill.server.anthropic.routes import COUNT_TOKENS, MESSAGES
 from tokenmill.server.endpoint import JSON, Content, Endpoint, PlainEndpoint
 from tokenmill.server.errors import ApiError
 from tokenmill.server.exchange import Exchange
@@ -21,8 +23,13 @@ from tokenmill.server.openai.completions import COMPLETIONS
 from tokenmill.server.openai.errors import OPENAI_ERRORS
 from tokenmill.server.openai.models import MODELS
 from tokenmill.server.openapi import openapi_document
+from tokenmill.server.page.routes import page_endpoints
+from tokenmill.server.responses.routes import RESPONSES
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
+
+# The routes that put a request to the model, and so may also stand in a batch file.
+MODEL_ENDPOINTS = (CHAT_COMPLETIONS, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS)
 
 _NOT_IMPLEMENTED = {  # Routes of vLLM, with the feature that each stands for.
     "/v1/embeddings": "embeddings",
@@ -43,8 +50,9 @@ _NOT_IMPLEMENTED = {  # Routes of vLLM, with the feature that each stands for.
 def build_app(llm: AsyncLLM, settings: ServerSettings) -> Starlette:
     """Serves `llm`, which stays the caller's to shut down. Any ASGI server can run the result."""
     service = Service(llm, settings)
-    endpoints = _endpoints(settings)
+    endpoints = endpoints_for(settings)
     endpoints += [_document(endpoints, settings), *map(_not_implemented, _NOT_IMPLEMENTED)]
+    endpoints += page_endpoints(service)  # No part of the API, so not in its document.
     app = Starlette(
         routes=[Route(e.path, _Handler(service, e), methods=[e.method]) for e in endpoints],
         exception_handlers={HTTPException: _no_such_route},
@@ -73,8 +81,8 @@ class _Handler:
         await Exchange(self._service, self._endpoint, scope, receive, send).run()
 
 
-def _endpoints(settings: ServerSettings) -> list[Endpoint]:
-    endpoints: list[Endpoint] = [CHAT_COMPLETIONS, COMPLETIONS, MODELS]
+def endpoints_for(settings: ServerSettings) -> list[Endpoint]:
+    endpoints: list[Endpoint] = [*MODEL_ENDPOINTS, MODELS]
     endpoints += [tokenization.TOKENIZE, tokenization.DETOKENIZE, *operations.STATUS]
     if settings.enable_tokenizer_info_endpoint:
         endpoints.append(tokenization.TOKENIZER_INFO)
@@ -109,8 +117,8 @@ def _not_implemented(path: str) -> Endpoint:
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     status = HTTPStatus(error.status_code)
-    message = (
-        f"There is no {request.method} {request.scope['path']}; /openapi.json lists the routes."
-    )
-    body = Content.of(OPENAI_ERRORS.describe(ApiError(status, message))).body
+    path = request.scope["path"]
+    message = f"There is no {request.method} {path}; /openapi.json lists the routes."
+    errors = ANTHROPIC_ERRORS if MESSAGES.path in path else OPENAI_ERRORS  # After any root path.
+    body = Content.of(errors.describe(ApiError(status, message))).body
     return Response(body, status, error.headers, JSON)

@@ -15,6 +15,7 @@ T = TypeVar("T")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _PATH = re.compile(r"`\$\.?([^`]*)`$")
 _MISSING = re.compile(r"missing required field `(\w+)`")
+_UNKNOWN_TYPE = re.compile(r"Invalid (?:enum )?value (.*) - at `\$\.([^`]*)\.type`", re.DOTALL)
 _OFFSET = re.compile(r"\(byte (\d+)\)$")
 _KEY_AT_END = re.compile(rb'"(\w{1,64})$')
 
@@ -26,7 +27,7 @@ def decode(body: bytes, wire_type: type[T]) -> T:
     try:
         return msgspec.json.decode(body, type=wire_type)
     except msgspec.ValidationError as error:
-        raise SchemaError(str(error), _invalid_field(str(error))) from None
+        raise SchemaError(_reworded(str(error)), _invalid_field(str(error))) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         field = _field_before(body, str(error))
         where = f" after the key `{field}`" if field else ""
@@ -54,6 +55,12 @@ def _check_structure(body: bytes) -> None:
     opens = (brackets == ord("[")) | (brackets == ord("{"))
     if np.where(opens, 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:
         raise SchemaError(f"The body is nested more than {MAX_JSON_DEPTH} levels deep.")
+
+
+def _reworded(message: str) -> str:
+    """An unknown `type` is mostly a feature of the original API, such as images or web search."""
+    unknown = _UNKNOWN_TYPE.fullmatch(message)
+    return f"{unknown[2]}.type: {unknown[1]} is not supported." if unknown else message
 
 
 def _invalid_field(message: str) -> str | None:

@@ -7,6 +7,7 @@ import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tokenmill.exceptions import TokenmillError
 
@@ -14,10 +15,7 @@ from tokenmill.exceptions import TokenmillError
 @contextlib.contextmanager
 def claim_port(host: str, port: int) -> Iterator[socket.socket]:
     """Binds without listening, so that probes are refused until the server can answer."""
-    with _explained(f"{host}:{port}", "--port"):
-        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found, key=lambda info: info[0])  # IPv4 first.
-        listener = socket.socket(family, kind, protocol)
+    listener, address = _unbound(host, port)
     with listener:
         with _explained(f"{host}:{port}", "--port"):
             try:
@@ -26,6 +24,22 @@ def claim_port(host: str, port: int) -> Iterator[socket.socket]:
                 _allow_reuse(listener)  # A predecessor's closed connections may linger here.
                 listener.bind(address)
         yield listener
+
+
+@contextlib.contextmanager
+def reserve_port(host: str, port: int) -> Iterator[socket.socket]:
+    """Holds a port for Ray's proxy, which binds with SO_REUSEPORT and so can bind beside us."""
+    holder, address = _unbound(host, port)
+    with holder:
+        with _explained(f"{host}:{port}", "--port"):
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+            holder.bind(address)
+            # That succeeds beside another such proxy too, and the two would split the clients.
+            with socket.socket(holder.family) as probe:
+                probe.settimeout(1)
+                if probe.connect_ex(holder.getsockname()) == 0:
+                    raise OSError(errno.EADDRINUSE, None)
+        yield holder
 
 
 @contextlib.contextmanager
@@ -58,6 +72,13 @@ def describe(listener: socket.socket, scheme: str) -> str:
     if ipaddress.ip_address(host).is_loopback:
         return f"{url} (this machine only; --host 0.0.0.0 opens it to others)"
     return url
+
+
+def _unbound(host: str, port: int) -> tuple[socket.socket, tuple[Any, ...]]:
+    with _explained(f"{host}:{port}", "--port"):
+        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda info: info[0])  # IPv4 first.
+        return socket.socket(family, kind, protocol), address
 
 
 def _allow_reuse(listener: socket.socket) -> None:

@@ -44,10 +44,29 @@ def serve(
     """Returns the exit status. Tunes the interpreter, so it is for a process of its own."""
     server = Server(llm, settings, hosting)
     _raise_file_limit()
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.freeze()  # Full collections then skip all that was loaded, and stall no stream.
+    tune_interpreter()
     server.run([listener])
     return 1 if llm.errored else 0
+
+
+def tune_interpreter() -> None:
+    """For a process that exists to serve one engine, once that has loaded."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # Full collections then skip all that was loaded, and stall no stream.
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+    logging.getLogger("tokenmill").setLevel(logging.INFO)
+
+
+def describe_engine(llm: AsyncLLM) -> str:
+    info, context = llm.info, llm.model_config.max_model_len
+    return (
+        f"Kernels: {info.target} on {info.threads} threads. "
+        f"Weights: {info.weight_bytes / 2**20:,.0f} MiB of {info.weight_format}. "
+        f"KV cache: up to {info.kv_capacity_tokens:,} tokens. Context: {context:,}."
+    )
 
 
 class Server(uvicorn.Server):
@@ -58,6 +77,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             build_app(llm, settings),
             http=cast(type[asyncio.Protocol], protocol),
+            loop="asyncio",  # Not uvloop, just because another package has brought it.
             ws="none",
             lifespan="off",
             log_config=None,

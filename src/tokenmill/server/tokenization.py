@@ -51,14 +51,19 @@ class TokenizerInfo(Struct):
     chat_template: str | dict[str, str] | None
 
 
-def _tokenize(service: Service, wire: TokenizeRequest, _: Headers) -> Content:
-    service.check_model(wire.model)
-    text = _text_of(service, wire)
+def check_text_size(text: str, parameter: str) -> None:
+    """For a text that is tokenised whole, whatever the model's context."""
     if len(text) > MAX_TOKENIZE_CHARS:
         raise VLLMValidationError(
             f"The text has {len(text)} characters; the limit is {MAX_TOKENIZE_CHARS}.",
-            parameter="messages" if wire.messages else "prompt",
+            parameter=parameter,
         )
+
+
+def _tokenize(service: Service, wire: TokenizeRequest, _: Headers) -> Content:
+    service.check_model(wire.model)
+    text = _text_of(service, wire)
+    check_text_size(text, "messages" if wire.messages else "prompt")
     tokenizer = service.llm.get_tokenizer()
     add_special = not wire.messages if wire.add_special_tokens is None else wire.add_special_tokens
     tokens = tokenizer.encode(text, add_special)

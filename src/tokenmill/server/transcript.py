@@ -32,7 +32,9 @@ class Transcript:
     def _add_prompt(self, prompt_index: int, output: RequestOutput) -> Prompt:
         self.tally.prompt_tokens += len(output.prompt_token_ids)
         self.tally.cached_tokens += output.num_cached_tokens
-        self.tally.cache_creation_tokens += output.num_cache_creation_tokens
+        num_uncached = len(output.prompt_token_ids) - output.num_cached_tokens
+        # A prompt that was preempted may have written some of its blocks twice.
+        self.tally.cache_creation_tokens += min(output.num_cache_creation_tokens, num_uncached)
         prompt = Prompt(output.prompt, output.prompt_token_ids, output.prompt_logprobs)
         self._prompts[prompt_index] = prompt
         return prompt

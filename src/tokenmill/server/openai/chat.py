@@ -5,20 +5,15 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.inputs import TextPrompt
 from tokenmill.logprobs import Logprob
 from tokenmill.server.endpoint import Headers, JsonEndpoint
-from tokenmill.server.errors import renaming
 from tokenmill.server.job import Advance, Job, Tally
 from tokenmill.server.openai import replies, translate
-from tokenmill.server.openai.constraint import constraint_of
+from tokenmill.server.openai.chat_job import chat_job
 from tokenmill.server.openai.errors import OPENAI_ERRORS
-from tokenmill.server.openai.requests import ChatRequest, NamedToolChoice
+from tokenmill.server.openai.requests import ChatRequest
 from tokenmill.server.openai.writer import OpenAIWriter, event, finite, ranked, whole_body
-from tokenmill.server.sampling import sampling_params
 from tokenmill.server.service import Service
-from tokenmill.text.dialect import Turn
 from tokenmill.text.messages import normalize_messages
 from tokenmill.text.reply import (
     ArgumentsDelta,
@@ -31,62 +26,8 @@ from tokenmill.text.reply import (
 
 
 def _job(service: Service, wire: ChatRequest, headers: Headers) -> Job:
-    service.check_model(wire.model)
-    translate.check_shared(wire)
-    if wire.top_logprobs and not wire.logprobs:
-        raise VLLMValidationError("top_logprobs needs logprobs=true.", parameter="top_logprobs")
-    if any(modality != "text" for modality in wire.modalities or ()):
-        raise UnsupportedError(
-            "modalities other than text are not supported.", parameter="modalities"
-        )
-
-    constraint, wire_names = constraint_of(wire)
-    wire_names |= {"prompt": "messages", "logprobs": "top_logprobs"}
-    if wire.tool_choice not in (None, "none", "auto"):  # The tools' schemas are the constraint.
-        wire_names |= dict.fromkeys(("structured_outputs", "json", "grammar"), "tools")
-    fields = translate.sampling_fields(wire)
-    fields["logprobs"] = (wire.top_logprobs or 0) if wire.logprobs else None
-    fields["max_tokens"] = wire.max_tokens
-    if wire.max_completion_tokens is not None:
-        fields["max_tokens"] = wire.max_completion_tokens
-        wire_names["max_tokens"] = "max_completion_tokens"
-    with renaming(wire_names):
-        turn = _turn(service, wire, constraint)
-        params = sampling_params(service, fields, is_streamed=bool(wire.stream), turn=turn)
-
     label = translate.label_of("chatcmpl-", wire, headers)
-    return Job(
-        label=label,
-        prompts=[TextPrompt(prompt=turn.prompt, cache_salt=wire.cache_salt)],
-        params=params,
-        writer=_ChatWriter(service, wire, label),
-        turn=turn,
-        priority=translate.priority_of(wire, headers),
-        tokenization=translate.tokenization_of(wire, add_special_tokens=False),
-        wire_names=wire_names,
-    )
-
-
-def _turn(service: Service, wire: ChatRequest, constraint: dict[str, Any]) -> Turn:
-    tool_choice: object = wire.tool_choice
-    if isinstance(tool_choice, NamedToolChoice):
-        tool_choice = {"type": "function", "function": {"name": tool_choice.function.name}}
-    template_kwargs = wire.chat_template_kwargs or {}
-    if effort := wire.reasoning_effort:
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        template_kwargs = thinking | template_kwargs
-    return service.prepare_turn(
-        wire.messages,
-        tools=wire.tools,
-        tool_choice=tool_choice,
-        parallel_tool_calls=wire.parallel_tool_calls,
-        constraint=constraint,
-        chat_template=wire.chat_template,
-        template_kwargs=template_kwargs,
-        documents=wire.documents,
-        add_generation_prompt=wire.add_generation_prompt,
-        continue_final_message=wire.continue_final_message,
-    )
+    return chat_job(service, wire, headers, label, lambda _: _ChatWriter(service, wire, label))
 
 
 class _ChatWriter(OpenAIWriter):

@@ -13,12 +13,15 @@ _TYPES = {
 }
 
 
-def _describe(error: ApiError) -> ErrorReply:
+def error_detail(error: ApiError) -> ErrorDetail:
     status = error.status
-    if status == HTTPStatus.UNAUTHORIZED:
-        return ErrorReply("Unauthorized")
     kind = status.phrase if isinstance(error, SchemaError) else _TYPES.get(status, status.phrase)
-    return ErrorReply(ErrorDetail(error.message, kind, error.parameter, status.value))
+    return ErrorDetail(error.message, kind, error.parameter, status.value)
+
+
+def _describe(error: ApiError) -> ErrorReply:
+    is_stranger = error.status == HTTPStatus.UNAUTHORIZED
+    return ErrorReply("Unauthorized" if is_stranger else error_detail(error))
 
 
 OPENAI_ERRORS = ErrorFormat(ErrorReply, _describe)
