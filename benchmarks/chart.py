@@ -21,9 +21,8 @@ def ratio_chart(title: str, ratios: dict[str, dict[str, float]]) -> str:
         shapes.append(f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words)}</text>')
 
     def box(x: float, y: float, width: float, height: float, colour: str) -> None:
-        shapes.append(
-            f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
-        )
+        size = f'width="{width:.1f}" height="{height:.1f}"'
+        shapes.append(f'<rect x="{x:.1f}" y="{y:.1f}" {size} fill="{colour}"/>')
 
     text(LEFT, 22, title, 'font-size="15" font-weight="bold"')
     for level in range(top + 1):

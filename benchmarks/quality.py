@@ -63,9 +63,8 @@ def main() -> None:
             if quantization:
                 divergence = (np.exp(reference) * (reference - logprobs)).sum(axis=1).mean()
                 agreement = (reference.argmax(axis=1) == logprobs.argmax(axis=1)).mean()
-                print(
-                    f"| {engine} {label} | {num_bytes / 1e6:,.0f} | {divergence:.4f} | {agreement:.1%} |"
-                )
+                size = f"{num_bytes / 1e6:,.0f}"
+                print(f"| {engine} {label} | {size} | {divergence:.4f} | {agreement:.1%} |")
 
 
 if __name__ == "__main__":

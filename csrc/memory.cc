@@ -3,20 +3,39 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 #include <new>
 
 #include "check.h"
 
 namespace tokenmill {
 
-Mapping::Mapping(size_t bytes) : size_(std::max<size_t>(bytes, 1)) {
-  data_ = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
-               -1, 0);
-  if (data_ == MAP_FAILED) throw std::bad_alloc();
+namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+// The sanitiser guards only the heap, so under it every piece is an allocation of its own.
+constexpr size_t kRegionBytes = 0;
+
+void* map(size_t bytes) { return std::memset(operator new(bytes, std::align_val_t{64}), 0, bytes); }
+void unmap(void* data, size_t) { operator delete(data, std::align_val_t{64}); }
+#else
+constexpr size_t kRegionBytes = size_t{256} << 20;
+
+void* map(size_t bytes) {
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
-  madvise(data_, size_, MADV_HUGEPAGE);
+  madvise(data, bytes, MADV_HUGEPAGE);
 #endif
+  return data;
 }
+void unmap(void* data, size_t bytes) { munmap(data, bytes); }
+#endif
+
+}  // namespace
+
+Mapping::Mapping(size_t bytes) : data_(bytes ? map(bytes) : nullptr), size_(bytes) {}
 
 Mapping& Mapping::operator=(Mapping&& other) noexcept {
   std::swap(data_, other.data_);
@@ -25,11 +44,10 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
 }
 
 Mapping::~Mapping() {
-  if (data_) munmap(data_, size_);
+  if (data_) unmap(data_, size_);
 }
 
 uint8_t* Arena::allocate(size_t bytes) {
-  constexpr size_t kRegionBytes = size_t{256} << 20;
   bytes = round_up(bytes, 64);
   if (regions_.empty() || used_ + bytes > regions_.back().size()) {
     regions_.emplace_back(std::max(bytes, kRegionBytes));

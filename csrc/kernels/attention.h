@@ -135,7 +135,7 @@ INLINE void visit_spans(const Range* ranges, int first, int last, const Visit& v
     const int begin = ranges[i].begin, end = smaller(ranges[i].end, from);
     for (next = i + 1; next < last; ++next) {
       const Range& other = ranges[next];
-      if (other.begin != begin || other.end < end || other.shared < end) break;
+      if (other.begin != begin || smaller(other.end, from) != end || other.shared < end) break;
     }
     if (begin < end) visit(i, next - i, begin, end);
   }

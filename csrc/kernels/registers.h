@@ -3,9 +3,14 @@
 // Every header in this folder is included inside a target's anonymous namespace, so none may
 // include anything itself.
 
+#ifdef __SANITIZE_ADDRESS__  // With every access checked, unrolled tiles take minutes to compile.
+#define INLINE inline
+#define UNROLL
+#else
 #define INLINE inline __attribute__((always_inline))
-#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 64")
+#endif
+#define NOINLINE __attribute__((noinline))
 #define KEEP_LOOP _Pragma("GCC unroll 1")
 
 constexpr int kRegisterLanes = kRegisterBytes / 4;

@@ -1,0 +1,120 @@
+"""Random programs of any shape, written straight as ops."""
+
+import numpy as np
+
+from tests.support.safetensors_file import stored_bytes
+from tokenmill import ops
+from tokenmill.engine.step import Chunk, Draw, Sampling
+from tokenmill.runner.load import RunnerOptions, load_runner
+
+GREEDY = Sampling()
+
+
+class WeightFile:
+    def __init__(self, folder, seed):
+        self.path = folder / "weights"
+        self.path.write_bytes(b"x")  # Nothing that follows is aligned.
+        self.random = np.random.default_rng(seed)
+
+    def store(self, values, dtype="BF16", transposed=False):
+        offset = self.path.stat().st_size
+        with self.path.open("ab") as file:
+            file.write(stored_bytes(values.T if transposed else values, dtype))
+        return ops.Matrix(f"at-{offset}", self.path, offset, dtype, *values.shape, transposed)
+
+    def matrix(self, outputs, inputs, dtype="BF16", transposed=False):
+        values = self.random.normal(0, inputs**-0.5, (outputs, inputs))
+        return self.store(values, dtype, transposed)
+
+    def vector(self, length, mean=0.0):
+        return self.random.normal(mean, 0.2, length).astype(np.float32)
+
+
+def random_program(folder, seed, dtypes=("BF16",)):
+    """Two layers, in which the seed picks every size and every option of every op."""
+    file = WeightFile(folder, seed)
+
+    def pick(*options):
+        return options[file.random.integers(len(options))]
+
+    def matrix(outputs, inputs):
+        return file.matrix(outputs, inputs, pick(*dtypes), pick(False, False, True))
+
+    def norm(x, out, length, accumulate=False):
+        bias = pick(None, file.vector(length))
+        return ops.Norm(x, out, file.vector(length, 1), 1e-5, bias, pick(False, True), accumulate)
+
+    def linear(x, out, *sizes, **options):
+        bias = pick(None, file.vector(sum(sizes)))
+        return ops.Linear(x, out, tuple(matrix(size, x.width) for size in sizes), bias, **options)
+
+    vocab, width, inner = (int(size) for size in file.random.integers(17, 150, 3))
+    head_size, kv_heads, group = pick(16, 48, 64, 80, 256), pick(1, 2), pick(1, 3, 7)
+    kv_width = kv_heads * head_size
+    q_width = group * kv_width
+    widths = (width, width, q_width + 2 * kv_width, q_width, inner)
+    x, h, qkv, heads, hidden = (ops.Rows(index, size) for index, size in enumerate(widths))
+    q, k, v = (
+        ops.Rows(2, q_width),
+        ops.Rows(2, kv_width, q_width),
+        ops.Rows(2, kv_width, q_width + kv_width),
+    )
+    pairs = pick(head_size // 2, 5)
+    rope = ops.Rope((0.7 ** np.arange(pairs)).astype(np.float32), pick(1.0, 1.2))
+
+    table = matrix(vocab, width)
+    program = [ops.Embed(x, table, width**0.5), ops.Embed(x, matrix(640, width), 2.0, True)]
+    for window in None, pick(1, 20, 270):
+        gated = pick(False, True)
+        activation = pick(ops.Activation.SILU, ops.Activation.GELU_TANH)
+        program += [
+            norm(x, h, width),
+            linear(h, qkv, q_width, kv_width, kv_width),
+            norm(k, k, head_size),
+            ops.Attention(
+                q,
+                k,
+                v,
+                heads,
+                head_size,
+                head_size**-0.5,
+                pick(rope, rope, None),
+                window,
+                pick(None, 2.0),
+            ),
+            linear(heads, h, width),
+            norm(h, x, width, accumulate=True),
+            linear(x, hidden, *[inner] * (1 + gated), activation=activation, gated=gated),
+            linear(hidden, x, width, accumulate=True),
+        ]
+    program += [
+        norm(x, h, width),
+        ops.Logits(h, pick(table, matrix(vocab, width)), pick(None, 4.0)),
+    ]
+    return ops.Program(tuple(program), widths)
+
+
+def program_with_logits(folder, table):
+    """A program whose logits after token t are exactly table[t]."""
+    count = len(table)
+    file = WeightFile(folder, 0)
+    x, unused = ops.Rows(0, count), ops.Rows(1, 16)
+    program = (
+        ops.Embed(x, file.store(np.eye(len(table[0]), count), "F32")),
+        ops.Attention(unused, unused, unused, unused, 16, 1.0),
+        ops.Logits(x, file.store(np.array(table).T, "F32")),
+    )
+    return ops.Program(program, (count, 16))
+
+
+def load(program, vocab_size=None, **options):
+    options = {"max_model_len": 640, "num_blocks": 256, "threads": 2} | options
+    return load_runner(
+        program, vocab_size or program.ops[-1].head.outputs, RunnerOptions(**options)
+    )
+
+
+def chunk(tokens, start, end, blocks):
+    return Chunk(
+        tokens, len(tokens), start, end, blocks, [Draw(p, GREEDY) for p in range(start, end)]
+    )

@@ -1,0 +1,246 @@
+// Checks every target of this CPU without Python, so that it can run under the sanitisers and
+// under emulation. A small model of awkward shapes is compared with a plain forward pass, and
+// with itself when chunked, batched and threaded differently. Prints a digest of the bits for
+// each target and format, which must be the same on every machine.
+//
+//   selftest SCRATCH_FILE
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <fstream>
+#include <numeric>
+
+#include "check.h"
+#include "dispatch.h"
+#include "executor.h"
+#include "float_mode.h"
+
+using namespace tokenmill;
+
+namespace {
+
+constexpr int kVocab = 77, kWidth = 75, kHidden = 41, kHeadSize = 48, kHeads = 3, kPairs = 20;
+constexpr int kQueries = kHeads * kHeadSize, kStacked = kQueries + 2 * kHeadSize;
+constexpr int kTokens = 275, kBlocks = divide_up(kTokens, kBlockSize), kWindow = 37;
+constexpr float kScale = 0.25f, kCap = 5, kEps = 1e-5f;
+
+using Values = std::vector<double>;
+
+int next_random(int limit) {
+  static uint32_t state = 1;
+  state = state * 1664525 + 1013904223;
+  return int(state >> 8) % limit;
+}
+
+struct Matrix {
+  Source source;
+  std::vector<float> values;  // Of eight bits, so every float format holds them exactly.
+
+  Matrix(std::ofstream& file, const char* path, int outputs, int inputs)
+      : source{"matrix", path, file.tellp(), Format::kF32, outputs, inputs, false} {
+    for (int i = 0; i < outputs * inputs; ++i)
+      values.push_back(float(next_random(255) - 127) / 1024);
+    file.write(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
+  }
+
+  Values times(const Values& x) const {
+    Values out;
+    for (int row = 0; row < source.outputs; ++row) {
+      out.push_back(std::inner_product(x.begin(), x.end(), &values[row * source.inputs], 0.0));
+    }
+    return out;
+  }
+};
+
+// Both layers use the same weights. The second has a window and a soft cap.
+struct Fixture {
+  std::ofstream file;
+  Matrix table, qkv, output, gate, up, down;
+  std::vector<float> frequencies{1}, norm;
+  std::vector<int> tokens;
+
+  explicit Fixture(const char* path)
+      : file(path, std::ios::binary),
+        table(file, path, kVocab, kWidth),
+        qkv(file, path, kStacked, kWidth),
+        output(file, path, kWidth, kQueries),
+        gate(file, path, kHidden, kWidth),
+        up(file, path, kHidden, kWidth),
+        down(file, path, kWidth, kHidden) {
+    file.close();
+    while (frequencies.size() < kPairs) frequencies.push_back(frequencies.back() * 0.625f);
+    for (int i = 0; i < kWidth; ++i) norm.push_back(1 + float(next_random(64)) / 64);
+    for (int i = 0; i < kTokens; ++i) tokens.push_back(next_random(kVocab));
+  }
+};
+
+Values normed(const Fixture& f, Values x) {
+  const double size =
+      std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / kWidth + kEps);
+  for (int i = 0; i < kWidth; ++i) x[i] *= f.norm[i] / size;
+  return x;
+}
+
+Values plain_attention(const std::vector<Values>& rows, int layer) {
+  const int position = int(rows.size()) - 1,
+            first = layer ? std::max(0, position + 1 - kWindow) : 0;
+  Values out(kQueries);
+  for (int head = 0; head < kQueries; head += kHeadSize) {
+    double total = 0;
+    for (int at = first; at <= position; ++at) {
+      const double *q = &rows.back()[head], *key = &rows[at][kQueries], *value = key + kHeadSize;
+      const double score = kScale * std::inner_product(q, q + kHeadSize, key, 0.0);
+      const double weight = std::exp(layer ? kCap * std::tanh(score / kCap) : score);
+      total += weight;
+      for (int d = 0; d < kHeadSize; ++d) out[head + d] += weight * value[d];
+    }
+    for (int d = 0; d < kHeadSize; ++d) out[head + d] /= total;
+  }
+  return out;
+}
+
+Values plain_logits(const Fixture& f) {
+  Values logits;
+  std::vector<Values> history[2];
+  for (int position = 0; position < kTokens; ++position) {
+    const auto entry = f.table.values.begin() + f.tokens[position] * kWidth;
+    Values x(entry, entry + kWidth);
+    const auto add = [&](const Values& y) { std::ranges::transform(x, y, x.begin(), std::plus()); };
+    for (int layer = 0; layer < 2; ++layer) {
+      Values& row = history[layer].emplace_back(f.qkv.times(normed(f, x)));
+      for (int head = 0; head <= kQueries; head += kHeadSize) {
+        for (int i = 0; i < kPairs; ++i) {
+          const double angle = double(position) * f.frequencies[i], a = row[head + i],
+                       b = row[head + kPairs + i];
+          row[head + i] = a * std::cos(angle) - b * std::sin(angle);
+          row[head + kPairs + i] = b * std::cos(angle) + a * std::sin(angle);
+        }
+      }
+      add(f.output.times(plain_attention(history[layer], layer)));
+      Values hidden = f.up.times(normed(f, x));
+      const Values gate = f.gate.times(normed(f, x));
+      for (int i = 0; i < kHidden; ++i) hidden[i] *= gate[i] / (1 + std::exp(-gate[i]));
+      add(f.down.times(hidden));
+    }
+    for (const double logit : f.table.times(normed(f, x))) logits.push_back(logit);
+  }
+  return logits;
+}
+
+void record(const Fixture& f, Format format, Program& program) {
+  const Columns x{0, kWidth, 0}, h{1, kWidth, 0}, qkv{2, kStacked, 0}, heads{3, kQueries, 0},
+      hidden{4, kHidden, 0};
+  const auto pack = [&](std::vector<Source> parts, int int8_from = kMaxWidth) {
+    return program.add_weights({parts, parts.size() == 2, format, int8_from, int8_from > 0});
+  };
+  const auto linear = [&](Columns from, Columns to, int weights, Activation activation) {
+    program.add_linear(from, to, weights, {}, activation, to.buffer == x.buffer);
+  };
+  const auto norm = [&] { program.add_norm(x, h, f.norm, {}, kEps, false, false); };
+  const int table = pack({f.table.source}, 0), rope = program.add_rope({f.frequencies, 1});
+  program.add_embed(x, table, 1, false);
+  for (int layer = 0; layer < 2; ++layer) {
+    norm();
+    linear(h, qkv, pack({f.qkv.source}, kQueries + kHeadSize), Activation::kNone);
+    program.add_attention({2, kQueries, 0}, {2, kHeadSize, kQueries},
+                          {2, kHeadSize, kQueries + kHeadSize}, heads, kHeadSize, kScale, rope,
+                          layer ? kWindow : kTokens, layer ? kCap : 0);
+    linear(heads, x, pack({f.output.source}), Activation::kNone);
+    norm();
+    linear(h, hidden, pack({f.gate.source, f.up.source}), Activation::kSilu);
+    linear(hidden, x, pack({f.down.source}), Activation::kNone);
+  }
+  norm();
+  program.add_logits(h, table, {});
+}
+
+std::shared_ptr<const Sampling> every_rule() {
+  auto sampling = std::make_shared<Sampling>();
+  *sampling = {0.9f, 40, 0.9f, 0.01f, 1.2f, 0.1f, 0.1f, {{kVocab - 1, 1.f}},
+               {},   3,  {},   true,  false};
+  return sampling;
+}
+
+struct Result {
+  std::vector<float> logits;
+  std::vector<Drawn> drawn;
+};
+
+// The tokens go in chunks of `chunk_size(index)`. With a twin, a second sequence computes the same
+// positions in the same steps, sharing the first one's blocks up to a point.
+template <class Size>
+Result run(const Fixture& f, const Kernels& kernels, Format format, int threads, bool twin,
+           const Size& chunk_size) {
+  constexpr int kSharedBlocks = 9;
+  Pool pool(threads);
+  Program program(kernels, pool, {kWidth, kWidth, kStacked, kQueries, kHidden});
+  record(f, format, program);
+  Executor executor(kernels, pool, program, kVocab, 2 * kBlocks);
+  Result result{std::vector<float>(kTokens * kVocab), {}};
+  for (int start = 0, index = 0, end; start < kTokens; start = end) {
+    end = std::min(kTokens, start + chunk_size(index++));
+    Chunk chunk{start, end, 10, 0, {f.tokens.begin(), f.tokens.begin() + end}, {}, {}};
+    for (int block = 0; block < kBlocks; ++block) chunk.blocks.push_back(2 * (kBlocks - block) - 1);
+    Step step{{chunk}, {}};
+    for (int at = start; at < end; ++at) {
+      step.chunks[0].draws.push_back(
+          {at, every_rule(), 7, {at % kVocab}, std::string(divide_up(kVocab, 8), '\xf7'), {}});
+    }
+    chunk.start = std::max(start, kSharedBlocks * kBlockSize);
+    for (int block = kSharedBlocks; block < kBlocks; ++block) --chunk.blocks[block];
+    if (twin && chunk.start < end) step.chunks.push_back(chunk);
+    for (const Drawn& drawn : executor.run(step, &result.logits[start * kVocab]))
+      result.drawn.push_back(drawn);
+  }
+  return result;
+}
+
+uint64_t digest(const Result& result) {
+  uint64_t hash = 0;
+  const auto add = [&](uint32_t word) { hash = (std::rotl(hash, 5) ^ word) * 0x9e3779b97f4a7c15; };
+  for (const float logit : result.logits) add(std::bit_cast<uint32_t>(logit));
+  for (const Drawn& drawn : result.drawn) {
+    add(drawn.token);
+    add(std::bit_cast<uint32_t>(drawn.logprob));
+  }
+  return hash;
+}
+
+double relative_error(const std::vector<float>& actual, const Values& expected) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    error += (actual[i] - expected[i]) * (actual[i] - expected[i]);
+    size += expected[i] * expected[i];
+  }
+  return std::sqrt(error / size);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  require(argc == 2, "usage: selftest SCRATCH_FILE");
+  const Fixture fixture(argv[1]);
+  const Values expected = plain_logits(fixture);
+  const FloatMode mode;
+  // One rounding errs by about 2^-12 in the fp16 cache, 1/170 in int8 and 1/14 in int4, and a
+  // pass has a dozen of them.
+  const std::tuple<const char*, Format, double> cases[] = {
+      {"f32", Format::kF32, 0.001},  {"f16", Format::kF16, 0.001}, {"bf16", Format::kBf16, 0.001},
+      {"int8", Format::kInt8, 0.04}, {"int4", Format::kInt4, 0.3},
+  };
+  int failures = 0;
+  for (const Kernels* kernels : supported_kernels()) {
+    for (const auto& [name, format, tolerance] : cases) {
+      const Result whole = run(fixture, *kernels, format, 1, false, [](int) { return kTokens; });
+      const Result pieces =
+          run(fixture, *kernels, format, 3, true, [](int index) { return index % 14 + 1; });
+      const double error = relative_error(whole.logits, expected);
+      const bool passed = error < tolerance && digest(whole) == digest(pieces);
+      std::printf("%s %s %016llx %.5f %s\n", kernels->name, name,
+                  static_cast<unsigned long long>(digest(whole)), error, passed ? "ok" : "FAILED");
+      failures += !passed;
+    }
+  }
+  return failures > 0;
+}

@@ -1,0 +1,173 @@
+"""No input reaches the kernels unchecked, and a refusal leaves the runner as it was."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.kernels.programs import GREEDY, WeightFile, load, random_program
+from tokenmill import ops
+from tokenmill.engine.step import Chunk, Draw, Sampling, Step
+from tokenmill.exceptions import EngineDeadError, ModelLoadError
+from tokenmill.runner.options import RunnerOptions
+from tokenmill.runner.sizing import size_cache
+
+GOOD = Chunk([1, 2, 3], 3, 0, 3, [0], [Draw(2, GREEDY)])
+MIB, GIB = 2**20, 2**30
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return random_program(tmp_path_factory.mktemp("guards"), 0)
+
+
+@pytest.fixture(scope="module")
+def runner(program):
+    return load(program)
+
+
+def with_draw(sampling=GREEDY, position=2, **fields):
+    return {"draws": [Draw(position, sampling, **fields)]}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"tokens": [1, 2, 10**6]}, "token id"),
+        ({"tokens": [1, 2, -1]}, "token id"),
+        ({"tokens": [1, 2, 2**63]}, "tokens"),
+        ({"tokens": [1, 2]}, "too few tokens"),
+        ({"start": -1}, "positions"),
+        ({"start": 3}, "positions"),
+        ({"tokens": [1] * 641, "end": 641, "blocks": [0] * 41}, "positions"),
+        ({"blocks": []}, "too few blocks"),
+        ({"blocks": [256]}, "block number"),
+        ({"blocks": [-1]}, "block number"),
+        ({"blocks": None}, "blocks"),
+        (with_draw(position=3), "outside its chunk"),
+        ({"draws": [Draw(2, GREEDY), Draw(1, GREEDY)]}, "out of order"),
+        (with_draw(seed=-1), "seed"),
+        (with_draw(banned=[10**6]), "banned"),
+        (with_draw(given=-1), "given"),
+        (with_draw(mask=b"\xff"), "mask"),
+        (with_draw(Sampling(temperature=float("nan"))), "temperature"),
+        (with_draw(Sampling(top_p=2)), "top_p"),
+        (with_draw(Sampling(top_k=-2)), "top_k"),
+        (with_draw(Sampling(repetition_penalty=0)), "penalty"),
+        (with_draw(Sampling(logit_bias=[(10**6, 1)])), "logit_bias"),
+        (with_draw(Sampling(logit_bias=[(1, float("nan"))])), "logit_bias"),
+        (with_draw(Sampling(allowed_token_ids=[-1])), "listed token"),
+        (with_draw(Sampling(logprob_token_ids=[10**6])), "listed token"),
+        (with_draw(Sampling(num_logprobs=-1)), "num_logprobs"),
+    ],
+)
+def test_a_bad_step_is_refused(runner, change, cause):
+    before = runner.run(Step([GOOD]))
+    with pytest.raises(ValueError, match=cause):
+        runner.run(Step([GOOD, replace(GOOD, **change)]))
+    assert runner.run(Step([GOOD])) == before
+
+
+def test_a_copy_outside_the_pool_is_refused(runner):
+    with pytest.raises(ValueError, match="copied block"):
+        runner.run(Step([], [(0, 256)]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "cause"),
+    [
+        (ops.Linear, {"out": ops.Rows(0, 16)}, "does not fit"),
+        (ops.Linear, {"bias": np.zeros(3, np.float32)}, "bias"),
+        (ops.Linear, {"gated": True}, "two parts"),
+        (ops.Norm, {"x": ops.Rows(9, 16)}, "no such buffer"),
+        (ops.Norm, {"weight": np.ones(7, np.float32)}, "norm does not fit"),
+        (ops.Attention, {"k": ops.Rows(2, 16, 10**6)}, "outside their buffer"),
+        (ops.Attention, {"head_size": 24}, "multiple of 16"),
+        (ops.Attention, {"rope": ops.Rope(np.ones(200, np.float32))}, "rotary"),
+        (ops.Attention, {"window": 0}, "window"),
+    ],
+)
+def test_an_op_that_does_not_fit_is_refused_at_load(program, kind, change, cause):
+    first = next(op for op in program.ops if isinstance(op, kind))
+    changed = tuple(replace(op, **change) if op is first else op for op in program.ops)
+    with pytest.raises(ModelLoadError, match=cause):
+        load(replace(program, ops=changed))
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+@pytest.mark.parametrize("dtype", ["BF16", "F16", "F32"])
+@pytest.mark.parametrize("damage", ["NaN or infinity", "cut short", "No such file"])
+def test_damaged_weights_are_named(tmp_path, program, damage, dtype, quantization):
+    logits = program.ops[-1]
+    values = np.zeros((logits.head.outputs, logits.head.inputs))
+    values[-1, -1] = np.inf if damage == "NaN or infinity" else 0
+    head = WeightFile(tmp_path, 0).store(values, dtype)
+    if damage == "cut short":
+        os.truncate(head.path, head.path.stat().st_size - 1)
+    elif damage == "No such file":
+        head.path.unlink()
+    damaged = replace(program, ops=(*program.ops[:-1], replace(logits, head=head)))
+    with pytest.raises(ModelLoadError, match=f"{head.name}.*{damage}"):
+        load(damaged, quantization=quantization)
+
+
+def test_an_unknown_target_is_refused_with_the_choices(program, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_KERNELS", "mmx")
+    with pytest.raises(ModelLoadError, match=r"'mmx'.*portable"):
+        load(program)
+
+
+def test_a_closed_runner_says_so(program):
+    runner = load(program)
+    runner.close()
+    with pytest.raises(EngineDeadError, match="closed"):
+        runner.run(Step([GOOD]))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_gets_an_error_and_can_let_go_of_the_model(program):
+    runner = load(program)
+    if (child := os.fork()) == 0:
+        try:
+            runner.run(Step([GOOD]))
+        except RuntimeError as error:
+            refused = "fork" in str(error)
+        else:
+            refused = False
+        runner.close()
+        os._exit(0 if refused else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def sized(available, **options):
+    return size_cache(RunnerOptions(**{"max_model_len": 8192} | options), GIB, MIB, available)
+
+
+@pytest.mark.parametrize(
+    ("available", "options", "expected"),
+    [
+        (64 * GIB, {}, (4096, 8192)),
+        (64 * GIB, {"max_num_seqs": 2}, (1024, 8192)),
+        (64 * GIB, {"max_model_len": 131072}, (8192, 131072)),
+        (64 * GIB, {"kv_cache_memory_bytes": 10 * GIB}, (10240, 8192)),
+        (4 * GIB, {"memory_share": 0.5}, (768, 8192)),
+        (3 * GIB, {"memory_share": 0.5, "shrink_context": True}, (256, 4096)),
+    ],
+)
+def test_the_cache_sizes_itself(available, options, expected):
+    assert sized(available, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("available", "options", "cause"),
+    [
+        (GIB, {}, "needs 1.2 GiB of memory.*int8 or int4"),
+        (3 * GIB, {"memory_share": 0.5}, "8192 tokens needs 512.0 MiB.*holds 4096 tokens"),
+        (4 * GIB, {"kv_cache_memory_bytes": 3 * GIB}, "KV cache of 3.0 GiB does not fit"),
+        (4 * GIB, {"kv_cache_memory_bytes": 1, "shrink_context": True}, "holds 0 tokens"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_what_would(available, options, cause):
+    with pytest.raises(ModelLoadError, match=cause):
+        sized(available, **options)

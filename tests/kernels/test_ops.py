@@ -1,0 +1,143 @@
+"""Every target and format against the plain interpreter, and against itself bit for bit."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests.kernels.programs import WeightFile, chunk, load, random_program
+from tests.models.reference import run_program
+from tokenmill import _native, ops
+from tokenmill.engine.step import Step
+
+TARGETS = _native.targets()
+ALL_DTYPES = ("BF16", "F16", "F32")
+# One rounding errs by about 2^-12 in the fp16 cache, 1/150 in int8 and 1/11 in int4, and a pass
+# has about a dozen. A misplaced value or scale makes the error about 1.
+TOLERANCES = {None: 0.001, "int8": 0.04, "int4": 0.35}
+
+
+def random_tokens(program, count, seed=0):
+    return random.Random(seed).choices(range(program.ops[-1].head.outputs), k=count)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def step_logits(runner, *chunks, copies=()):
+    out = np.empty((sum(len(c.draws) for c in chunks), runner.vocab_size), np.float32)
+    runner.model.compute_logits(Step(list(chunks), list(copies)), out)
+    return out
+
+
+@pytest.mark.parametrize("quantization", TOLERANCES)
+@pytest.mark.parametrize("seed", range(12))
+def test_every_target_matches_the_reference_with_the_same_bits(
+    tmp_path, monkeypatch, seed, quantization
+):
+    program = random_program(
+        tmp_path, seed, ALL_DTYPES if seed % 4 == 3 else [ALL_DTYPES[seed % 4]]
+    )
+    tokens = random_tokens(program, 300)
+    expected = run_program(program, tokens)
+    results = []
+    for target in TARGETS:
+        monkeypatch.setenv("TOKENMILL_KERNELS", target)
+        runner = load(program, quantization=quantization)
+        assert runner.target == target
+        # The portable kernels are slow; the self-test takes them past a segment.
+        results.append(runner.logits(tokens[: 40 if target == "portable" != TARGETS[0] else None]))
+    assert relative_error(results[0], expected) < TOLERANCES[quantization]
+    for other in results[1:]:
+        np.testing.assert_array_equal(other, results[0][: len(other)])
+
+
+@pytest.mark.parametrize("target", TARGETS[:-1] or TARGETS)
+@pytest.mark.parametrize("seed", range(9))
+def test_chunks_neighbours_threads_and_stale_blocks_change_no_bit(
+    tmp_path, monkeypatch, seed, target
+):
+    monkeypatch.setenv("TOKENMILL_KERNELS", target)
+    program, quantization = random_program(tmp_path, seed), list(TOLERANCES)[seed % 3]
+    rng = random.Random(seed)
+    trunk = random_tokens(program, 560)
+    forks = [0, 32, 272, 272, 512]
+    sequences = [trunk] + [
+        trunk[:at] + random_tokens(program, 45, i + 1) for i, at in enumerate(forks)
+    ]
+    alone = load(program, quantization=quantization, threads=1)
+    expected = [alone.logits(tokens) for tokens in sequences]
+
+    runner = load(program, quantization=quantization, threads=rng.choice([2, 3, 7]))
+    runner.logits(random_tokens(program, 16, 99))
+    runner.run(Step([], [(0, block) for block in range(runner.num_blocks)]))
+    free = rng.sample(range(runner.num_blocks), runner.num_blocks)
+    tables = [[free.pop() for _ in range(35)]]
+    tables += [tables[0][: at // 16] + [free.pop() for _ in range(3)] for at in forks]
+    # The trunk goes first, in the same step as the first rows of those that fork from it.
+    done, sizes = [0, *forks], [515] + [1] * len(forks)
+    while live := [i for i, tokens in enumerate(sequences) if done[i] < len(tokens)]:
+        chunks = [
+            chunk(sequences[i], done[i], min(done[i] + sizes[i], len(sequences[i])), tables[i])
+            for i in live
+        ]
+        wanted = [expected[i][c.start : c.end] for i, c in zip(live, chunks, strict=True)]
+        np.testing.assert_array_equal(step_logits(runner, *chunks), np.vstack(wanted))
+        for i, c in zip(live, chunks, strict=True):
+            done[i], sizes[i] = c.end, rng.choice([1, 1, 1, 2, 5, 13])
+
+
+def test_one_long_sequence_split_among_threads_gives_the_same_bits(tmp_path):
+    program = random_program(tmp_path, 2)
+    tokens, blocks = random_tokens(program, 600), list(range(38))
+    runner = load(program, threads=5)
+    expected = runner.logits(tokens)
+    for position in 255, 256, 511, 599:
+        row = step_logits(runner, chunk(tokens, position, position + 1, blocks))
+        np.testing.assert_array_equal(row[0], expected[position])
+
+
+def test_a_copied_block_continues_like_its_source(tmp_path):
+    program = random_program(tmp_path, 1)
+    tokens, runner = random_tokens(program, 30), load(program)
+    expected = runner.logits(tokens)
+    continued = step_logits(runner, chunk(tokens, 21, 30, [0, 9]), copies=[(1, 9)])
+    np.testing.assert_array_equal(continued, expected[21:])
+
+
+def product_of(folder, rows, weights, **options):
+    """rows @ weights.T through one linear op. Exact but for that op, if it is not quantised."""
+    file = WeightFile(folder, 0)
+    x, out, unused = ops.Rows(0, rows.shape[1]), ops.Rows(1, len(weights)), ops.Rows(2, 16)
+    program = (
+        ops.Embed(x, file.store(rows, "F32")),
+        ops.Attention(unused, unused, unused, unused, 16, 1.0),
+        ops.Linear(x, out, (file.store(weights, "F32"),)),
+        ops.Logits(out, file.store(np.eye(len(weights)), "F32")),
+    )
+    runner = load(ops.Program(program, (x.width, out.width, 16)), len(weights), **options)
+    return runner.logits(range(len(weights)))
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_integer_sums_do_not_saturate_at_the_extremes(tmp_path, monkeypatch, target, quantization):
+    monkeypatch.setenv("TOKENMILL_KERNELS", target)
+    # The rotation turns a lone value into 64 of one size, so every code is at its limit.
+    signs = np.where(np.arange(64) % 2, -1, 1)[:, None]
+    rows = np.eye(64) * signs
+    rows[63] = 0
+    np.testing.assert_allclose(
+        product_of(tmp_path, rows, np.eye(64), quantization=quantization), rows, atol=0.02
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kept"), [("auto", 1 + 2**-10 + 2**-20), ("half", 1 + 2**-10), ("bfloat16", 1)]
+)
+def test_fp32_weights_stay_exact_unless_a_narrower_type_is_asked_for(tmp_path, dtype, kept):
+    weights = np.eye(4) * (1 + 2**-10 + 2**-20)
+    np.testing.assert_array_equal(
+        product_of(tmp_path, np.eye(4), weights, dtype=dtype), np.eye(4) * kept
+    )
