@@ -98,8 +98,9 @@ class BlockPool:
 
     def states(self) -> bytes:
         """A `BlockState` for each touched block."""
-        states = bytearray(BlockState.HELD if n else BlockState.FREE for n in self.holders.copy())
+        free, cached, held = map(int, BlockState)  # Members are too slow to look up per block.
+        states = [held if count else free for count in self.holders.copy()]
         for block in self.digests.copy():
-            if block < len(states) and states[block] == BlockState.FREE:
-                states[block] = BlockState.CACHED
+            if block < len(states) and states[block] == free:
+                states[block] = cached
         return bytes(states)
