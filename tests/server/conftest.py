@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+from tests.server.scripts import REVEALING_TEMPLATE
 from tests.support.live_server import live_server
 from tokenmill.config import EngineArgs
 from tokenmill.loading import load_model
@@ -24,6 +25,22 @@ def server(shared_server):
     shared_server.runner.release()
     shared_server.wait_until_empty()
     assert shared_server.complete("Still there?", max_tokens=1).json()["choices"]
+
+
+@pytest.fixture(scope="package")
+def shared_thinker(tiny_folder):
+    args = EngineArgs(tiny_folder, max_model_len=2048, threads=1, chat_template=REVEALING_TEMPLATE)
+    model = load_model(args)
+    with live_server(model, reasoning_parser="qwen3", tool_call_parser="hermes") as server:
+        yield server
+    model.close()
+
+
+@pytest.fixture
+def thinker(shared_thinker):
+    """The tiny model with a parser for thoughts, and a template that leaves nothing out."""
+    yield shared_thinker
+    shared_thinker.runner.script = None
 
 
 @pytest.fixture

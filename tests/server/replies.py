@@ -1,7 +1,13 @@
 """Rebuilds choices from a stream, so that they can be compared with a plain reply."""
 
+import json
+
 GREEDY = {"temperature": 0, "ignore_eos": True}
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def hermes(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 def answers(call):

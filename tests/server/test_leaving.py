@@ -12,7 +12,7 @@ import weakref
 import pytest
 
 from tests.server.replies import GREEDY, answer, answers, joined
-from tests.support.http_client import COMPLETIONS, wait_until
+from tests.support.http_client import COMPLETIONS, MESSAGES, RESPONSES, wait_until
 from tests.support.steered_runner import PATIENCE_SECONDS
 from tokenmill.engine.records import Ledger
 from tokenmill.engine.request import Request
@@ -49,6 +49,18 @@ def test_while_decoding(server, stream):
     call = server.chat("Hi", stream=stream, **ENDLESS)
     server.runner.advance(3)
     assert server.llm.ledger().sequences == 3
+    leave(server, call)
+
+
+@either_way
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_on_the_other_apis(server, path, stream):
+    fields = {"model": "tiny", "stream": stream, "ignore_eos": True, "max_tokens": 1000}
+    turns = [{"role": "user", "content": "Hi"}]
+    server.runner.hold()
+    call = server.post(path, {"input": turns, "messages": turns, **fields})
+    server.runner.advance(3)
+    assert server.llm.ledger().sequences == 1
     leave(server, call)
 
 

@@ -14,8 +14,8 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from tests.support.http_client import CHAT, COMPLETIONS
-from tests.support.live_server import live_server
+from tests.support.http_client import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from tests.support.live_server import MODEL_NAME, live_server
 from tokenmill.server.openai.chat import CHAT_COMPLETIONS
 from tokenmill.server.openapi import openapi_document
 from tokenmill.server.tokenization import TOKENIZE
@@ -26,7 +26,13 @@ CHECKS = [
     content_type_conformance,
     response_schema_conformance,
 ]
-VALID = {CHAT: {"messages": [{"role": "user", "content": "Hi"}]}, COMPLETIONS: {"prompt": "Hi"}}
+HI = [{"role": "user", "content": "Hi"}]
+VALID = {
+    CHAT: {"messages": HI},
+    COMPLETIONS: {"prompt": "Hi"},
+    RESPONSES: {"input": "Hi"},
+    MESSAGES: {"model": MODEL_NAME, "messages": HI, "max_tokens": 2},
+}
 
 
 def examples(count):

@@ -1,13 +1,12 @@
 """Tool calls and reasoning. The model's text is scripted, except where a grammar forces it."""
 
-import json
 from typing import Literal
 
 import openai
 import pydantic
 import pytest
 
-from tests.server.replies import answer, answers
+from tests.server.replies import answer, answers, hermes
 from tests.support.live_server import live_server
 from tests.support.real_models import SMOLLM2_135M
 from tokenmill.config import EngineArgs
@@ -25,10 +24,6 @@ class GetTime(pydantic.BaseModel):
 def tool(name, **properties):
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
-
-
-def hermes(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 GET_TIME = openai.pydantic_function_tool(GetTime, name="get_time")

@@ -4,6 +4,7 @@ import http.client
 import json
 import time
 
+import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -11,6 +12,8 @@ from tests.support.steered_runner import PATIENCE_SECONDS
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 
 
 def wait_until(condition, what, seconds=PATIENCE_SECONDS):
@@ -69,6 +72,18 @@ class Call:
         assert self.body == b""
         return events
 
+    def named_events(self):
+        """The events of a Responses or Messages stream. Checks that each is named for its type."""
+        assert self.status == 200, self.body
+        *frames, rest = self.body.split(b"\n\n")
+        assert rest == b""
+        events = []
+        for frame in frames:
+            name, data = frame.split(b"\n")
+            events.append(json.loads(data.removeprefix(b"data: ")))
+            assert name.decode() == f"event: {events[-1]['type']}"
+        return events
+
     def close(self):
         if self._response is not None:
             self._response.close()
@@ -104,6 +119,14 @@ class Client:
             api_key=api_key,
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def anthropic(self, api_key="unused"):
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key=api_key,
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
         )
 
     def samples(self):
