@@ -56,6 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--quantization")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each shape")
     parser.add_argument(
@@ -72,6 +73,7 @@ def main() -> None:
         max_model_len=model.max_positions,
         shrink_context=True,
         quantization=args.quantization,
+        dtype=args.dtype,
         threads=args.threads,
     )
     runner = load_runner(program, model.vocab_size, options)

@@ -18,21 +18,30 @@ constexpr int kStripWidth = 2 * kLanes;
 constexpr int kGroupSize = 64;
 constexpr int kMaxTileHeight = 12;  // Rows whose sums are in registers at once.
 
+// The float formats come first.
 enum class Format {
-  kF32,   // [depth][32] floats
-  kF16,   // [depth][32] halves
-  kBf16,  // [depth / 2][32] words, the even input in the low half
-  kInt8,  // per group: scales, then [16][32] words of four signed inputs
-  kInt4,  // per group: scales, then [8][32] words; low nibbles hold four inputs, high the next
+  kF32,    // [depth][32] floats
+  kF16,    // [depth][32] halves
+  kBf16,   // [depth / 2][32] words, the even input in the low half
+  kInt16,  // per group: scales, then [32][32] words of two signed inputs
+  kInt8,   // per group: scales, then [16][32] words of four signed inputs
+  kInt4,   // per group: scales, then [8][32] words; low nibbles hold four inputs, high the next
 };
 
 // A group's scales are 16 words of two bf16 values, the first panel's in the low half.
 constexpr int kScaleBytes = 64;
+constexpr int kInt16GroupBytes = kScaleBytes + kStripWidth * kGroupSize * 2;
 constexpr int kInt8GroupBytes = kScaleBytes + kStripWidth * kGroupSize;
 constexpr int kInt4GroupBytes = kScaleBytes + kStripWidth * kGroupSize / 2;
 
-// One group of one row of activations, ready for integer products.
-struct QuantizedGroup {
+// One group of one row of activations, ready for int16 weights.
+struct ShortGroup {
+  int16_t codes[kGroupSize];
+  float scale;
+};
+
+// The same for int8 and int4 weights.
+struct ByteGroup {
   int8_t codes[kGroupSize];
   float scale;
   int32_t int4_start, int8_start;  // What a sum starts from, to cancel the weights' offset.
@@ -57,6 +66,7 @@ struct Product {
   int first_strip, num_strips;
   int depth;
   const uint8_t* tiles;
+  size_t row_bytes;
   int num_rows, tile_height;  // Only the last tile may be shorter.
   float* out;
   size_t out_stride;
@@ -125,6 +135,7 @@ struct Kernels {
 
   // Products. A row goes to slot `row` of a tile of `height` rows.
   void (*copy_row)(const float* x, int depth, uint8_t* tile, int row, int height);
+  void (*round_row)(const float* x, int depth, uint8_t* tile, int row, int height);  // To int16.
   void (*quantize_row)(const float* x, const float* input_scales, int depth, uint8_t* tile, int row,
                        int height);
   void (*multiply)(const Product& product);

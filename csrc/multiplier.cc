@@ -21,12 +21,15 @@ const bool kStreamingIsFast = streaming_is_fast();
 
 void Multiplier::prepare(const Weights& weights, const View& x, int num_rows) {
   const int depth = weights.depth();
-  const bool quantized = weights.quantized();
+  const bool quantized = weights.quantized(), shorts = weights.format_of(0) == Format::kInt16;
   num_rows_ = num_rows;
-  num_tiles_ =
-      divide_up(num_rows, quantized ? kernels_.int_tile_height : kernels_.float_tile_height);
+  num_tiles_ = divide_up(
+      num_rows, quantized || shorts ? kernels_.int_tile_height : kernels_.float_tile_height);
   tile_height_ = divide_up(num_rows, num_tiles_);  // 16 rows are 8 + 8, not 12 + 4.
-  row_bytes_ = quantized ? depth / kGroupSize * sizeof(QuantizedGroup) : depth * sizeof(float);
+  row_bytes_ = depth / kGroupSize *
+               (quantized ? sizeof(ByteGroup)
+                : shorts  ? sizeof(ShortGroup)
+                          : kGroupSize * sizeof(float));
   if (tiles_.size() < num_rows * row_bytes_) tiles_ = Mapping(2 * num_rows * row_bytes_);
 
   pool_.run(num_tiles_, [&](int index, int) {
@@ -36,7 +39,8 @@ void Multiplier::prepare(const Weights& weights, const View& x, int num_rows) {
       if (quantized) {
         kernels_.quantize_row(x.row(first + row), weights.input_scales(), depth, tile, row, height);
       } else {
-        kernels_.copy_row(x.row(first + row), depth, tile, row, height);
+        (shorts ? kernels_.round_row : kernels_.copy_row)(x.row(first + row), depth, tile, row,
+                                                          height);
       }
     }
   });
@@ -64,6 +68,7 @@ void Multiplier::multiply(const Weights& weights, const View& out, const Epilogu
           .num_strips = run_end - strip,
           .depth = weights.depth(),
           .tiles = tiles_.data() + first_row * row_bytes_,
+          .row_bytes = row_bytes_,
           .num_rows = std::min(block_tiles * tile_height_, num_rows_ - first_row),
           .tile_height = tile_height_,
           .out = out.row(first_row),

@@ -38,6 +38,7 @@ void widen(Format format, const uint8_t* stored, int count, uint8_t* out) {
 }  // namespace
 
 size_t strip_bytes(Format format, int depth) {
+  if (format == Format::kInt16) return size_t(depth) / kGroupSize * kInt16GroupBytes;
   if (format == Format::kInt8) return size_t(depth) / kGroupSize * kInt8GroupBytes;
   if (format == Format::kInt4) return size_t(depth) / kGroupSize * kInt4GroupBytes;
   return size_t(depth) * kStripWidth * (format == Format::kF32 ? 4 : 2);
@@ -51,7 +52,7 @@ Weights::Layout::Layout(const WeightSpec& spec) : format(spec.format), gated(spe
             "the parts of a matrix need the same, sensible number of inputs");
     require(part.outputs > 0 && part.outputs <= kMaxWidth - outputs,
             "a matrix is empty or too wide");
-    require(part.offset >= 0 && part.offset < int64_t{1} << 60 && !is_quantized(part.format),
+    require(part.offset >= 0 && part.offset < int64_t{1} << 60 && part.format < Format::kInt16,
             "a matrix has a bad offset or type");
     outputs += part.outputs;
   }

@@ -30,10 +30,6 @@ struct WeightSpec {
   bool balanced;
 };
 
-constexpr bool is_quantized(Format format) {
-  return format == Format::kInt8 || format == Format::kInt4;
-}
-
 size_t strip_bytes(Format format, int depth);
 
 class Weights {
@@ -48,7 +44,7 @@ class Weights {
   int depth() const { return layout_.depth; }
   int num_strips() const { return layout_.num_strips; }
   bool gated() const { return layout_.gated; }
-  bool quantized() const { return is_quantized(layout_.format); }
+  bool quantized() const { return layout_.format >= Format::kInt8; }
 
   Format format_of(int strip) const { return layout_.format_of(strip); }
   const uint8_t* strip(int index) const { return data_ + layout_.offset_of(index); }

@@ -4,8 +4,8 @@
 //   kFloatTileHeight, kIntTileHeight   the most rows whose sums for one panel fit in registers
 //   kTwoPanelHeight                    the most rows whose sums for two panels do
 //   fused_multiply_add, add_product, greater_of, lesser_of, swap_within
-//   widen_halves, narrow_to_halves, store_low_bytes, high_halves
-//   dot<kBytes>                        adds four products of weights and signed codes to a lane
+//   widen_halves, narrow_to_halves, store_low_bytes, store_low_shorts, high_halves
+//   dot<kFormat>                       adds to each lane the products of its weights and codes
 //   int8_start                         start + dots is the sum for signed bytes
 //   int4_start, int4_finish            finish(start + dots) is the sum for nibbles
 
@@ -13,6 +13,7 @@
 #include "kernels/vector.h"
 #include "kernels/math.h"
 #include "kernels/linear_float.h"
+#include "kernels/quantize.h"
 #include "kernels/linear_int.h"
 #include "kernels/linear.h"
 #include "kernels/convert.h"
@@ -33,6 +34,7 @@ constexpr Kernels make_kernels(const char* name) {
       .convert_strip = convert_strip,
       .read_column = read_column,
       .copy_row = copy_row,
+      .round_row = round_row,
       .quantize_row = quantize_row,
       .multiply = multiply,
       .norm = norm,

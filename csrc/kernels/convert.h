@@ -97,8 +97,38 @@ void quantize_strip(Format from, const uint8_t* strip, Format to, uint8_t* out, 
   }
 }
 
+// Scales are powers of two, so a bf16 weight is kept exactly unless it is under about a twentieth
+// of its group's typical size.
+void round_strip(Format from, const uint8_t* strip, uint8_t* out, int depth) {
+  for (int first = 0; first < depth; first += kGroupSize, out += kInt16GroupBytes) {
+    Words scales = splat_word(0);
+    for (int panel = 0; panel < 2; ++panel) {
+      Floats w[kGroupSize], squares = splat(1e-24f);
+      for (int k = 0; k < kGroupSize; ++k) {
+        w[k] = load_any_weights(from, strip, first + k, panel);
+        squares = fma(w[k], w[k], squares);
+      }
+      // Halving the exponent, and adding one, gives the first power of two above the square root.
+      const Words exponent =
+          bits_of(squares * splat(1 / (kShortWeightLength * kShortWeightLength))) >> 23;
+      const Words scale = (exponent + splat_word(129)) >> 1 << 23;
+      const Floats inverse = splat(1) / from_bits(scale);
+      scales = scales | scale >> (panel ? 0 : 16);
+      for (int k = 0; k < kGroupSize; k += 2) {
+        const auto code = [&](int input) {
+          return bits_of(fma(w[input], inverse, splat(kRounder)));
+        };
+        store(out + kScaleBytes + (k + panel) * sizeof(Words), (code(k) & 0xffff) | code(k + 1)
+                                                                                        << 16);
+      }
+    }
+    store(out, scales);
+  }
+}
+
 void convert_strip(Format from, const uint8_t* strip, Format to, uint8_t* out, int depth,
                    const float* balance) {
+  if (to == Format::kInt16) return round_strip(from, strip, out, depth);
   if (to == Format::kInt8 || to == Format::kInt4) {
     return quantize_strip(from, strip, to, out, depth, balance);
   }
@@ -123,8 +153,18 @@ void convert_strip(Format from, const uint8_t* strip, Format to, uint8_t* out, i
 void read_column(Format format, const uint8_t* strip, int column, int depth,
                  const float* input_scales, float* out) {
   const int panel = column / kLanes, index = column % kLanes;
-  if (format != Format::kInt8 && format != Format::kInt4) {
+  if (format < Format::kInt16) {
     for (int k = 0; k < depth; ++k) out[k] = lane(load_any_weights(format, strip, k, panel), index);
+    return;
+  }
+  if (format == Format::kInt16) {
+    for (int first = 0; first < depth; first += kGroupSize, strip += kInt16GroupBytes) {
+      const float scale = lane(load_weights<Format::kBf16>(strip, panel, 0), index);
+      const uint8_t* codes = strip + kScaleBytes + 4 * column;
+      for (int k = 0; k < kGroupSize; ++k) {
+        out[first + k] = scale * read<int16_t>(codes + k / 2 * 2 * sizeof(Words) + k % 2 * 2);
+      }
+    }
     return;
   }
   const bool nibbles = format == Format::kInt4;

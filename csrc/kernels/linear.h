@@ -36,9 +36,8 @@ INLINE void finish_tile(const float* sums, int rows, int strip, const Epilogue& 
 
 template <Format kFormat>
 void multiply_as(const Product& product) {
-  constexpr bool kInts = kFormat == Format::kInt8 || kFormat == Format::kInt4;
+  constexpr bool kInts = kFormat >= Format::kInt16;
   const int depth = product.depth, height = product.tile_height;
-  const size_t row_bytes = kInts ? depth / kGroupSize * sizeof(QuantizedGroup) : depth * 4;
   const int num_tiles = (product.num_rows + height - 1) / height;
   const Epilogue epilogue = product.epilogue;
   const int out_width = epilogue.gated ? kLanes : kStripWidth;
@@ -51,7 +50,7 @@ void multiply_as(const Product& product) {
                     product.bypass_cache};
     for (int row = 0; row < product.num_rows; row += height) {
       const int rows = smaller(height, product.num_rows - row);
-      const uint8_t* tile = product.tiles + row * row_bytes;
+      const uint8_t* tile = product.tiles + row * product.row_bytes;
       float* out = product.out + row * product.out_stride + size_t(s) * out_width;
       for (int r = 0; r < rows; ++r) {
         for (int column = 0; column < out_width; column += kLanes) {
@@ -77,6 +76,8 @@ void multiply(const Product& product) {
       return multiply_as<Format::kF16>(product);
     case Format::kBf16:
       return multiply_as<Format::kBf16>(product);
+    case Format::kInt16:
+      return multiply_as<Format::kInt16>(product);
     case Format::kInt8:
       return multiply_as<Format::kInt8>(product);
     case Format::kInt4:

@@ -118,6 +118,7 @@ void bind_records(nb::module_& module) {
       .value("F32", Format::kF32)
       .value("F16", Format::kF16)
       .value("BF16", Format::kBf16)
+      .value("INT16", Format::kInt16)
       .value("INT8", Format::kInt8)
       .value("INT4", Format::kInt4);
   nb::enum_<Activation>(module, "Activation")

@@ -43,6 +43,11 @@ INLINE WordRegister high_halves(WordRegister a) {
   asm("vpand %1, %0, %0" : "+x"(a) : "m"(kMask));
   return a;
 }
+INLINE void store_low_shorts(int16_t* to, WordRegister a) {
+  const __m256i low = (__m256i)(a & 0xffff);
+  _mm_storeu_si128((__m128i*)to,
+                   _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
 INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   const __m256i bytes = _mm256_shuffle_epi8((__m256i)a, _mm256_set1_epi32(0x0c080400));
   _mm_storel_epi64((__m128i*)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes),
@@ -63,10 +68,12 @@ INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
 INLINE WordRegister int4_finish(WordRegister sum) { return add_pairs((__m256i)sum); }
 
 // The additions are in assembly, or GCC would regroup them and spill.
-template <bool kBytes>
+template <Format kFormat>
 INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
   const __m256i w = (__m256i)weights, x = (__m256i)codes;
-  if (kBytes) {
+  if (kFormat == Format::kInt16) {
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(w, x)));
+  } else if (kFormat == Format::kInt8) {
     // The sign moves to the codes. Neither side holds -128, so two products cannot saturate.
     const __m256i products = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
     asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(add_pairs(products)));

@@ -37,6 +37,9 @@ INLINE void narrow_to_halves(uint16_t* to, FloatRegister a) {
   _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
 INLINE WordRegister high_halves(WordRegister a) { return a & 0xffff0000; }
+INLINE void store_low_shorts(int16_t* to, WordRegister a) {
+  _mm256_storeu_si256((__m256i*)to, _mm512_cvtepi32_epi16((__m512i)a));
+}
 INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8((__m512i)a));
 }
@@ -48,11 +51,15 @@ INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
 }
 INLINE WordRegister int4_finish(WordRegister sum) { return sum; }
 
-template <bool kBytes>
+template <Format kFormat>
 INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  if (kBytes) weights ^= 0x80808080;
+  if (kFormat == Format::kInt8) weights ^= 0x80808080;
   // In assembly, because GCC 12 copies the sum to another register and back around the intrinsic.
-  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(codes));
+  if (kFormat == Format::kInt16) {
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(codes));
+  } else {
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(codes));
+  }
   return sum;
 }
 

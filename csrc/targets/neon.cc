@@ -34,6 +34,7 @@ INLINE void narrow_to_halves(uint16_t* to, FloatRegister a) {
   vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(a)));
 }
 INLINE WordRegister high_halves(WordRegister a) { return a & 0xffff0000; }
+INLINE void store_low_shorts(int16_t* to, WordRegister a) { vst1_s16(to, vmovn_s32((int32x4_t)a)); }
 INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   const uint16x4_t shorts = vmovn_u32(a);
   const uint8x8_t bytes = vmovn_u16(vcombine_u16(shorts, shorts));
@@ -46,8 +47,13 @@ INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
 }
 INLINE WordRegister int4_finish(WordRegister sum) { return sum; }
 
-template <bool kBytes>
+template <Format kFormat>
 INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
+  if (kFormat == Format::kInt16) {
+    const int16x8_t w = (int16x8_t)weights, x = (int16x8_t)codes;
+    return sum + (WordRegister)vpaddq_s32(vmull_s16(vget_low_s16(w), vget_low_s16(x)),
+                                          vmull_high_s16(w, x));
+  }
   return (WordRegister)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)codes);
 }
 

@@ -51,6 +51,9 @@ NOINLINE void narrow_to_halves(uint16_t* to, FloatRegister a) {
 }
 
 INLINE WordRegister high_halves(WordRegister a) { return a & 0xffff0000; }
+INLINE void store_low_shorts(int16_t* to, WordRegister a) {
+  for (int i = 0; i < kRegisterLanes; ++i) to[i] = int16_t(a[i]);
+}
 INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   for (int i = 0; i < kRegisterLanes; ++i) to[i] = int8_t(a[i]);
 }
@@ -61,11 +64,12 @@ INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
 }
 INLINE WordRegister int4_finish(WordRegister sum) { return sum; }
 
-template <bool kBytes>
+template <Format kFormat>
 NOINLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  for (int shift = 0; shift < 32; shift += 8) {
-    sum += (WordRegister)(((IntRegister)(weights << shift) >> 24) *
-                          ((IntRegister)(codes << shift) >> 24));
+  constexpr int kBits = kFormat == Format::kInt16 ? 16 : 8;
+  for (int shift = 0; shift < 32; shift += kBits) {
+    const auto part = [&](WordRegister a) { return (IntRegister)(a << shift) >> (32 - kBits); };
+    sum += (WordRegister)(part(weights) * part(codes));
   }
   return sum;
 }

@@ -15,8 +15,9 @@ class Format(Enum):
     F32 = 0
     F16 = 1
     BF16 = 2
-    INT8 = 3
-    INT4 = 4
+    INT16 = 3
+    INT8 = 4
+    INT4 = 5
 
 class Activation(Enum):
     NONE = 0

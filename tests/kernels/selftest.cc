@@ -226,8 +226,9 @@ int main(int argc, char** argv) {
   // One rounding errs by about 2^-12 in the fp16 cache, 1/170 in int8 and 1/14 in int4, and a
   // pass has a dozen of them.
   const std::tuple<const char*, Format, double> cases[] = {
-      {"f32", Format::kF32, 0.001},  {"f16", Format::kF16, 0.001}, {"bf16", Format::kBf16, 0.001},
-      {"int8", Format::kInt8, 0.04}, {"int4", Format::kInt4, 0.3},
+      {"f32", Format::kF32, 0.001},   {"f16", Format::kF16, 0.001},
+      {"bf16", Format::kBf16, 0.001}, {"int16", Format::kInt16, 0.001},
+      {"int8", Format::kInt8, 0.04},  {"int4", Format::kInt4, 0.3},
   };
   int failures = 0;
   for (const Kernels* kernels : supported_kernels()) {

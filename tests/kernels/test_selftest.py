@@ -11,7 +11,7 @@ import pytest
 from tokenmill import _native
 
 ROOT = Path(__file__).parents[2]
-FORMATS = {"f32", "f16", "bf16", "int8", "int4"}
+FORMATS = {"f32", "f16", "bf16", "int16", "int8", "int4"}
 
 
 def require_tools(*names):

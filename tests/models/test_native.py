@@ -26,8 +26,10 @@ def native_logits(saved, program=None, quantization=None):
     program = program or saved.program()
     options = RunnerOptions(max_model_len=LENGTH, num_blocks=8, quantization=quantization)
     with contextlib.closing(load_runner(program, saved.logits.shape[1], options)) as runner:
-        # A float32 checkpoint narrowed to fp16 could hide within the cache's error.
-        assert runner.weight_format == (quantization or program.ops[0].table.dtype.lower())
+        # A float32 checkpoint narrowed to 16 bits could hide within the cache's error.
+        stored = program.ops[0].table.dtype.lower()
+        exact = stored == "f32" or runner.target == "neon"
+        assert runner.weight_format == (quantization or (stored if exact else "int16"))
         return runner.logits(saved.tokens)
 
 

@@ -12,6 +12,7 @@ from tokenmill.ops import Attention, Embed, Linear, Logits, Matrix, Op, Program
 Stack: TypeAlias = tuple[tuple[Matrix, ...], bool]
 
 QUANTIZATIONS = {"int8": Format.INT8, "int4": Format.INT4}
+_EXACT_DTYPES = {"float", "float32"}
 _NARROW_DTYPES = {"half": Format.F16, "float16": Format.F16, "bfloat16": Format.BF16}
 
 
@@ -24,14 +25,16 @@ def stack_of(op: Embed | Linear | Logits) -> Stack:
 class WeightPlan:
     """The packed form of every distinct stack in a program. Nothing is read yet."""
 
-    def __init__(self, program: Program, dtype: str, quantization: str | None) -> None:
+    def __init__(self, program: Program, dtype: str, quantization: str | None, target: str) -> None:
         self.specs: dict[Stack, _native.WeightSpec] = {}
         bytes_by_format: Counter[Format] = Counter()
         for index, op in enumerate(program.ops):
             if not isinstance(op, Embed | Linear | Logits) or stack_of(op) in self.specs:
                 continue
             parts, gated = stack_of(op)
-            format = QUANTIZATIONS[quantization] if quantization else _float_format(parts, dtype)
+            format = (
+                QUANTIZATIONS[quantization] if quantization else _plain_format(parts, dtype, target)
+            )
             spec = _native.WeightSpec(
                 [_source(part) for part in parts],
                 gated,
@@ -45,11 +48,16 @@ class WeightPlan:
         self.format_name = bytes_by_format.most_common(1)[0][0].name.lower()
 
 
-def _float_format(parts: tuple[Matrix, ...], dtype: str) -> Format:
-    """Sums are fp32 whatever the format, so a wider one than the file's would gain nothing."""
+def _plain_format(parts: tuple[Matrix, ...], dtype: str, target: str) -> Format:
     stored = {Format[part.dtype] for part in parts}
+    # Float sums are fp32 whatever the format, so a wider one than the file's would gain nothing.
     exact = stored.pop() if len(stored) == 1 else Format.F32
-    return _NARROW_DTYPES.get(dtype, exact) if exact is Format.F32 else exact
+    if dtype in _EXACT_DTYPES or (exact is Format.F32 and dtype not in _NARROW_DTYPES):
+        return exact
+    # On x86 an int16 instruction does twice the work of an fp32 one. On NEON it does not.
+    if target != "neon":
+        return Format.INT16
+    return _NARROW_DTYPES[dtype] if exact is Format.F32 else exact
 
 
 def _first_sensitive_output(op: Embed | Linear | Logits, later: tuple[Op, ...]) -> int:

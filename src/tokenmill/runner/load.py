@@ -28,7 +28,7 @@ def load_runner(
     head_size = layers[0].head_size
     block_bytes = _native.block_bytes(len(layers), layers[0].k.width // head_size, head_size)
     try:
-        plan = WeightPlan(program, options.dtype, options.quantization)
+        plan = WeightPlan(program, options.dtype, options.quantization, target)
         cache = size_cache(options, plan.num_bytes, block_bytes, host.available_memory())
         model = build_model(program, plan, target, threads)
         if callable(vocab_size):
