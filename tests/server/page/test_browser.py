@@ -188,6 +188,7 @@ def test_a_prompt_that_is_too_long_is_explained_and_given_back(page, server):
     ask(page, "word " * 3000)
     expect(page.get_by_role("alert")).to_contain_text("maximum context length is 2048")
     expect(page.get_by_label("Message")).to_have_value("word " * 3000)
+    expect(page.get_by_role("alert")).to_be_in_viewport()
     assert ask_and_wait(page, "Shorter?") == [("user", "Shorter?")]
 
 

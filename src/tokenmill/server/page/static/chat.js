@@ -49,7 +49,9 @@ export class Chat {
       this.#messages = [...asked, { role: "assistant", content: turn.answer }];
     } else {
       // Kept in the conversation, a question that is too long would fail every later one too.
-      this.#box.value ||= question;
+      this.#following(() => {
+        this.#box.value ||= question; // The box grows, at the log's expense.
+      });
     }
   }
 
