@@ -42,7 +42,7 @@ def test_only_refused_polls_are_logged(start_server, caplog, root_path):
     caplog.set_level(logging.INFO, "uvicorn.access")
     server = start_server(api_key=["secret"], root_path=root_path)
     for path, key in [(STATUS_PATH, "secret"), (STATUS_PATH, "wrong"), ("/health", "")]:
-        server.get(path, {"x-api-key": key}).body  # noqa: B018
+        assert server.get(path, {"x-api-key": key}).status == (401 if key == "wrong" else 200)
     assert [message.partition(" - ")[2] for message in caplog.messages] == [
         f'"GET {root_path}{STATUS_PATH} HTTP/1.1" 401',
         f'"GET {root_path}/health HTTP/1.1" 200',

@@ -1,9 +1,10 @@
 // A card for each engine that answers. Behind one port each poll may reach another replica, so
 // figures are never added up or compared across engines, and a card says how old it is.
 
+import { formatCount, formatNumber, formatRate } from "./format.js";
 import { drawPool } from "./pool-map.js";
 import { Throughput } from "./throughput.js";
-import { byId, formatCount, formatNumber, formatRate, fromTemplate, seconds, setText } from "./view.js";
+import { byId, fromTemplate, seconds, setText } from "./view.js";
 
 const STALE_SECONDS = 5;
 // If polls are spread at random, one live engine in 3,000 goes unheard for this many rounds.
@@ -54,6 +55,7 @@ class Card {
 
   show(status) {
     const { pool, prefix_cache_queries: queries, prefix_cache_hits: hits } = status;
+    const blocksPerCell = formatCount(pool.map.blocks_per_cell, "block");
     const throughput = this.#throughput;
     this.missedPolls = 0;
     this.#heardAt = seconds();
@@ -66,7 +68,7 @@ class Card {
       ".running": formatNumber(status.running),
       ".waiting": formatNumber(status.waiting),
       ".peak": `Peak ${formatRate(throughput.peak)}`,
-      ".scale": `A square is ${formatCount(pool.map.blocks_per_cell, "block")} of ${pool.block_size} tokens`,
+      ".scale": `A square is ${blocksPerCell} of ${pool.block_size} tokens`,
       ".held dd": formatNumber(pool.held),
       ".cached dd": formatNumber(pool.cached),
       ".free dd": formatNumber(pool.free),

@@ -1,6 +1,7 @@
 // The speed of one answer, as it reaches the browser.
 
-import { formatCount, formatNumber, formatRate, seconds } from "./view.js";
+import { formatCount, formatNumber, formatRate } from "./format.js";
+import { seconds } from "./view.js";
 
 // Over less time than this, a rate would measure how the network bunched the chunks.
 const MIN_RATE_SECONDS = 0.1;
