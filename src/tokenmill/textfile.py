@@ -1,7 +1,10 @@
 """The one reader for text files that people supply, however their editor saved them."""
 
 import codecs
+import io
 import os
+from collections.abc import Iterator
+from typing import Any, cast
 
 from tokenmill.exceptions import TokenmillError
 
@@ -12,6 +15,10 @@ _ENCODINGS_BY_MARK = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+
+UNDECODABLE = "\udcff"  # Half a surrogate pair, which no valid text decodes to.
+_MARK_UNDECODABLE = "tokenmill.mark"
+codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, cast(Any, error).end))
 
 
 class TextFileError(TokenmillError, ValueError):
@@ -24,7 +31,7 @@ def read_text(path: str | os.PathLike[str], max_bytes: int | None = None) -> str
         with open(path, "rb") as file:
             data = file.read(-1 if max_bytes is None else max_bytes + 1)
     except OSError as error:
-        raise TextFileError(f"Cannot read {path}: {error.strerror}.") from error
+        raise _unreadable(path, error) from error
     if max_bytes is not None and len(data) > max_bytes:
         raise TextFileError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
 
@@ -37,6 +44,25 @@ def read_text(path: str | os.PathLike[str], max_bytes: int | None = None) -> str
             f"{path}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8."
         ) from error
     return _unify_line_ends(text.lstrip("\ufeff"))
+
+
+def read_pieces(path: str | os.PathLike[str], num_characters: int) -> Iterator[str]:
+    """Like `read_text`, a piece at a time, for a file that may be large or a pipe.
+
+    Bytes that are not text read as UNDECODABLE, so that the rest of the file is still of use.
+    """
+    try:
+        with open(path, "rb") as file:
+            text = io.TextIOWrapper(file, _detect_encoding(file.peek(4)), _MARK_UNDECODABLE)
+            with text:
+                yield text.read(num_characters).lstrip("\ufeff")
+                yield from iter(lambda: text.read(num_characters), "")
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: str | os.PathLike[str], error: OSError) -> TextFileError:
+    return TextFileError(f"Cannot read {path}: {error.strerror}.")
 
 
 def _detect_encoding(data: bytes) -> str:

@@ -1,0 +1,97 @@
+"""The requests of a batch, checked once and then kept on disk."""
+
+import hashlib
+import json
+import pickle
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from tokenmill.batch.scanner import BadRow, Row, Scanner
+from tokenmill.exceptions import TokenmillError
+from tokenmill.server.settings import ServerSettings
+from tokenmill.textfile import read_pieces
+
+MAX_ROW_CHARACTERS = ServerSettings.max_body_bytes
+_PIECE_CHARACTERS = 2**16
+_DIGEST_CHARACTERS = 24
+
+CustomId = str | int
+
+
+class Request(NamedTuple):
+    line: int
+    custom_id: CustomId
+    url: str
+    body: str  # As JSON.
+
+
+class Unreadable(NamedTuple):
+    line: int
+    custom_id: CustomId | None
+    problem: str
+
+
+class _Envelope(msgspec.Struct):
+    custom_id: CustomId
+    url: str
+    body: dict[str, Any]
+    method: Literal["POST", "post"] | None = None
+
+
+class BatchInput:
+    """Copies the requests to `spool`, a nameless file of our own.
+
+    So the input may be a pipe, or change while the batch runs.
+    """
+
+    def __init__(self, path: Path, spool: IO[bytes]) -> None:
+        self._spool = spool
+        digest = hashlib.sha256()
+        id_hashes = array("q")
+        self._length = 0
+        has_objects = False
+        for row in Scanner(read_pieces(path, _PIECE_CHARACTERS), MAX_ROW_CHARACTERS).rows():
+            entry = _entry(row)
+            pickle.dump(entry, spool)
+            digest.update(_identity(entry))
+            if entry.custom_id is not None:
+                id_hashes.append(hash(repr(entry.custom_id)))
+            has_objects |= isinstance(row, Row)
+            self._length += 1
+        if not has_objects:
+            raise TokenmillError(f"{path} holds no requests. It needs a JSON object on each line.")
+        self.digest = digest.hexdigest()[:_DIGEST_CHARACTERS]
+        self.num_repeated_ids = len(id_hashes) - len(np.unique(id_hashes))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Request | Unreadable]:
+        self._spool.seek(0)
+        return (pickle.load(self._spool) for _ in range(self._length))
+
+
+def _entry(row: Row | BadRow) -> Request | Unreadable:
+    if isinstance(row, BadRow):
+        return Unreadable(row.line, None, row.problem)
+    custom_id = row.value.get("custom_id")  # Even a bad row keeps it, so its owner can find it.
+    if type(custom_id) not in (str, int):
+        return Unreadable(row.line, None, "it needs a custom_id, which is a string")
+    try:
+        envelope = msgspec.convert(row.value, _Envelope)
+        # This encoder keeps a NaN or half a surrogate pair, for the handler to refuse by name.
+        body = json.dumps(envelope.body, separators=(",", ":"))
+    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
+        return Unreadable(row.line, custom_id, f"it is not a request ({error})")
+    return Request(row.line, envelope.custom_id, envelope.url, body)
+
+
+def _identity(entry: Request | Unreadable) -> bytes:
+    """What decides an entry's result, and not how it was saved. Stored outputs depend on this."""
+    asked = [entry.url, entry.body] if isinstance(entry, Request) else []
+    return json.dumps([entry.custom_id, *asked]).encode()

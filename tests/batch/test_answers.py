@@ -1,0 +1,141 @@
+"""What a batch's lines are answered with."""
+
+import os
+import threading
+
+import pytest
+
+from tests.batch.lines import completion, status, texts
+from tests.support.live_server import live_server
+from tokenmill.batch.input import BatchInput
+from tokenmill.batch.output import BatchOutput
+
+HI = [{"role": "user", "content": "Hi"}]
+BODIES = {  # With the part of each reply that holds no random id.
+    "/v1/chat/completions": ({"messages": HI, "max_tokens": 5, "logprobs": True}, "choices"),
+    "/v1/completions": ({"prompt": ["red", "green"], "n": 2, "max_tokens": 5}, "choices"),
+    "/v1/responses": ({"input": "Hi", "max_output_tokens": 5}, "incomplete_details"),
+    "/v1/messages": ({"messages": HI, "max_tokens": 5}, "content"),
+    "/v1/messages/count_tokens": ({"messages": HI}, "input_tokens"),
+}
+
+
+def test_each_route_answers_as_it_does_over_http(batch, capsys):
+    bodies = {url: body | {"model": "tiny", "seed": 5} for url, (body, _) in BODIES.items()}
+    batch.write(*({"custom_id": url, "url": url, "body": body} for url, body in bodies.items()))
+    assert batch.run() == 0
+    assert "5/5" in capsys.readouterr().err
+    with live_server(batch.model) as server:
+        for result, (url, (_, key)) in zip(batch.results(), BODIES.items(), strict=True):
+            assert (result["custom_id"], status(result), result["error"]) == (url, 200, None)
+            assert result["response"]["body"][key] == server.post(url, bodies[url]).json()[key]
+
+
+def test_a_bad_line_fails_no_other(batch, caplog):
+    good = completion("good", temperature=0)
+    bad = [
+        ("not json", None, None, "not a JSON object"),
+        ({"url": "/v1/completions", "body": {}}, None, None, "custom_id"),
+        (completion(["list"]), None, None, "custom_id"),
+        (completion("get") | {"method": "GET"}, "get", None, "method"),
+        (completion("text") | {"body": "Hi"}, "text", None, "body"),
+        (completion("half") | {"method": "\ud83c"}, "half", None, "not a request"),
+        (completion("embed") | {"url": "/v1/embeddings"}, "embed", None, "/v1/embeddings"),
+        (completion("stream", stream=True), "stream", 400, "stream"),
+        (completion("nan", temperature=float("nan")), "nan", 400, "temperature"),
+        (completion("cut \ud83c", "cut \ud83c"), "cut \ud83c", 400, "prompt"),
+        (completion("long", "word " * 3000), "long", 400, "maximum context length"),
+        (completion("schema", guided_regex="[a-"), "schema", 400, "[a-"),
+        (completion("model", model="other"), "model", 404, "other"),
+    ]
+    batch.write(good, *(line for row, *_ in bad for line in (row, good)))
+    assert batch.run() == 0
+    results = batch.results()
+    assert len(set(texts(results[::2]))) == 1 and len(results) == 2 * len(bad) + 1
+    for index, (result, (_, custom_id, code, words)) in enumerate(
+        zip(results[1::2], bad, strict=True)
+    ):
+        assert (result["custom_id"], status(result)) == (custom_id, code)
+        assert words in result["error"]["message"] and result["error"]["line"] == 2 * index + 2
+        assert code is None or result["response"]["body"]["error"]["code"] == code
+    assert "14 answered, 13 failed" in caplog.text and "first failure: 'Line 2:" in caplog.text
+
+
+def test_lines_that_share_a_custom_id_each_get_their_own_answer(batch, caplog):
+    batch.write(*(completion("twin", prompt, echo=True) for prompt in ("Rivers:", "Metals:")))
+    batch.run()
+    assert [(name, text[:7]) for name, text in texts(batch.results())] == [
+        ("twin", "Rivers:"),
+        ("twin", "Metals:"),
+    ]
+    assert "repeat an earlier custom_id" in caplog.text
+
+
+def test_the_finished_file_is_in_the_inputs_order_and_alone_in_its_folder(batch):
+    batch.write(*(completion(index, max_tokens=40 - 4 * index) for index in range(10)))
+    batch.output.touch(0o600)
+    batch.run()
+    assert [result["custom_id"] for result in batch.results()] == list(range(10))
+    assert batch.output.stat().st_mode & 0o777 == 0o600
+    assert sorted(batch.output.parent.iterdir()) == [batch.input, batch.output]
+
+
+def test_only_a_few_lines_are_in_memory_at_once(batch, monkeypatch):
+    held, most = set(), 0
+    entries, append = BatchInput.__iter__, BatchOutput.append
+
+    def counted(requests):
+        nonlocal most
+        for position, entry in enumerate(entries(requests)):
+            held.add(position)
+            most = max(most, len(held))
+            yield entry
+
+    def released(output, result):
+        held.remove(result.position)
+        append(output, result)
+
+    monkeypatch.setattr(BatchInput, "__iter__", counted)
+    monkeypatch.setattr(BatchOutput, "append", released)
+    batch.write(*(completion(index, max_tokens=1) for index in range(50)))
+    batch.run("--max-num-seqs", "3")
+    assert (most, len(batch.results())) == (6, 50)
+
+
+def test_a_full_queue_delays_a_line_and_does_not_fail_it(batch):
+    batch.write(*(completion(index, ["red", "green"]) for index in range(5)))
+    batch.run("--max-num-seqs", "2", "--max-num-queued-reqs", "0")
+    assert list(map(status, batch.results())) == [200] * 5
+
+
+def test_the_flags_that_shape_replies_apply(batch):
+    body = {"messages": HI, "max_tokens": 1}
+    batch.write({"custom_id": "a", "url": "/v1/chat/completions", "body": body})
+    batch.run("--response-role", "oracle", "--enable-auto-tool-choice")
+    (choice,) = batch.results()[0]["response"]["body"]["choices"]
+    assert choice["message"]["role"] == "oracle"
+
+
+def test_the_input_may_be_a_pipe(batch):
+    os.mkfifo(batch.input)
+    writer = threading.Thread(target=batch.write, args=[completion("piped")], daemon=True)
+    writer.start()
+    batch.run()
+    assert [result["custom_id"] for result in batch.results()] == ["piped"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [(None, "Cannot read"), ("", "no requests"), ("id,prompt\n", "no requests")]
+)
+def test_an_input_without_requests_is_refused_before_the_model_loads(batch, capsys, text, words):
+    if text is not None:
+        batch.input.write_text(text)
+    assert batch.run() == 1 and words in capsys.readouterr().err
+    assert not batch.engines and not batch.output.exists()
+
+
+@pytest.mark.parametrize(("name", "words"), [("", "regular file"), ("no/out", "Cannot write")])
+def test_so_is_an_output_that_cannot_be_written(batch, capsys, name, words):
+    batch.write(completion("a"))
+    batch.output = batch.output.parent / name
+    assert batch.run() == 1 and words in capsys.readouterr().err and not batch.engines

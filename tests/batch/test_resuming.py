@@ -1,0 +1,151 @@
+"""After any kill, nothing is lost or doubled, and no other file is mixed in or overwritten."""
+
+import dataclasses
+import fcntl
+import json
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.batch.lines import completion, status, texts
+from tests.support.http_client import wait_until
+from tests.support.steered_runner import PATIENCE_SECONDS, SteeredRunner
+from tokenmill.batch.input import BatchInput
+from tokenmill.batch.output import BatchOutput
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+@pytest.fixture
+def finished(batch):
+    """The bytes of a whole run, whose four lines sample one prompt without a seed."""
+    batch.write(*map(completion, "abcd"))
+    assert batch.run() == 0
+    return batch.output.read_bytes()
+
+
+def test_a_cut_at_any_byte_keeps_exactly_the_whole_lines(batch, finished):
+    with tempfile.TemporaryFile() as spool:
+        requests = BatchInput(batch.input, spool)
+    for size in range(len(finished) // 2 + 100):
+        batch.output.write_bytes(finished[:size])
+        with BatchOutput.open(batch.output, requests, "tiny") as output:
+            assert output.num_done == finished.count(b"\n", 0, size)
+        assert batch.output.read_bytes() == finished[: finished.rfind(b"\n", 0, size) + 1]
+
+
+@pytest.mark.parametrize("tail", [0, 10, 100, -1, None])
+def test_a_resumed_batch_has_the_samples_of_an_unbroken_one(batch, finished, tail):
+    expected = texts(batch.results())
+    assert len({text for _, text in expected}) == 4
+    a, b, c, _ = finished.splitlines(keepends=True)
+    batch.output.write_bytes(c + a + (b"\0" * 99 if tail is None else b[:tail]))
+    assert batch.run() == 0
+    assert texts(batch.results()) == expected
+    assert batch.output.read_bytes().splitlines(keepends=True)[::2] == [a, c]
+    assert batch.engines[-1].stats().counters.generation_tokens == 2 * 4
+
+
+def test_a_finished_batch_loads_no_model_even_if_its_input_was_saved_anew(batch, finished):
+    batch.input.write_text(
+        json.dumps([*map(completion, "abcd")], indent=1), "utf-16", newline="\r\n"
+    )
+    assert batch.run() == 0
+    assert batch.output.read_bytes() == finished and len(batch.engines) == 1
+
+
+def assert_left_alone(batch, capsys, words, *flags):
+    before, num_engines = batch.output.read_bytes(), len(batch.engines)
+    assert batch.run(*flags) == 1 and words in capsys.readouterr().err
+    assert batch.output.read_bytes() == before and len(batch.engines) == num_engines
+
+
+def test_the_output_of_another_input_or_model_is_left_alone(batch, finished, capsys):
+    batch.output.write_bytes(finished[:-50])
+    assert_left_alone(batch, capsys, "not of other", "--served-model-name", "other")
+    same = list(map(completion, "abcd"))
+    for rows in ([*same[:3], completion("d", "Metals:")], same[:3], [*same, same[0]], same[::-1]):
+        batch.write(*rows)
+        assert_left_alone(batch, capsys, "different input")
+    batch.output.write_bytes(finished[:50])
+    assert_left_alone(batch, capsys, "not a result for this input")
+
+
+def test_any_other_file_is_left_alone(batch, finished, capsys):
+    openais = b'{"id":"batch_req_abc123","custom_id":"a","response":null,"error":null}\n'
+    for content in (b"notes", b"notes\n", b"\xff\xfe\n", openais, finished + b"notes"):
+        batch.output.write_bytes(content)
+        assert_left_alone(batch, capsys, "not a result")
+    batch.output.write_bytes(finished * 2)
+    assert_left_alone(batch, capsys, "Line 5")
+    batch.output = batch.input
+    assert_left_alone(batch, capsys, "not a result")
+
+
+def test_two_runs_cannot_share_an_output(batch, finished, capsys):
+    with batch.output.open("rb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert_left_alone(batch, capsys, "Another run-batch")
+
+
+def test_a_dead_engine_stops_the_batch_and_fails_no_line(batch, capsys):
+    healthy, runner = batch.model, SteeredRunner(batch.model.runner)
+    runner.failure = MemoryError("planted")
+    batch.model = dataclasses.replace(healthy, runner=runner)
+    batch.write(*map(completion, "abcd"))
+    assert batch.run() == 1 and "planted" in capsys.readouterr().err
+    assert batch.results() == []
+    batch.model = healthy
+    assert batch.run() == 0 and list(map(status, batch.results())) == [200] * 4
+
+
+def test_a_process_that_is_stopped_again_and_again_loses_and_doubles_nothing(batch):
+    batch.write(*(completion(index, max_tokens=30) for index in range(150)))
+    batch.run()
+    expected = texts(batch.results())
+    batch.output.write_bytes(b"")
+    command = [sys.executable, "-m", "tokenmill", *batch.words("--max-num-seqs=2", "--threads=1")]
+
+    def whole_lines():
+        return batch.output.read_bytes().split(b"\n")[:-1]
+
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (batch.output.stat().st_size + 30_000,) * 2)
+
+    for stop, exit_status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)):
+        goal = len(whole_lines()) + 3
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            wait_until(lambda goal=goal: len(whole_lines()) >= goal, "more results")
+            process.send_signal(stop)
+            assert process.wait(PATIENCE_SECONDS) == exit_status
+    full = subprocess.run(command, capture_output=True, text=True, preexec_fn=fill_the_disk)
+    assert full.returncode == 1 and "Cannot write" in full.stderr and "Traceback" not in full.stderr
+
+    kept = whole_lines()
+    assert batch.run() == 0 and texts(batch.results()) == expected
+    assert 6 < len(kept) < 150 and set(kept) <= set(whole_lines())
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)
+def test_a_stored_output_still_resumes(batch, sample):
+    """These files stay as they are. A new format gets a folder of its own."""
+    shutil.copy(sample / "in.jsonl", batch.input)
+    shutil.copy(sample / "out.jsonl", batch.output)
+    *stored, torn = batch.output.read_bytes().split(b"\n")
+    assert batch.run() == 0
+    assert torn and stored and set(stored) < set(batch.output.read_bytes().split(b"\n"))
+    assert [(result["custom_id"], status(result)) for result in batch.results()] == [
+        ("chat", 200),
+        (None, None),
+        (3, 200),
+        ("too hot", 400),
+        ("no body", None),
+        ("responses", 200),
+        ("chat", 200),
+    ]
