@@ -82,9 +82,10 @@ struct NormWeights {
   bool centered, accumulate;
 };
 
-// A block holds, for each layer and head, keys as [head size][16 positions] and then values as
-// [16 positions][head size], in fp16.
+// A block has two halves for each layer and head, of int16 codes followed by a float scale for
+// each position: keys as [head size / 2][16 positions][2], then values as [8][head size][2].
 constexpr int kBlockSize = kLanes;
+constexpr int kCacheScaleBytes = kBlockSize * sizeof(float);
 constexpr int kMaxHeadSize = 256;
 
 // Softmax runs over segments at fixed absolute positions, folded in ascending order.
@@ -103,8 +104,8 @@ struct Query {
 struct AttentionTask {
   const Query* queries;
   int num_queries;
-  const uint16_t* cache;  // This layer's and head's keys in block 0.
-  size_t block_stride;    // In halves.
+  const uint8_t* cache;  // This layer's and head's keys in block 0.
+  size_t block_stride;   // In bytes.
   int head_size;
   float scale, soft_cap;  // A cap of 0 is none.
 };
@@ -115,10 +116,18 @@ struct alignas(64) Partial {
   float max, total;
 };
 
+constexpr int kScoreStride =
+    kSegmentSize + 2 * kLanes;  // The padding spreads rows over cache sets.
+
 struct alignas(64) AttentionScratch {
-  float q[kMaxHeadSize / kLanes][kMaxQueries][kLanes];
-  float scores[kMaxTileHeight][kSegmentSize + kLanes];  // The padding spreads rows over cache sets.
-  Partial segment[kMaxQueries], folded[kMaxQueries];
+  int16_t q[kMaxQueries][kMaxHeadSize];
+  float q_scales[kMaxQueries];
+  Partial folded[kMaxQueries];
+  // Of the current tile and segment.
+  float scores[kMaxTileHeight][kScoreStride];
+  int16_t weights[kMaxTileHeight][kScoreStride];
+  uint32_t sums[kMaxTileHeight][kMaxHeadSize + kLanes];
+  Partial segment[kMaxTileHeight];
 };
 
 struct Kernels {
@@ -143,8 +152,7 @@ struct Kernels {
   void (*norm)(const NormWeights& weights, const float* x, float* out);
   void (*rotate)(float* heads, int num_heads, int head_size, const float* cosines,
                  const float* sines, int num_pairs);
-  void (*cache_head)(const float* key, const float* value, int head_size, uint16_t* block,
-                     int slot);
+  void (*cache_head)(const float* key, const float* value, int head_size, uint8_t* keys, int slot);
 
   void (*attend)(const AttentionTask& task, AttentionScratch& scratch);
   // The same in two phases, for more tasks: one segment at a time, then each query's fold.

@@ -12,6 +12,10 @@ namespace {
 constexpr int kAllShared = std::numeric_limits<int>::max();
 constexpr int kTasksPerThread = 4;  // Fewer would leave threads idle at the end.
 
+size_t head_bytes(AttentionShape shape) {
+  return 2 * (kBlockSize * shape.head_size * sizeof(int16_t) + kCacheScaleBytes);
+}
+
 std::span<const int32_t> full_blocks(const Row& row) {
   return {row.blocks, size_t(row.position + 1) / kBlockSize};
 }
@@ -23,25 +27,22 @@ PagedAttention::PagedAttention(const Kernels& kernels, Pool& pool, AttentionShap
     : kernels_(kernels),
       pool_(pool),
       shape_(shape),
-      block_stride_(block_bytes(shape, num_layers) / sizeof(uint16_t)),
+      block_stride_(block_bytes(shape, num_layers)),
       cache_(num_blocks * block_bytes(shape, num_layers)),
       scratch_(pool.size() * sizeof(AttentionScratch)) {}
 
 size_t PagedAttention::block_bytes(AttentionShape shape, int num_layers) {
-  const size_t key_bytes = kBlockSize * shape.head_size * sizeof(uint16_t);
-  // An odd count, or a head's blocks would all fall into the same few cache sets.
-  return (size_t(2) * num_layers * shape.num_kv_heads + 1) * key_bytes;
+  // An odd number of halves, or a head's blocks could all fall into the same few cache sets.
+  return size_t(num_layers) * shape.num_kv_heads * head_bytes(shape) + head_bytes(shape) / 2;
 }
 
-uint16_t* PagedAttention::head_cache(int layer, int head) const {
-  return cache_.data<uint16_t>() +
-         (size_t(layer) * shape_.num_kv_heads + head) * 2 * kBlockSize * shape_.head_size;
+uint8_t* PagedAttention::head_cache(int layer, int head) const {
+  return cache_.data() + (size_t(layer) * shape_.num_kv_heads + head) * head_bytes(shape_);
 }
 
 void PagedAttention::copy_block(int source, int target) {
-  uint16_t* cache = cache_.data<uint16_t>();
-  std::memmove(cache + target * block_stride_, cache + source * block_stride_,
-               block_stride_ * sizeof(uint16_t));
+  std::memmove(cache_.data() + target * block_stride_, cache_.data() + source * block_stride_,
+               block_stride_);
 }
 
 void PagedAttention::write(const AttentionLayer& layer, int index, const Row& row) {
@@ -67,7 +68,7 @@ void PagedAttention::plan(std::span<const Row> rows) {
   const int heads_per_row = shape_.num_heads / shape_.num_kv_heads;
   const int even_share =
       divide_up(int(rows.size()) * shape_.num_heads, kTasksPerThread * pool_.size());
-  const int max_queries = std::min(kMaxQueries, round_up(even_share, kernels_.float_tile_height));
+  const int max_queries = std::min(kMaxQueries, round_up(even_share, kernels_.int_tile_height));
   const int max_group = std::max(1, max_queries / heads_per_row);
   members_.clear();
   group_starts_.clear();

@@ -45,14 +45,14 @@ class PagedAttention {
     int shared;  // As in Query.
   };
 
-  uint16_t* head_cache(int layer, int head) const;
+  uint8_t* head_cache(int layer, int head) const;
   AttentionTask make_task(const AttentionLayer& layer, int task, Query* queries) const;
   void attend_by_segments(const AttentionLayer& layer, int num_tasks);
 
   const Kernels& kernels_;
   Pool& pool_;
   AttentionShape shape_;
-  size_t block_stride_;  // In halves.
+  size_t block_stride_;
   Mapping cache_, scratch_, partials_;
 
   std::vector<Member> members_;

@@ -18,12 +18,14 @@
 #include "kernels/linear.h"
 #include "kernels/convert.h"
 #include "kernels/rowwise.h"
+#include "kernels/spans.h"
+#include "kernels/attention_tiles.h"
 #include "kernels/attention.h"
 #include "kernels/vocabulary.h"
 #include "kernels/limits.h"
 // clang-format on
 
-static_assert(kFloatTileHeight <= kMaxTileHeight);
+static_assert(kIntTileHeight <= kMaxTileHeight);
 
 constexpr Kernels make_kernels(const char* name) {
   return {

@@ -58,7 +58,14 @@ NOINLINE void multiply_float_panels(const uint8_t* strip, int first_panel, const
       UNROLL for (int k = 0; k < 2; ++k) {
         Floats weights[kPanels];
         UNROLL for (int p = 0; p < kPanels; ++p) weights[p] = load_weights<kFormat>(strip, k, p);
-        add_outer_product(sums, tile + k, kLanes, weights);
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const Floats x = splat(tile[r * kLanes + k]);
+          UNROLL for (int at = 0; at < kPanels * kRegisters; ++at) {
+            const int p = at / kRegisters, i = at % kRegisters;
+            add_product(sums[r][p].r[i], x.r[i], weights[p].r[i]);
+          }
+        }
+        forget_memory();
       }
       strip += 2 * kBytesPerInput<kFormat>;
     }

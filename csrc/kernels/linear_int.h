@@ -27,6 +27,20 @@ struct IntFormat<Format::kInt4> {
   static INLINE uint32_t start(const Group& group) { return group.int4_start; }
 };
 
+// Each row's word of codes, `stride` bytes apart, times every vector of weights.
+template <Format kFormat, int kRows, int kVectors>
+INLINE void add_dots(Words (&sums)[kRows][kVectors], const void* codes, size_t stride,
+                     const Words (&weights)[kVectors]) {
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    const Words x = splat_word(read<uint32_t>(static_cast<const uint8_t*>(codes) + r * stride));
+    UNROLL for (int at = 0; at < kVectors * kRegisters; ++at) {
+      const int v = at / kRegisters, i = at % kRegisters;
+      sums[r][v].r[i] = dot<kFormat>(sums[r][v].r[i], weights[v].r[i], x.r[i]);
+    }
+  }
+  forget_memory();
+}
+
 // The exact sums of one group, with the tile in registers. A turn takes two words of each row.
 template <Format kFormat, class Group, int kRows, int kPanels>
 INLINE void sum_group(const uint8_t* codes, int first_panel, const Group* tile, Lookahead& ahead,
@@ -46,15 +60,8 @@ INLINE void sum_group(const uint8_t* codes, int first_panel, const Group* tile, 
             load_words(codes + ((kNibbles ? 0 : 2 * half) + first_panel + p) * sizeof(Words));
         if (kNibbles) weights[p] = weights[p] >> 4 * half & 0x0f0f0f0f;
       }
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const uint8_t* row = reinterpret_cast<const uint8_t*>(tile[r].codes);
-        const Words x = splat_word(read<uint32_t>(row + k + 4 * half));
-        UNROLL for (int at = 0; at < kPanels * kRegisters; ++at) {
-          const int p = at / kRegisters, i = at % kRegisters;
-          sums[r][p].r[i] = dot<kFormat>(sums[r][p].r[i], weights[p].r[i], x.r[i]);
-        }
-      }
-      forget_memory();
+      add_dots<kFormat>(sums, reinterpret_cast<const uint8_t*>(tile->codes) + k + 4 * half,
+                        sizeof(Group), weights);
     }
     codes += 2 * kLinesPerTurn * sizeof(Words);
   }

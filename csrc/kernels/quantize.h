@@ -85,34 +85,37 @@ void quantize_row(const float* x, const float* input_scales, int depth, uint8_t*
 // A sum of int16 products is at most the product of the two sides' Euclidean lengths, so scaling
 // them to these lengths keeps it within 32 bits, with a margin for rounding.
 constexpr float kShortRowLength = 65500, kShortWeightLength = 32760;
+constexpr float kLargestShort = 32766;
+
+// The scale at which the values have at most this length, and fit in int16. It is always finite.
+INLINE float short_scale(const float* x, int count, float length) {
+  Floats squares = splat(0), top = splat(1e-15f);  // Below this, squares would vanish.
+  for (int i = 0; i < count; i += kLanes) {
+    squares = fma(load(x + i), load(x + i), squares);
+    top = max(abs(load(x + i)), top);
+  }
+  const float by_length = __builtin_sqrtf(lane(sum_of_lanes(squares), 0)) * (1 / length);
+  const float by_top = lane(max_of_lanes(top), 0) * (1 / kLargestShort);
+  const float scale = by_length > by_top ? by_length : by_top;
+  return scale < 1e30f ? scale : 1e30f;
+}
+
+INLINE void store_shorts(int16_t* to, const float* x, int count, float scale) {
+  const Floats inverse = splat(1 / scale);
+  for (int first = 0; first < count; first += kLanes) {
+    const Words codes = bits_of(fma(load(x + first), inverse, splat(kRounder)));
+    UNROLL for (int i = 0; i < kRegisters; ++i)
+        store_low_shorts(to + first + i * kRegisterLanes, codes.r[i]);
+  }
+}
 
 void round_row(const float* x, int depth, uint8_t* tile, int row, int height) {
-  float scales[kBatch];
-  ShortGroup* out = reinterpret_cast<ShortGroup*>(tile) + row;
-  for (int first = 0; first < depth; first += kBatch * kGroupSize) {
-    const int count = smaller(kBatch, (depth - first) / kGroupSize);
-    for (int g = 0; g < count; ++g) {
-      Floats squares = splat(0), top = splat(1e-15f);  // Below this, squares would vanish.
-      UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-        const Floats a = load(x + first + g * kGroupSize + v * kLanes);
-        squares = fma(a, a, squares);
-        top = max(abs(a), top);
-      }
-      const float by_length =
-          __builtin_sqrtf(lane(sum_of_lanes(squares), 0)) * (1 / kShortRowLength);
-      const float by_top = lane(max_of_lanes(top), 0) * (1.f / 32766);
-      scales[g] = by_length > by_top ? by_length : by_top;
-    }
-    for (int g = 0; g < count; ++g, out += height) {
-      const Floats inverse = splat(1 / scales[g]);
-      UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-        const Words codes =
-            bits_of(fma(load(x + first + g * kGroupSize + v * kLanes), inverse, splat(kRounder)));
-        UNROLL for (int i = 0; i < kRegisters; ++i) {
-          store_low_shorts(out->codes + v * kLanes + i * kRegisterLanes, codes.r[i]);
-        }
-      }
-      out->scale = scales[g];
-    }
+  ShortGroup* groups = reinterpret_cast<ShortGroup*>(tile) + row;
+  const int count = depth / kGroupSize;
+  for (int g = 0; g < count; ++g)
+    groups[g * height].scale = short_scale(x + g * kGroupSize, kGroupSize, kShortRowLength);
+  for (int g = 0; g < count; ++g) {
+    store_shorts(groups[g * height].codes, x + g * kGroupSize, kGroupSize,
+                 groups[g * height].scale);
   }
 }

@@ -1,4 +1,4 @@
-// Work on one row: norms, rotary positions and the write to the cache.
+// Work on one row: norms and rotary positions.
 
 // Order: element i goes to lane i % 16, ascending, and the lanes fold by the fixed tree.
 // Columns past the length, up to a whole vector, must be zero, and stay so.
@@ -35,15 +35,5 @@ void rotate(float* heads, int num_heads, int head_size, const float* __restrict 
       first[i] = a * cosines[i] - b * sines[i];
       second[i] = b * cosines[i] + a * sines[i];
     }
-  }
-}
-
-void cache_head(const float* key, const float* value, int head_size, uint16_t* block, int slot) {
-  uint16_t* values = block + (kBlockSize + slot) * head_size;
-  for (int first = 0; first < head_size; first += kLanes) {
-    uint16_t halves[kLanes];
-    store_halves(halves, load(key + first));
-    UNROLL for (int i = 0; i < kLanes; ++i) block[(first + i) * kBlockSize + slot] = halves[i];
-    store_halves(values + first, load(value + first));
   }
 }

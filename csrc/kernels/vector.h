@@ -93,7 +93,7 @@ INLINE Words round_to_bf16(Floats a) {
   return (bits + (bits >> 16 & 1) + splat_word(0x7fff)) & 0xffff0000;
 }
 
-// Saturates, so a large key or value cannot become infinite.
+// Saturates, so a large weight cannot become infinite.
 INLINE void store_halves(uint16_t* to, Floats a) {
   a = clamp(a, -65504, 65504);
   UNROLL for (int i = 0; i < kRegisters; ++i) narrow_to_halves(to + i * kRegisterLanes, a.r[i]);
@@ -150,15 +150,9 @@ INLINE void with_constant(int count, const Body& body) {
 // Makes the compiler load a value again instead of keeping it in a register that a tile needs.
 INLINE void forget_memory() { asm volatile("" ::: "memory"); }
 
-// One link of every chain in a tile: sums[r][c] += column[r * stride] * row[c].
-template <int kRows, int kColumns>
-INLINE void add_outer_product(Floats (&sums)[kRows][kColumns], const float* column, int stride,
-                              const Floats (&row)[kColumns]) {
-  UNROLL for (int r = 0; r < kRows; ++r) {
-    const Floats x = splat(column[r * stride]);
-    UNROLL for (int c = 0; c < kColumns; ++c) {
-      UNROLL for (int i = 0; i < kRegisters; ++i) add_product(sums[r][c].r[i], x.r[i], row[c].r[i]);
-    }
-  }
-  forget_memory();
+// Calls body<width>(first) over 0 to count, in the widest pieces that fit.
+template <int kWidest, class Body>
+INLINE void in_pieces(int first, int count, const Body& body) {
+  for (; first + kWidest <= count; first += kWidest) body.template operator()<kWidest>(first);
+  if constexpr (kWidest > 1) in_pieces<kWidest / 2>(first, count, body);
 }

@@ -96,7 +96,7 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """Rotates q and k in place, caches k and v in fp16, then attends causally.
+    """Rotates q and k in place, caches k and v in 16 bits, then attends causally.
 
     A score is q . k * scale, then soft_cap * tanh(score / soft_cap) if there is a cap. With a
     window, position p sees the last `window` positions, p included. Head sizes are multiples of

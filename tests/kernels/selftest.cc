@@ -223,7 +223,7 @@ int main(int argc, char** argv) {
   const Fixture fixture(argv[1]);
   const Values expected = plain_logits(fixture);
   const FloatMode mode;
-  // One rounding errs by about 2^-12 in the fp16 cache, 1/170 in int8 and 1/14 in int4, and a
+  // One rounding errs by about 2^-13 in int16, 1/170 in int8 and 1/14 in int4, and a
   // pass has a dozen of them.
   const std::tuple<const char*, Format, double> cases[] = {
       {"f32", Format::kF32, 0.001},   {"f16", Format::kF16, 0.001},
