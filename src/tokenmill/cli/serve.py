@@ -1,26 +1,32 @@
 """`tokenmill serve`."""
 
 import argparse
-import dataclasses
 import logging
 import os
-from typing import Any, TypeVar
 
 from tokenmill.async_llm import AsyncLLM
 from tokenmill.cli.config_file import config_words
 from tokenmill.cli.engine_flags import add_engine_flags, engine_args_from
 from tokenmill.cli.parser import FlagParser
-from tokenmill.cli.server_flags import DEFAULT_HOST, DEFAULT_PORT, IGNORED, add_server_flags
+from tokenmill.cli.server_flags import (
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    IGNORED,
+    NOT_WITH_REPLICAS,
+    ONLY_WITH_REPLICAS,
+    add_server_flags,
+    filled,
+)
 from tokenmill.exceptions import TokenmillError
-from tokenmill.loading import EngineInfo
+from tokenmill.frontend.environment import listed_cores
+from tokenmill.replicas.launch import serve_replicas
+from tokenmill.replicas.options import Fleet
 from tokenmill.server.listener import claim_path, claim_port
-from tokenmill.server.runtime import Hosting, serve
+from tokenmill.server.runtime import Hosting, describe_engine, log_to_stderr, serve
 from tokenmill.server.settings import ServerSettings
 from tokenmill.server.tls import tls_context
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T", ServerSettings, Hosting)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Checks everything that it can, the port included, before the slow load of the model."""
     args = _with_config(args)
+    _check_replica_flags(args)
     _configure_logging(args)
     engine_args = engine_args_from(args)
-    settings = _filled(ServerSettings, args, api_key=_api_keys(args), dev_mode=_is_dev_mode())
+    settings = filled(ServerSettings, args, api_key=_api_keys(args), dev_mode=_is_dev_mode())
     tls = tls_context(
         certfile=args.ssl_certfile,
         keyfile=args.ssl_keyfile,
@@ -45,10 +52,13 @@ def run(args: argparse.Namespace) -> int:
         logger.warning("Ignoring server options that have no effect here: %s.", ", ".join(ignored))
     host = DEFAULT_HOST if args.host is None else args.host
     port = DEFAULT_PORT if args.port is None else args.port
+    if args.replicas is not None:
+        serve_replicas(engine_args, settings, filled(Fleet, args), host, port)
+        return 0
     with claim_path(args.uds) if args.uds else claim_port(host, port) as listener:
         llm = AsyncLLM.from_engine_args(engine_args)
-        logger.info(_summary(llm.info, llm.model_config.max_model_len))
-        return serve(llm, settings, listener, _filled(Hosting, args, tls=tls))
+        logger.info(describe_engine(llm))
+        return serve(llm, settings, listener, filled(Hosting, args, tls=tls))
 
 
 def _with_config(args: argparse.Namespace) -> argparse.Namespace:
@@ -64,9 +74,24 @@ def _with_config(args: argparse.Namespace) -> argparse.Namespace:
     return argparse.Namespace(**vars(from_file) | given)
 
 
-def _filled(record: type[T], args: argparse.Namespace, **others: Any) -> T:
-    values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(record)}
-    return record(**{name: value for name, value in (values | others).items() if value is not None})
+def _check_replica_flags(args: argparse.Namespace) -> None:
+    if args.replicas is None:
+        for name in ONLY_WITH_REPLICAS:
+            if getattr(args, name) is not None:
+                raise TokenmillError(f"{_flag(name)} needs --replicas.")
+        return
+    for name, reason in NOT_WITH_REPLICAS.items():
+        if getattr(args, name):
+            raise TokenmillError(f"{_flag(name)} cannot be used with --replicas: {reason}.")
+    if listed_cores() is not None:
+        raise TokenmillError(
+            "VLLM_CPU_OMP_THREADS_BIND cannot be used with --replicas: it would put every replica "
+            "on the same cores."
+        )
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _api_keys(args: argparse.Namespace) -> list[str]:
@@ -84,17 +109,8 @@ def _is_dev_mode() -> bool:
 
 
 def _configure_logging(args: argparse.Namespace) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
-    logging.getLogger("tokenmill").setLevel(logging.INFO)
+    log_to_stderr()
     level = (args.uvicorn_log_level or "").replace("trace", "debug").upper()
     logging.getLogger("uvicorn.error").setLevel(level or logging.WARNING)
     access_level = logging.WARNING if args.disable_uvicorn_access_log else level or logging.INFO
     logging.getLogger("uvicorn.access").setLevel(access_level)
-
-
-def _summary(info: EngineInfo, context: int) -> str:
-    return (
-        f"Kernels: {info.target} on {info.threads} threads. "
-        f"Weights: {info.weight_bytes / 2**20:,.0f} MiB of {info.weight_format}. "
-        f"KV cache: up to {info.kv_capacity_tokens:,} tokens. Context: {context:,}."
-    )

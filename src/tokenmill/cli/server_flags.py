@@ -1,15 +1,21 @@
-"""The flags that only `tokenmill serve` has."""
+"""The flags of `tokenmill serve` that are not the engine's."""
 
 import argparse
+import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenmill.cli.parser import SWITCH, json_object, json_or_text
 from tokenmill.server.runtime import Hosting
 from tokenmill.server.settings import ServerSettings
 from tokenmill.text.dialect import REASONING_PARSERS, TOOL_CALL_PARSERS
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T", bound="DataclassInstance")
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
@@ -21,17 +27,32 @@ IGNORED: dict[str, dict[str, Any]] = {  # Flags of vLLM's server that change no 
     "disable_frontend_multiprocessing": SWITCH,
     "max_log_len": {},
 }
+ONLY_WITH_REPLICAS = ("ray_address", "prefix_affinity")
+NOT_WITH_REPLICAS = {
+    "uds": "Ray's proxy listens on TCP only",
+    "ssl_ca_certs": "Ray's proxy does not check clients' certificates",
+    "ssl_cert_reqs": "Ray's proxy does not check clients' certificates",
+    "ssl_ciphers": "Ray's proxy chooses its own ciphers",
+    "client_timeout": "Ray's proxy does not drop a client that stalls",
+    "uvicorn_log_level": "Ray's proxy silences uvicorn",
+}
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
     """Every default is None, which tells a flag that was given from one left to the file."""
     parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of flags")
     _add_network_flags(parser.add_argument_group("network").add_argument)
-    _add_api_flags(parser.add_argument_group("API").add_argument)
+    add_api_flags(parser)
+    _add_replica_flags(parser.add_argument_group("replicas, on Ray Serve").add_argument)
     for name, shape in IGNORED.items():
         parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **shape)
-    for always_on in ("--enable-auto-tool-choice", "--enable-server-load-tracking"):
-        parser.add_argument(always_on, help=argparse.SUPPRESS, **SWITCH)
+    parser.add_argument("--enable-server-load-tracking", help=argparse.SUPPRESS, **SWITCH)
+
+
+def filled(record: type[T], args: argparse.Namespace, **others: Any) -> T:
+    """The record, from the flags that were given and from `others`."""
+    values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(record)}
+    return record(**{name: value for name, value in (values | others).items() if value is not None})
 
 
 def _add_network_flags(add: Callable[..., object]) -> None:
@@ -71,7 +92,10 @@ def _add_network_flags(add: Callable[..., object]) -> None:
     add("--disable-uvicorn-access-log", help="log no line for each request", **SWITCH)
 
 
-def _add_api_flags(add: Callable[..., object]) -> None:
+def add_api_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that shape replies, which `run-batch` has too."""
+    add: Callable[..., object] = parser.add_argument_group("API").add_argument
+    add("--enable-auto-tool-choice", help=argparse.SUPPRESS, **SWITCH)  # It is always on.
     add("--tool-call-parser", choices=TOOL_CALL_PARSERS, help="(default: inferred)")
     add("--reasoning-parser", choices=REASONING_PARSERS, help="(default: inferred)")
     add("--response-role", metavar="ROLE", help="the role of replies (default: assistant)")
@@ -91,6 +115,12 @@ def _add_api_flags(add: Callable[..., object]) -> None:
         "--return-tokens-as-token-ids": "name tokens token_id:N in logprobs",
     }.items():
         add(flag, help=summary, **SWITCH)
+
+
+def _add_replica_flags(add: Callable[..., object]) -> None:
+    add("--replicas", type=_above_zero(int), metavar="N", help="run N engines behind the one port")
+    add("--ray-address", metavar="HOST:PORT", help="a cluster's head (default: a private Ray)")
+    add("--prefix-affinity", help="send like prompts to one replica (default: on)", **SWITCH)
 
 
 def _port(text: str) -> int:

@@ -16,10 +16,16 @@ def kv_cache_bytes() -> int | None:
     return round(float(value or 0) * 2**30) or None
 
 
-def bind_to_cores() -> None:
-    """Confines this thread, and those it starts, to the cores listed for the first rank."""
+def listed_cores() -> str | None:
+    """The cores listed for the first rank, as written."""
     value = os.environ.get(_CORES, "").split("|")[0].strip()
-    if value in ("", "auto", "all", "nobind") or not hasattr(os, "sched_setaffinity"):
+    return None if value in ("", "auto", "all", "nobind") else value
+
+
+def bind_to_cores() -> None:
+    """Confines this thread, and those it starts, to the listed cores."""
+    value = listed_cores()
+    if value is None or not hasattr(os, "sched_setaffinity"):
         return
     cores: set[int] = set()
     for part in value.split(","):

@@ -1,0 +1,105 @@
+"""The deployment behind Ray's HTTP proxy. It reads a body, so that the router can see a prompt."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import ClientDisconnect, Request
+from starlette.routing import Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tokenmill.replicas.affinity import prefix_of
+from tokenmill.replicas.merging import MERGES
+from tokenmill.replicas.messages import HttpRequest, RawHeaders
+from tokenmill.replicas.relay import Relay, unavailable
+from tokenmill.replicas.replica import keep_to_loopback
+from tokenmill.server.app import endpoints_for
+from tokenmill.server.errors import as_api_error
+from tokenmill.server.openai.errors import OPENAI_ERRORS
+from tokenmill.server.settings import ServerSettings
+
+_UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_SHUTTING_DOWN = "The server is shutting down."
+
+
+@serve.ingress()
+class Ingress:
+    """Keys, limits and CORS are left to the replicas, so they work as on a single server."""
+
+    def __init__(
+        self, replicas: DeploymentHandle[Any], settings: ServerSettings, has_affinity: bool
+    ) -> None:
+        keep_to_loopback()
+        self._replicas = replicas
+        self._max_body_bytes = settings.max_body_bytes
+        self._has_affinity = has_affinity
+        self._errors = {endpoint.path: endpoint.errors for endpoint in endpoints_for(settings)}
+        self._deadlines: set[asyncio.Timeout] = set()  # One for each open request.
+        self._is_draining = False
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return Router(default=self._handle)  # It answers lifespan events for us.
+
+    async def drain(self) -> int:
+        """Refuses new requests from now on, and tells how many are still open."""
+        self._is_draining = True
+        return len(self._deadlines)
+
+    async def end_open_requests(self) -> None:
+        while self._deadlines:
+            self._deadlines.pop().reschedule(0)
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        relay = Relay(self._replicas, self._errors.get(scope["path"], OPENAI_ERRORS), send)
+        if self._is_draining:
+            return await relay.fail(unavailable(_SHUTTING_DOWN))
+        try:
+            async with self._open_request():
+                await self._answer(await self._read(scope, receive), relay)
+        except ClientDisconnect:
+            pass  # Once the body is read, Ray reports this by cancelling us.
+        except TimeoutError:
+            await relay.fail(unavailable(_SHUTTING_DOWN))
+        except Exception as error:
+            await relay.fail(as_api_error(error))
+
+    @contextlib.asynccontextmanager
+    async def _open_request(self) -> AsyncIterator[None]:
+        """Raises TimeoutError if `end_open_requests` cuts it short."""
+        async with asyncio.timeout(None) as deadline:
+            self._deadlines.add(deadline)
+            try:
+                yield
+            finally:
+                self._deadlines.discard(deadline)
+
+    async def _read(self, scope: Scope, receive: Receive) -> HttpRequest:
+        body = bytearray()
+        async with contextlib.aclosing(Request(scope, receive).stream()) as chunks:
+            async for chunk in chunks:
+                body += chunk[: self._max_body_bytes + 1 - len(body)]
+                if len(body) > self._max_body_bytes:
+                    break  # That is enough for the replica to refuse it.
+        headers = _without_invented_id(scope["headers"], body)
+        method, path, query = scope["method"], scope["path"], scope["query_string"]
+        return HttpRequest(method, path, query, headers, bytes(body))
+
+    async def _answer(self, request: HttpRequest, relay: Relay) -> None:
+        if merge := MERGES.get((request.method, request.path)):
+            await relay.ask_all(request, merge)
+        else:
+            await relay.ask_one(request, prefix_of(request.body) if self._has_affinity else ())
+
+
+def _without_invented_id(headers: RawHeaders, body: bytearray) -> RawHeaders:
+    """Ray appends an X-Request-Id if there is none, which would override the id in the body."""
+    *others, (name, value) = headers
+    if name == b"x-request-id" and _UUID.fullmatch(value) and b'"request_id"' in body:
+        return others
+    return headers

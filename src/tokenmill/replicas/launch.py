@@ -1,0 +1,33 @@
+"""`tokenmill serve --replicas`: what can be checked without Ray, then Ray, then the replicas."""
+
+import contextlib
+
+from tokenmill.checkpoint.source import ModelSource
+from tokenmill.config import AsyncEngineArgs
+from tokenmill.host import usable_cores
+from tokenmill.models import open_model
+from tokenmill.replicas import cluster
+from tokenmill.replicas.options import Fleet
+from tokenmill.server.listener import reserve_port
+from tokenmill.server.settings import ServerSettings
+
+
+def serve_replicas(
+    args: AsyncEngineArgs, settings: ServerSettings, fleet: Fleet, host: str, port: int
+) -> None:
+    """Returns once a signal has drained the replicas."""
+    cluster.require_ray()
+    with reserve_port(host, port) as reserved, _ray(args, fleet):
+        from tokenmill.replicas import deployment  # It imports Ray, which is now configured.
+
+        deployment.run(args, settings, fleet, reserved)
+
+
+def _ray(args: AsyncEngineArgs, fleet: Fleet) -> contextlib.AbstractContextManager[object]:
+    if fleet.ray_address is not None:
+        return cluster.joined(fleet.ray_address)
+    # A misspelt or unsupported model need not wait for Ray to start.
+    source = ModelSource(args.model, args.revision, args.download_dir, args.hf_token)
+    open_model(source, args.hf_overrides)
+    threads = args.threads or max(1, usable_cores() // fleet.replicas)
+    return cluster.embedded(num_cpus=threads * fleet.replicas)

@@ -1,0 +1,22 @@
+"""What passes between the ingress and a replica."""
+
+from typing import NamedTuple
+
+RANK_HEADER = "x-tokenmill-replica"
+
+RawHeaders = list[tuple[bytes, bytes]]
+
+
+class HttpRequest(NamedTuple):
+    method: str
+    path: str
+    query_string: bytes
+    headers: RawHeaders
+    body: bytes
+
+
+class WholeReply(NamedTuple):
+    rank: int  # Of the replica, from 0. A replacement inherits it.
+    status: int
+    headers: RawHeaders
+    body: bytes

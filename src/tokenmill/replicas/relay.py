@@ -1,0 +1,106 @@
+"""One request's way from the ingress to a replica and back. It always ends in a reply."""
+
+import asyncio
+import contextlib
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
+from starlette.datastructures import MutableHeaders
+from starlette.responses import Response
+from starlette.types import Message, Send
+
+from tokenmill.replicas.affinity import Prefix
+from tokenmill.replicas.merging import Merge
+from tokenmill.replicas.messages import RANK_HEADER, HttpRequest, RawHeaders, WholeReply
+from tokenmill.server.endpoint import JSON
+from tokenmill.server.errors import ApiError, ErrorFormat
+
+_PLACEMENT_SECONDS = 30  # With no replica alive, Ray would hold a request for ever.
+_POLL_SECONDS = 10
+_MAX_ATTEMPTS = 2  # In case it is the request that kills them, it may not try every replica.
+
+
+def unavailable(message: str) -> ApiError:
+    return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message, headers={"retry-after": "1"})
+
+
+class Relay:
+    def __init__(self, replicas: DeploymentHandle[Any], errors: ErrorFormat, send: Send) -> None:
+        self._replicas = replicas
+        self._errors = errors
+        self._send = send
+        self._has_begun = self._has_ended = self._names_events = False
+
+    async def ask_one(self, request: HttpRequest, prefix: Prefix) -> None:
+        """If the replica dies before the client has heard anything, another one starts afresh."""
+        for _ in range(_MAX_ATTEMPTS):
+            with contextlib.suppress(RayActorError):
+                return await self._pass_on(request, prefix)
+            if self._has_begun:
+                break
+        raise unavailable("The replica that was answering has died.")
+
+    async def ask_all(self, request: HttpRequest, merge: Merge) -> None:
+        """Merges the replies of the live replicas. A refusal by any of them is the reply."""
+        try:
+            polled = self._replicas.broadcast("answer_whole", request)
+            results = await polled.results_async(timeout_s=_POLL_SECONDS, return_exceptions=True)
+        except (RayServeException, TimeoutError):
+            results = []
+        replies = sorted(result for result in results if isinstance(result, WholeReply))
+        if not replies:
+            raise unavailable("The replicas do not answer.")
+        if refusal := next((reply for reply in replies if reply.status != HTTPStatus.OK), None):
+            return await self._reply(refusal.status, refusal.headers, refusal.body)
+        body = await asyncio.to_thread(merge, replies)
+        headers = MutableHeaders(raw=replies[0].headers)
+        headers["content-length"] = str(len(body))
+        del headers[RANK_HEADER]
+        await self._reply(HTTPStatus.OK, headers.raw, body)
+
+    async def fail(self, error: ApiError) -> None:
+        """Refuses the request, or ends its stream with an event in the style of the others."""
+        if self._has_ended:
+            return
+        body = msgspec.json.encode(self._errors.describe(error))
+        if not self._has_begun:
+            headers = Response(body, headers=error.headers, media_type=JSON).raw_headers
+            await self._reply(error.status, headers, body)
+        elif self._names_events:
+            await self._end(b"event: error\ndata: %b\n\n" % body)
+        else:
+            await self._end(b"data: %b\n\ndata: [DONE]\n\n" % body)
+
+    async def _pass_on(self, request: HttpRequest, prefix: Prefix) -> None:
+        batches = self._replicas.options(stream=True).answer.remote(request, prefix=prefix)
+        assert isinstance(batches, DeploymentResponseGenerator)
+        try:
+            async with asyncio.timeout(_PLACEMENT_SECONDS):
+                await anext(batches)
+            async for messages in batches:
+                for message in messages:
+                    await self._write(message)
+        except (TimeoutError, RayServeException):
+            raise unavailable("No replica is running.") from None
+        finally:
+            if not self._has_ended:
+                with contextlib.suppress(RayServeException):  # It repeats a failure to route.
+                    batches.cancel()
+
+    async def _reply(self, status: int, headers: RawHeaders, body: bytes) -> None:
+        await self._write({"type": "http.response.start", "status": status, "headers": headers})
+        await self._end(body)
+
+    async def _end(self, body: bytes) -> None:
+        await self._write({"type": "http.response.body", "body": body})
+
+    async def _write(self, message: Message) -> None:
+        self._has_begun = True
+        if message["type"] == "http.response.body":
+            self._names_events |= message["body"].startswith(b"event:")
+            self._has_ended = not message.get("more_body")
+        await self._send(message)
