@@ -10,10 +10,10 @@ from tokenmill.runner.load import choose_target
 
 
 class Ceilings:
-    def __init__(self, model: str, threads: int) -> None:
+    def __init__(self, model: str, dtype: str, threads: int) -> None:
         program = open_model(ModelSource(model)).record(2048)
         self._threads = threads
-        self._weight_bytes = WeightPlan(program, "auto", None, choose_target()).num_bytes
+        self._weight_bytes = WeightPlan(program, dtype, None, choose_target()).num_bytes
         # Only the work that is done: past the last cache write, a prompt's rows are dropped.
         last = max(i for i, op in enumerate(program.ops) if isinstance(op, Attention))
         mean_context = (STANDARD["prefill"].prompt + 1) / 2

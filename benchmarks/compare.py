@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--workloads", nargs="+", choices=workloads.NAMES, default=list(workloads.STANDARD)
     )
+    parser.add_argument("--dtype", default="auto", help="float32 runs the float kernels")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=host.usable_cores())
     parser.add_argument("--chart", type=Path, help="write the ratios to this SVG file")
@@ -46,7 +47,7 @@ def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[s
     quantization, llama_format = PAIRINGS[name]
     threads = ["--threads", args.threads]
     starts = {
-        "ours": tokenmill_side(args.model, quantization, args.threads),
+        "ours": tokenmill_side(args.model, quantization, *threads, "--dtype", args.dtype),
         llama_format: peer_side(
             args.llama_python, "llama_speed", args.model, llama_format, *threads
         ),
@@ -55,7 +56,7 @@ def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[s
         starts["OpenVINO"] = peer_side(
             args.openvino_python, "openvino_speed", args.openvino_model, *threads
         )
-    ceilings = None if quantization else Ceilings(args.model, args.threads)
+    ceilings = None if quantization else Ceilings(args.model, args.dtype, args.threads)
     results: dict[str, Pairs] = defaultdict(lambda: defaultdict(list))
     with contextlib.ExitStack() as stack:
         sides = {side: stack.enter_context(start) for side, start in starts.items()}
@@ -99,7 +100,11 @@ def main() -> None:
             "|",
         )
     for workload, pairs in limits.items():
-        limit = "read bandwidth, in GB/s" if workload == "solo" else "multiply-add peak, in GFLOP/s"
+        limit = (
+            "read bandwidth, in GB/s"
+            if workload == "solo"
+            else "fp32 multiply-add peak, in GFLOP/s"
+        )
         print(f"\n16-bit {workload}: {ratio(pairs):.0%} of the {limit} ({medians(pairs)})")
     if args.chart:
         ratios = {row: {c: ratio(p) for c, p in cells.items()} for row, cells in results.items()}

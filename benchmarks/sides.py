@@ -30,10 +30,9 @@ PAIRINGS = {
 
 
 @contextlib.contextmanager
-def tokenmill_side(model: str, quantization: str | None, threads: int) -> Iterator[Side]:
+def tokenmill_side(model: str, quantization: str | None, *flags: object) -> Iterator[Side]:
     """`tokenmill serve` over HTTP. Speculation is off: small models loop on random prompts."""
-    flags = ["--no-speculation", "--threads", threads]
-    flags += ["--quantization", quantization] if quantization else []
+    flags += ("--no-speculation", *(("--quantization", quantization) if quantization else ()))
     with server_process(model, *flags) as server, ThreadPoolExecutor(16) as pool:
 
         def complete(prompts: list[list[int]], workload: Workload) -> None:
