@@ -29,10 +29,14 @@ PAIRINGS = {
 }
 
 
+def quantization_flags(quantization: str | None) -> list[str]:
+    return ["--quantization", quantization] if quantization else []
+
+
 @contextlib.contextmanager
 def tokenmill_side(model: str, quantization: str | None, *flags: object) -> Iterator[Side]:
     """`tokenmill serve` over HTTP. Speculation is off: small models loop on random prompts."""
-    flags += ("--no-speculation", *(("--quantization", quantization) if quantization else ()))
+    flags += ("--no-speculation", *quantization_flags(quantization))
     with server_process(model, *flags) as server, ThreadPoolExecutor(16) as pool:
 
         def complete(prompts: list[list[int]], workload: Workload) -> None:
