@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import anthropic
 import pydantic
@@ -12,6 +13,9 @@ from tests.server import scripts
 from tests.server.replies import hermes
 from tests.server.scripts import EVERY_KIND, THOUGHT, Trip, fail_after, prompt_of
 from tests.support.http_client import MESSAGES
+from tokenmill.sampling_params import SamplingParams
+from tokenmill.server.job import Job
+from tokenmill.server.transcript import Transcript
 
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 HI = {"model": "tiny", "max_tokens": 200, "messages": [{"role": "user", "content": "Hi"}]}
@@ -319,3 +323,14 @@ def test_the_sdk_raises_for_an_error_in_mid_stream(server):
     config = {"format": {"type": "json_schema", "schema": scripts.ADD_SCHEMA}}
     with pytest.raises(anthropic.APIStatusError, match="schema or grammar"):
         create(server, True, output_config=config)
+
+
+def test_blocks_that_a_preempted_prompt_wrote_twice_count_once():
+    job = Job(label="", prompts=[], params=SamplingParams(), writer=None)
+    output = SimpleNamespace(
+        prompt=None, prompt_token_ids=[1] * 40, prompt_logprobs=None, outputs=[]
+    )
+    output.num_cached_tokens, output.num_cache_creation_tokens = 16, 48
+    transcript = Transcript(job)
+    assert list(transcript.absorb(0, output)) == []
+    assert transcript.tally.cached_tokens + transcript.tally.cache_creation_tokens == 40
