@@ -60,6 +60,7 @@ def test_tokenize_gives_the_prompt_that_chat_would_use(server):
         ("/tokenize", {"prompt": "Hi", "messages": HELLO}, "prompt"),
         ("/tokenize", {"prompt": "x" * (4 * 2**20 + 1)}, "prompt"),
         ("/tokenize", {"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template"),
+        ("/detokenize", {"tokens": [0] * (2**20 + 1)}, "tokens"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
         ("/detokenize", {"tokens": [49152]}, "tokens"),
     ],
@@ -105,6 +106,21 @@ def test_every_route_needs_a_key_except_the_public_ones(start_server, root_path)
             assert status in ((200, 400) if is_public else (401,)), route
     for path in ("/v1/%63ompletions", "/health/../v1/completions", f"{COMPLETIONS}/"):
         assert server.post(path, {"prompt": "Hi"}).status in (401, 404)
+
+
+def test_running_ones_own_template_needs_the_key_on_a_public_route_too(start_server):
+    server = start_server(api_key=["secret"], trust_request_chat_template=True)
+    body = {"messages": HELLO, "chat_template": "{{ 1 }}"}
+    assert server.post("/tokenize", {"messages": HELLO}).json()["count"] > 1
+    assert server.post("/tokenize", body).status == 401
+    assert server.post("/tokenize", body, {"x-api-key": "secret"}).json()["count"] == 1
+
+
+def test_a_forwarded_address_reaches_the_access_log_escaped(server, caplog):
+    with caplog.at_level("INFO", "uvicorn.access"):
+        assert server.get("/version", {"X-Forwarded-For": b"a\x1b[2J\x85b"}).json()
+    (line,) = [message for message in caplog.messages if "/version" in message]
+    assert line.startswith(r"a\x1b[2J\x85b:0 ")
 
 
 def test_any_of_the_keys_opens_by_either_header(start_server):

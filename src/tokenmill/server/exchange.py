@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
-import hmac
 import time
 import uuid
 from collections.abc import Mapping
@@ -16,6 +14,7 @@ from tokenmill.server.endpoint import EVENT_STREAM, Content, Endpoint
 from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.generation import Generation, complete
 from tokenmill.server.job import Job
+from tokenmill.server.keys import check_key
 from tokenmill.server.service import Service
 
 # The second header keeps nginx from holding chunks back.
@@ -46,7 +45,8 @@ class Exchange:
 
     async def run(self) -> None:
         try:
-            self._check_key()
+            if not self._endpoint.is_public:
+                check_key(self._settings.api_key, self._headers)
             body = await self._read_body()
         except _ClientLeft:
             return
@@ -57,20 +57,6 @@ class Exchange:
             watch = tasks.create_task(self._wait_for_disconnect())
             work.add_done_callback(lambda _: watch.cancel())
             watch.add_done_callback(lambda _: work.cancel())
-
-    def _check_key(self) -> None:
-        if self._endpoint.is_public or not self._settings.api_key:
-            return
-        scheme, _, token = self._headers.get("authorization", "").partition(" ")
-        bearer = token.strip() if scheme.lower() == "bearer" else None
-        matches = [
-            _same_secret(offer.encode("latin-1"), key.encode())
-            for offer in filter(None, (bearer, self._headers.get("x-api-key")))
-            for key in self._settings.api_key
-        ]
-        if not any(matches):
-            challenge = {"www-authenticate": "Bearer"}
-            raise ApiError(HTTPStatus.UNAUTHORIZED, "Unauthorized", headers=challenge)
 
     async def _read_body(self) -> bytes:
         declared = self._headers.get("content-length", "")
@@ -148,8 +134,3 @@ class Exchange:
 
     async def _write(self, data: bytes, *, is_last: bool) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
-
-
-def _same_secret(offered: bytes, key: bytes) -> bool:
-    """Compares digests, so that the time taken reveals neither the key nor its length."""
-    return hmac.compare_digest(hashlib.sha256(offered).digest(), hashlib.sha256(key).digest())

@@ -1,11 +1,14 @@
 """vLLM's routes to the model's tokenizer."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from tokenmill import checks
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.server.endpoint import Content, Headers, JsonEndpoint, PlainEndpoint
-from tokenmill.server.limits import MAX_TOKENIZE_CHARS
+from tokenmill.server.keys import check_key
+from tokenmill.server.limits import MAX_DETOKENIZE_TOKENS, MAX_TOKENIZE_CHARS
 from tokenmill.server.openai.errors import OPENAI_ERRORS
 from tokenmill.server.openai.requests import Int64, JsonObject, Messages, Tools
 from tokenmill.server.service import Service
@@ -34,7 +37,7 @@ class Tokenized(Struct):
 
 
 class DetokenizeRequest(Struct):
-    tokens: list[Int64]
+    tokens: Annotated[list[Int64], Meta(max_length=MAX_DETOKENIZE_TOKENS)]
     model: str | None = None
 
 
@@ -60,7 +63,9 @@ def check_text_size(text: str, parameter: str) -> None:
         )
 
 
-def _tokenize(service: Service, wire: TokenizeRequest, _: Headers) -> Content:
+def _tokenize(service: Service, wire: TokenizeRequest, headers: Headers) -> Content:
+    if wire.chat_template is not None:  # It is a program, and this route is public.
+        check_key(service.settings.api_key, headers)
     service.check_model(wire.model)
     text = _text_of(service, wire)
     check_text_size(text, "messages" if wire.messages else "prompt")
