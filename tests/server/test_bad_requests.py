@@ -41,6 +41,7 @@ ON_BOTH_ROUTES = [
     ("n", {"n": 10_000_000}),
     ("n", {"n": 0}),
     ("n", {"n": "2"}),
+    ("n", {"n": 1.5}),
     ("n", {"n": 2, "temperature": 0}),
     ("temperature", {"temperature": float("nan")}),
     ("temperature", {"temperature": -1}),
@@ -161,6 +162,11 @@ def test_a_body_saved_by_an_editor_reads_like_a_clean_one(server, encoding):
     assert server.post("/tokenize", body).json()["tokens"] == server.tokenizer.encode("é 猫")
 
 
+def test_a_whole_number_may_be_written_as_a_float(server):
+    as_floats = server.complete([5.0, 6], max_tokens=4.0, top_k=40.0, seed=1e3)
+    assert answer(as_floats) == answer(server.complete([5, 6], max_tokens=4, top_k=40, seed=1000))
+
+
 def test_a_tiny_temperature_is_greedy(server):
     tiny = answer(server.complete("Hi", temperature=1e-30, ignore_eos=True))
     assert tiny == answer(server.complete("Hi", **GREEDY))
@@ -245,6 +251,35 @@ def test_slow_preparation_holds_up_no_stream_and_may_be_abandoned(server, monkey
     stuck.close()
     server.wait_for_handlers(0)
     may_go_on.set()
+
+
+def test_large_bodies_hold_up_no_small_one(start_server, monkeypatch):
+    server = start_server()
+    may_go_on, real = threading.Event(), Tokenizer.encode
+
+    def slow(self, text, *args):
+        if len(text) > limits.LARGE_BODY_BYTES:
+            may_go_on.wait()
+        return real(self, text[:10], *args)
+
+    monkeypatch.setattr(Tokenizer, "encode", slow)
+    try:  # asyncio's own pool has at most 32 threads.
+        body = {"prompt": "x" * (limits.LARGE_BODY_BYTES + 1)}
+        large = [server.post("/tokenize", body) for _ in range(33)]
+        server.wait_for_handlers(len(large))
+        assert answer(server.complete("Hi", max_tokens=1))
+    finally:
+        may_go_on.set()
+    assert all(call.json()["tokens"] for call in large)
+
+
+@pytest.mark.parametrize("last", [{"content": "x" * 1000}, {"role": "x" * 1000}])
+def test_a_chat_cannot_have_its_choices_repeat_more_than_a_body_holds(start_server, last):
+    server = start_server(max_body_bytes=4000)
+    messages = [{"role": "assistant", "content": "x"} | last]
+    fields = {"echo": True, "continue_final_message": True, "truncate_prompt_tokens": 4}
+    assert len(server.chat(messages, n=3, max_tokens=1, **fields).json()["choices"]) == 3
+    assert server.chat(messages, n=4, max_tokens=1, **fields).error()["param"] == "n"
 
 
 def test_a_bug_of_ours_is_a_500_that_keeps_its_details_to_the_log(server, monkeypatch, caplog):

@@ -16,6 +16,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _PATH = re.compile(r"`\$\.?([^`]*)`$")
 _MISSING = re.compile(r"missing required field `(\w+)`")
 _UNKNOWN_TYPE = re.compile(r"Invalid (?:enum )?value (.*) - at `\$\.([^`]*)\.type`", re.DOTALL)
+_FLOAT_FOR_INT = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float`")
 _OFFSET = re.compile(r"\(byte (\d+)\)$")
 _KEY_AT_END = re.compile(rb'"(\w{1,64})$')
 
@@ -25,13 +26,23 @@ def decode(body: bytes, wire_type: type[T]) -> T:
     body = _as_utf8(body)
     _check_structure(body)
     try:
-        return msgspec.json.decode(body, type=wire_type)
+        return _decode_utf8(body, wire_type)
     except msgspec.ValidationError as error:
         raise SchemaError(_reworded(str(error)), _invalid_field(str(error))) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         field = _field_before(body, str(error))
         where = f" after the key `{field}`" if field else ""
         raise SchemaError(f"The body is not valid JSON{where}: {error}", field) from None
+
+
+def _decode_utf8(body: bytes, wire_type: type[T]) -> T:
+    """To JSON Schema 20.0 is an integer, and pandas writes it so. msgspec reads that only laxly."""
+    try:
+        return msgspec.json.decode(body, type=wire_type)
+    except msgspec.ValidationError as error:
+        if not _FLOAT_FOR_INT.match(str(error)):
+            raise
+    return msgspec.json.decode(body, type=wire_type, strict=False)
 
 
 def _as_utf8(body: bytes) -> bytes:

@@ -12,6 +12,7 @@ import msgspec
 from tokenmill.server.decoding import decode
 from tokenmill.server.errors import ErrorFormat
 from tokenmill.server.job import Job
+from tokenmill.server.limits import LARGE_BODY_BYTES
 from tokenmill.server.service import Service
 
 T = TypeVar("T")
@@ -69,6 +70,7 @@ class JsonEndpoint(Endpoint, Generic[T]):
     streams: type | None = None  # The type of a server-sent event's data.
 
     async def answer(self, service: Service, body: bytes, headers: Headers) -> Content | Job:
-        return await asyncio.to_thread(
-            lambda: self.handler(service, decode(body, self.takes), headers)
+        pool = service.large_body_pool if len(body) > LARGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(
+            pool, lambda: self.handler(service, decode(body, self.takes), headers)
         )

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Any
 
@@ -13,6 +14,8 @@ from tokenmill.server.errors import ApiError
 from tokenmill.server.settings import ServerSettings
 from tokenmill.text.dialect import Dialect, Turn
 
+_LARGE_BODY_THREADS = 2
+
 
 class Service:
     def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
@@ -22,6 +25,8 @@ class Service:
         names = llm.args.served_model_name or llm.args.model
         self.model_names = [names] if isinstance(names, str) else names  # The first is reported.
         self.metrics = EngineMetrics(llm, self.model_names[0])
+        # A large body can take seconds, and a few would fill the pool that every request needs.
+        self.large_body_pool = ThreadPoolExecutor(_LARGE_BODY_THREADS, "tokenmill-large-body")
 
     @functools.cached_property
     def _dialect(self) -> Dialect:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from tokenmill import checks
 from tokenmill.logprobs import Logprob
 from tokenmill.server.endpoint import Headers, JsonEndpoint
 from tokenmill.server.job import Advance, Job, Tally
@@ -37,6 +38,10 @@ class _ChatWriter(OpenAIWriter):
         continues = wire.continue_final_message or wire.add_generation_prompt is False
         self._role = last["role"] if continues else service.settings.response_role
         self._echo = last["content"] if wire.echo and last["role"] == self._role else ""
+        limit = service.settings.max_body_bytes
+        if (len(self._role) + len(self._echo)) * (wire.n or 1) > limit:
+            expected = f"such that the choices repeat at most {limit} characters of the request"
+            checks.refuse("n", expected, wire.n)
         self._shows_reasoning = wire.include_reasoning is not False
         lists_all = wire.top_logprobs == -1 or wire.logprob_token_ids is not None
         self._num_alternatives = None if lists_all else wire.top_logprobs or 0
