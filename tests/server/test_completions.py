@@ -1,9 +1,11 @@
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 from tests.server.replies import GREEDY, WITH_USAGE, answer, answers, joined
 from tokenmill.frontend.stream import Mailbox
+from tokenmill.server.openai.completions import _CompletionWriter
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of this route.
@@ -188,3 +190,22 @@ def test_a_plain_request_does_not_wake_the_loop_at_each_step(server, monkeypatch
     monkeypatch.setattr(Mailbox, "put", lambda *args: (deliveries.append(1), put(*args)))
     assert answer(server.complete("Hi", max_tokens=50, **GREEDY))["finish_reason"] == "length"
     assert len(deliveries) == 1
+
+
+def test_a_long_echo_is_spelt_off_the_event_loop_for_late_choices_too(start_server, monkeypatch):
+    server = start_server(max_num_seqs=1)
+    threads, real = [], _CompletionWriter._echo
+
+    def watched(self, prompt):
+        threads.append(threading.current_thread())
+        return real(self, prompt)
+
+    monkeypatch.setattr(_CompletionWriter, "_echo", watched)
+    server.runner.hold()
+    call = server.complete([5] * 300, echo=True, n=2, max_tokens=3, ignore_eos=True, stream=True)
+    while not server.llm.stats().counters.generation_tokens:
+        server.runner.advance()
+    first = call.next_event()
+    server.runner.release()
+    assert len(joined([first, *call.events()])) == len(threads) == 2
+    assert server.thread not in threads

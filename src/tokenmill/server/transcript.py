@@ -19,9 +19,11 @@ class Transcript:
         self.tally = Tally(reasoning_tokens=0 if job.turn and job.turn.reasoning else None)
 
     def size_of(self, prompt_index: int, output: RequestOutput) -> int:
-        """How many tokens a writer may have to spell for this output."""
-        num_unspelt = 0 if prompt_index in self._prompts else len(output.prompt_token_ids)
-        return sum(num_unspelt + len(choice.token_ids) for choice in output.outputs)
+        """How many tokens a writer may have to spell for this output, echoed prompts included."""
+        first_index = prompt_index * self._n
+        num_new = sum(first_index + choice.index not in self._started for choice in output.outputs)
+        num_generated = sum(len(choice.token_ids) for choice in output.outputs)
+        return num_new * len(output.prompt_token_ids) + num_generated
 
     def absorb(self, prompt_index: int, output: RequestOutput) -> Iterator[Advance]:
         """`tally` is up to date with each advance as it is yielded."""
