@@ -6,29 +6,16 @@ from msgspec import Meta, Struct
 
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.server.limits import MAX_REQUEST_ID_CHARS
-from tokenmill.server.openai.requests import Int64, JsonObject, StructuredOutputs
+from tokenmill.server.openai.requests import CommonSampling, Int64, JsonObject, StructuredOutputs
 
 Refused = Annotated[Any, Meta(description="Refused unless null, false, zero or empty.")]
 
 
-class ChatFields(Struct, kw_only=True):
+class ChatFields(CommonSampling, kw_only=True):
     """Fields that go to the chat request as they are. Most are vLLM's additions."""
 
     stream: bool | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Int64 | None = None
-    min_p: float | None = None
-    seed: Int64 | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     logit_bias: dict[Int64, float] | None = None
-    min_tokens: Int64 | None = None
-    ignore_eos: bool | None = None
-    stop_token_ids: list[Int64] | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
     structured_outputs: StructuredOutputs | None = None
     chat_template_kwargs: JsonObject | None = None
     request_id: Annotated[str, Meta(max_length=MAX_REQUEST_ID_CHARS)] | None = None

@@ -57,10 +57,9 @@ class StructuredOutputs(Struct):
     whitespace_pattern: str | None = None
 
 
-class Sampling(Struct, kw_only=True):
-    """Fields that go to SamplingParams as they are. It checks their ranges."""
+class CommonSampling(Struct, kw_only=True):
+    """The sampling fields that every API takes."""
 
-    n: Int64 | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: Int64 | None = None
@@ -70,11 +69,17 @@ class Sampling(Struct, kw_only=True):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     min_tokens: Int64 | None = None
-    stop: str | list[str] | None = None
     stop_token_ids: list[Int64] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+
+
+class Sampling(CommonSampling, kw_only=True):
+    """Fields that go to SamplingParams as they are. It checks their ranges."""
+
+    n: Int64 | None = None
+    stop: str | list[str] | None = None
     spaces_between_special_tokens: bool | None = None
     allowed_token_ids: list[Int64] | None = None
     bad_words: list[str] | None = None
