@@ -221,21 +221,21 @@ def test_a_stalled_reader_is_dropped_in_the_end(start_server):
 
 
 def test_a_body_that_stops_arriving_gets_408(start_server):
-    server = start_server(client_timeout=0.1)
+    server = start_server(client_timeout=1)  # The head must arrive within this too.
     call = server.post(COMPLETIONS, b'{"prompt":', {"Content-Length": "100"})
-    assert "0.1 seconds" in call.error(408)["message"]
+    assert "for 1 seconds" in call.error(408)["message"]
 
 
 @pytest.mark.parametrize("sent", [b"", b"POST /v1/compl"], ids=["nothing", "half a head"])
 def test_a_connection_that_falls_silent_before_a_request_is_closed(start_server, sent):
-    server = start_server(client_timeout=0.1)
+    server = start_server(client_timeout=1)
     with socket.create_connection(("127.0.0.1", server.port), PATIENCE_SECONDS) as client:
         client.sendall(sent)
         assert client.recv(1) == b""
 
 
 def test_a_client_that_waits_for_its_answer_is_not_taken_for_silent(start_server):
-    server = start_server(client_timeout=0.5)
+    server = start_server(client_timeout=1)
     server.runner.hold()
     waiting = server.complete("Hi")
     server.runner.wait_for_step()
