@@ -56,7 +56,8 @@ class Ingress:
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        relay = Relay(self._replicas, self._errors.get(scope["path"], OPENAI_ERRORS), send)
+        path = scope["path"]
+        relay = Relay(self._replicas, path, self._errors.get(path, OPENAI_ERRORS), send)
         if self._is_draining:
             return await relay.fail(unavailable(_SHUTTING_DOWN))
         try:

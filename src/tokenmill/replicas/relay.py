@@ -18,6 +18,8 @@ from tokenmill.replicas.merging import Merge
 from tokenmill.replicas.messages import RANK_HEADER, HttpRequest, RawHeaders, WholeReply
 from tokenmill.server.endpoint import JSON
 from tokenmill.server.errors import ApiError, ErrorFormat
+from tokenmill.server.openai.chat import CHAT_COMPLETIONS
+from tokenmill.server.openai.completions import COMPLETIONS
 
 _PLACEMENT_SECONDS = 30  # With no replica alive, Ray would hold a request for ever.
 _POLL_SECONDS = 10
@@ -29,11 +31,14 @@ def unavailable(message: str) -> ApiError:
 
 
 class Relay:
-    def __init__(self, replicas: DeploymentHandle[Any], errors: ErrorFormat, send: Send) -> None:
+    def __init__(
+        self, replicas: DeploymentHandle[Any], path: str, errors: ErrorFormat, send: Send
+    ) -> None:
         self._replicas = replicas
         self._errors = errors
         self._send = send
-        self._has_begun = self._has_ended = self._names_events = False
+        self._names_events = path not in (CHAT_COMPLETIONS.path, COMPLETIONS.path)
+        self._has_begun = self._has_ended = False
 
     async def ask_one(self, request: HttpRequest, prefix: Prefix) -> None:
         """If the replica dies before the client has heard anything, another one starts afresh."""
@@ -63,7 +68,7 @@ class Relay:
         await self._reply(HTTPStatus.OK, headers.raw, body)
 
     async def fail(self, error: ApiError) -> None:
-        """Refuses the request, or ends its stream with an event in the style of the others."""
+        """Refuses the request, or ends its stream with an event in the style of its API."""
         if self._has_ended:
             return
         body = msgspec.json.encode(self._errors.describe(error))
@@ -101,6 +106,5 @@ class Relay:
     async def _write(self, message: Message) -> None:
         self._has_begun = True
         if message["type"] == "http.response.body":
-            self._names_events |= message["body"].startswith(b"event:")
             self._has_ended = not message.get("more_body")
         await self._send(message)
