@@ -270,3 +270,15 @@ def test_a_bad_flag_is_one_line_and_sends_nothing(serve, server, flags, message)
     assert outcome.status != 0
     assert message in outcome.err
     assert (outcome.err.count("\n"), server.bodies) == (1, [])
+
+
+@pytest.mark.parametrize("value", ["NaN", "+Inf"])
+def test_a_counter_that_is_no_number_does_not_cost_the_result(bench, smol_tokenizer_folder, value):
+    class Miscounting(ScriptedServer):
+        async def metrics(self, request):
+            return web.Response(text=f"up 1\nvllm:prefix_cache_queries_total {value}\n")
+
+    with Miscounting(model_root=smol_tokenizer_folder).in_background() as server:
+        outcome = bench("serve", "--base-url", server.url, *SMALL)
+    assert outcome.status == 0
+    assert re.search(r"Successful requests: +4", outcome.out) and "hit rate" not in outcome.out

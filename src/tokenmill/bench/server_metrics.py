@@ -1,5 +1,6 @@
 """Reads a server's Prometheus metrics, where it has them."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -28,6 +29,8 @@ async def scrape(client: Client) -> Scrape:
     counters = set()
     for family in families:
         for sample in family.samples:
+            if not math.isfinite(sample.value):
+                continue
             values[sample.name] += sample.value
             if family.type == "counter":
                 counters.add(sample.name)
