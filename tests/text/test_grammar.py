@@ -37,6 +37,8 @@ CASES = {
     "json_object": ({"json_object": True}, ["{}", '{"x": [true]}'], ["[]", "{} "]),
     "regex": ({"regex": r"\d{2}/[a-c]+"}, ["12/abc"], ["12/", "12/d"]),
     "choice": ({"choice": ["yes", "yes sir", 'é"🦉\n']}, ["yes", "yes sir", 'é"🦉\n'], ["ye", ""]),
+    "odd choices": ({"choice": ["\x7f\0", ""]}, ["\x7f\0", ""], ["\x7f"]),
+    "indented lark": ({"grammar": '// A comment.\n\n  start : "a"'}, ["a"], ["b"]),
     "lark": ({"grammar": 'start: "(" start* ")"'}, ["(()())"], ["(()"]),
     "lark with a token": ({"grammar": 'start: <tool_call> "x"'}, ["<tool_call>x"], ["x"]),
     "gbnf": ({"grammar": 'root ::= "a" [0-9]+'}, ["a12"], ["a"]),
@@ -191,6 +193,8 @@ BAD = {
     "lark": ("grammar", "start: missing", "missing"),
     "prose": ("grammar", "Only digits, please.", "neither Lark .* nor valid GBNF"),
     "long gbnf": ("grammar", 'root ::= "a"' + " " * 2**16, "limit of 65,536"),
+    "blank lines": ("grammar", "\n" * 2**20, "limit of 65,536"),  # Hours, if the scan is quadratic.
+    "long text": ("json", "[" + "[]," * 2**19, "limit of 1,048,576 characters"),
     "no structures": ("structural_tag", "{}", "needs a list of structures"),
     "no trigger": ("structural_tag", tag("<a>", "</a>", "<b"), "no trigger for '<a>'"),
     "newer tag format": ("structural_tag", '{"format": {}}', "'format' is not supported"),

@@ -1,12 +1,13 @@
 """Each kind of structured output, checked and written in llguidance's grammar format."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.text.reasoning import THINK_END, THINK_START, Reasoning
@@ -14,6 +15,8 @@ from tokenmill.text.schema import JsonStyle, load_json, prepare_schema
 from tokenmill.text.unicode import excerpt, require_unicode
 
 MAX_GBNF_CHARACTERS = 64 * 1024  # Its converter takes quadratic time.
+# llguidance's own test for this takes quadratic time on blank lines, and holds the GIL.
+_SIGN_OF_LARK = re.compile(r"^[^\S\n]*+(?:%llguidance\b|start\s*+:)", re.MULTILINE)
 
 Grammar = dict[str, Any]  # {"json_schema": ...} or {"lark_grammar": ...}
 
@@ -102,12 +105,13 @@ def _choice(choices: object) -> str:
         require_unicode(choice, "choice")
     # One terminal, since the parser limits how many rules may be alive at once.
     literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    literals = literals.replace("\x7f", r"\u007f")  # JSON allows a bare DEL, and Lark does not.
     return f"start: CHOICE\nCHOICE: {literals}"
 
 
 def _lark(text: str) -> str:
     require_unicode(text, "grammar")
-    if is_lark_syntax(text):
+    if _SIGN_OF_LARK.search(text):
         return text
     if len(text) > MAX_GBNF_CHARACTERS:
         raise _invalid(

@@ -8,6 +8,7 @@ from tokenmill.exceptions import VLLMValidationError
 from tokenmill.text.unicode import excerpt, require_unicode
 
 MAX_JSON_DEPTH = 100  # Of the schema's own text. llguidance's JSON reader stops at 128.
+MAX_JSON_CHARACTERS = 1 << 20  # Of JSON given as text, which is parsed with the GIL held.
 
 # Between two tokens of JSON: enough to pretty-print, and too little to loop in.
 _WHITESPACE = r" |\n[ \t]{0,40}"
@@ -26,6 +27,11 @@ class JsonStyle:
 
 def load_json(value: object, parameter: str) -> Any:
     """A private copy of JSON that was given as text or as data."""
+    if isinstance(value, str) and len(value) > MAX_JSON_CHARACTERS:
+        raise VLLMValidationError(
+            f"{parameter} is longer than the limit of {MAX_JSON_CHARACTERS:,} characters.",
+            parameter=parameter,
+        )
     try:
         data = json.loads(value) if isinstance(value, str) else value
         if _depth(data) > MAX_JSON_DEPTH:
