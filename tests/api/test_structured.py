@@ -2,12 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
 from tests.api.helpers import Scripted, answer, generate_one, greedy, invalid
-from tokenmill import SamplingParams
+from tokenmill import LLM, EngineArgs, SamplingParams
 from tokenmill.sampling_params import GuidedDecodingParams, StructuredOutputsParams
+from tokenmill.text.grammar import GrammarCompiler
 
 SCHEMA = {
     "type": "object",
@@ -59,6 +61,16 @@ def test_each_choice_follows_the_constraint_by_itself(llm, constraint, pattern):
 def test_stop_implies_valid_output_whatever_else_is_asked(llm, fields):
     for text in texts(llm, constrained({"json": SCHEMA}, n=2, **fields)):
         assert json.loads(text).keys() == {"name", "tame"}
+
+
+def test_an_eos_that_is_ordinary_text_ends_no_unfinished_value(tiny_loaded, tokenizer):
+    (dot,) = tokenizer.encode(".")
+    config = replace(tiny_loaded.config, eos_token_ids=(2, dot))
+    grammars = GrammarCompiler(tokenizer, config.vocab_size, config.eos_token_ids)
+    model = replace(tiny_loaded, config=config, grammars=grammars)
+    llm = LLM.from_engine_args(EngineArgs(config.model), model)
+    params = constrained({"regex": "[0-9][.0-9][0-9]"}, n=2, logit_bias={dot: 100})
+    assert all(re.fullmatch(r"[0-9]\.[0-9]", text) for text in texts(llm, params))
 
 
 def test_output_that_is_cut_off_says_so(llm):

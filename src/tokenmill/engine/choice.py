@@ -49,7 +49,8 @@ class Choice:
         self.num_generated += 1
         if spec.sampling.num_logprobs is not None:
             self._unsent_scores.append(drawn)
-        if token in spec.eos_ids:
+        # An EOS that is ordinary text, such as a newline, may be part of an unfinished value.
+        if token in spec.eos_ids and (self._matcher is None or self._matcher.is_complete()):
             self._stop_at(token, None if token == spec.main_eos_id else token)
             return
 
@@ -99,7 +100,8 @@ class Choice:
         end = position + 1
         output_length = end - len(self._spec.prompt_token_ids)
         banned = bans.always + bans.early if output_length < self._spec.min_tokens else bans.always
-        for start, last in bans.phrases.get(self.tokens[position], ()):
-            if len(start) <= output_length and self.tokens[end - len(start) : end] == start:
-                banned += (last,)
-        return banned
+        return banned + tuple(
+            last
+            for start, last in bans.phrases.get(self.tokens[position], ())
+            if len(start) <= output_length and self.tokens[end - len(start) : end] == start
+        )

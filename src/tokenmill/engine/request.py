@@ -53,7 +53,7 @@ class Spec:
 
     min_tokens: int = 0
     bans: Bans | None = None
-    eos_ids: frozenset[int] = frozenset()  # They end a choice wherever they are drawn.
+    eos_ids: frozenset[int] = frozenset()  # They end a choice, unless its grammar is incomplete.
     main_eos_id: int | None = None  # The one that is reported with no `stop_reason`.
     stop_ids: frozenset[int] = frozenset()
     shows_stop_token: bool = False
