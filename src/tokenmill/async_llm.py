@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 import time
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from tokenmill.engine.request import Request
 from tokenmill.exceptions import EngineDeadError, UnsupportedError
 from tokenmill.frontend.base import Frontend, labels_of, one_each, refuse_lora
 from tokenmill.frontend.engine_thread import EngineThread
-from tokenmill.frontend.prepare import Order
+from tokenmill.frontend.prepare import Order, bulk, snapshot
 from tokenmill.frontend.stream import Mailbox, RequestStream
 from tokenmill.inputs import PromptType
 from tokenmill.loading import LoadedModel, load_model
@@ -29,7 +30,8 @@ from tokenmill.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 _BUSY_STEP_SECONDS = 0.25  # The longest that a stream should wait while a prompt is read.
-_GRAMMAR_THREADS = 2
+_SLOW_THREADS = 2  # For grammars, and as many for bulky orders.
+_BULKY_SIZE = 128 * 1024  # Characters or ids in one call.
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,8 +52,9 @@ class AsyncLLM(Frontend):
         self._logs_requests = args.enable_log_requests
         self._max_open = args.max_num_seqs + args.max_num_queued_reqs
         self._opening: set[_Opening] = set()
-        # Slow grammars queue among themselves, and leave the loop's pool to plain requests.
-        self._grammar_pool = ThreadPoolExecutor(_GRAMMAR_THREADS, "tokenmill-grammar")
+        # Each kind of slow work queues by itself, and leaves the loop's pool to plain requests.
+        self._grammar_pool = ThreadPoolExecutor(_SLOW_THREADS, "tokenmill-grammar")
+        self._bulk_pool = ThreadPoolExecutor(_SLOW_THREADS, "tokenmill-bulk")
         self._thread = EngineThread(
             self._engine, self._max_open, None if model else self._model.close
         )
@@ -107,21 +110,26 @@ class AsyncLLM(Frontend):
         Raises VLLMValidationError, QueueFullError or EngineDeadError.
         """
         self._refuse_after_fork()
-        if len(prompts) > self._max_open:
-            checks.refuse("prompt", f"at most {self._max_open} prompts at once", len(prompts))
-        self._thread.check_room(len(prompts))  # Again when they are submitted.
-        each = one_each("sampling_params", params, len(prompts))
-        orders = [Order(*pair, label, priority) for pair in zip(prompts, each, strict=True)]
+        checks.text("request_id", label)  # Now, since any `abort` looks at it from here on.
+        # The caller may reuse its objects for the next request before a worker has read them.
+        batch = list(map(snapshot, checks.items("prompts", prompts)))
+        if len(batch) > self._max_open:
+            checks.refuse("prompt", f"at most {self._max_open} prompts at once", len(batch))
+        self._thread.check_room(len(batch), len(self._opening))  # Again when they are submitted.
+        given = params if isinstance(params, list | tuple) else [params]
+        copies = {id(one): snapshot(one) for one in given}
+        each = [copies[id(one)] for one in one_each("sampling_params", params, len(batch))]
+        orders = [Order(*pair, label, priority) for pair in zip(batch, each, strict=True)]
+        opening = _Opening(label)
         prepare = functools.partial(
             self._preparer.prepare,
-            orders,
+            itertools.takewhile(lambda _: opening in self._opening, orders),  # Until cancelled.
             time.monotonic() if arrival_time is None else arrival_time,
             tokenization_kwargs=tokenization_kwargs,
             score_only=score_only,
         )
-        has_grammar = any(getattr(one, "structured_outputs", None) for one in each)
-        pool = self._grammar_pool if has_grammar else None
-        self._opening.add(opening := _Opening(label))
+        pool = self._pool_for(batch, copies.values())
+        self._opening.add(opening)
         try:
             prepared = await asyncio.get_running_loop().run_in_executor(pool, prepare)
         finally:
@@ -182,6 +190,13 @@ class AsyncLLM(Frontend):
 
     def stats(self) -> Stats:
         return self._thread.stats()
+
+    def _pool_for(
+        self, prompts: list[object], params: Collection[object]
+    ) -> ThreadPoolExecutor | None:
+        if any(getattr(one, "structured_outputs", None) for one in params):
+            return self._grammar_pool
+        return self._bulk_pool if sum(map(bulk, [*prompts, *params])) > _BULKY_SIZE else None
 
     def _abort_request(self, request: Request) -> None:
         """A stream holds this method, and through it keeps the engine from being collected."""

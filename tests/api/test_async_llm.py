@@ -8,11 +8,12 @@ import gc
 import inspect
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.api.helpers import Wrapped, answer, greedy, invalid, random_ids
-from tokenmill import AsyncEngineArgs, AsyncLLM, SamplingParams
+from tokenmill import AsyncEngineArgs, AsyncLLM, SamplingParams, TokensPrompt
 from tokenmill.engine.records import Ledger
 from tokenmill.exceptions import EngineDeadError, QueueFullError
 from tokenmill.sampling_params import RequestOutputKind, StructuredOutputsParams
@@ -377,6 +378,33 @@ async def test_compiling_grammars_holds_up_no_other_request(llm, tiny_loaded, mo
 
 
 @in_a_loop
+async def test_bulky_prompts_hold_up_no_other_request_and_are_not_read_for_nobody(
+    llm, tokenizer, monkeypatch
+):
+    release, encode, threads = threading.Event(), tokenizer.encode, []
+
+    def slow(text, add_special_tokens):
+        if text != "Hi":
+            threads.append(threading.current_thread())
+            assert release.wait(PATIENCE)
+        return encode("Hi", add_special_tokens)
+
+    monkeypatch.setattr(tokenizer, "encode", slow)
+    prompts = ["word " * 1000] * 100
+    bulky = [asyncio.create_task(llm.open_many(prompts, greedy(), "bulky")) for _ in range(40)]
+    try:
+        await until(lambda: len(threads) >= 2)
+        assert (await last(llm.generate("Hi", greedy(), "plain"))).finished
+        for task in bulky:
+            task.cancel()
+        await asyncio.wait(bulky)
+    finally:
+        release.set()
+    llm._bulk_pool.shutdown()  # Waits for its threads.
+    assert len(threads) == 2
+
+
+@in_a_loop
 async def test_a_full_queue_refuses_at_once_and_takes_more_when_there_is_room(start):
     llm, gate = start(max_num_seqs=1, max_num_queued_reqs=2)
     streams = await llm.open_many(["a", "b"], endless(), "again")
@@ -389,6 +417,44 @@ async def test_a_full_queue_refuses_at_once_and_takes_more_when_there_is_room(st
     streams.pop().close()
     await gate.step_until(lambda: llm.ledger().requests == 2)
     streams.append(await llm.open("c", endless(), "again"))
+
+
+@in_a_loop
+async def test_requests_that_are_still_being_prepared_fill_the_queue_too(start):
+    llm, _ = start(max_num_seqs=1, max_num_queued_reqs=1)
+    opening = [asyncio.create_task(llm.open("Hi", endless(), "id")) for _ in range(3)]
+    await asyncio.sleep(0)
+    assert [task.done() for task in opening] == [False, False, True]
+    assert isinstance(opening.pop().exception(), QueueFullError)
+    assert len(await asyncio.gather(*opening)) == llm.ledger().requests == 2
+
+
+@in_a_loop
+async def test_params_and_prompts_may_be_changed_once_a_request_has_begun(llm):
+    def fresh():
+        params = SamplingParams(seed=1, logit_bias={5: 1.0}, output_kind=FINAL_ONLY)
+        return TokensPrompt(prompt_token_ids=[5, 6, 7]), params
+
+    expected = answer(await last(llm.generate(*fresh(), "id")))
+    asyncio.get_running_loop().set_default_executor(workers := ThreadPoolExecutor(1))
+    workers.submit((release := threading.Event()).wait, PATIENCE)
+    prompt, params = fresh()
+    reading = asyncio.create_task(last(llm.generate(prompt, params, "id")))
+    await asyncio.sleep(0)
+    params.seed, params.logit_bias[5], prompt["prompt_token_ids"][0] = 2, 100, 9
+    release.set()
+    assert answer(await reading) == expected
+
+
+@in_a_loop
+async def test_a_bad_id_does_not_break_anothers_abort(llm):
+    bad = asyncio.create_task(llm.open("Hi", greedy(), ["a list"]))
+    await asyncio.sleep(0)
+    await llm.abort("other")
+    with invalid("request_id"):
+        await bad
+    with invalid("prompts"):
+        await llm.open_many("One prompt, not one for each letter", greedy(), "id")
 
 
 @in_a_loop

@@ -48,10 +48,10 @@ class EngineThread:
         error.__cause__ = self.failure
         return error
 
-    def check_room(self, num_requests: int) -> None:
+    def check_room(self, num_requests: int, num_preparing: int = 0) -> None:
         if not self._accepting:
             raise self.dead_error()
-        num_open = self._num_submitted - self._engine.counters.ended_requests
+        num_open = num_preparing + self._num_submitted - self._engine.counters.ended_requests
         if num_open + num_requests > self._max_open:
             raise QueueFullError(f"The queue is full: {num_open} requests are open. Retry later.")
 

@@ -4,6 +4,7 @@ All the slow work of a request is here: tokenising, and compiling its grammar. I
 engine state, so it may run on any thread.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +17,12 @@ from tokenmill.engine.step import Sampling
 from tokenmill.frontend.collector import Collector
 from tokenmill.frontend.prompts import Prompt, Tokenization, read_prompt, require_tokenizer
 from tokenmill.loading import LoadedModel
-from tokenmill.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from tokenmill.sampling_params import (
+    MAX_BAD_WORDS,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from tokenmill.text.detokenizer import Detokenizer
 
 _JSON_OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
@@ -30,6 +36,29 @@ class Order:
     params: object
     label: object
     priority: object = 0
+
+
+def snapshot(given: object) -> object:
+    """A quick copy of a prompt or of params, and of the lists and dicts directly in them."""
+    if isinstance(given, SamplingParams):
+        own = copy.copy(given)
+        vars(own).update({name: snapshot(value) for name, value in vars(given).items()})
+        return own
+    if isinstance(given, dict) and "prompt_token_ids" in given:
+        return given | {"prompt_token_ids": snapshot(given["prompt_token_ids"])}
+    return copy.copy(given) if isinstance(given, list | dict | StructuredOutputsParams) else given
+
+
+def bulk(given: object) -> int:
+    """About how many characters and ids there are to read in an unchecked prompt or params."""
+    if isinstance(given, SamplingParams):
+        words = given.bad_words if isinstance(given.bad_words, list) else []
+        parts = [*vars(given).values(), *words[:MAX_BAD_WORDS]]
+    elif isinstance(given, Mapping):
+        parts = [given.get("prompt"), given.get("prompt_token_ids")]
+    else:
+        parts = [given]
+    return sum(len(part) for part in parts if isinstance(part, str | list | tuple | dict))
 
 
 class Preparer:
