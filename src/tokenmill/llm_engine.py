@@ -56,7 +56,8 @@ class LLMEngine(Frontend):
 
     def get_num_unfinished_requests(self) -> int:
         """Those whose last output `step` has not returned yet."""
-        return len(self._engine.requests) + len(self._unread)
+        live = self._engine.requests
+        return len(live) + sum(request.key not in live for request in self._unread)
 
     def has_unfinished_requests(self) -> bool:
         return self.get_num_unfinished_requests() > 0
@@ -115,10 +116,15 @@ class LLMEngine(Frontend):
         for request in requests:
             self._engine.add(request)
         outputs: dict[Request, RequestOutput] = {}
-        while self._engine.requests:
-            for request, output in self._advance().items():
-                outputs[request] = output
-                on_output(output)
+        own = set(requests)  # Those from `add_request` keep their outputs for `step`.
+        while len(outputs) < len(requests):
+            self._engine.step()
+            self._collect()
+            for request in [each for each in self._unread if each in own]:
+                del self._unread[request]
+                if request.recipient.finished:
+                    outputs[request] = request.recipient.take(request)
+                    on_output(outputs[request])
         return [outputs[request] for request in requests]
 
     def _abort(self, labels: frozenset[str]) -> None:

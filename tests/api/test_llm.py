@@ -99,8 +99,9 @@ def test_other_bad_arguments_are_named(llm):
         llm.generate("a", priority=["high"], use_tqdm=False)
     with invalid("multi_modal_data"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": b""}}, use_tqdm=False)
-    with invalid("cache_salt"):
-        llm.generate({"prompt": "a", "cache_salt": 5}, use_tqdm=False)
+    for salt in (5, "s" * 4097):
+        with invalid("cache_salt"):
+            llm.generate({"prompt": "a", "cache_salt": salt}, use_tqdm=False)
 
 
 @pytest.mark.parametrize(
@@ -251,3 +252,15 @@ def test_the_engine_can_be_stepped_by_hand(llm):
     assert [[c.finish_reason for c in output.outputs] for output in twins] == [["abort"] * 2] * 2
     kept = [output.outputs[0].token_ids for output in outputs if output.request_id == "kept"]
     assert kept == [expected[:count] for count in range(2, 7)]
+
+
+def test_generate_leaves_the_outputs_of_requests_that_are_stepped_by_hand(llm):
+    engine = llm.llm_engine
+    for label, count in (("short", 2), ("long", 40)):
+        engine.add_request(label, "Hi", greedy(count, ignore_eos=True))
+    assert generate_one(llm, "Other", greedy(4)).prompt == "Other"
+    assert engine.get_num_unfinished_requests() == 2
+    lengths = {}
+    while engine.has_unfinished_requests():
+        lengths |= {each.request_id: len(each.outputs[0].token_ids) for each in engine.step()}
+    assert lengths == {"short": 2, "long": 40}

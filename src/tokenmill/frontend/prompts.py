@@ -11,6 +11,7 @@ from tokenmill.loading import LoadedModel
 from tokenmill.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS_PER_TOKEN = 64  # On average over a whole context. Prose has about four.
+MAX_SALT_LENGTH = 4096  # Every choice hashes it, on the engine's thread.
 
 _UNSUPPORTED_KEYS = ("multi_modal_data", "prompt_embeds", "encoder_prompt", "decoder_prompt")
 
@@ -70,6 +71,8 @@ def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) 
     text, ids, salt = (fields.get(key) for key in ("prompt", "prompt_token_ids", "cache_salt"))
     if text is not None:
         text = checks.text("prompt", text)
+    if salt is not None and len(checks.text("cache_salt", salt)) > MAX_SALT_LENGTH:
+        checks.refuse("cache_salt", f"at most {MAX_SALT_LENGTH} characters long", len(salt))
     if ids is not None:
         ids = checks.items("prompt", ids)
     elif text is not None:
@@ -85,11 +88,7 @@ def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) 
         raise VLLMValidationError("The prompt is empty: it has no tokens.", parameter="prompt")
     if len(ids) >= context:
         raise _too_long(context, f"{len(ids)} tokens")
-    return Prompt(
-        text,
-        checks.token_ids("prompt", ids, model.config.vocab_size),
-        None if salt is None else checks.text("cache_salt", salt),
-    )
+    return Prompt(text, checks.token_ids("prompt", ids, model.config.vocab_size), salt)
 
 
 def _encode(model: LoadedModel, text: str, tokenization: Tokenization) -> list[int]:
