@@ -23,6 +23,10 @@ SCHEDULING_POLICIES = ("fcfs", "priority")
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _MAX_DRAFT_TOKENS = 15
+_USED_INSTEAD = {
+    "kv_cache_dtype": " (the KV cache is int16 with scales)",
+    "block_size": " (a block has 16 tokens)",
+}
 
 
 @dataclass(kw_only=True)
@@ -50,8 +54,8 @@ class IgnoredArgs:
     guided_decoding_backend: str | None = None
     tokenizer_mode: str | None = None
     trust_remote_code: bool | None = None  # Code from a model's repository is never run.
-    kv_cache_dtype: str | None = None  # Always float16.
-    block_size: int | None = None  # Always 16.
+    kv_cache_dtype: str | None = None
+    block_size: int | None = None
     enable_chunked_prefill: bool | None = None  # Always on: it cannot change an answer.
 
 
@@ -157,7 +161,9 @@ class EngineArgs(IgnoredArgs, RefusedArgs):
     def ignored_options(self) -> list[str]:
         """The options that were given and have no effect."""
         names = [
-            f.name for f in dataclasses.fields(IgnoredArgs) if getattr(self, f.name) is not None
+            field.name + _USED_INSTEAD.get(field.name, "")
+            for field in dataclasses.fields(IgnoredArgs)
+            if getattr(self, field.name) is not None
         ]
         if not self._asks_for_ngrams():
             names.append("speculative_config (drafts come from n-grams only)")

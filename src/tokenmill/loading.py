@@ -22,6 +22,8 @@ from tokenmill.version import __version__
 
 logger = logging.getLogger(__name__)
 
+_WEIGHT_FORMATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}  # By dtype.
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -85,6 +87,10 @@ def load_model(args: EngineArgs) -> LoadedModel:
             "The context is %d tokens, since the model's own %d do not fit in the KV cache.",
             runner.max_model_len,
             options.max_model_len,
+        )
+    if args.dtype != "auto" and runner.weight_format != _WEIGHT_FORMATS[args.dtype]:
+        logger.warning(
+            "With dtype %s, this model's weights run as %s.", args.dtype, runner.weight_format
         )
 
     tokenizer = loading.result()

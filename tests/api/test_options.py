@@ -97,6 +97,16 @@ def test_gpu_options_are_accepted_with_one_log_line(tiny_folder, caplog):
     assert all(name in line for name in ("tensor_parallel_size", "enforce_eager", "speculative"))
 
 
+@pytest.mark.parametrize(
+    "options", [{"dtype": "half"}, {"dtype": "float32", "quantization": "int8"}]
+)
+def test_the_log_names_the_types_that_run_in_place_of_those_asked_for(tiny_folder, caplog, options):
+    llm = LLM(tiny_folder, skip_tokenizer_init=True, kv_cache_dtype="fp8", **options)
+    cache, weights = caplog.messages
+    assert "kv_cache_dtype (the KV cache is int16" in cache
+    assert weights.endswith(f"run as {llm.llm_engine.info.weight_format}.")
+
+
 def test_speculative_config_sets_the_drafts():
     config = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2}
     args = EngineArgs("m", speculative_config=config)
