@@ -38,6 +38,7 @@ def test_a_piped_prompt_can_be_continued_with_no_template(tiny_folder, llm, caps
     [
         (["Hi", "--top-p", "3"], "top_p"),
         ([" "], "empty"),
+        (["Hi", "--raw", "--system", "Be brief."], "--system needs"),
         (["word " * 99, "--max-model-len", "64"], "maximum context length is 64"),
     ],
 )

@@ -63,6 +63,8 @@ class _Session:
         fields = {"max_tokens": None, **engine.model_config.default_sampling, **sampling}
         self._params = SamplingParams(**fields, output_kind=RequestOutputKind.DELTA)
         self._raw = raw or engine.get_tokenizer().chat_template is None
+        if self._raw and system is not None:
+            raise TokenmillError("--system needs a model with a chat template, and no --raw.")
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
 
