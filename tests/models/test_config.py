@@ -58,6 +58,7 @@ def test_another_architecture_is_refused_with_the_supported_ones(open_config, co
         ("llama2", {"num_hidden_layers": True}, "num_hidden_layers"),
         ("llama2", {"vocab_size": -1}, "vocab_size"),
         ("llama2", {"num_key_value_heads": 3}, "not a multiple of num_key_value_heads"),
+        ("qwen3", {"num_attention_heads": 97, "num_key_value_heads": 1}, "shared by 97 query"),
         ("llama2", {"head_dim": 100}, "head size of 100"),
         ("llama2", {"head_dim": 512}, "head size of 512"),
         ("llama2", {"rms_norm_eps": float("nan")}, "rms_norm_eps"),

@@ -165,6 +165,9 @@ class Llama(Definition, frozen=True, kw_only=True):
         activation_named(self.hidden_act)
         if self.num_attention_heads % (self.num_key_value_heads or 1):
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        query_width, kv_width, _ = self.qkv_widths
+        if (sharing := query_width // kv_width) > 96:
+            raise unsupported(f"a KV head shared by {sharing} query heads", "up to 96")
         if self.partial_rotary_factor not in (None, 1) and not self.may_rotate_in_part:
             raise unsupported(f"partial_rotary_factor {self.partial_rotary_factor}", "1")
         self._all_rope_settings()  # Making them checks them.
