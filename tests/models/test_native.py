@@ -11,9 +11,9 @@ from tests.models.reference import run_program
 from tokenmill import ops
 from tokenmill.runner.load import RunnerOptions, load_runner
 
-# Weights are exact and sums are fp32, so what is left is the fp16 cache: each key and value is off
-# by up to 2**-11. Through the layers that grows to twice as much at most; this is four times.
-EXACT_TOLERANCE = 2**-9
+# Attention rounds to int16, and on x86 so do the products of 16-bit checkpoints. One rounding errs
+# by about 2**-13, and the dozens in a pass add up to about four times that. This is eight times.
+EXACT_TOLERANCE = 2**-10
 
 # Quantised, the error depends on the model. The yardstick is therefore the error of the simplest
 # scheme of as many bits on the same model, with a margin because both errors are random draws.
@@ -26,7 +26,7 @@ def native_logits(saved, program=None, quantization=None):
     program = program or saved.program()
     options = RunnerOptions(max_model_len=LENGTH, num_blocks=8, quantization=quantization)
     with contextlib.closing(load_runner(program, saved.logits.shape[1], options)) as runner:
-        # A float32 checkpoint narrowed to 16 bits could hide within the cache's error.
+        # A float32 checkpoint narrowed to 16 bits could hide within attention's error.
         stored = program.ops[0].table.dtype.lower()
         exact = stored == "f32" or runner.target == "neon"
         assert runner.weight_format == (quantization or (stored if exact else "int16"))
