@@ -100,10 +100,10 @@ def test_every_eos_is_masked_until_the_value_is_complete(compiler, tagged):
     matcher = compiler.compile(json={"type": "string"})
     for token_id in tagged.encode('"one two"'):
         assert not set(EOS_IDS) & set(allowed(matcher))
-        assert not matcher.is_complete() and not matcher.finished
+        assert not matcher.is_complete()
         assert matcher.accept(token_id)
     assert sorted(allowed(matcher)) == sorted(EOS_IDS)
-    assert matcher.is_complete() and matcher.finished
+    assert matcher.is_complete()
 
 
 def test_a_failed_matcher_spares_its_copies_and_its_batch(compiler, tagged):
@@ -115,7 +115,7 @@ def test_a_failed_matcher_spares_its_copies_and_its_batch(compiler, tagged):
         alone,
         alone,
     ]
-    assert bad.error.endswith("fails parse") and not bad.finished
+    assert bad.error.endswith("fails parse") and not bad.is_complete()
     assert good.error is None
     assert compute_masks([]) == []
 

@@ -41,11 +41,6 @@ class Matcher:
         return self.state.is_accepting()
 
     @property
-    def finished(self) -> bool:
-        """Whether the text is valid and only EOS can follow."""
-        return self.state.is_stopped() and not self.state.is_error()
-
-    @property
     def error(self) -> str | None:
         if not self.state.is_error():
             return None
