@@ -76,7 +76,12 @@ def test_the_usual_routes_answer(fleet):
     assert fleet.post("/tokenize", {"prompt": "Hi"}).json()["count"] == 1
     assert fleet.get("/health").status == 200
     assert fleet.get("/").body.lower().startswith(b"<!doctype html>")
+
+
+def test_the_page_hears_from_a_busy_replica_too(fleet):
+    fleet.complete("Hi", stream=True, **ENDLESS).next_event()
     assert len({fleet.get("/page/status", AUTHORIZED).json()["engine"] for _ in range(30)}) == 2
+    assert fleet.num_open() == 1
 
 
 def test_keys_guard_the_same_routes_as_on_one_server(fleet):
@@ -138,7 +143,8 @@ def test_colliding_ids_get_their_own_answers_and_outlive_each_other(fleet):
 
 def test_clients_that_leave_abort_their_work_on_every_replica(fleet):
     aborted, finished = fleet.num_ended("abort"), fleet.num_ended("length")
-    calls = [fleet.complete("Hi", stream=bool(i % 2), **ENDLESS) for i in range(12)]
+    for number in range(12):
+        fleet.complete("Hi", stream=bool(number % 2), **ENDLESS)
     wait_until(lambda: fleet.num_open() == 12, "more than Ray's default of 5 on a replica")
     assert min(fleet.by_rank("tokenmill:live_requests").values()) > 0
     fleet.hang_up()
@@ -209,7 +215,7 @@ def test_a_killed_replica_fails_only_its_streams_and_comes_back(fleet):
     doomed, spared = fleet.prompt_for(0), fleet.prompt_for(1)
     victim = fleet.replica_process(0)
     fields = {"max_tokens": 1500, "seed": 1, "ignore_eos": True}
-    client = anthropic.Anthropic(base_url=fleet.url, api_key=KEY, max_retries=0)
+    client = fleet.anthropic(KEY)
     named_events = open_message_on(0, client)
     stream = fleet.complete(doomed, stream=True, **ENDLESS)
     bystander = fleet.complete(spared, max_tokens=7000, ignore_eos=True)

@@ -94,6 +94,8 @@ class Ingress:
     async def _answer(self, request: HttpRequest, relay: Relay) -> None:
         if merge := MERGES.get((request.method, request.path)):
             await relay.ask_all(request, merge)
+        elif request.method == "GET":  # The page's polls must reach busy replicas too.
+            await relay.ask_one(request, None)
         else:
             await relay.ask_one(request, prefix_of(request.body) if self._has_affinity else ())
 

@@ -40,7 +40,7 @@ class Relay:
         self._names_events = path not in (CHAT_COMPLETIONS.path, COMPLETIONS.path)
         self._has_begun = self._has_ended = False
 
-    async def ask_one(self, request: HttpRequest, prefix: Prefix) -> None:
+    async def ask_one(self, request: HttpRequest, prefix: Prefix | None) -> None:
         """If the replica dies before the client has heard anything, another one starts afresh."""
         for _ in range(_MAX_ATTEMPTS):
             with contextlib.suppress(RayActorError):
@@ -80,7 +80,7 @@ class Relay:
         else:
             await self._end(b"data: %b\n\ndata: [DONE]\n\n" % body)
 
-    async def _pass_on(self, request: HttpRequest, prefix: Prefix) -> None:
+    async def _pass_on(self, request: HttpRequest, prefix: Prefix | None) -> None:
         batches = self._replicas.options(stream=True).answer.remote(request, prefix=prefix)
         assert isinstance(batches, DeploymentResponseGenerator)
         try:

@@ -43,7 +43,9 @@ class Replica:
         """Ray calls this, and replaces a replica whose engine has died."""
         await self._llm.check_health()
 
-    async def answer(self, request: HttpRequest, *, prefix: Prefix) -> AsyncIterator[list[Message]]:
+    async def answer(
+        self, request: HttpRequest, *, prefix: Prefix | None
+    ) -> AsyncIterator[list[Message]]:
         """Yields an empty list at once, then ASGI messages. `prefix` is for the router."""
         outbox: asyncio.Queue[Message | None] = asyncio.Queue()
         work = asyncio.create_task(self._run(request, outbox.put))

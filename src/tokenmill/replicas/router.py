@@ -11,7 +11,10 @@ from tokenmill.replicas.affinity import Affinity
 
 
 class PrefixRouter(RequestRouter):
-    """Reads the keyword argument `prefix` of a call. Ray queues, probes and retries."""
+    """Reads the keyword argument `prefix` of a call, where None asks for any replica at random.
+
+    Ray queues, probes and retries.
+    """
 
     def initialize_state(self, **kwargs: Any) -> None:
         self._affinity: Affinity[ReplicaID] = Affinity()
@@ -37,7 +40,10 @@ class PrefixRouter(RequestRouter):
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True  # If no replica takes it.
         shuffled = random.sample(candidate_replicas, len(candidate_replicas))  # To break ties.
+        prefix = pending_request.kwargs["prefix"]
+        if prefix is None:
+            return [[replica] for replica in shuffled]
         replicas = {replica.replica_id: replica for replica in shuffled}
         loads = {key: self._loads[key] for key in replicas}
-        chosen = replicas.pop(self._affinity.choose(pending_request.kwargs["prefix"], loads))
+        chosen = replicas.pop(self._affinity.choose(prefix, loads))
         return [[chosen], list(replicas.values())]
