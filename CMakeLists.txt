@@ -25,7 +25,7 @@ function(add_target name)
   set_source_files_properties(csrc/targets/${name}.cc PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   # With loop headers copied, GCC spills the sums of the integer tiles.
   add_target(avx2 -mavx2 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ch>)
   # GCC 12's own AVX-512 header trips its warnings about uninitialised values.

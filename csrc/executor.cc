@@ -72,6 +72,7 @@ std::vector<Drawn> Executor::run(const Step& step, float* logits) {
 
 void Executor::run_pass() {
   if (!profile_.empty()) lap_start_ = std::chrono::steady_clock::now();
+  clear_padding();
   compute_angles();
   attention_.plan(rows_);
   for (current_op_ = 0; current_op_ < program_.ops().size() && !rows_.empty(); ++current_op_) {
@@ -107,6 +108,15 @@ void Executor::for_each_row(const Body& body) {
   });
 }
 
+// An overflow in an earlier pass could have left NaN there, which survives a weight of zero.
+void Executor::clear_padding() {
+  for (const View& buffer : program_.buffers()) {
+    const int end = round_up(buffer.width, kGroupSize);
+    for (int row = 0; row < int(rows_.size()); ++row)
+      std::fill(buffer.row(row) + buffer.width, buffer.row(row) + end, 0);
+  }
+}
+
 // Computed per pass: a table for a long context would take tens of megabytes.
 void Executor::compute_angles() {
   for (size_t index = 0; index < angles_.size(); ++index) {
@@ -135,8 +145,7 @@ void Executor::execute(const EmbedOp& op) {
     kernels_.read_column(table.format_of(strip), table.strip(strip), entry % kStripWidth,
                          table.depth(), table.input_scales(), values.data());
     float* out = op.out.row(row);
-    // The padding too, which clears whatever an overflow in an earlier step left there.
-    for (int k = 0; k < table.depth(); ++k)
+    for (int k = 0; k < op.out.width; ++k)
       out[k] = values[k] * op.scale + (op.by_position ? out[k] : 0);
   });
 }

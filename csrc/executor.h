@@ -38,6 +38,7 @@ class Executor {
   };
 
   void run_pass();
+  void clear_padding();
   void compute_angles();
   void read_ahead(size_t first_op);
   void execute(const EmbedOp& op);

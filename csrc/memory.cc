@@ -12,7 +12,7 @@ namespace tokenmill {
 
 namespace {
 
-#ifdef __SANITIZE_ADDRESS__
+#ifdef TOKENMILL_SANITISED
 // The sanitiser guards only the heap, so under it every piece is an allocation of its own.
 constexpr size_t kRegionBytes = 0;
 
@@ -53,7 +53,6 @@ uint8_t* Arena::allocate(size_t bytes) {
     regions_.emplace_back(std::max(bytes, kRegionBytes));
     used_ = 0;
   }
-  total_ += bytes;
   return regions_.back().data() + std::exchange(used_, used_ + bytes);
 }
 

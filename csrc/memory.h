@@ -33,11 +33,10 @@ class Mapping {
 class Arena {
  public:
   uint8_t* allocate(size_t bytes);
-  size_t bytes_allocated() const { return total_; }
 
  private:
   std::vector<Mapping> regions_;
-  size_t used_ = 0, total_ = 0;
+  size_t used_ = 0;
 };
 
 }  // namespace tokenmill

@@ -10,7 +10,8 @@ namespace tokenmill {
 namespace {
 
 constexpr int kAllShared = std::numeric_limits<int>::max();
-constexpr int kTasksPerThread = 4;  // Fewer would leave threads idle at the end.
+constexpr int kTasksPerThread = 4;      // Fewer would leave threads idle at the end.
+constexpr size_t kMaxPartials = 32768;  // 34 MiB. Beyond that there are rows enough to share out.
 
 size_t head_bytes(AttentionShape shape) {
   return 2 * (kBlockSize * shape.head_size * sizeof(int16_t) + kCacheScaleBytes);
@@ -118,7 +119,9 @@ AttentionTask PagedAttention::make_task(const AttentionLayer& layer, int task,
 
 void PagedAttention::attend(const AttentionLayer& layer) {
   const int num_tasks = (int(group_starts_.size()) - 1) * shape_.num_kv_heads;
-  if (pool_.size() > 1 && num_tasks < kTasksPerThread * pool_.size() && num_segments_ > 1) {
+  const size_t most_partials = members_.size() * shape_.num_heads * num_segments_;
+  if (pool_.size() > 1 && num_tasks < kTasksPerThread * pool_.size() && num_segments_ > 1 &&
+      most_partials <= kMaxPartials) {
     return attend_by_segments(layer, num_tasks);
   }
   pool_.run(num_tasks, [&](int task, int worker) {

@@ -2,7 +2,7 @@
 //
 // Each worker starts on its own contiguous share of a job, which keeps its reads sequential, and
 // then takes tasks from the back of the others'. A job ends when its tasks are done, so nobody
-// waits for a worker that is asleep or that lost its core between tasks.
+// waits for a worker that has not started on it.
 #pragma once
 
 #include <atomic>

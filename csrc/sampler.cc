@@ -97,6 +97,10 @@ const float* Sampler::apply_mask(const float* logits, const std::string& mask) {
       masked_[token] = logits[token];
     }
   }
+  if (is_empty(masked_)) {  // The model overflowed. The mask must hold all the same.
+    for (int token = 0; token < vocab_size_; ++token)
+      masked_[token] = mask[token / 8] >> token % 8 & 1 ? 0 : kRuledOut;
+  }
   return masked_;
 }
 

@@ -3,7 +3,7 @@
 // Every header in this folder is included inside a target's anonymous namespace, so none may
 // include anything itself.
 
-#ifdef __SANITIZE_ADDRESS__  // With every access checked, unrolled tiles take minutes to compile.
+#ifdef TOKENMILL_SANITISED  // With every access checked, unrolled tiles take minutes to compile.
 #define INLINE inline
 #define UNROLL
 #else

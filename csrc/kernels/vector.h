@@ -150,7 +150,7 @@ INLINE void with_constant(int count, const Body& body) {
 // Makes the compiler load a value again instead of keeping it in a register that a tile needs.
 INLINE void forget_memory() { asm volatile("" ::: "memory"); }
 
-// Calls body<width>(first) over 0 to count, in the widest pieces that fit.
+// Calls body<width>(first) from `first` up to `count`, in the widest pieces that fit.
 template <int kWidest, class Body>
 INLINE void in_pieces(int first, int count, const Body& body) {
   for (; first + kWidest <= count; first += kWidest) body.template operator()<kWidest>(first);

@@ -27,6 +27,22 @@ int checked_threads(int count) {
   return count;
 }
 
+class WithoutGil {
+ public:
+  // At exit, Python ends a daemon thread that asks for the GIL by unwinding it, which a destructor
+  // would turn into an abort. The thread waits for the end of the process instead.
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 // Ops are added, then `start` makes the executor, then steps run: one call at a time.
 class Model {
  public:
@@ -94,7 +110,7 @@ class Model {
   template <class Work>
   std::invoke_result_t<Work> exclusively(const Work& work) {
     if (getpid() != owner_) throw std::runtime_error("a model cannot be used after fork()");
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     const std::lock_guard lock(mutex_);
     const FloatMode mode;
     return work();
@@ -144,7 +160,6 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A daemon thread may still hold a model at exit.
   bind_records(module);
   module.attr("BLOCK_SIZE") = kBlockSize;
-  module.attr("PASS_ROWS") = kPassRows;
   module.def("targets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <unordered_map>
 
 #include "check.h"
 
@@ -61,9 +62,12 @@ std::shared_ptr<const Sampling> read_sampling(nb::handle from) {
   return std::make_shared<Sampling>(std::move(sampling));
 }
 
-std::vector<Draw> read_draws(nb::handle draws) {
+// The choices of a request share one Sampling, which can be large, so a step reads each once.
+using Samplings =
+    std::unordered_map<PyObject*, std::pair<nb::object, std::shared_ptr<const Sampling>>>;
+
+std::vector<Draw> read_draws(nb::handle draws, Samplings& samplings) {
   std::vector<Draw> result;
-  nb::object previous;
   for (const nb::handle from : draws) {
     Draw draw;
     READ(draw, from, position);
@@ -76,20 +80,21 @@ std::vector<Draw> read_draws(nb::handle draws) {
       draw.mask.emplace(bytes.c_str(), bytes.size());
     }
     const nb::object sampling = ATTRIBUTE(from, sampling);
-    draw.sampling = sampling.is(previous) ? result.back().sampling : read_sampling(sampling);
-    previous = sampling;
+    auto& known = samplings[sampling.ptr()];
+    if (!known.second) known = {sampling, read_sampling(sampling)};
+    draw.sampling = known.second;
     result.push_back(std::move(draw));
   }
   return result;
 }
 
-Chunk read_chunk(nb::handle from) {
+Chunk read_chunk(nb::handle from, Samplings& samplings) {
   Chunk chunk;
   READ(chunk, from, start);
   READ(chunk, from, end);
   READ(chunk, from, num_prompt_tokens);
   READ(chunk, from, blocks);
-  chunk.draws = read_draws(ATTRIBUTE(from, draws));
+  chunk.draws = read_draws(ATTRIBUTE(from, draws), samplings);
   const bool needs_history = std::ranges::any_of(
       chunk.draws, [](const Draw& draw) { return draw.sampling->has_penalties(); });
   chunk.tokens_from = needs_history ? 0 : chunk.start;
@@ -102,8 +107,10 @@ Chunk read_chunk(nb::handle from) {
 
 Step read_step(nb::handle from) {
   Step step;
+  Samplings samplings;
   READ(step, from, copies);
-  for (const nb::handle chunk : ATTRIBUTE(from, chunks)) step.chunks.push_back(read_chunk(chunk));
+  for (const nb::handle chunk : ATTRIBUTE(from, chunks))
+    step.chunks.push_back(read_chunk(chunk, samplings));
   return step;
 }
 

@@ -28,14 +28,13 @@ INLINE FloatRegister swap_within(FloatRegister a) {
 // A half's exponent is biased by 15, a float's by 127.
 constexpr uint32_t kExponentShift = (127 - 15) << 23;
 
+// Weights are finite.
 NOINLINE FloatRegister widen_halves(const uint16_t* from) {
   const WordRegister halves{from[0], from[1], from[2], from[3]}, size = halves & 0x7fff;
   const FloatRegister subnormal =
       __builtin_convertvector((IntRegister)size, FloatRegister) * 0x1p-24f;
-  const WordRegister normal = (size << 13) + kExponentShift, special = normal + kExponentShift;
-  const WordRegister bits = size < 0x400    ? (WordRegister)subnormal
-                            : size < 0x7c00 ? normal
-                                            : special;
+  const WordRegister normal = (size << 13) + kExponentShift;
+  const WordRegister bits = size < 0x400 ? (WordRegister)subnormal : normal;
   return (FloatRegister)(bits | (halves & 0x8000) << 16);
 }
 

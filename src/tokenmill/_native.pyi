@@ -9,7 +9,6 @@ import numpy.typing as npt
 from tokenmill.engine.step import Step
 
 BLOCK_SIZE: int
-PASS_ROWS: int
 
 class Format(Enum):
     F32 = 0

@@ -96,7 +96,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
     tokenizer = loading.result()
     eos_ids = _eos_token_ids(model, tokenizer, runner.vocab_size)
     numerics = (model.identity(), runner.weight_format, runner.target, options.max_model_len)
-    digest = hashlib.sha256(repr((numerics, runner.vocab_size)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((numerics, options.dtype, runner.vocab_size)).encode()).hexdigest()
     return LoadedModel(
         runner=runner,
         tokenizer=tokenizer,

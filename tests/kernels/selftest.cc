@@ -3,7 +3,7 @@
 // with itself when chunked, batched and threaded differently. Prints a digest of the bits for
 // each target and format, which must be the same on every machine.
 //
-//   selftest SCRATCH_FILE
+//   selftest SCRATCH_FILE [TARGET]
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -177,7 +177,7 @@ Result run(const Fixture& f, const Kernels& kernels, Format format, int threads,
   Program program(kernels, pool, {kWidth, kWidth, kStacked, kQueries, kHidden});
   record(f, format, program);
   Executor executor(kernels, pool, program, kVocab, 2 * kBlocks);
-  Result result{std::vector<float>(kTokens * kVocab), {}};
+  Result result;
   for (int start = 0, index = 0, end; start < kTokens; start = end) {
     end = std::min(kTokens, start + chunk_size(index++));
     Chunk chunk{start, end, 10, 0, {f.tokens.begin(), f.tokens.begin() + end}, {}, {}};
@@ -189,9 +189,17 @@ Result run(const Fixture& f, const Kernels& kernels, Format format, int threads,
     }
     chunk.start = std::max(start, kSharedBlocks * kBlockSize);
     for (int block = kSharedBlocks; block < kBlocks; ++block) --chunk.blocks[block];
-    if (twin && chunk.start < end) step.chunks.push_back(chunk);
-    for (const Drawn& drawn : executor.run(step, &result.logits[start * kVocab]))
-      result.drawn.push_back(drawn);
+    const bool with_twin = twin && chunk.start < end;
+    if (with_twin) {
+      chunk.draws = {step.chunks[0].draws.back()};
+      step.chunks.push_back(chunk);
+    }
+    std::vector<float> logits((end - start + with_twin) * kVocab);
+    const std::vector<Drawn> drawn = executor.run(step, logits.data());
+    const auto own_end = logits.begin() + (end - start) * kVocab;
+    require(std::equal(own_end, logits.end(), own_end - kVocab), "the twin's logits differ");
+    result.logits.insert(result.logits.end(), logits.begin(), own_end);
+    result.drawn.insert(result.drawn.end(), drawn.begin(), drawn.begin() + (end - start));
   }
   return result;
 }
@@ -219,7 +227,7 @@ double relative_error(const std::vector<float>& actual, const Values& expected) 
 }  // namespace
 
 int main(int argc, char** argv) {
-  require(argc == 2, "usage: selftest SCRATCH_FILE");
+  require(argc == 2 || argc == 3, "usage: selftest SCRATCH_FILE [TARGET]");
   const Fixture fixture(argv[1]);
   const Values expected = plain_logits(fixture);
   const FloatMode mode;
@@ -231,7 +239,8 @@ int main(int argc, char** argv) {
       {"int8", Format::kInt8, 0.04},  {"int4", Format::kInt4, 0.3},
   };
   int failures = 0;
-  for (const Kernels* kernels : supported_kernels()) {
+  for (const Kernels* kernels :
+       argc == 3 ? std::vector{&kernels_named(argv[2])} : supported_kernels()) {
     for (const auto& [name, format, tolerance] : cases) {
       const Result whole = run(fixture, *kernels, format, 1, false, [](int) { return kTokens; });
       const Result pieces =

@@ -1,7 +1,10 @@
 """No input reaches the kernels unchecked, and a refusal leaves the runner as it was."""
 
 import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -171,3 +174,19 @@ def test_the_cache_sizes_itself(available, options, expected):
 def test_what_cannot_fit_is_refused_with_what_would(available, options, cause):
     with pytest.raises(ModelLoadError, match=cause):
         sized(available, **options)
+
+
+def test_the_process_exits_cleanly_while_a_daemon_thread_is_in_a_step(tmp_path):
+    script = """
+import pathlib, sys, threading
+from tests.kernels.programs import load, random_program
+runner, started = load(random_program(pathlib.Path(sys.argv[1]), 0)), threading.Event()
+def work():
+    while True:
+        runner.logits([1] * 8)
+        started.set()
+threading.Thread(target=work, daemon=True).start()
+started.wait()
+"""
+    root = Path(__file__).parents[2]
+    assert subprocess.run([sys.executable, "-c", script, tmp_path], cwd=root).returncode == 0

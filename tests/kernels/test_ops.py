@@ -168,3 +168,45 @@ def test_int16_sums_do_not_overflow_when_row_and_weights_are_parallel(
 def test_the_format_follows_the_checkpoint_and_dtype(tmp_path, stored, dtype, target, expected):
     plan = WeightPlan(random_program(tmp_path, 0, [stored]), dtype, None, target)
     assert plan.format_name == expected
+
+
+@pytest.mark.parametrize("head_size", [16, 64, 256])
+@pytest.mark.parametrize("target", TARGETS)
+def test_attention_sums_do_not_overflow(tmp_path, monkeypatch, target, head_size):
+    """Queries are parallel to keys, and a segment has equal weights and the largest values."""
+    monkeypatch.setenv("TOKENMILL_KERNELS", target)
+    file = WeightFile(tmp_path, 0)
+    x, out = ops.Rows(0, head_size), ops.Rows(1, head_size)
+    program = ops.Program(
+        (
+            ops.Embed(x, file.store(np.ones((2, head_size)) * [[1], [-1]], "F32")),
+            ops.Attention(x, x, x, out, head_size, 1 / head_size),
+            ops.Logits(out, file.store(np.eye(2, head_size), "F32")),
+        ),
+        (head_size, head_size),
+    )
+    tokens = [0] * 256 + [1] * 30
+    np.testing.assert_allclose(
+        load(program).logits(tokens), run_program(program, tokens), atol=4e-3
+    )
+
+
+def test_an_overflow_keeps_to_its_mask_and_spoils_no_later_step(tmp_path):
+    file = WeightFile(tmp_path, 0)
+    x, shared, unused = ops.Rows(0, 48), ops.Rows(1, 48), ops.Rows(2, 16)
+    norm = ops.Norm(x, shared, file.vector(48, 1), 1e-5)
+    program = (
+        ops.Embed(x, file.store(np.vstack([np.ones((7, 48)), np.full(48, 3e38)]), "F32"), 4.0),
+        ops.Attention(unused, unused, unused, unused, 16, 1.0),
+        norm,
+        ops.Linear(shared, x, (file.matrix(48, 48, "F32"),), accumulate=True),
+        ops.Linear(x, shared, (file.matrix(48, 48, "F32"),)),
+        ops.Logits(shared, file.matrix(8, 48, "F32")),
+    )
+    runner = load(ops.Program(program, (48, 48, 16)))
+    before = runner.logits([0])
+    assert np.isnan(runner.logits([7])).all()
+    overflowing = chunk([7], 0, 1, [0])
+    overflowing.draws[0].mask = bytes([1 << 5])
+    assert runner.run(Step([overflowing]))[0].token == 5
+    np.testing.assert_array_equal(runner.logits([0]), before)

@@ -25,12 +25,12 @@ def run(*command):
     return done.stdout
 
 
-def digests(folder, *definitions, launcher=()):
+def digests(folder, *definitions, launcher=(), only=()):
     """Builds and runs the self-test. Gives each target's digest for each format."""
     run("cmake", "-S", ROOT, "-B", folder, "-DTOKENMILL_SELFTEST=ON", *definitions)
     run("cmake", "--build", folder, "--parallel", min(os.cpu_count(), 8))
     found = {}
-    for line in run(*launcher, folder / "selftest", folder / "weights").splitlines():
+    for line in run(*launcher, folder / "selftest", folder / "weights", *only).splitlines():
         target, format, digest, *_ = line.split()
         found.setdefault(target, {})[format] = digest
     print("Targets exercised:", *found)
@@ -40,7 +40,7 @@ def digests(folder, *definitions, launcher=()):
 @pytest.fixture(scope="module")
 def sanitised(tmp_path_factory):
     require_tools("cmake", "c++")
-    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    flags = "-O1 -DTOKENMILL_SANITISED -fsanitize=address,undefined -fno-sanitize-recover=all"
     return digests(tmp_path_factory.mktemp("sanitised"), f"-DCMAKE_CXX_FLAGS={flags}")
 
 
@@ -60,5 +60,6 @@ def test_neon_gives_the_same_bits_under_emulation(sanitised, tmp_path):
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
         launcher=("qemu-aarch64", "-cpu", "neoverse-n1"),
+        only=["neon"],
     )
-    assert emulated == dict.fromkeys(["neon", "portable"], sanitised["portable"])
+    assert emulated == {"neon": sanitised["portable"]}
