@@ -1,5 +1,13 @@
 cmake_minimum_required(VERSION 3.20)
-project(tokenmill LANGUAGES CXX)
+project(tokenmill LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR "tokenmill compiles its kernels when it is installed, and found no C++20 "
+    "compiler. Install one (on Debian or Ubuntu: apt install g++ python3-dev), or set CXX.")
+endif()
+enable_language(CXX)
 
 option(TOKENMILL_SELFTEST "Build the kernels' self-test instead of the Python extension" OFF)
 
