@@ -31,6 +31,11 @@ VALUE = json.dumps(
     {"name": "Ada Byron", "age": 36, "story": PROSE * 2, "tags": ["wild", "tame"]},
     ensure_ascii=False,
 )
+COSTLY = [
+    ("forced text", "start: /[ab]((c{1000}){1000}){1000}/", "a" + "c" * 100),
+    ("a rule for each character", "start: character*\ncharacter: /./", PROSE),
+    ("ambiguous", "start: text\ntext: text text | /./", PROSE * 10),
+]
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -91,6 +96,15 @@ def report_masks(name: str, new_matcher: Callable[[], Matcher], ids: list[int]) 
     )
 
 
+def report_dearest_mask(name: str, matcher: Matcher, ids: list[int]) -> None:
+    costs = []
+    for token_id in ids:
+        costs.append(seconds(lambda: compute_masks([matcher])))
+        if not matcher.accept(token_id):
+            break
+    print(f"dearest of {len(costs)} masks, {name}: {max(costs) * 1e3:.2f} ms ({matcher.error})")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -102,9 +116,8 @@ def main() -> None:
     assert tokenizer.eos_token_id is not None
     compiler = GrammarCompiler(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
     print(f"index {len(tokenizer)} tokens, once: {seconds(compiler.prepare):.2f} s")
-    for attempt in ("new", "cached"):
-        cost = seconds(lambda: compiler.compile(json=SCHEMA))
-        print(f"compile a {attempt} schema: {cost * 1e3:.2f} ms")
+    cost = statistics.median(seconds(lambda: compiler.compile(json=SCHEMA)) for _ in range(9))
+    print(f"compile a schema: {cost * 1e3:.2f} ms")
     value = tokenizer.encode(VALUE, add_special_tokens=False)
     thought = tokenizer.encode(f"{PROSE * 3}</think>\n\n", add_special_tokens=False)
     report_masks("schema", lambda: compiler.compile(json=SCHEMA), value)
@@ -114,6 +127,9 @@ def main() -> None:
         lambda: compiler.compile(json=SCHEMA, reasoning="started"),
         thought + value,
     )
+    for name, constraint, text in COSTLY:
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        report_dearest_mask(name, compiler.compile(grammar=constraint), ids)
 
 
 if __name__ == "__main__":

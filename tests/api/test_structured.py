@@ -78,6 +78,12 @@ def test_output_that_is_cut_off_says_so(llm):
     assert generate_one(llm, "Hi", params).outputs[0].finish_reason == "length"
 
 
+def test_a_constraint_may_force_more_text_than_could_ever_be_written(llm):
+    params = constrained({"regex": "[ab]((c{1000}){1000}){1000}"}, n=8, max_tokens=4)
+    for choice in generate_one(llm, "Hi", params).outputs:
+        assert choice.finish_reason == "length" and re.fullmatch("[ab]c{3,}", choice.text)
+
+
 def test_the_older_guided_decoding_works(llm):
     params = SamplingParams(guided_decoding=GuidedDecodingParams(choice=["yes"]))
     assert texts(llm, params) == ["yes"]

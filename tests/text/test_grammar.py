@@ -120,6 +120,41 @@ def test_a_failed_matcher_spares_its_copies_and_its_batch(compiler, tagged):
     assert compute_masks([]) == []
 
 
+LONG_RUN = "[ab]((c{1000}){1000}){1000}"
+FORCING = {
+    "regex": {"regex": LONG_RUN},
+    "rules": {"grammar": 'start: /[ab]/ x{1000}\nx: y{1000}\ny: "c"'},
+    "own options": {"grammar": f'%llguidance {{"no_forcing": false}}\nstart: /{LONG_RUN}/'},
+    "after a thought": {"regex": LONG_RUN, "reasoning": "optional"},
+}
+
+
+@pytest.mark.parametrize("constraint", FORCING.values(), ids=FORCING)
+def test_a_mask_looks_only_one_token_into_forced_text(constraint, compiler, tagged):
+    """Following any of these to its end would exceed a limit and fail the matcher."""
+    runs = {id_ for id_ in range(len(tagged)) if set(tagged.token_bytes(id_)) == set(b"c")}
+    matcher = compiler.compile(**constraint)
+    assert matcher.accept(*tagged.encode("a")) and len(runs) > 1
+    for token_id in runs:
+        assert set(allowed(matcher)) == runs
+        assert matcher.accept(token_id)
+
+
+COSTLY = "([ -z]*[a-m][ -z]{30}|[ -z]*[e-t][ -z]{31})x"
+
+
+def test_a_mask_that_costs_too_much_spares_other_uses_of_the_constraint(compiler, tagged):
+    (newline,), pattern = tagged.encode("\n"), f"yes|\n{COSTLY}"
+    earlier, costly = compiler.compile(regex=pattern), compiler.compile(regex=pattern)
+    sibling = costly.copy()
+    assert costly.accept(newline)
+    assert compute_masks([costly]) == [None]
+    assert "too many expressions" in costly.error
+    assert not sibling.accept(newline)  # So n choices do not pay n times.
+    assert can_write(tagged, earlier, "yes")
+    assert can_write(tagged, compiler.compile(regex=pattern), "yes")
+
+
 @pytest.mark.parametrize("extra", [-3, 100])
 def test_the_model_may_have_more_or_fewer_rows_than_tokens(extra, sentencepiece):
     width = len(sentencepiece) + extra
@@ -188,6 +223,7 @@ BAD = {
         "nested too deeply",
     ),
     "regex": ("regex", "(a", "unclosed group"),
+    "costly first mask": ("regex", COSTLY, "too many expressions"),
     "no choices": ("choice", [], "at least one string"),
     "number as a choice": ("choice", [1], "must be text"),
     "lark": ("grammar", "start: missing", "missing"),

@@ -17,6 +17,10 @@ from tokenmill.text.unicode import excerpt, require_unicode
 MAX_GBNF_CHARACTERS = 64 * 1024  # Its converter takes quadratic time.
 # llguidance's own test for this takes quadratic time on blank lines, and holds the GIL.
 _SIGN_OF_LARK = re.compile(r"^[^\S\n]*+(?:%llguidance\b|start\s*+:)", re.MULTILINE)
+# Where only one text can follow, llguidance would spell out and tokenise all of it for each mask,
+# and a short regex can force gigabytes. With this, a mask looks no further than one token.
+# An inner grammar cannot turn it off.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 Grammar = dict[str, Any]  # {"json_schema": ...} or {"lark_grammar": ...}
 
@@ -27,11 +31,9 @@ class GrammarWriter:
     style: JsonStyle
 
     def write(self, kind: str, value: Any, reasoning: Reasoning | None) -> str:
-        answer = self._answer(kind, value)
-        if reasoning is None:
-            return json.dumps({"grammars": [answer]})
-        thought = {"lark_grammar": self._thought_then_answer(reasoning)}
-        return json.dumps({"grammars": [thought, answer | {"name": "answer"}]})
+        answer = self._answer(kind, value) | {"name": "answer"}
+        rules = "start: @answer" if reasoning is None else self._thought_then_answer(reasoning)
+        return json.dumps({"grammars": [{"lark_grammar": f"{_NO_FORCING}\n{rules}"}, answer]})
 
     def _answer(self, kind: str, value: Any) -> Grammar:
         match kind:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import llguidance
 import numpy as np
 from llguidance.numpy import fill_next_token_bitmask_par
-from numpy.typing import NDArray
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.text import grammar_trial
@@ -15,8 +14,16 @@ from tokenmill.text.unicode import excerpt
 
 MAX_GRAMMAR_BYTES = 1 << 20
 _TRIAL_FROM_BYTES = 2 << 10  # The deepest grammar found below this size fits a 2 MiB stack.
-_NUM_CACHED_GRAMMARS = 16
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_NUM_CACHED_TRIALS = 16
+# Counts of work, never times, so that load cannot make a request fail. They are
+# llguidance's defaults, written out so that an upgrade cannot move them.
+_LIMITS = llguidance.LLParserLimits(
+    step_lexer_fuel=200_000,
+    step_max_items=50_000,
+    max_items_in_row=2_000,
+    max_lexer_states=250_000,
+    verbose_errors=False,
+)
 
 
 class Matcher:
@@ -30,6 +37,7 @@ class Matcher:
         self.vocabulary = vocabulary
 
     def copy(self) -> "Matcher":
+        """Despite its name, `deep_copy` shares the lexer: if that hits a limit, all copies fail."""
         return Matcher(self.state.deep_copy(), self.vocabulary)
 
     def accept(self, token_id: int) -> bool:
@@ -63,55 +71,32 @@ class Vocabulary:
                 f"Structured output cannot use this model's tokenizer: {excerpt(error)}",
                 parameter="structured_outputs",
             ) from error
-        self._added_tokens = tokenizer.added_tokens
         self._num_words = -(-width // 32)
         # A mask takes microseconds; a second thread measured no faster.
         self._executor = llguidance.LLExecutor(num_threads=1)
-        self._compiled = functools.lru_cache(_NUM_CACHED_GRAMMARS)(self._compile)
-
-    def matcher(self, grammar: str, parameter: str) -> Matcher:
-        return Matcher(self._compiled(grammar, parameter).deep_copy(), self)
+        self._survives = functools.lru_cache(_NUM_CACHED_TRIALS)(grammar_trial.survives)
 
     def masks(self, matchers: Sequence[Matcher]) -> list[bytes | None]:
         rows = np.empty((len(matchers), self._num_words), np.int32)
         states = [(matcher.state, row) for row, matcher in enumerate(matchers)]
         fill_next_token_bitmask_par(self._executor, states, rows)
-        masks: list[bytes | None] = []
-        for matcher, row in zip(matchers, rows, strict=True):
-            failed = matcher.state.is_error()
-            masks.append(None if failed else self._spell_forced_text(matcher.state, row))
-        return masks
+        return [None if state.is_error() else rows[row].tobytes() for state, row in states]
 
-    def _compile(self, grammar: str, parameter: str) -> llguidance.LLMatcher:
+    def matcher(self, grammar: str, parameter: str) -> Matcher:
+        """Compiled anew each time: a copy of a cached one could be failed by another request."""
         if len(grammar) > MAX_GRAMMAR_BYTES:
             problem = f"it is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes"
-        elif len(grammar) >= _TRIAL_FROM_BYTES and not grammar_trial.survives(grammar):
+        elif len(grammar) >= _TRIAL_FROM_BYTES and not self._survives(grammar):
             problem = (
                 "its rules or references are nested too deeply, "
                 f"or compiling it takes over {grammar_trial.MAX_CPU_SECONDS} seconds"
             )
         else:
             state = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
-            state.compute_bitmask()  # Fails if the grammar has no first token.
+            state.compute_bitmask()  # Fails if there is no first token, or it costs too much.
             if not state.is_error():
-                return state
+                return Matcher(state, self)
             problem = str(Matcher(state, self).error)
         raise VLLMValidationError(
             f"The {parameter} constraint cannot be enforced: {problem}.", parameter=parameter
         )
-
-    def _spell_forced_text(self, state: llguidance.LLMatcher, row: NDArray[np.int32]) -> bytes:
-        """Where only one text can follow, llguidance allows just the first token of its encoding.
-        For text such as "<code>" that is an added token, which it then refuses to accept. Allow
-        the text's first character instead."""
-        mask = row.tobytes()
-        bits = mask.strip(b"\0")
-        if len(bits) != 1 or bits[0].bit_count() != 1:
-            return mask
-        token_id = 8 * mask.index(bits) + bits[0].bit_length() - 1
-        if token_id not in self._added_tokens or state.is_accepting():
-            return mask
-        if state.validate_tokens([token_id]):
-            return mask
-        first = self._tokens.greedy_tokenize(self._added_tokens[token_id][0])[0]
-        return (1 << first).to_bytes(len(mask), "little")
