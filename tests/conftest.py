@@ -1,5 +1,6 @@
 """Models that tests share, and the audit that follows every test."""
 
+import logging
 import time
 import weakref
 
@@ -54,3 +55,13 @@ def nothing_left_behind(live_engines):
             live_engines.discard(engine)  # So that only this test fails.
             pytest.fail(f"The test left {ledger} in an engine.")
         audit(engine)
+
+
+@pytest.fixture(autouse=True)
+def log_levels_restored():
+    """A command that runs in this process sets them, which would show in later tests' logs."""
+    loggers = map(logging.getLogger, ["tokenmill", "uvicorn.access", "uvicorn.error"])
+    levels = {logger: logger.level for logger in loggers}
+    yield
+    for logger, level in levels.items():
+        logger.setLevel(level)
