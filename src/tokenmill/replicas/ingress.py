@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from ray import serve
+from ray.exceptions import TaskCancelledError
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Router
@@ -65,6 +66,8 @@ class Ingress:
                 await self._answer(await self._read(scope, receive), relay)
         except ClientDisconnect:
             pass  # Once the body is read, Ray reports this by cancelling us.
+        except TaskCancelledError:  # A disconnect cancels our calls too, and they may tell first.
+            await relay.fail(unavailable("The request was cancelled."))
         except TimeoutError:
             await relay.fail(unavailable(_SHUTTING_DOWN))
         except Exception as error:
