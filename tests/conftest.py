@@ -11,6 +11,13 @@ from tokenmill.engine.audit import audit
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.records import Ledger
 
+SLOW_FILES = {"test_selftest.py", "test_embedded.py", "test_reference.py", "test_cluster.py"}
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files go first, or one worker would run them while the others idle."""
+    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
