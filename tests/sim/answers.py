@@ -29,7 +29,7 @@ class Answer:
 
 def make_engine(runner, **settings):
     clock = getattr(runner, "clock", Clock())
-    return Engine(runner, EngineConfig(**settings), clock, mask_function(runner.vocab_size))
+    return Engine(runner, EngineConfig(**settings), clock, mask_function(runner.vocab_size, clock))
 
 
 def submit(engine, spec):

@@ -95,9 +95,9 @@ class FakeDetokenizer:
 class FakeMatcher:
     """Allows `length` tokens, each from a set that depends on those before it, and then EOS."""
 
-    def __init__(self, length, mask_fails_at=None, accept_fails_at=None, accepted=()):
-        self._settings = (length, mask_fails_at, accept_fails_at)
-        self._length, self._mask_fails_at, self._accept_fails_at = self._settings
+    def __init__(self, length, mask_fails_at=None, accept_fails_at=None, seconds=0.0, accepted=()):
+        self._settings = (length, mask_fails_at, accept_fails_at, seconds)
+        self._length, self._mask_fails_at, self._accept_fails_at, self.seconds = self._settings
         self._accepted = accepted
 
     def copy(self):
@@ -120,5 +120,9 @@ class FakeMatcher:
         return [EOS] if self.is_complete() else range(2 + sum(self._accepted) % 3, VOCAB_SIZE, 3)
 
 
-def mask_function(vocab_size=VOCAB_SIZE):
-    return lambda matchers: [matcher.mask(vocab_size) for matcher in matchers]
+def mask_function(vocab_size, clock):
+    def compute_masks(matchers):
+        clock.now += sum(matcher.seconds for matcher in matchers)
+        return [matcher.mask(vocab_size) for matcher in matchers]
+
+    return compute_masks

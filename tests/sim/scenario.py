@@ -75,7 +75,8 @@ def _spec(rng, stems, labels, features):
     ends = sometimes("stops", 0.6)
     matcher = None
     if sometimes("grammar", 0.25):
-        matcher = FakeMatcher(rng.randint(0, 20), *rng.choices([None, None, None, 0, 5], k=2))
+        failures = rng.choices([None, None, None, 0, 5], k=2)
+        matcher = FakeMatcher(rng.randint(0, 20), *failures, seconds=rng.choice([0, 0, 0.02, 0.5]))
     return Spec(
         label=rng.choice(labels),
         prompt_token_ids=prompt,

@@ -86,6 +86,9 @@ class _Simulation:
                 self.engine.step()
             deliver(self.engine)
             self._check_accounts()
+            self.marks["dear masks"] += any(
+                each.choice.mask_was_dear for each in self.engine.scheduler.running
+            )
         self._check_endings()
         self._check_cache_hits()
         self._check_answers()

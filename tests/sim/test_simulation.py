@@ -17,6 +17,7 @@ RARE_THINGS = (
     "drafts accepted",
     "drafts rejected",
     "constrained",
+    "dear masks",
     "ended by stop",
     "ended by length",
     "ended by error",

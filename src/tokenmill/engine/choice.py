@@ -21,6 +21,9 @@ class Choice:
         self.stop_reason: int | str | None = None
         self.first_token_time: float | None = None
         self.last_token_time: float | None = None
+        self.awaits_mask = spec.matcher is not None
+        self.mask: bytes | None = None  # For the next token. None once computed: it failed.
+        self.mask_was_dear = False
 
         self._spec = spec
         self._seed = (request.seed + index) % 2**64
@@ -36,6 +39,9 @@ class Choice:
             self._matcher = self._spec.matcher.copy()
         return self._matcher
 
+    def set_mask(self, mask: bytes | None) -> None:
+        self.mask, self.awaits_mask = mask, False
+
     def draw_after(self, position: int) -> Draw:
         """Asks for the token after `tokens[position]`, which may be a drafted one."""
         spec = self._spec
@@ -44,23 +50,24 @@ class Choice:
 
     def accept(self, drawn: Drawn) -> None:
         """Appends a token, and sets `finish_reason` if it is the last."""
-        spec, token = self._spec, drawn.token
+        spec, token, matcher = self._spec, drawn.token, self.matcher
         self.tokens.append(token)
         self.num_generated += 1
         if spec.sampling.num_logprobs is not None:
             self._unsent_scores.append(drawn)
         # An EOS that is ordinary text, such as a newline, may be part of an unfinished value.
-        if token in spec.eos_ids and (self._matcher is None or self._matcher.is_complete()):
+        if token in spec.eos_ids and (matcher is None or matcher.is_complete()):
             self._stop_at(token, None if token == spec.main_eos_id else token)
             return
 
         may_stop = True
-        if self._matcher is not None:
-            may_stop = self._matcher.is_complete()
-            if not self._matcher.accept(token):
+        if matcher is not None:
+            self.mask, self.awaits_mask = None, True
+            may_stop = matcher.is_complete()
+            if not matcher.accept(token):
                 self.finish("error")
                 return
-            may_stop = may_stop and self._matcher.is_complete()
+            may_stop = may_stop and matcher.is_complete()
         if may_stop and token in spec.stop_ids:
             self._stop_at(token, token)
         elif self._detokenizer is not None and (

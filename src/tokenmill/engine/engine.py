@@ -4,10 +4,10 @@ import dataclasses
 import itertools
 import random
 from collections.abc import Callable
-from typing import Any
 
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.config import EngineConfig
+from tokenmill.engine.masker import Masker, MaskFunction
 from tokenmill.engine.pacer import Pacer
 from tokenmill.engine.records import Counters, Ledger, Stats
 from tokenmill.engine.reporter import Reporter
@@ -15,8 +15,6 @@ from tokenmill.engine.request import Delta, Request
 from tokenmill.engine.scheduler import Batch, Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.step import Chunk, Draw, Drawn, Runner, Step
-
-MaskFunction = Callable[[list[Any]], list[bytes | None]]  # A mask per matcher; None if it failed.
 
 
 class Engine:
@@ -37,7 +35,7 @@ class Engine:
         self._runner = runner
         self._config = config
         self._clock = clock
-        self._compute_masks = compute_masks
+        self._masker = Masker(compute_masks, clock)
         self._pacer = Pacer(config.busy_step_seconds, config.idle_step_seconds, runner.free_rows)
         self._keys = itertools.count()
         self._seeds = random.Random(config.seed)
@@ -77,10 +75,13 @@ class Engine:
 
     def step(self, before_run: Callable[[], None] | None = None) -> None:
         """Computes one batch; there must be a request. `before_run` may call `take_deltas`."""
+        self._masker.prepare(self.scheduler.running)
         batch = self.scheduler.schedule()
         self._ask_for_draws(batch)
         if before_run is not None:
             before_run()
+        if not batch.chunks:  # All that had a mask were preempted.
+            return
         started = self._clock()
         results = self._runner.run(Step(batch.chunks, batch.copies))
         ended = self._clock()
@@ -129,7 +130,6 @@ class Engine:
         return self.scheduler.pool.states()
 
     def _ask_for_draws(self, batch: Batch) -> None:
-        constrained: list[tuple[Choice, Draw]] = []
         for sequence, chunk in zip(batch.sequences, batch.chunks, strict=True):
             request, choice = sequence.request, sequence.choice
             if sequence.decoding:
@@ -141,14 +141,18 @@ class Engine:
                     choices = [choice, *(each.choice for each in sequence.siblings)]
                 draws = [each.draw_after(chunk.end - 1) for each in choices]
                 chunk.draws = _prompt_draws(request, chunk) + draws
-            if request.spec.matcher is not None:  # Then there is no draft: a draw per choice.
-                constrained += zip(choices, draws, strict=True)
-        if constrained:
-            masks = self._compute_masks([choice.matcher for choice, _ in constrained])
-            for (choice, draw), mask in zip(constrained, masks, strict=True):
-                draw.mask = mask
-                if mask is None:  # Its row still runs, since others may count on its blocks.
-                    choice.finish("error")
+            if request.spec.matcher is not None and choices:
+                self._constrain(choices, draws)
+
+    def _constrain(self, choices: list[Choice], draws: list[Draw]) -> None:
+        """A draw for each choice, with no draft. Those that share a row are all at their start."""
+        if choices[0].awaits_mask:
+            self._masker.compute(choices[:1])
+        mask = choices[0].mask
+        for choice, draw in zip(choices, draws, strict=True):
+            draw.mask = mask
+            if mask is None:  # Its row still runs, since others may count on its blocks.
+                choice.finish("error")
 
     def _absorb_decoded(self, sequence: Sequence, results: list[Drawn], now: float) -> None:
         """Each result is what would have been drawn anyway, while the draft before it was right."""

@@ -76,6 +76,7 @@ class Request:
     num_cached_tokens: int = 0
     num_cache_creation_tokens: int = 0
     longest_output: int = 0
+    dear_mask_seconds: float = 0.0
 
     queued_time: float = 0.0
     scheduled_time: float | None = None

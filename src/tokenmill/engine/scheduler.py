@@ -100,9 +100,9 @@ class Scheduler:
 
     def _add_decoding(self, batch: Batch) -> None:
         for sequence in self.running:  # Preemption shortens the list, from beyond this point.
-            if sequence.decoding and (
-                sequence.can_write_next() or self._make_room(sequence, batch)
-            ):
+            if not sequence.decoding or sequence.choice.awaits_mask:
+                continue
+            if sequence.can_write_next() or self._make_room(sequence, batch):
                 self._add_chunk(batch, sequence, 1)
                 if not sequence.num_computed % self._block_size:
                     self._publish(sequence, sequence.num_computed)
@@ -125,7 +125,7 @@ class Scheduler:
     def _add_prefills(self, batch: Batch) -> None:
         """One prompt after another, so each finds the blocks that it shares with those before."""
         unfinished = [sequence for sequence in reversed(self.running) if not sequence.decoding]
-        if not unfinished and self.waiting[0] is self._refused:
+        if not unfinished and (not self.waiting or self.waiting[0] is self._refused):
             return
         pacer = self._pacer
         seconds = pacer.prefill_seconds(batch.chunks)
