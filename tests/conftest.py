@@ -1,6 +1,7 @@
 """Models that tests share, and the audit that follows every test."""
 
 import logging
+import signal
 import time
 import weakref
 
@@ -17,6 +18,14 @@ SLOW_FILES = {"test_selftest.py", "test_embedded.py", "test_reference.py", "test
 def pytest_collection_modifyitems(items):
     """Slow files go first, or one worker would run them while the others idle."""
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A shell's background job ignores SIGINT, and so would every process that a test starts."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="session")

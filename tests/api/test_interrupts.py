@@ -95,13 +95,9 @@ def test_a_real_signal_stops_a_long_batch(llm):
         os.kill(os.getpid(), signal.SIGINT)
 
     llm.llm_engine.add_observer(Observer())
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=press_ctrl_c).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            llm.generate(["Long"] * 64, SamplingParams(max_tokens=None, ignore_eos=True))
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(["Long"] * 64, SamplingParams(max_tokens=None, ignore_eos=True))
     assert llm.ledger() == Ledger()
     assert answer(generate_one(llm, "After", greedy(logprobs=1))) == expected
 

@@ -106,7 +106,7 @@ def test_a_dead_engine_stops_the_batch_and_fails_no_line(batch, capsys):
 
 
 def test_a_process_that_is_stopped_again_and_again_loses_and_doubles_nothing(batch):
-    batch.write(*(completion(index, max_tokens=30) for index in range(150)))
+    batch.write(*(completion(index, max_tokens=30) for index in range(500)))
     batch.run()
     expected = texts(batch.results())
     batch.output.write_bytes(b"")
@@ -129,7 +129,7 @@ def test_a_process_that_is_stopped_again_and_again_loses_and_doubles_nothing(bat
 
     kept = whole_lines()
     assert batch.run() == 0 and texts(batch.results()) == expected
-    assert 6 < len(kept) < 150 and set(kept) <= set(whole_lines())
+    assert 6 < len(kept) < 500 and set(kept) <= set(whole_lines())
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)

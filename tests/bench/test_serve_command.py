@@ -38,7 +38,6 @@ def serve(bench, server):
 
 def launch(server, *flags):
     def like_a_cramped_terminal():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
 
