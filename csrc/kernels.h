@@ -133,6 +133,7 @@ struct alignas(64) AttentionScratch {
 struct Kernels {
   const char* name;
   int float_tile_height, int_tile_height;
+  bool pairs_strips;  // A lone row reads the two halves of its strips side by side.
 
   // Loading. `strip` is in a float format. `balance` multiplies the weights of each input.
   void (*measure_inputs)(Format format, const uint8_t* strip, int depth, uint64_t* energies);
@@ -169,7 +170,7 @@ struct Kernels {
                        float min_out, float* out);
 
   // The machine's limits, for benchmarks. The results only keep the work from being dropped.
-  float (*read_memory)(const uint8_t* data, size_t bytes, int streams);
+  float (*read_memory)(const uint8_t* data, size_t bytes, int streams, bool prefetching);
   float (*multiply_add)(int64_t vectors);
 };
 

@@ -7,8 +7,8 @@
 
 namespace tokenmill {
 
-// Bytes a second over `bytes` of memory: the mean of several passes, for the best number of
-// streams.
+// Bytes a second over `bytes` of memory: the mean of several passes, for the best way of
+// reading.
 double measure_read_bandwidth(const Kernels& kernels, int num_threads, size_t bytes);
 
 // Floating-point operations a second in fp32, counting a multiply-add as two.

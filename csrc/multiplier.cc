@@ -14,6 +14,8 @@ constexpr size_t kRowBlockBytes = 400 << 10;
 constexpr int kMinBlockRows = 96;
 // Enough work to hide the cost of claiming it, in bytes of weights times tiles.
 constexpr size_t kTaskBytes = 64 << 10;
+// Two streams, each long enough for the CPU's prefetcher to get ahead.
+constexpr size_t kPairedTaskBytes = 256 << 10;
 
 const bool kStreamingIsFast = streaming_is_fast();
 
@@ -51,13 +53,19 @@ void Multiplier::multiply(const Weights& weights, const View& out, const Epilogu
   const int block_tiles = divide_up(num_tiles_, divide_up(num_rows_, max_block_rows));
   const int num_blocks = divide_up(num_tiles_, block_tiles);
   const size_t strip_work = strip_bytes(weights.format_of(0), weights.depth()) * block_tiles;
-  const int task_strips = int(std::max<size_t>(1, kTaskBytes / strip_work));
-  const int block_tasks = divide_up(weights.num_strips(), task_strips);
+  const int num_strips = weights.num_strips();
+  int block_tasks = divide_up(num_strips, int(std::max<size_t>(1, kTaskBytes / strip_work)));
+  if (num_rows_ == 1 && kernels_.pairs_strips) {
+    const int task_strips = int(std::max<size_t>(2, kPairedTaskBytes / strip_work));
+    const int tasks_each = divide_up(num_strips, task_strips * pool_.size());
+    block_tasks = std::min(num_strips, tasks_each * pool_.size());
+  }
 
   pool_.run(num_blocks * block_tasks, [&](int index, int) {
     const int first_row = index / block_tasks * block_tiles * tile_height_;
-    int strip = index % block_tasks * task_strips;
-    const int end = std::min(strip + task_strips, weights.num_strips());
+    const int64_t task = index % block_tasks;
+    int strip = int(task * num_strips / block_tasks);
+    const int end = int((task + 1) * num_strips / block_tasks);
     while (strip < end) {
       const int run_end = std::min(end, weights.end_of_run(strip));
       kernels_.multiply({

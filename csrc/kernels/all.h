@@ -3,6 +3,7 @@
 // Besides the types of registers.h, a target defines:
 //   kFloatTileHeight, kIntTileHeight   the most rows whose sums for one panel fit in registers
 //   kTwoPanelHeight                    the most rows whose sums for two panels do
+//   kPairsStrips                       whether a lone row reads two strips side by side
 //   fused_multiply_add, add_product, greater_of, lesser_of, swap_within
 //   widen_halves, narrow_to_halves, store_low_bytes, store_low_shorts, high_halves
 //   dot<kFormat>                       adds to each lane the products of its weights and codes
@@ -32,6 +33,7 @@ constexpr Kernels make_kernels(const char* name) {
       .name = name,
       .float_tile_height = kFloatTileHeight,
       .int_tile_height = kIntTileHeight,
+      .pairs_strips = kPairsStrips,
       .measure_inputs = measure_inputs,
       .convert_strip = convert_strip,
       .read_column = read_column,

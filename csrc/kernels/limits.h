@@ -1,12 +1,12 @@
 // Loops that do nothing but read or multiply, so that benchmarks can tell what the machine allows.
 
-float read_memory(const uint8_t* data, size_t bytes, int streams) {
+float read_memory(const uint8_t* data, size_t bytes, int streams, bool prefetching) {
   const size_t stream_bytes = bytes / streams / sizeof(Words) * sizeof(Words);
   Words seen = splat_word(0);
   for (size_t offset = 0; offset < stream_bytes; offset += sizeof(Words)) {
     for (int stream = 0; stream < streams; ++stream) {
       const uint8_t* line = data + stream * stream_bytes + offset;
-      prefetch(uintptr_t(line) + kLookaheadBytes / streams);
+      if (prefetching) prefetch(uintptr_t(line) + kLookaheadBytes / streams);
       seen = seen | load_words(line);
     }
   }

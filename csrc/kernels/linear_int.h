@@ -3,6 +3,8 @@
 // Order: a group's sum is an exact integer. Groups are folded in ascending order, each by
 // sum = fma(integer, row scale * column scale, sum).
 
+constexpr size_t kPairLookaheadBytes = 1024;
+
 template <Format kFormat>
 struct IntFormat;
 
@@ -42,9 +44,10 @@ INLINE void add_dots(Words (&sums)[kRows][kVectors], const void* codes, size_t s
 }
 
 // The exact sums of one group, with the tile in registers. A turn takes two words of each row.
+// Panels past the second belong to another strip, `apart` bytes on.
 template <Format kFormat, class Group, int kRows, int kPanels>
-INLINE void sum_group(const uint8_t* codes, int first_panel, const Group* tile, Lookahead& ahead,
-                      Words (&sums)[kRows][kPanels]) {
+INLINE void sum_group(const uint8_t* codes, int first_panel, size_t apart, const Group* tile,
+                      Lookahead& ahead, Words (&sums)[kRows][kPanels]) {
   constexpr bool kNibbles = kFormat == Format::kInt4;
   constexpr int kLinesPerTurn = kNibbles ? 1 : 2;  // Of one panel.
   UNROLL for (int r = 0; r < kRows; ++r) {
@@ -52,12 +55,18 @@ INLINE void sum_group(const uint8_t* codes, int first_panel, const Group* tile, 
     UNROLL for (int p = 0; p < kPanels; ++p) sums[r][p] = start;
   }
   KEEP_LOOP for (size_t k = 0; k < sizeof(tile->codes); k += 8) {
-    ahead.advance<kLinesPerTurn * kPanels, kRows>();
+    if constexpr (kPanels <= 2) {
+      ahead.advance<kLinesPerTurn * kPanels, kRows>();
+    } else if constexpr (kFormat != Format::kInt16) {  // Which is a fifth faster without.
+      UNROLL for (int i = 0; i < 4 * kLinesPerTurn; ++i) {
+        prefetch(uintptr_t(codes) + i % 2 * apart + i / 2 * sizeof(Words) + kPairLookaheadBytes);
+      }
+    }
     UNROLL for (int half = 0; half < 2; ++half) {
       Words weights[kPanels];
       UNROLL for (int p = 0; p < kPanels; ++p) {
-        weights[p] =
-            load_words(codes + ((kNibbles ? 0 : 2 * half) + first_panel + p) * sizeof(Words));
+        const int line = (kNibbles ? 0 : 2 * half) + first_panel + p % 2;
+        weights[p] = load_words(codes + p / 2 * apart + line * sizeof(Words));
         if (kNibbles) weights[p] = weights[p] >> 4 * half & 0x0f0f0f0f;
       }
       add_dots<kFormat>(sums, reinterpret_cast<const uint8_t*>(tile->codes) + k + 4 * half,
@@ -75,8 +84,8 @@ INLINE void sum_group(const uint8_t* codes, int first_panel, const Group* tile, 
 
 // The float sums are touched once a group, so they stay in `out`.
 template <Format kFormat, int kRows, int kPanels, class Group>
-NOINLINE void multiply_int_panels(const uint8_t* strip, int first_panel, const Group* tile,
-                                  int depth, Lookahead& lookahead, float* out) {
+NOINLINE void multiply_int_panels(const uint8_t* strip, int first_panel, size_t apart,
+                                  const Group* tile, int depth, Lookahead& lookahead, float* out) {
   out += first_panel * kLanes;
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int p = 0; p < kPanels; ++p) store(out + r * kStripWidth + p * kLanes, splat(0));
@@ -84,11 +93,11 @@ NOINLINE void multiply_int_panels(const uint8_t* strip, int first_panel, const G
   Lookahead ahead = lookahead;
   for (const Group* end = tile + depth / kGroupSize * kRows; tile < end; tile += kRows) {
     Words sums[kRows][kPanels];
-    if (first_panel == 0) ahead.advance<1, kRows>();  // For the scales.
-    sum_group<kFormat>(strip + kScaleBytes, first_panel, tile, ahead, sums);
+    if (first_panel == 0 && kPanels <= 2) ahead.advance<1, kRows>();  // For the scales.
+    sum_group<kFormat>(strip + kScaleBytes, first_panel, apart, tile, ahead, sums);
     Floats column_scales[kPanels];
     UNROLL for (int p = 0; p < kPanels; ++p) {
-      column_scales[p] = load_weights<Format::kBf16>(strip, first_panel + p, 0);
+      column_scales[p] = load_weights<Format::kBf16>(strip + p / 2 * apart, first_panel + p % 2, 0);
     }
     UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats row_scale = splat(tile[r].scale);
@@ -109,7 +118,7 @@ INLINE void multiply_ints(const uint8_t* strip, const uint8_t* tile, int rows, i
     constexpr int kPanels = kRows <= kTwoPanelHeight ? 2 : 1;
     UNROLL for (int panel = 0; panel < 2; panel += kPanels) {
       multiply_int_panels<kFormat, kRows, kPanels>(
-          strip, panel, reinterpret_cast<const typename IntFormat<kFormat>::Group*>(tile), depth,
+          strip, panel, 0, reinterpret_cast<const typename IntFormat<kFormat>::Group*>(tile), depth,
           ahead, sums);
     }
   });

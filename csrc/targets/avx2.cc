@@ -9,9 +9,9 @@ namespace {
 constexpr int kRegisterBytes = 32;
 #include "kernels/registers.h"
 
-// 6 rows x 1 panel: 12 sums, 2 weights and a broadcast, of 16 registers. Integer products need
-// more temporaries.
-constexpr int kFloatTileHeight = 6, kIntTileHeight = 4, kTwoPanelHeight = 2;
+// 6 rows x 1 panel: 12 sums, 2 weights, a broadcast and an integer product, in 16 registers.
+constexpr int kFloatTileHeight = 6, kIntTileHeight = 6, kTwoPanelHeight = 2;
+constexpr bool kPairsStrips = true;
 
 INLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
   return _mm256_fmadd_ps(a, b, c);

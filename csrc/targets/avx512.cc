@@ -11,6 +11,7 @@ constexpr int kRegisterBytes = 64;
 
 // 12 rows x 2 panels: 24 sums, 2 weights and a broadcast, of 32 registers.
 constexpr int kFloatTileHeight = 12, kIntTileHeight = 12, kTwoPanelHeight = 12;
+constexpr bool kPairsStrips = false;
 
 INLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
   return _mm512_fmadd_ps(a, b, c);

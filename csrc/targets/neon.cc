@@ -11,6 +11,7 @@ constexpr int kRegisterBytes = 16;
 
 // 6 rows x 1 panel: 24 sums, 4 weights and a broadcast, of 32 registers.
 constexpr int kFloatTileHeight = 6, kIntTileHeight = 6, kTwoPanelHeight = 2;
+constexpr bool kPairsStrips = false;
 
 INLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
   return vfmaq_f32(c, a, b);

@@ -9,6 +9,7 @@ constexpr int kRegisterBytes = 16;
 #include "kernels/registers.h"
 
 constexpr int kFloatTileHeight = 2, kIntTileHeight = 2, kTwoPanelHeight = 1;
+constexpr bool kPairsStrips = false;
 
 NOINLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
   for (int i = 0; i < kRegisterLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
