@@ -27,16 +27,16 @@ double measure_read_bandwidth(const Kernels& kernels, int num_threads, size_t by
   const Mapping memory(pieces * kPiece);
   std::memset(memory.data(), 1, memory.size());
   double best = 0;
-  for (int style = 0; style < 6; ++style) {
-    const int streams = 1 << style / 2;
-    const bool prefetching = style % 2;  // It helps some CPUs and hinders others.
-    double seconds = 0;
-    for (int pass = 0; pass < kPasses; ++pass) {
-      seconds += seconds_for(pool, pieces, [&](int piece, int) {
-        kernels.read_memory(memory.data() + piece * kPiece, kPiece, streams, prefetching);
-      });
+  for (const int streams : {1, 2, 4}) {
+    for (const bool prefetching : {false, true}) {  // It helps some CPUs and hinders others.
+      double seconds = 0;
+      for (int pass = 0; pass < kPasses; ++pass) {
+        seconds += seconds_for(pool, pieces, [&](int piece, int) {
+          kernels.read_memory(memory.data() + piece * kPiece, kPiece, streams, prefetching);
+        });
+      }
+      best = std::max(best, double(kPasses * memory.size()) / seconds);
     }
-    best = std::max(best, double(kPasses * memory.size()) / seconds);
   }
   return best;
 }

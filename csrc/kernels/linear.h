@@ -37,10 +37,9 @@ INLINE void finish_tile(const float* sums, int rows, int strip, const Epilogue& 
 // Multiplies a lone row by two strips at a time, and returns how many strips it did. With two
 // streams to follow, the CPU's prefetcher keeps more reads in flight.
 template <Format kFormat>
-int multiply_strip_pairs(const Product& product) {
+int multiply_strip_pairs(const Product& product, size_t out_width) {
   const auto* tile = reinterpret_cast<const typename IntFormat<kFormat>::Group*>(product.tiles);
   const int pairs = product.num_strips / 2;
-  const size_t out_width = product.epilogue.gated ? kLanes : kStripWidth;
   alignas(64) float sums[2 * kStripWidth];
   Lookahead unused{};
   for (int pair = 0; pair < pairs; ++pair) {
@@ -59,16 +58,16 @@ int multiply_strip_pairs(const Product& product) {
 template <Format kFormat>
 void multiply_as(const Product& product) {
   constexpr bool kInts = kFormat >= Format::kInt16;
-  int done = 0;
-  if constexpr (kInts && kPairsStrips) {
-    if (product.num_rows == 1) done = multiply_strip_pairs<kFormat>(product);
-  }
   const int depth = product.depth, height = product.tile_height;
   const int num_tiles = (product.num_rows + height - 1) / height;
   const Epilogue epilogue = product.epilogue;
   const int out_width = epilogue.gated ? kLanes : kStripWidth;
   alignas(64) float sums[(kInts ? kIntTileHeight : kFloatTileHeight) * kStripWidth];
 
+  int done = 0;
+  if constexpr (kInts && kPairsStrips) {
+    if (product.num_rows == 1) done = multiply_strip_pairs<kFormat>(product, out_width);
+  }
   const uint8_t* strip = product.strips + done * product.strip_bytes;
   for (int s = product.first_strip + done; s < product.first_strip + product.num_strips; ++s) {
     const size_t distance = num_tiles > 1 ? product.strip_bytes : kLookaheadBytes;
