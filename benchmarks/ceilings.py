@@ -4,7 +4,7 @@ from benchmarks.workloads import STANDARD
 from tokenmill import _native
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import open_model
-from tokenmill.ops import Attention, Linear
+from tokenmill.models.ops import Attention, Linear
 from tokenmill.runner.formats import WeightPlan
 from tokenmill.runner.load import choose_target
 

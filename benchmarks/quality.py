@@ -17,7 +17,7 @@ from tests.support.real_models import SMOLLM2_360M
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import open_model
 from tokenmill.runner.load import RunnerOptions, load_runner
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 TEXT = Path(__file__).with_name("english.txt")
 

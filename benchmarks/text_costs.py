@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 
 from tokenmill.checkpoint.source import ModelSource
-from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.dialect import Dialect
-from tokenmill.text.grammar import GrammarCompiler, compute_masks
-from tokenmill.text.matcher import Matcher
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.grammar.compiler import GrammarCompiler, compute_masks
+from tokenmill.text.grammar.matcher import Matcher
+from tokenmill.text.tokenizer.detokenizer import Detokenizer
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 NUM_STREAMS = 16
 PROSE = "The owl hunts at night, and by day it sleeps in the old barn behind the café. "

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.version import __version__
 
 if TYPE_CHECKING:
-    from tokenmill.async_llm import AsyncLLM
+    from tokenmill.api.async_llm import AsyncLLM
+    from tokenmill.api.llm import LLM
+    from tokenmill.api.llm_engine import LLMEngine
     from tokenmill.config import AsyncEngineArgs, EngineArgs
     from tokenmill.engine.async_llm_engine import AsyncLLMEngine
     from tokenmill.inputs import TextPrompt, TokensPrompt
-    from tokenmill.llm import LLM
-    from tokenmill.llm_engine import LLMEngine
     from tokenmill.outputs import CompletionOutput, RequestOutput
     from tokenmill.pooling_params import PoolingParams
     from tokenmill.sampling_params import SamplingParams
@@ -34,13 +34,13 @@ __all__ = [
 
 # Each is imported on first use, so that a command pays only for what it runs.
 _MODULES = {
-    "LLM": "llm",
+    "LLM": "api.llm",
     "AsyncEngineArgs": "config",
-    "AsyncLLM": "async_llm",
+    "AsyncLLM": "api.async_llm",
     "AsyncLLMEngine": "engine.async_llm_engine",
     "CompletionOutput": "outputs",
     "EngineArgs": "config",
-    "LLMEngine": "llm_engine",
+    "LLMEngine": "api.llm_engine",
     "PoolingParams": "pooling_params",
     "RequestOutput": "outputs",
     "SamplingParams": "sampling_params",

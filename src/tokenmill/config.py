@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill import checks
 from tokenmill.exceptions import UnsupportedError
+from tokenmill.utils import checks
 
 DTYPES = {
     "auto": "auto",

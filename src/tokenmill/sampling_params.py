@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal, Self
 
-from tokenmill import checks
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.utils import checks
 
 MAX_N = 16384
 MAX_STOP_STRINGS = 256

@@ -9,7 +9,7 @@ import pytest
 from tests.api.helpers import Scripted, answer, generate_one, greedy, invalid
 from tokenmill import LLM, EngineArgs, SamplingParams
 from tokenmill.sampling_params import GuidedDecodingParams, StructuredOutputsParams
-from tokenmill.text.grammar import GrammarCompiler
+from tokenmill.text.grammar.compiler import GrammarCompiler
 
 SCHEMA = {
     "type": "object",

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tokenmill.async_llm import AsyncLLM
+from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.cli import main
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tokenmill.batch.scanner import BadRow, Row, Scanner
-from tokenmill.textfile import read_pieces
+from tokenmill.utils.textfile import read_pieces
 
 ROWS = [{"a": "é\u2028猫 }{ ]", "b": [{"c": 1.5}]}, {"a": True}, {"a": {"b": None}}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

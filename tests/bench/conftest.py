@@ -5,7 +5,7 @@ import pytest
 from tests.support.tiny_model import TOKENIZER_SOURCE
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.cli import main
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass

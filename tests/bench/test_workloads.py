@@ -11,7 +11,7 @@ from tokenmill.bench.workload.files import CustomDataset, ShareGPTDataset
 from tokenmill.bench.workload.samples import Sample, number_requests, oversample
 from tokenmill.bench.workload.synthetic import PrefixRepetitionDataset, RandomDataset
 from tokenmill.exceptions import TokenmillError
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 PROMPTS = ["one\u2028two", "café\r\n猫", " three\x85"]
 ROWS = [{"prompt": prompt, "output_tokens": 3 + i} for i, prompt in enumerate(PROMPTS)]

@@ -2,7 +2,7 @@ import tracemalloc
 
 import pytest
 
-from tokenmill.engine.blocks import BlockPool, BlockState, block_digest, root_digest
+from tokenmill.engine.cache.blocks import BlockPool, BlockState, block_digest, root_digest
 from tokenmill.engine.records import Counters
 
 

@@ -4,14 +4,14 @@ import itertools
 
 from tests.sim.answers import deliver, drain, make_engine, run_until, submit
 from tests.sim.fakes import EOS, FakeMatcher, FakeRunner
-from tokenmill.engine.request import Spec
+from tokenmill.engine.request import PreparedRequest
 from tokenmill.engine.step import Sampling
 
 DEAR = 0.5
 
 
-def spec(max_tokens, seconds=None, n=1):
-    return Spec(
+def prepared(max_tokens, seconds=None, n=1):
+    return PreparedRequest(
         "label",
         [2, 3, 4],
         max_tokens,
@@ -34,9 +34,9 @@ def times_of_tokens(engine, clock, request):
 def test_a_stream_waits_for_one_dear_mask_at_a_time_and_keeps_half_the_time():
     runner = FakeRunner(num_blocks=2048)
     engine = make_engine(runner)
-    costly = submit(engine, spec(6, DEAR, n=64))
+    costly = submit(engine, prepared(6, DEAR, n=64))
     run_until(engine, lambda: all(len(each.token_ids) > 1 for each in costly.recipient))
-    times = times_of_tokens(engine, runner.clock, submit(engine, spec(500, seconds=0.0)))
+    times = times_of_tokens(engine, runner.clock, submit(engine, prepared(500, seconds=0.0)))
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
     assert DEAR < max(gaps) < DEAR + 0.05
     assert 0.4 < sum(gap for gap in gaps if gap < DEAR) / sum(gaps) < 0.6
@@ -47,7 +47,10 @@ def test_a_stream_waits_for_one_dear_mask_at_a_time_and_keeps_half_the_time():
 def test_a_cheap_grammar_that_shared_a_call_with_a_dear_one_does_not_queue_behind_it():
     runner = FakeRunner(num_blocks=2048)
     engine = make_engine(runner)
-    costly, cheap = submit(engine, spec(50, DEAR, n=15)), submit(engine, spec(9, seconds=0.0))
+    costly, cheap = (
+        submit(engine, prepared(50, DEAR, n=15)),
+        submit(engine, prepared(9, seconds=0.0)),
+    )
     run_until(engine, lambda: cheap.recipient[0].finish_reason)
     # Its first mask, the call that showed the cost, and at most two more.
     assert sum(len(each.token_ids) for each in costly.recipient) <= 15 + 15 + 2
@@ -56,7 +59,7 @@ def test_a_cheap_grammar_that_shared_a_call_with_a_dear_one_does_not_queue_behin
 def test_choices_share_their_first_mask():
     runner = FakeRunner()
     engine = make_engine(runner)
-    submit(engine, spec(1, DEAR, n=64))
+    submit(engine, prepared(1, DEAR, n=64))
     drain(engine)
     assert DEAR < runner.clock.now < 2 * DEAR
 
@@ -66,7 +69,7 @@ def test_cheap_masks_cost_no_step():
     for seconds in (None, 0.001):
         runner = FakeRunner(num_blocks=2048)
         engine = make_engine(runner)
-        submit(engine, spec(10, seconds, n=60))
+        submit(engine, prepared(10, seconds, n=60))
         drain(engine)
         steps.append(runner.rows_per_step)
     assert steps[0] == steps[1]

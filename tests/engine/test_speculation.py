@@ -5,8 +5,8 @@ import tracemalloc
 
 from tests.sim.answers import drain, make_engine, submit
 from tests.sim.fakes import FakeRunner
-from tokenmill.engine.draft import Drafter
-from tokenmill.engine.request import Spec
+from tokenmill.engine.drafts.ngram import Drafter
+from tokenmill.engine.request import PreparedRequest
 from tokenmill.engine.step import Drawn
 
 PASSAGE = random.Random(0).sample(range(5000), 300)
@@ -26,7 +26,9 @@ class Reciter(FakeRunner):
 def recite(script, num_requests=1):
     runner = Reciter(script)
     engine = make_engine(runner, max_draft_tokens=15)
-    requests = [submit(engine, Spec("", PASSAGE, len(script))) for _ in range(num_requests)]
+    requests = [
+        submit(engine, PreparedRequest("", PASSAGE, len(script))) for _ in range(num_requests)
+    ]
     drain(engine)
     assert all(request.recipient[0].token_ids == script for request in requests)
     return engine.counters, runner.rows_per_step

@@ -3,8 +3,9 @@
 import numpy as np
 
 from tests.support.safetensors_file import stored_bytes
-from tokenmill import ops
+from tokenmill.checkpoint.tensors import Matrix
 from tokenmill.engine.step import Chunk, Draw, Sampling
+from tokenmill.models import ops
 from tokenmill.runner.load import RunnerOptions, load_runner
 
 GREEDY = Sampling()
@@ -20,7 +21,7 @@ class WeightFile:
         offset = self.path.stat().st_size
         with self.path.open("ab") as file:
             file.write(stored_bytes(values.T if transposed else values, dtype))
-        return ops.Matrix(f"at-{offset}", self.path, offset, dtype, *values.shape, transposed)
+        return Matrix(f"at-{offset}", self.path, offset, dtype, *values.shape, transposed)
 
     def matrix(self, outputs, inputs, dtype="BF16", transposed=False):
         values = self.random.normal(0, inputs**-0.5, (outputs, inputs))
@@ -53,11 +54,11 @@ def random_program(folder, seed, dtypes=("BF16",)):
     kv_width = kv_heads * head_size
     q_width = group * kv_width
     widths = (width, width, q_width + 2 * kv_width, q_width, inner)
-    x, h, qkv, heads, hidden = (ops.Rows(index, size) for index, size in enumerate(widths))
+    x, h, qkv, heads, hidden = (ops.Columns(index, size) for index, size in enumerate(widths))
     q, k, v = (
-        ops.Rows(2, q_width),
-        ops.Rows(2, kv_width, q_width),
-        ops.Rows(2, kv_width, q_width + kv_width),
+        ops.Columns(2, q_width),
+        ops.Columns(2, kv_width, q_width),
+        ops.Columns(2, kv_width, q_width + kv_width),
     )
     pairs = pick(head_size // 2, 5)
     rope = ops.Rope((0.7 ** np.arange(pairs)).astype(np.float32), pick(1.0, 1.2))
@@ -98,7 +99,7 @@ def program_with_logits(folder, table):
     """A program whose logits after token t are exactly table[t]."""
     count = len(table)
     file = WeightFile(folder, 0)
-    x, unused = ops.Rows(0, count), ops.Rows(1, 16)
+    x, unused = ops.Columns(0, count), ops.Columns(1, 16)
     program = (
         ops.Embed(x, file.store(np.eye(len(table[0]), count), "F32")),
         ops.Attention(unused, unused, unused, unused, 16, 1.0),

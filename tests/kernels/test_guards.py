@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from tests.kernels.programs import GREEDY, WeightFile, load, random_program
-from tokenmill import ops
 from tokenmill.engine.step import Chunk, Draw, Sampling, Step
 from tokenmill.exceptions import EngineDeadError, ModelLoadError
+from tokenmill.models import ops
 from tokenmill.runner.options import RunnerOptions
 from tokenmill.runner.sizing import size_cache
 
@@ -80,12 +80,12 @@ def test_a_copy_outside_the_pool_is_refused(runner):
 @pytest.mark.parametrize(
     ("kind", "change", "cause"),
     [
-        (ops.Linear, {"out": ops.Rows(0, 16)}, "does not fit"),
+        (ops.Linear, {"out": ops.Columns(0, 16)}, "does not fit"),
         (ops.Linear, {"bias": np.zeros(3, np.float32)}, "bias"),
         (ops.Linear, {"gated": True}, "two parts"),
-        (ops.Norm, {"x": ops.Rows(9, 16)}, "no such buffer"),
+        (ops.Norm, {"x": ops.Columns(9, 16)}, "no such buffer"),
         (ops.Norm, {"weight": np.ones(7, np.float32)}, "norm does not fit"),
-        (ops.Attention, {"k": ops.Rows(2, 16, 10**6)}, "outside their buffer"),
+        (ops.Attention, {"k": ops.Columns(2, 16, 10**6)}, "outside their buffer"),
         (ops.Attention, {"head_size": 24}, "multiple of 16"),
         (ops.Attention, {"rope": ops.Rope(np.ones(200, np.float32))}, "rotary"),
         (ops.Attention, {"window": 0}, "window"),

@@ -7,8 +7,9 @@ import pytest
 
 from tests.kernels.programs import WeightFile, chunk, load, random_program
 from tests.models.reference import run_program
-from tokenmill import _native, ops
+from tokenmill import _native
 from tokenmill.engine.step import Step
+from tokenmill.models import ops
 from tokenmill.runner.formats import WeightPlan
 
 TARGETS = _native.targets()
@@ -111,7 +112,7 @@ def test_a_copied_block_continues_like_its_source(tmp_path):
 def product_of(folder, rows, weights, **options):
     """rows @ weights.T through one linear op. Exact but for that op, if it is not quantised."""
     file = WeightFile(folder, 0)
-    x, out, unused = ops.Rows(0, rows.shape[1]), ops.Rows(1, len(weights)), ops.Rows(2, 16)
+    x, out, unused = ops.Columns(0, rows.shape[1]), ops.Columns(1, len(weights)), ops.Columns(2, 16)
     program = (
         ops.Embed(x, file.store(rows, "F32")),
         ops.Attention(unused, unused, unused, unused, 16, 1.0),
@@ -176,7 +177,7 @@ def test_attention_sums_do_not_overflow(tmp_path, monkeypatch, target, head_size
     """Queries are parallel to keys, and a segment has equal weights and the largest values."""
     monkeypatch.setenv("TOKENMILL_KERNELS", target)
     file = WeightFile(tmp_path, 0)
-    x, out = ops.Rows(0, head_size), ops.Rows(1, head_size)
+    x, out = ops.Columns(0, head_size), ops.Columns(1, head_size)
     program = ops.Program(
         (
             ops.Embed(x, file.store(np.ones((2, head_size)) * [[1], [-1]], "F32")),
@@ -193,7 +194,7 @@ def test_attention_sums_do_not_overflow(tmp_path, monkeypatch, target, head_size
 
 def test_an_overflow_keeps_to_its_mask_and_spoils_no_later_step(tmp_path):
     file = WeightFile(tmp_path, 0)
-    x, shared, unused = ops.Rows(0, 48), ops.Rows(1, 48), ops.Rows(2, 16)
+    x, shared, unused = ops.Columns(0, 48), ops.Columns(1, 48), ops.Columns(2, 16)
     norm = ops.Norm(x, shared, file.vector(48, 1), 1e-5)
     program = (
         ops.Embed(x, file.store(np.vstack([np.ones((7, 48)), np.full(48, 3e38)]), "F32"), 4.0),

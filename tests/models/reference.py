@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill import ops
+from tokenmill.models import ops
 
 
 def run_program(program, tokens, *, round_weights=None, round_inputs=None):

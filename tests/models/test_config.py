@@ -9,10 +9,9 @@ import pytest
 
 from tests.models.cases import CASES, LENGTH
 from tests.support.refusal import refused
-from tokenmill import ops
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.models import open_model
+from tokenmill.models import open_model, ops
 from tokenmill.models.families import FAMILIES, define
 from tokenmill.models.rope import Unscaled, Yarn
 

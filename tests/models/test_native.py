@@ -8,7 +8,7 @@ import pytest
 
 from tests.models.cases import CASES, LENGTH
 from tests.models.reference import run_program
-from tokenmill import ops
+from tokenmill.models import ops
 from tokenmill.runner.load import RunnerOptions, load_runner
 
 # Attention rounds to int16, and on x86 so do the products of 16-bit checkpoints. One rounding errs

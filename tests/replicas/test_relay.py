@@ -8,7 +8,7 @@ from ray.exceptions import TaskCancelledError
 from tests.support.http_client import CHAT, MESSAGES, RESPONSES
 from tokenmill.replicas import ingress
 from tokenmill.replicas.relay import Relay, unavailable
-from tokenmill.server.openai.errors import OPENAI_ERRORS
+from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.settings import ServerSettings
 
 

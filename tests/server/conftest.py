@@ -4,8 +4,8 @@ import pytest
 
 from tests.server.scripts import REVEALING_TEMPLATE
 from tests.support.live_server import live_server
+from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
-from tokenmill.loading import load_model
 
 
 @pytest.fixture(scope="package")

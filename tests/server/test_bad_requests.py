@@ -10,8 +10,8 @@ from tests.support.http_client import CHAT, COMPLETIONS, wait_until
 from tests.support.steered_runner import PATIENCE_SECONDS
 from tokenmill.server import limits
 from tokenmill.text.dialect import Dialect
-from tokenmill.text.grammar import GrammarCompiler
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.grammar.compiler import GrammarCompiler
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 VOCAB = 49152
 HALF_EMOJI = "cut \ud83c here"

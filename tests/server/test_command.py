@@ -20,7 +20,7 @@ from tokenmill.cli import main, serve
 from tokenmill.cli.engine_flags import add_engine_flags
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.exceptions import TokenmillError
-from tokenmill.server.listener import claim_path, claim_port, start_listening
+from tokenmill.server.http.listener import claim_path, claim_port, start_listening
 from tokenmill.version import __version__
 
 CONFIG = """\

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.server.replies import GREEDY, WITH_USAGE, answer, answers, joined
-from tokenmill.frontend.stream import Mailbox
-from tokenmill.server.openai.completions import _CompletionWriter
+from tokenmill.api.stream import Mailbox
+from tokenmill.server.apis.openai.completions import _CompletionWriter
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of this route.

@@ -16,8 +16,8 @@ from tests.support.http_client import COMPLETIONS, MESSAGES, RESPONSES, wait_unt
 from tests.support.steered_runner import PATIENCE_SECONDS
 from tokenmill.engine.records import Ledger
 from tokenmill.engine.request import Request
-from tokenmill.server.exchange import Exchange
-from tokenmill.server.job import Job
+from tokenmill.server.http.exchange import Exchange
+from tokenmill.server.jobs.job import Job
 
 ENDLESS = {"n": 3, "seed": 0, "max_tokens": 1000, "ignore_eos": True}
 either_way = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])

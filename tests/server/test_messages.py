@@ -14,8 +14,8 @@ from tests.server.replies import hermes
 from tests.server.scripts import EVERY_KIND, THOUGHT, Trip, fail_after, prompt_of
 from tests.support.http_client import MESSAGES
 from tokenmill.sampling_params import SamplingParams
-from tokenmill.server.job import Job
-from tokenmill.server.transcript import Transcript
+from tokenmill.server.jobs.job import Job
+from tokenmill.server.jobs.transcript import Transcript
 
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 HI = {"model": "tiny", "max_tokens": 200, "messages": [{"role": "user", "content": "Hi"}]}

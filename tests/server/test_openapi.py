@@ -16,9 +16,9 @@ from schemathesis.specs.openapi.checks import (
 
 from tests.support.http_client import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.support.live_server import MODEL_NAME, live_server
-from tokenmill.server.openai.chat import CHAT_COMPLETIONS
-from tokenmill.server.openapi import openapi_document
-from tokenmill.server.tokenization import TOKENIZE
+from tokenmill.server.apis.openai.chat import CHAT_COMPLETIONS
+from tokenmill.server.apis.tokenization import TOKENIZE
+from tokenmill.server.http.openapi import openapi_document
 
 CHECKS = [
     not_a_server_error,

@@ -8,8 +8,8 @@ import pytest
 from tests.server.replies import answer
 from tests.support.http_client import CHAT, COMPLETIONS, Call
 from tests.support.live_server import live_server
+from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
-from tokenmill.loading import load_model
 from tokenmill.version import __version__
 
 HELLO = [{"role": "user", "content": "Hello"}]

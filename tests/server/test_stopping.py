@@ -9,7 +9,7 @@ import uvicorn
 from tests.server.replies import GREEDY, answer
 from tests.support.http_client import COMPLETIONS, wait_until
 from tests.support.live_server import server_process
-from tokenmill.server.runtime import Server
+from tokenmill.server.serve import Server
 
 FAILING_THIRD_STEP = """
 import itertools, sys

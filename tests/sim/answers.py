@@ -32,9 +32,9 @@ def make_engine(runner, **settings):
     return Engine(runner, EngineConfig(**settings), clock, mask_function(runner.vocab_size, clock))
 
 
-def submit(engine, spec):
+def submit(engine, prepared):
     """Adds a request whose recipient is the list of its answers."""
-    request = Request(spec, [Answer() for _ in range(spec.n)])
+    request = Request(prepared, [Answer() for _ in range(prepared.n)])
     engine.add(request)
     return request
 
@@ -58,9 +58,9 @@ def drain(engine):
     run_until(engine, lambda: not engine.requests)
 
 
-def run_alone(runner, spec, seed):
+def run_alone(runner, prepared, seed):
     """One choice with nothing that could go wrong: no cache, no draft, no fork, no company."""
     engine = make_engine(runner, enable_prefix_caching=False)
-    request = submit(engine, dataclasses.replace(spec, n=1, seed=seed, delta_interval=1))
+    request = submit(engine, dataclasses.replace(prepared, n=1, seed=seed, delta_interval=1))
     drain(engine)
     return request

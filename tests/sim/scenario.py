@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tests.sim.fakes import EOS, SECOND_EOS, VOCAB_SIZE, FakeDetokenizer, FakeMatcher
 from tokenmill.engine.config import EngineConfig
-from tokenmill.engine.request import Bans, Spec
+from tokenmill.engine.request import Bans, PreparedRequest
 from tokenmill.engine.step import Sampling
 
 
@@ -18,7 +18,7 @@ class Scenario:
     max_rows: int
     free_rows: int
     row_seconds: float
-    specs: list[Spec]  # In order of arrival.
+    all_prepared: list[PreparedRequest]  # In order of arrival.
     arrival_chance: float  # Each of these is per step.
     abort_chance: float
     reset_chance: float
@@ -35,8 +35,8 @@ def make_scenario(seed, block_size=None):
         for name in ("n", "priority", "salt", "scoring", "grammar", "bans", "stops", "interval")
         if rng.random() < 0.7
     }
-    specs = [_spec(rng, stems, labels, features) for _ in range(rng.randint(2, 14))]
-    longest = max(len(spec.prompt_token_ids) + spec.max_tokens for spec in specs)
+    all_prepared = [_spec(rng, stems, labels, features) for _ in range(rng.randint(2, 14))]
+    longest = max(len(prepared.prompt_token_ids) + prepared.max_tokens for prepared in all_prepared)
     return Scenario(
         config=EngineConfig(
             max_num_seqs=rng.choice([1, 2, 4, 8, 64, 64]),
@@ -50,7 +50,7 @@ def make_scenario(seed, block_size=None):
         max_rows=rng.choice([1, 3, 7, 32, 32, 256]),
         free_rows=rng.choice([1, 6, 24]),
         row_seconds=rng.choice([0.0001, 0.01, 1.0]),
-        specs=specs,
+        all_prepared=all_prepared,
         arrival_chance=rng.choice([0.05, 0.4, 1.0]),
         abort_chance=rng.choice([0, 0.02, 0.15]),
         reset_chance=rng.choice([0, 0, 0.05]),
@@ -77,7 +77,7 @@ def _spec(rng, stems, labels, features):
     if sometimes("grammar", 0.25):
         failures = rng.choices([None, None, None, 0, 5], k=2)
         matcher = FakeMatcher(rng.randint(0, 20), *failures, seconds=rng.choice([0, 0, 0.02, 0.5]))
-    return Spec(
+    return PreparedRequest(
         label=rng.choice(labels),
         prompt_token_ids=prompt,
         max_tokens=0 if scored and rng.random() < 0.3 else rng.choice([1, 2, 9, 25, 50, 50]),

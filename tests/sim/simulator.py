@@ -75,7 +75,7 @@ class _Simulation:
         self.recorded_endings[record.finish_reason] += 1
 
     def run(self):
-        arrivals = self.scenario.specs[::-1]
+        arrivals = self.scenario.all_prepared[::-1]
         while arrivals or self.engine.requests:
             while arrivals and (
                 not self.engine.requests or self.rng.random() < self.scenario.arrival_chance
@@ -108,14 +108,14 @@ class _Simulation:
         preempted = [each.request for each in self.engine.scheduler.waiting if _is_preempted(each)]
         target = self.rng.choice(preempted or self.requests)  # Perhaps one that has ended.
         by_label = self.rng.random() < 0.3
-        namesakes = [each for each in self.requests if each.spec.label == target.spec.label]
+        namesakes = [each for each in self.requests if each.prepared.label == target.prepared.label]
         victims = [each for each in (namesakes if by_label else [target]) if _is_open(each)]
         self.marks.update(f"abort {self._phase(each)}" for each in victims)
         self.marks["abort of namesakes"] += len(victims) > 1
         self.marks["abort beside a namesake"] += 0 < len(victims) < sum(map(_is_open, namesakes))
         self.aborted.update(victims)
         if by_label:
-            self.engine.abort_labelled(frozenset([target.spec.label]))
+            self.engine.abort_labelled(frozenset([target.prepared.label]))
         else:
             self.engine.abort(target)
         deliver(self.engine)
@@ -154,11 +154,11 @@ class _Simulation:
     def _check_cache_hits(self):
         """A hit needs another request with the same salt and the same tokens up to there."""
         for request in self.requests:
-            prompt = request.spec.prompt_token_ids
+            prompt = request.prepared.prompt_token_ids
             shared = [
-                _num_shared(prompt, other.spec.prompt_token_ids + answer.token_ids)
+                _num_shared(prompt, other.prepared.prompt_token_ids + answer.token_ids)
                 for other in self.requests
-                if other is not request and other.spec.cache_salt == request.spec.cache_salt
+                if other is not request and other.prepared.cache_salt == request.prepared.cache_salt
                 for answer in other.recipient
             ]
             assert request.num_cached_tokens <= max(shared, default=0), "cache: a foreign hit"
@@ -166,7 +166,7 @@ class _Simulation:
     def _check_answers(self):
         for request in self.requests:
             for index, answer in enumerate(request.recipient):
-                alone = run_alone(self.oracle, request.spec, request.seed + index)
+                alone = run_alone(self.oracle, request.prepared, request.seed + index)
                 (expected,) = alone.recipient
                 if answer.finish_reason == "abort":
                     assert request in self.aborted, "own answer: aborted by another's abort"
@@ -175,7 +175,9 @@ class _Simulation:
                     assert answer == expected, "same answer"
                 if request.prompt_done:
                     assert request.prompt_scores == alone.prompt_scores, "same answer: the prompt"
-            self.marks["constrained"] += request.spec.matcher is not None and request.prompt_done
+            self.marks["constrained"] += (
+                request.prepared.matcher is not None and request.prompt_done
+            )
 
     def _check_nothing_is_left(self):
         assert audit(self.engine) == Ledger(0, 0, 0), "leak: the ledger is not zero"

@@ -48,7 +48,7 @@ def key_by_label(patch):
     add = Engine.add
 
     def faulty(self, request):
-        self._keys = iter([int(request.spec.label.removeprefix("label-"))])
+        self._keys = iter([int(request.prepared.label.removeprefix("label-"))])
         add(self, request)
 
     patch(Engine, "add", faulty)
@@ -59,7 +59,7 @@ def abort_the_namesakes_too(patch):
 
     def faulty(self, request):
         for each in list(self.requests.values()):
-            if each.spec.label == request.spec.label:
+            if each.prepared.label == request.prepared.label:
                 abort(self, each)
 
     patch(Engine, "abort", faulty)

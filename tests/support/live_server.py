@@ -12,11 +12,11 @@ from pathlib import Path
 
 from tests.support.http_client import Client, wait_until
 from tests.support.steered_runner import PATIENCE_SECONDS, SteeredRunner
-from tokenmill.async_llm import AsyncLLM
+from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.engine.records import Ledger
-from tokenmill.server.listener import claim_port
-from tokenmill.server.runtime import Hosting, Server
+from tokenmill.server.http.listener import claim_port
+from tokenmill.server.serve import Hosting, Server
 from tokenmill.server.settings import ServerSettings
 
 MODEL_NAME = "tiny"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.text.grammar import GrammarCompiler, compute_masks
+from tokenmill.text.grammar.compiler import GrammarCompiler, compute_masks
 
 EOS_IDS = [2, 0]
 

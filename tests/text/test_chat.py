@@ -12,10 +12,10 @@ from transformers.utils import chat_template_utils
 from tests.text.conversations import TOOLS, WITH_CALLS, assistant, call, user
 from tests.text.vocabularies import NOW, load, sentencepiece_folder, template
 from tokenmill.exceptions import ModelLoadError, UnsupportedError, VLLMValidationError
-from tokenmill.text.chat import render_chat
-from tokenmill.text.messages import normalize_messages
-from tokenmill.text.template import compile_template
-from tokenmill.textfile import read_text
+from tokenmill.text.chat.messages import normalize_messages
+from tokenmill.text.chat.render import render_chat
+from tokenmill.text.chat.template import compile_template
+from tokenmill.utils.textfile import read_text
 
 CHAT = [{"role": "system", "content": "Be <brief>."}, user(" Hi é 12\n"), assistant("Well, ")]
 DOCUMENTS = [{"title": "Owls <&>", "text": "🦉 hunt"}]

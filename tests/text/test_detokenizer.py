@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from tests.text.vocabularies import load, random_text, sentencepiece_folder
-from tokenmill.text.detokenizer import Detokenizer
+from tokenmill.text.tokenizer.detokenizer import Detokenizer
 
 NAMES = ["smollm2", "gpt2", "sentencepiece", "t5"]
 

@@ -7,7 +7,7 @@ from tests.text.constrained import can_write, random_output
 from tests.text.conversations import TOOLS, WITH_CALLS, assistant, named, tool, user
 from tests.text.vocabularies import template
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.chat import render_chat
+from tokenmill.text.chat.render import render_chat
 from tokenmill.text.dialect import TOOL_CALL_PARSERS, Dialect
 
 HI = [user("Hi")]

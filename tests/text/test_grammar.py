@@ -9,7 +9,7 @@ import pytest
 
 from tests.text.constrained import EOS_IDS, allowed, can_write, compiler_for, random_output
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.grammar import GrammarCompiler, compute_masks
+from tokenmill.text.grammar.compiler import GrammarCompiler, compute_masks
 
 NUMBER = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 PET = {
@@ -277,6 +277,6 @@ def test_threads_can_compile_at_once(sentencepiece):
 
 
 def test_llguidance_is_not_imported_before_it_is_needed():
-    script = "import sys, tokenmill.text.grammar, tokenmill.text.dialect; "
+    script = "import sys, tokenmill.text.grammar.compiler, tokenmill.text.dialect; "
     script += "assert 'llguidance' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,7 +5,13 @@ import pytest
 from tests.text.conversations import TOOLS, named, user
 from tests.text.vocabularies import template
 from tokenmill.text.dialect import Dialect
-from tokenmill.text.reply import ArgumentsDelta, CallStart, ContentDelta, ReasoningDelta, Reply
+from tokenmill.text.reply.parser import (
+    ArgumentsDelta,
+    CallStart,
+    ContentDelta,
+    ReasoningDelta,
+    Reply,
+)
 
 NOW = '{"name": "now", "arguments": {}}'
 ADD = '{"name": "add", "arguments": {"a": 7}}'

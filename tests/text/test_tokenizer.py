@@ -132,7 +132,7 @@ def test_other_threads_run_while_a_long_text_is_encoded(smollm2):
 def test_encoding_starts_no_threads_and_forking_prints_nothing(folders):
     script = f"""
 import os
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 before = os.listdir("/proc/self/task")
 Tokenizer.load({str(folders["sentencepiece"])!r})(["one", "two"])
 assert os.listdir("/proc/self/task") == before

@@ -9,7 +9,7 @@ import tokenizers
 from huggingface_hub import snapshot_download
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"

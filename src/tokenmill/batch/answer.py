@@ -10,9 +10,9 @@ from tokenmill.batch.input import Request, Unreadable
 from tokenmill.batch.output import Result
 from tokenmill.exceptions import EngineDeadError, QueueFullError
 from tokenmill.server.app import MODEL_ENDPOINTS
-from tokenmill.server.endpoint import Content, Endpoint
 from tokenmill.server.errors import ApiError, as_api_error
-from tokenmill.server.generation import complete
+from tokenmill.server.http.endpoint import Content, Endpoint
+from tokenmill.server.jobs.generation import complete
 from tokenmill.server.service import Service
 
 _ENDPOINTS = {endpoint.path: endpoint for endpoint in MODEL_ENDPOINTS}

@@ -14,7 +14,7 @@ import numpy as np
 from tokenmill.batch.scanner import BadRow, Row, Scanner
 from tokenmill.exceptions import TokenmillError
 from tokenmill.server.settings import ServerSettings
-from tokenmill.textfile import read_pieces
+from tokenmill.utils.textfile import read_pieces
 
 MAX_ROW_CHARACTERS = ServerSettings.max_body_bytes
 _PIECE_CHARACTERS = 2**16

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tokenmill.textfile import UNDECODABLE
+from tokenmill.utils.textfile import UNDECODABLE
 
 # Joining files with `cat` leaves the byte-order mark of each between the rows.
 _BLANK = re.compile(r"[\s\ufeff]*")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenmill.exceptions import TokenmillError
-from tokenmill.textfile import read_text
+from tokenmill.utils.textfile import read_text
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from tokenmill.outputs import RequestOutput
 from tokenmill.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from tokenmill.llm import LLM
+    from tokenmill.api.llm import LLM
 
 _LATENCY_PERCENTILES = (10, 25, 50, 75, 90, 99)
 

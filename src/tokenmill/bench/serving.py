@@ -19,7 +19,7 @@ from tokenmill.bench.reply import Reply
 from tokenmill.bench.server_metrics import scrape
 from tokenmill.bench.workload.samples import number_requests
 from tokenmill.exceptions import TokenmillError
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SPARE_FILE_DESCRIPTORS = 256

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenmill.checkpoint.messages import LFS_POINTER_START, lfs_pointer_error
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.textfile import TextFileError, read_text
+from tokenmill.utils.textfile import TextFileError, read_text
 
 MAX_JSON_BYTES = 64 * 2**20
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.checkpoint.safetensors import ELEMENT_BYTES, Tensor, read_header
+from tokenmill.checkpoint.tensors import Matrix, StoredType, Vector
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.ops import Matrix, StoredType, Vector
 
 _SAMPLE_BYTES = 256
 _COMPARISON_BYTES = 2**20

@@ -9,7 +9,7 @@ import yaml
 
 from tokenmill.cli.parser import FlagParser
 from tokenmill.exceptions import TokenmillError
-from tokenmill.textfile import read_text
+from tokenmill.utils.textfile import read_text
 
 
 def config_words(path: Path, parser: FlagParser) -> list[str]:

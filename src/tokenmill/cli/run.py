@@ -9,12 +9,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.cli.engine_flags import add_engine_flags, engine_args_from
 from tokenmill.exceptions import TokenmillError, VLLMValidationError
-from tokenmill.llm_engine import LLMEngine
 from tokenmill.outputs import RequestOutput
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
-from tokenmill.text.chat import render_chat
+from tokenmill.text.chat.render import render_chat
 
 _SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int}
 _LABEL = "run"

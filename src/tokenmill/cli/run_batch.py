@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from tokenmill.async_llm import AsyncLLM
+from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.batch.input import BatchInput
 from tokenmill.batch.output import BatchOutput
 from tokenmill.batch.run import answer_the_rest

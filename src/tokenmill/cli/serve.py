@@ -4,7 +4,8 @@ import argparse
 import logging
 import os
 
-from tokenmill.async_llm import AsyncLLM
+from tokenmill.api.async_llm import AsyncLLM
+from tokenmill.api.environment import listed_cores
 from tokenmill.cli.config_file import config_words
 from tokenmill.cli.engine_flags import add_engine_flags, engine_args_from
 from tokenmill.cli.parser import FlagParser
@@ -18,13 +19,12 @@ from tokenmill.cli.server_flags import (
     filled,
 )
 from tokenmill.exceptions import TokenmillError
-from tokenmill.frontend.environment import listed_cores
 from tokenmill.replicas.launch import serve_replicas
 from tokenmill.replicas.options import Fleet
-from tokenmill.server.listener import claim_path, claim_port
-from tokenmill.server.runtime import Hosting, describe_engine, log_to_stderr, serve
+from tokenmill.server.http.listener import claim_path, claim_port
+from tokenmill.server.http.tls import tls_context
+from tokenmill.server.serve import Hosting, describe_engine, log_to_stderr, serve
 from tokenmill.server.settings import ServerSettings
-from tokenmill.server.tls import tls_context
 
 logger = logging.getLogger(__name__)
 

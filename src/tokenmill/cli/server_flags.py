@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenmill.cli.parser import SWITCH, json_object, json_or_text
-from tokenmill.server.runtime import Hosting
+from tokenmill.server.serve import Hosting
 from tokenmill.server.settings import ServerSettings
 from tokenmill.text.dialect import REASONING_PARSERS, TOOL_CALL_PARSERS
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tokenmill.engine.blocks import BlockPool
+from tokenmill.engine.cache.blocks import BlockPool
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.records import Ledger
 

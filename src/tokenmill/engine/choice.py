@@ -12,22 +12,22 @@ from tokenmill.outputs import FinishReason
 
 class Choice:
     def __init__(self, request: Request, index: int) -> None:
-        spec = request.spec
+        prepared = request.prepared
         self.request = request
         self.index = index
-        self.tokens = spec.prompt_token_ids.copy()  # Then the output.
+        self.tokens = prepared.prompt_token_ids.copy()  # Then the output.
         self.num_generated = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
         self.first_token_time: float | None = None
         self.last_token_time: float | None = None
-        self.awaits_mask = spec.matcher is not None
+        self.awaits_mask = prepared.matcher is not None
         self.mask: bytes | None = None  # For the next token. None once computed: it failed.
         self.mask_was_dear = False
 
-        self._spec = spec
+        self._spec = prepared
         self._seed = (request.seed + index) % 2**64
-        self._detokenizer = spec.make_detokenizer() if spec.make_detokenizer else None
+        self._detokenizer = prepared.make_detokenizer() if prepared.make_detokenizer else None
         self._matcher: Matcher | None = None
         self._num_sent = 0
         self._unsent_scores: list[Drawn] = []
@@ -44,20 +44,20 @@ class Choice:
 
     def draw_after(self, position: int) -> Draw:
         """Asks for the token after `tokens[position]`, which may be a drafted one."""
-        spec = self._spec
-        banned = () if spec.bans is None else self._banned_after(position, spec.bans)
-        return Draw(position, spec.sampling, self._seed, banned)
+        prepared = self._spec
+        banned = () if prepared.bans is None else self._banned_after(position, prepared.bans)
+        return Draw(position, prepared.sampling, self._seed, banned)
 
     def accept(self, drawn: Drawn) -> None:
         """Appends a token, and sets `finish_reason` if it is the last."""
-        spec, token, matcher = self._spec, drawn.token, self.matcher
+        prepared, token, matcher = self._spec, drawn.token, self.matcher
         self.tokens.append(token)
         self.num_generated += 1
-        if spec.sampling.num_logprobs is not None:
+        if prepared.sampling.num_logprobs is not None:
             self._unsent_scores.append(drawn)
         # An EOS that is ordinary text, such as a newline, may be part of an unfinished value.
-        if token in spec.eos_ids and (matcher is None or matcher.is_complete()):
-            self._stop_at(token, None if token == spec.main_eos_id else token)
+        if token in prepared.eos_ids and (matcher is None or matcher.is_complete()):
+            self._stop_at(token, None if token == prepared.main_eos_id else token)
             return
 
         may_stop = True
@@ -68,13 +68,15 @@ class Choice:
                 self.finish("error")
                 return
             may_stop = may_stop and matcher.is_complete()
-        if may_stop and token in spec.stop_ids:
+        if may_stop and token in prepared.stop_ids:
             self._stop_at(token, token)
         elif self._detokenizer is not None and (
-            stop := self._detokenizer.push(token, may_stop and self.num_generated > spec.min_tokens)
+            stop := self._detokenizer.push(
+                token, may_stop and self.num_generated > prepared.min_tokens
+            )
         ):
             self.finish("stop", stop)
-        elif self.num_generated == spec.max_tokens:
+        elif self.num_generated == prepared.max_tokens:
             self.finish("length")
 
     def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:

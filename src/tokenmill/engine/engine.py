@@ -50,7 +50,7 @@ class Engine:
 
     def add(self, request: Request) -> None:
         request.key = next(self._keys)
-        seed = request.spec.seed
+        seed = request.prepared.seed
         request.seed = self._seeds.getrandbits(64) if seed is None else seed
         request.queued_time = self._clock()
         self.requests[request.key] = request
@@ -70,7 +70,7 @@ class Engine:
             self._end_choice(Delta(request, index, [], "", (), "abort", None), None, now)
 
     def abort_labelled(self, labels: frozenset[str]) -> None:
-        for request in [each for each in self.requests.values() if each.spec.label in labels]:
+        for request in [each for each in self.requests.values() if each.prepared.label in labels]:
             self.abort(request)
 
     def step(self, before_run: Callable[[], None] | None = None) -> None:
@@ -137,11 +137,11 @@ class Engine:
                 draws = chunk.draws = list(map(choice.draw_after, range(chunk.start, chunk.end)))
             else:
                 choices = []
-                if chunk.end == len(sequence.tokens) and request.spec.max_tokens:
+                if chunk.end == len(sequence.tokens) and request.prepared.max_tokens:
                     choices = [choice, *(each.choice for each in sequence.siblings)]
                 draws = [each.draw_after(chunk.end - 1) for each in choices]
                 chunk.draws = _prompt_draws(request, chunk) + draws
-            if request.spec.matcher is not None and choices:
+            if request.prepared.matcher is not None and choices:
                 self._constrain(choices, draws)
 
     def _constrain(self, choices: list[Choice], draws: list[Draw]) -> None:
@@ -219,7 +219,7 @@ class Engine:
         request.num_ended += 1
         self._deltas.append(last)
         self.reporter.choice_ended(last, choice, now)
-        if request.num_ended == request.spec.n:
+        if request.num_ended == request.prepared.n:
             del self.requests[request.key]
             self.counters.ended_requests += 1
             if not self.requests:
@@ -228,7 +228,7 @@ class Engine:
 
 def _prompt_draws(request: Request, chunk: Chunk) -> list[Draw]:
     """Scores the prompt tokens that follow the chunk's positions, unless that has been done."""
-    scoring, prompt = request.spec.prompt_scoring, request.spec.prompt_token_ids
+    scoring, prompt = request.prepared.prompt_scoring, request.prepared.prompt_token_ids
     if scoring is None:
         return []
     positions = range(len(request.prompt_scores), min(chunk.end, len(prompt) - 1))

@@ -32,7 +32,7 @@ class Reporter:
         request = choice.request
         self._counters.generation_tokens += num_tokens
         if choice.last_token_time is None:
-            self._step.first_token_latencies.append(now - request.spec.arrival_time)
+            self._step.first_token_latencies.append(now - request.prepared.arrival_time)
             choice.first_token_time = now
             if request.first_token_time is None:
                 request.first_token_time = now
@@ -42,23 +42,23 @@ class Reporter:
 
     def choice_ended(self, last: Delta, choice: Choice | None, now: float) -> None:
         """`choice` is None for one that never started."""
-        request, spec = last.request, last.request.spec
+        request, prepared = last.request, last.request.prepared
         num_generated = 0 if choice is None else choice.num_generated
         request.longest_output = max(request.longest_output, num_generated)
         if not self.observers:
             return
         assert last.finish_reason is not None
-        is_last = request.num_ended == spec.n
+        is_last = request.num_ended == prepared.n
         record = ChoiceRecord(
-            label=spec.label,
+            label=prepared.label,
             index=last.index,
-            n=spec.n,
+            n=prepared.n,
             finish_reason=last.finish_reason,
-            num_prompt_tokens=len(spec.prompt_token_ids),
+            num_prompt_tokens=len(prepared.prompt_token_ids),
             num_generation_tokens=num_generated,
-            max_tokens=spec.max_tokens,
+            max_tokens=prepared.max_tokens,
             max_num_generation_tokens=request.longest_output if is_last else None,
-            arrival_time=spec.arrival_time,
+            arrival_time=prepared.arrival_time,
             queued_time=request.queued_time,
             scheduled_time=request.scheduled_time,
             first_token_time=None if choice is None else choice.first_token_time,

@@ -36,7 +36,7 @@ class Bans:
 
 
 @dataclass(frozen=True, slots=True)
-class Spec:
+class PreparedRequest:
     """A request that has been checked, so that nothing in it can make a step fail."""
 
     label: str  # The caller's id. It is never a key.
@@ -64,7 +64,7 @@ class Spec:
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Request:
-    spec: Spec
+    prepared: PreparedRequest
     recipient: Any = None  # Whatever the driver needs to deliver this request's deltas.
 
     key: int = -1  # The engine's own name for it, given when it is added.
@@ -85,7 +85,7 @@ class Request:
 
     @property
     def num_unstarted(self) -> int:
-        return self.spec.n - self.num_started
+        return self.prepared.n - self.num_started
 
 
 @dataclass(slots=True)

@@ -9,10 +9,10 @@ from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from tokenmill.engine.blocks import BlockPool
+from tokenmill.engine.cache.blocks import BlockPool
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.config import EngineConfig
-from tokenmill.engine.draft import Drafter
+from tokenmill.engine.drafts.ngram import Drafter
 from tokenmill.engine.pacer import Pacer
 from tokenmill.engine.records import Counters
 from tokenmill.engine.request import Request
@@ -65,7 +65,7 @@ class Scheduler:
         return [parent, *siblings]
 
     def sequences_of(self, request: Request) -> list[Sequence]:
-        first, beyond = ((request.spec.priority, key) for key in (request.key, request.key + 1))
+        first, beyond = ((request.prepared.priority, key) for key in (request.key, request.key + 1))
         found = []
         for queue in (self.running, self.waiting):
             start, end = (bisect_left(queue, rank, key=_rank) for rank in (first, beyond))
@@ -94,7 +94,7 @@ class Scheduler:
         choice = Choice(request, request.num_started)
         request.num_started += 1
         sequence = Sequence(choice, self.pool, self._block_size, num_seats)
-        if self._config.max_draft_tokens and request.spec.matcher is None:
+        if self._config.max_draft_tokens and request.prepared.matcher is None:
             sequence.drafter = Drafter(choice.tokens, self._config.min_draft_match)
         return sequence
 
@@ -172,15 +172,15 @@ class Scheduler:
     def _num_readable(self, sequence: Sequence) -> int:
         """How many positions may come from the cache: none whose logits are still needed."""
         request = sequence.request
-        if not (self._config.enable_prefix_caching and request.spec.reads_cache):
+        if not (self._config.enable_prefix_caching and request.prepared.reads_cache):
             return 0
-        if request.spec.prompt_scoring is not None and not request.prompt_done:
+        if request.prepared.prompt_scoring is not None and not request.prompt_done:
             return len(request.prompt_scores)
         return len(sequence.tokens) - 1
 
     def _add_chunk(self, batch: Batch, sequence: Sequence, num_rows: int) -> None:
         start, end = sequence.num_computed, sequence.num_computed + num_rows
-        num_prompt_tokens = len(sequence.request.spec.prompt_token_ids)
+        num_prompt_tokens = len(sequence.request.prepared.prompt_token_ids)
         batch.sequences.append(sequence)
         batch.chunks.append(Chunk(sequence.tokens, num_prompt_tokens, start, end, sequence.blocks))
         batch.num_rows += num_rows
@@ -199,7 +199,7 @@ class Scheduler:
             if sequence.drafter is None or not sequence.drafter.is_due():
                 continue
             fair_share = -(-(self._free_rows - batch.num_rows) // (batch.num_decoding - index))
-            num_wanted = sequence.request.spec.max_tokens - sequence.choice.num_generated - 1
+            num_wanted = sequence.request.prepared.max_tokens - sequence.choice.num_generated - 1
             limit = min(self._config.max_draft_tokens, fair_share, num_wanted)
             draft = sequence.drafter.propose(limit, least_chance)
             end = len(sequence.tokens) + len(draft)

@@ -1,8 +1,8 @@
 """Where a choice's tokens lie in the KV pool."""
 
-from tokenmill.engine.blocks import BlockPool, block_digest, root_digest
+from tokenmill.engine.cache.blocks import BlockPool, block_digest, root_digest
 from tokenmill.engine.choice import Choice
-from tokenmill.engine.draft import Drafter
+from tokenmill.engine.drafts.ngram import Drafter
 
 
 class Sequence:
@@ -13,7 +13,11 @@ class Sequence:
         self.choice = choice
         self.request = request
         self.tokens = choice.tokens
-        self.rank = (request.spec.priority, request.key, choice.index)  # Lowest is served first.
+        self.rank = (
+            request.prepared.priority,
+            request.key,
+            choice.index,
+        )  # Lowest is served first.
         self.num_seats = num_seats  # Itself, and the choices that will fork from its prefill.
         self.siblings: list[Sequence] = []  # Those choices, during the step that ends it.
         self.blocks: list[int] = []
@@ -23,7 +27,7 @@ class Sequence:
 
         self._pool = pool
         self._block_size = block_size
-        self._digests = [root_digest(request.spec.cache_salt)]  # Then one for each full block.
+        self._digests = [root_digest(request.prepared.cache_salt)]  # Then one for each full block.
         self._num_published = 0
 
     def num_blocks_lacking(self, num_positions: int) -> int:

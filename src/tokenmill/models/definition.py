@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 import msgspec
 
 from tokenmill.checkpoint.messages import quoted
+from tokenmill.models.builder import Builder
 from tokenmill.models.module import Module
-from tokenmill.models.plan import Plan
-from tokenmill.ops import Activation
+from tokenmill.models.ops import Activation
 
 # The bounds lie far above any real model. They also shut out NaN and infinity.
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1024)]  # Of layers or heads.
@@ -49,7 +49,7 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True):
         """The longest context that the model was made for."""
         raise NotImplementedError
 
-    def record(self, plan: Plan, root: Module, max_model_len: int) -> None:
+    def record(self, plan: Builder, root: Module, max_model_len: int) -> None:
         raise NotImplementedError
 
 

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
+from tokenmill.checkpoint.tensors import Vector
+from tokenmill.models.builder import Builder
 from tokenmill.models.definition import Config, Count, Length, Positive, Width
 from tokenmill.models.module import Module
-from tokenmill.models.plan import Plan
+from tokenmill.models.ops import Columns, Rope
 from tokenmill.models.rope import RopeSettings, Scaling, Theta, respell_rope
 from tokenmill.models.windowed import FULL, SLIDING, Windowed
-from tokenmill.ops import Rope, Rows, Vector
 
 
 class Gemma2(Windowed, frozen=True, kw_only=True):
@@ -33,7 +34,9 @@ class Gemma2(Windowed, frozen=True, kw_only=True):
     final_logit_softcapping: Positive | None = 30.0
     use_bidirectional_attention: bool | None = None
 
-    def layer(self, plan: Plan, x: Rows, w: Module, rope: Rope | None, window: int | None) -> None:
+    def layer(
+        self, plan: Builder, x: Columns, w: Module, rope: Rope | None, window: int | None
+    ) -> None:
         normed = self.norm(plan, x, w.input_layernorm)
         mixed = self.attention(plan, normed, w.self_attn, rope, window)
         self.norm(plan, mixed, w.post_attention_layernorm, add_to=x)

@@ -3,6 +3,7 @@
 import math
 
 from tokenmill.exceptions import ModelLoadError
+from tokenmill.models.builder import Builder, columns
 from tokenmill.models.definition import (
     Config,
     Count,
@@ -14,8 +15,7 @@ from tokenmill.models.definition import (
     check_head_size,
 )
 from tokenmill.models.module import Module, Projection
-from tokenmill.models.plan import Plan, columns
-from tokenmill.ops import Rows
+from tokenmill.models.ops import Columns
 
 _ALIASES = {
     "hidden_size": "n_embd",
@@ -42,7 +42,7 @@ class GPT2(Definition, frozen=True, kw_only=True):
     add_cross_attention: bool = False
     tie_word_embeddings: bool = True
 
-    def record(self, plan: Plan, root: Module, max_model_len: int) -> None:
+    def record(self, plan: Builder, root: Module, max_model_len: int) -> None:
         if max_model_len > self.n_positions:
             raise ModelLoadError(
                 f"max_model_len is {max_model_len}, but the model has learned only "
@@ -66,7 +66,7 @@ class GPT2(Definition, frozen=True, kw_only=True):
         head = root.lm_head.head(table, tied=self.tie_word_embeddings)
         plan.logits(self.norm(plan, x, decoder.ln_f), head)
 
-    def norm(self, plan: Plan, x: Rows, w: Module) -> Rows:
+    def norm(self, plan: Builder, x: Columns, w: Module) -> Columns:
         weight, bias = w.vector(x.width), w.vector(x.width, "bias")
         return plan.layer_norm(x, weight, bias, self.layer_norm_epsilon)
 

@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from tokenmill.ops import Activation, Matrix, Op, Program, Rope, Rows
+from tokenmill.checkpoint.tensors import Matrix
+from tokenmill.models.ops import Activation, Columns, Op, Program, Rope
 
 
 def format_program(program: Program) -> str:
@@ -26,7 +27,7 @@ def _format_op(op: Op, widths: tuple[int, ...]) -> str:
 
 def _format_value(value: object, widths: tuple[int, ...]) -> str:
     match value:
-        case Rows(buffer, width, offset):
+        case Columns(buffer, width, offset):
             whole = width == widths[buffer]
             return f"b{buffer}" if whole else f"b{buffer}[{offset}:{offset + width}]"
         case Matrix():

@@ -5,6 +5,8 @@ from typing import Annotated, ClassVar
 
 import msgspec
 
+from tokenmill.checkpoint.tensors import Vector
+from tokenmill.models.builder import Builder, columns
 from tokenmill.models.definition import (
     Config,
     Count,
@@ -17,9 +19,8 @@ from tokenmill.models.definition import (
     unsupported,
 )
 from tokenmill.models.module import Module, Projection
-from tokenmill.models.plan import Plan, columns
+from tokenmill.models.ops import Columns, Rope
 from tokenmill.models.rope import RopeSettings, Scaling, Theta, Unscaled, respell_rope
-from tokenmill.ops import Rope, Rows, Vector
 
 
 class Llama(Definition, frozen=True, kw_only=True):
@@ -49,7 +50,7 @@ class Llama(Definition, frozen=True, kw_only=True):
     rope_scaling: Scaling | None = None
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
 
-    def record(self, plan: Plan, root: Module, max_model_len: int) -> None:
+    def record(self, plan: Builder, root: Module, max_model_len: int) -> None:
         decoder = root.first_of(self.decoder_names)
         table = decoder.embed_tokens.matrix(self.vocab_size, self.hidden_size)
         ropes = {settings: settings.rope(max_model_len) for settings in self._all_rope_settings()}
@@ -61,23 +62,25 @@ class Llama(Definition, frozen=True, kw_only=True):
         head = root.first_of(self.head_names).head(table, tied=self.tie_word_embeddings)
         plan.logits(self.norm(plan, x, decoder.norm), head, self.logit_soft_cap)
 
-    def layer(self, plan: Plan, x: Rows, w: Module, rope: Rope | None, window: int | None) -> None:
+    def layer(
+        self, plan: Builder, x: Columns, w: Module, rope: Rope | None, window: int | None
+    ) -> None:
         normed = self.norm(plan, x, w.input_layernorm)
         self.attention(plan, normed, w.self_attn, rope, window, add_to=x)
         self.mlp(plan, self.norm(plan, x, w.post_attention_layernorm), w.mlp, add_to=x)
 
-    def norm(self, plan: Plan, x: Rows, w: Module, add_to: Rows | None = None) -> Rows:
+    def norm(self, plan: Builder, x: Columns, w: Module, add_to: Columns | None = None) -> Columns:
         return plan.rms_norm(x, self.norm_weight(w, x.width), self.rms_norm_eps, add_to)
 
     def attention(
         self,
-        plan: Plan,
-        x: Rows,
+        plan: Builder,
+        x: Columns,
         w: Module,
         rope: Rope | None,
         window: int | None,
-        add_to: Rows | None = None,
-    ) -> Rows:
+        add_to: Columns | None = None,
+    ) -> Columns:
         q, k, v = columns(plan.linear(x, *self.qkv(w)), *self.qkv_widths)
         if self.norms_heads:
             plan.norm_heads(q, self.norm_weight(w.q_norm, self.head_size), self.rms_norm_eps)
@@ -87,7 +90,7 @@ class Llama(Definition, frozen=True, kw_only=True):
         output = w.o_proj.projection(self.hidden_size, mixed.width, bias=self.attention_bias)
         return plan.linear(mixed, output, add_to=add_to)
 
-    def mlp(self, plan: Plan, x: Rows, w: Module, add_to: Rows | None = None) -> Rows:
+    def mlp(self, plan: Builder, x: Columns, w: Module, add_to: Columns | None = None) -> Columns:
         activation = activation_named(self.hidden_act)
         hidden = plan.linear(x, *self.gate_and_up(w), activation=activation, gated=True)
         down = w.down_proj.projection(self.hidden_size, hidden.width, bias=self.mlp_bias)

@@ -10,11 +10,11 @@ import msgspec
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.exceptions import ModelLoadError
+from tokenmill.models.builder import Builder
 from tokenmill.models.definition import Config, Definition
 from tokenmill.models.families import define
 from tokenmill.models.module import Module
-from tokenmill.models.plan import Plan
-from tokenmill.ops import Program
+from tokenmill.models.ops import Program
 
 
 class _EndTokens(msgspec.Struct):
@@ -39,7 +39,7 @@ class Model:
 
     def record(self, max_model_len: int) -> Program:
         """Fetches and indexes the weights, and checks their names and shapes."""
-        plan = Plan()
+        plan = Builder()
         self._definition.record(plan, Module(self._weights), max_model_len)
         return plan.finish()
 

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from tokenmill.checkpoint.safetensors import ELEMENT_BYTES
+from tokenmill.checkpoint.tensors import Matrix, Vector
 from tokenmill.checkpoint.weights import Weights
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.ops import Matrix, Vector
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.definition import Config, Positive, unsupported
-from tokenmill.ops import Rope
+from tokenmill.models.ops import Rope
 
 Theta: TypeAlias = Annotated[float, msgspec.Meta(gt=1, le=1e15)]
 _Factor: TypeAlias = Annotated[float, msgspec.Meta(ge=1, le=1e6)]

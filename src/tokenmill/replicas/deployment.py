@@ -25,7 +25,7 @@ from tokenmill.replicas.options import Fleet
 from tokenmill.replicas.replica import Replica, this_node
 from tokenmill.replicas.router import PrefixRouter
 from tokenmill.replicas.shares import cpus_per_replica
-from tokenmill.server.listener import describe
+from tokenmill.server.http.listener import describe
 from tokenmill.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)

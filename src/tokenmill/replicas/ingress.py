@@ -18,9 +18,9 @@ from tokenmill.replicas.merging import MERGES
 from tokenmill.replicas.messages import HttpRequest, RawHeaders
 from tokenmill.replicas.relay import Relay, unavailable
 from tokenmill.replicas.replica import keep_to_loopback
+from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.app import endpoints_for
 from tokenmill.server.errors import as_api_error
-from tokenmill.server.openai.errors import OPENAI_ERRORS
 from tokenmill.server.settings import ServerSettings
 
 _UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")

@@ -4,11 +4,11 @@ import contextlib
 
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import AsyncEngineArgs
-from tokenmill.host import usable_cores
 from tokenmill.models import open_model
 from tokenmill.replicas import cluster
 from tokenmill.replicas.options import Fleet
-from tokenmill.server.listener import reserve_port
+from tokenmill.runner.host import usable_cores
+from tokenmill.server.http.listener import reserve_port
 from tokenmill.server.settings import ServerSettings
 
 

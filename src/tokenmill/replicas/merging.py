@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill.replicas.messages import WholeReply
-from tokenmill.server.operations import CacheReset, Load
+from tokenmill.server.apis.operations import CacheReset, Load
 
 Merge = Callable[[Sequence[WholeReply]], bytes]
 

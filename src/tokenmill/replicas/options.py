@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from tokenmill.server.runtime import Hosting
+from tokenmill.server.serve import Hosting
 
 
 @dataclass(frozen=True, kw_only=True)

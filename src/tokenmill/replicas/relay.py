@@ -16,10 +16,10 @@ from starlette.types import Message, Send
 from tokenmill.replicas.affinity import Prefix
 from tokenmill.replicas.merging import Merge
 from tokenmill.replicas.messages import RANK_HEADER, HttpRequest, RawHeaders, WholeReply
-from tokenmill.server.endpoint import JSON
+from tokenmill.server.apis.openai.chat import CHAT_COMPLETIONS
+from tokenmill.server.apis.openai.completions import COMPLETIONS
 from tokenmill.server.errors import ApiError, ErrorFormat
-from tokenmill.server.openai.chat import CHAT_COMPLETIONS
-from tokenmill.server.openai.completions import COMPLETIONS
+from tokenmill.server.http.endpoint import JSON
 
 _PLACEMENT_SECONDS = 30  # With no replica alive, Ray would hold a request for ever.
 _POLL_SECONDS = 10

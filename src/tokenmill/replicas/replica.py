@@ -11,15 +11,15 @@ from ray import serve
 from ray._common.tls_utils import add_port_to_grpc_server
 from starlette.types import Message, Send
 
-from tokenmill import host
-from tokenmill.async_llm import AsyncLLM
+from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.replicas.affinity import Prefix
 from tokenmill.replicas.cluster import LOOPBACK
 from tokenmill.replicas.messages import RANK_HEADER, HttpRequest, WholeReply
 from tokenmill.replicas.shares import Node, args_for_replica
+from tokenmill.runner import host
 from tokenmill.server.app import build_app
-from tokenmill.server.runtime import describe_engine, log_to_stderr, tune_interpreter
+from tokenmill.server.serve import describe_engine, log_to_stderr, tune_interpreter
 from tokenmill.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,8 @@ from functools import cache
 from typing import assert_never
 
 from tokenmill import _native
-from tokenmill.ops import Attention, Embed, Linear, Logits, Norm, Program, Rope, Rows, Vector
+from tokenmill.checkpoint.tensors import Vector
+from tokenmill.models.ops import Attention, Columns, Embed, Linear, Logits, Norm, Program, Rope
 from tokenmill.runner.formats import Stack, WeightPlan, stack_of
 
 
@@ -61,7 +62,7 @@ def build_model(program: Program, plan: WeightPlan, target: str, threads: int) -
     return model
 
 
-def _columns(rows: Rows) -> _native.Columns:
+def _columns(rows: Columns) -> _native.Columns:
     return _native.Columns(rows.buffer, rows.width, rows.offset)
 
 

@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 from tokenmill import _native
 from tokenmill._native import Format
-from tokenmill.ops import Attention, Embed, Linear, Logits, Matrix, Op, Program
+from tokenmill.checkpoint.tensors import Matrix
+from tokenmill.models.ops import Attention, Embed, Linear, Logits, Op, Program
 
 # Matrices that are packed together, and whether they are a gated pair.
 Stack: TypeAlias = tuple[tuple[Matrix, ...], bool]

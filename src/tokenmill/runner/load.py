@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable
 
-from tokenmill import _native, host
+from tokenmill import _native
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.ops import Attention, Program
+from tokenmill.models.ops import Attention, Program
+from tokenmill.runner import host
 from tokenmill.runner.build import build_model
 from tokenmill.runner.formats import WeightPlan
 from tokenmill.runner.options import RunnerOptions

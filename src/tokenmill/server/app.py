@@ -11,20 +11,20 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from tokenmill.async_llm import AsyncLLM
-from tokenmill.server import operations, tokenization
-from tokenmill.server.anthropic.errors import ANTHROPIC_ERRORS
-from tokenmill.server.anthropic.routes import COUNT_TOKENS, MESSAGES
-from tokenmill.server.endpoint import JSON, Content, Endpoint, PlainEndpoint
+from tokenmill.api.async_llm import AsyncLLM
+from tokenmill.server.apis import operations, tokenization
+from tokenmill.server.apis.anthropic.errors import ANTHROPIC_ERRORS
+from tokenmill.server.apis.anthropic.routes import COUNT_TOKENS, MESSAGES
+from tokenmill.server.apis.openai.chat import CHAT_COMPLETIONS
+from tokenmill.server.apis.openai.completions import COMPLETIONS
+from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
+from tokenmill.server.apis.openai.models import MODELS
+from tokenmill.server.apis.responses.routes import RESPONSES
 from tokenmill.server.errors import ApiError
-from tokenmill.server.exchange import Exchange
-from tokenmill.server.openai.chat import CHAT_COMPLETIONS
-from tokenmill.server.openai.completions import COMPLETIONS
-from tokenmill.server.openai.errors import OPENAI_ERRORS
-from tokenmill.server.openai.models import MODELS
-from tokenmill.server.openapi import openapi_document
+from tokenmill.server.http.endpoint import JSON, Content, Endpoint, PlainEndpoint
+from tokenmill.server.http.exchange import Exchange
+from tokenmill.server.http.openapi import openapi_document
 from tokenmill.server.page.routes import page_endpoints
-from tokenmill.server.responses.routes import RESPONSES
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
 

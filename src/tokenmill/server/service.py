@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Any
 
-from tokenmill.async_llm import AsyncLLM
+from tokenmill.api.async_llm import AsyncLLM
+from tokenmill.api.metrics import EngineMetrics
 from tokenmill.exceptions import VLLMValidationError
-from tokenmill.metrics import EngineMetrics
 from tokenmill.server.errors import ApiError
 from tokenmill.server.settings import ServerSettings
 from tokenmill.text.dialect import Dialect, Turn

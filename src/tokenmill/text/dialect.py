@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.exceptions import UnsupportedError
-from tokenmill.text.chat import render_chat
-from tokenmill.text.messages import normalize_messages
-from tokenmill.text.reader import Reader, Reading
-from tokenmill.text.reasoning import THINK_END, THINK_START, Reasoning
-from tokenmill.text.reply import Reply, ReplyParser, ReplyWriter
-from tokenmill.text.template_traits import traits_of
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.chat.messages import normalize_messages
+from tokenmill.text.chat.render import render_chat
+from tokenmill.text.chat.traits import traits_of
+from tokenmill.text.reply.parser import Reply, ReplyParser, ReplyWriter
+from tokenmill.text.reply.reader import Reader, Reading
+from tokenmill.text.reply.reasoning import THINK_END, THINK_START, Reasoning
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.text.tools.calls import ToolFormat
 from tokenmill.text.tools.forced import forcing_constraint, read_forced_calls
 from tokenmill.text.tools.hermes import HERMES

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from tokenmill.engine.blocks import BlockState
+from tokenmill.engine.cache.blocks import BlockState
 from tokenmill.server.page.pool_map import MAX_CELLS, PoolMap, PoolMapper
 from tokenmill.server.page.routes import STATUS_PATH
 

@@ -12,8 +12,8 @@ import msgspec
 from tokenmill.bench.json_rows import Row, read_rows
 from tokenmill.bench.workload.samples import Sample
 from tokenmill.exceptions import TokenmillError
-from tokenmill.text.chat import render_chat
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.chat.render import render_chat
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 _SHAREGPT_MIN_LEN = 4
 _SHAREGPT_MAX_PROMPT_LEN = 1024

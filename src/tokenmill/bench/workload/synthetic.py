@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tokenmill.bench.workload.samples import Sample
 from tokenmill.exceptions import TokenmillError
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 _FITTING_ROUNDS = 10
 

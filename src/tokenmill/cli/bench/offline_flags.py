@@ -29,7 +29,7 @@ def add_offline_flags(parser: argparse.ArgumentParser, random_input_len: int) ->
 
 
 def load_batch(args: argparse.Namespace, num_prompts: int) -> Batch:
-    from tokenmill.llm import LLM  # The other commands run without the engine.
+    from tokenmill.api.llm import LLM  # The other commands run without the engine.
 
     dataset = dataset_from(args)
     if args.output_json:

@@ -27,7 +27,7 @@ from tokenmill.cli.bench.workload_flags import (
 )
 from tokenmill.cli.parser import json_object
 from tokenmill.exceptions import ModelLoadError, TokenmillError
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from tokenmill.bench.workload.samples import Sample, oversample
 from tokenmill.bench.workload.synthetic import PrefixRepetitionDataset, RandomDataset
 from tokenmill.cli.bench import values
 from tokenmill.exceptions import TokenmillError
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

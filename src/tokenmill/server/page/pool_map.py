@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from tokenmill.engine.blocks import BlockState
+from tokenmill.engine.cache.blocks import BlockState
 
 MAX_CELLS = 800
 # Reading the pool holds the GIL for a time that grows with the blocks in use. Keeping a map for a

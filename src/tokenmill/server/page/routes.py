@@ -7,8 +7,8 @@ import re
 from http import HTTPStatus
 from pathlib import Path
 
-from tokenmill.server.endpoint import Content, Endpoint, PlainEndpoint
-from tokenmill.server.openai.errors import OPENAI_ERRORS
+from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
+from tokenmill.server.http.endpoint import Content, Endpoint, PlainEndpoint
 from tokenmill.server.page.status import Monitor
 from tokenmill.server.service import Service
 

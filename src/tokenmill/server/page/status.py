@@ -5,7 +5,7 @@ import time
 
 from msgspec import Struct
 
-from tokenmill.server.endpoint import Content
+from tokenmill.server.http.endpoint import Content
 from tokenmill.server.page.pool_map import PoolMap, PoolMapper
 from tokenmill.server.service import Service
 

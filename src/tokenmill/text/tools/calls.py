@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tokenmill.text.reader import Reader, Reading
-from tokenmill.text.reply import ReadAnswer, ReplyWriter
+from tokenmill.text.reply.parser import ReadAnswer, ReplyWriter
+from tokenmill.text.reply.reader import Reader, Reading
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 

@@ -7,9 +7,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.text.reader import Reader, Reading
-from tokenmill.text.reply import ReplyWriter
-from tokenmill.text.schema import JsonStyle, prepare_schema
+from tokenmill.text.grammar.schema import JsonStyle, prepare_schema
+from tokenmill.text.reply.parser import ReplyWriter
+from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.calls import read_json_calls
 from tokenmill.text.tools.offer import Offer
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Container, Mapping
 from typing import Any
 
-from tokenmill.text.reader import Reader, Reading
-from tokenmill.text.reply import ReplyWriter
+from tokenmill.text.reply.parser import ReplyWriter
+from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.calls import ToolFormat, read_json_calls, read_marked_calls
 
 START = "<tool_call>"

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Container
 
-from tokenmill.text.reader import Reader, Reading
-from tokenmill.text.reply import ReplyWriter
+from tokenmill.text.reply.parser import ReplyWriter
+from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.calls import ToolFormat, read_json_call
 
 _PYTHON_TAG = "<|python_tag|>"  # Optional, so it does no harm that it is usually skipped.

@@ -4,8 +4,8 @@ import hashlib
 import re
 from collections.abc import Container
 
-from tokenmill.text.reader import Reader, Reading
-from tokenmill.text.reply import ReplyWriter
+from tokenmill.text.reply.parser import ReplyWriter
+from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.calls import ToolFormat, read_json_calls, read_marked_calls
 
 _CALLS = "[TOOL_CALLS]"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.schema import load_json
-from tokenmill.text.unicode import excerpt
+from tokenmill.text.grammar.schema import load_json
+from tokenmill.utils.unicode import excerpt
 
 MAX_TOOLS = 1024
 

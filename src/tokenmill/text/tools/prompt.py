@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable
 
-from tokenmill.text.messages import Message
-from tokenmill.text.template_traits import TemplateTraits
+from tokenmill.text.chat.messages import Message
+from tokenmill.text.chat.traits import TemplateTraits
 from tokenmill.text.tools import hermes
 from tokenmill.text.tools.offer import Offer
 

@@ -1,5 +1,5 @@
 """vLLM's import path for `AsyncLLM`."""
 
-from tokenmill.async_llm import AsyncLLM
+from tokenmill.api.async_llm import AsyncLLM
 
 __all__ = ["AsyncLLM"]

@@ -1,0 +1,155 @@
+"""From options to a model that is ready to run."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenmill.api import environment
+from tokenmill.api.defaults import default_sampling
+from tokenmill.checkpoint.source import ModelSource
+from tokenmill.config import EngineArgs
+from tokenmill.engine.step import Runner
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.models import Model, open_model
+from tokenmill.runner.load import RunnerOptions, load_runner
+from tokenmill.text.grammar.compiler import GrammarCompiler
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
+from tokenmill.version import __version__
+
+logger = logging.getLogger(__name__)
+
+_WEIGHT_FORMATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}  # By dtype.
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model: str
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    default_sampling: dict[str, Any]  # By field of SamplingParams.
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    target: str  # The instruction set of the kernels.
+    threads: int
+    weight_format: str
+    weight_bytes: int
+    block_size: int
+    num_blocks: int
+    block_bytes: int
+    fingerprint: str  # Engines with equal fingerprints give equal answers, bit for bit.
+
+    @property
+    def kv_capacity_tokens(self) -> int:
+        return self.num_blocks * self.block_size
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """Serves one engine at a time, since the runner holds the KV cache."""
+
+    runner: Runner
+    tokenizer: Tokenizer | None  # Both None with `skip_tokenizer_init`.
+    grammars: GrammarCompiler | None
+    config: ModelConfig
+    info: EngineInfo
+    close: Callable[[], None]  # Frees the weights, the cache and the threads now.
+
+
+def load_model(args: EngineArgs) -> LoadedModel:
+    if ignored := args.ignored_options():
+        logger.warning("Ignoring options that have no effect here: %s.", ", ".join(ignored))
+    environment.bind_to_cores()
+    source = _source(args, args.model, args.revision)
+    model = open_model(source, args.hf_overrides)
+    defaults = default_sampling(args, model.generation_config)
+    options = _runner_options(args, model)
+    folder = None if args.skip_tokenizer_init else _tokenizer_folder(args, source)
+
+    with ThreadPoolExecutor(1, "tokenmill-tokenizer") as pool:  # Packing releases the GIL.
+        loading = pool.submit(
+            lambda: None if folder is None else Tokenizer.load(folder, args.chat_template)
+        )
+
+        def vocab_size() -> int:
+            tokenizer = loading.result()
+            return model.vocab_size if tokenizer is None else min(model.vocab_size, len(tokenizer))
+
+        runner = load_runner(model.record(options.max_model_len), vocab_size, options)
+    if runner.max_model_len < options.max_model_len:
+        logger.warning(
+            "The context is %d tokens, since the model's own %d do not fit in the KV cache.",
+            runner.max_model_len,
+            options.max_model_len,
+        )
+    if args.dtype != "auto" and runner.weight_format != _WEIGHT_FORMATS[args.dtype]:
+        logger.warning(
+            "With dtype %s, this model's weights run as %s.", args.dtype, runner.weight_format
+        )
+
+    tokenizer = loading.result()
+    eos_ids = _eos_token_ids(model, tokenizer, runner.vocab_size)
+    numerics = (model.identity(), runner.weight_format, runner.target, options.max_model_len)
+    digest = hashlib.sha256(repr((numerics, options.dtype, runner.vocab_size)).encode()).hexdigest()
+    return LoadedModel(
+        runner=runner,
+        tokenizer=tokenizer,
+        grammars=None
+        if tokenizer is None
+        else GrammarCompiler(tokenizer, runner.vocab_size, eos_ids),
+        config=ModelConfig(args.model, runner.max_model_len, runner.vocab_size, eos_ids, defaults),
+        info=EngineInfo(
+            target=runner.target,
+            threads=runner.threads,
+            weight_format=runner.weight_format,
+            weight_bytes=runner.weight_bytes,
+            block_size=runner.block_size,
+            num_blocks=runner.num_blocks,
+            block_bytes=runner.block_bytes,
+            fingerprint=f"tokenmill-{__version__}-{digest[:16]}",
+        ),
+        close=runner.close,
+    )
+
+
+def _source(args: EngineArgs, name: str, revision: str | None) -> ModelSource:
+    return ModelSource(name, revision, args.download_dir, args.hf_token)
+
+
+def _tokenizer_folder(args: EngineArgs, model_source: ModelSource) -> Path:
+    if args.tokenizer in (None, args.model) and args.tokenizer_revision is None:
+        return model_source.folder()
+    return _source(args, args.tokenizer or args.model, args.tokenizer_revision).folder()
+
+
+def _runner_options(args: EngineArgs, model: Model) -> RunnerOptions:
+    max_model_len = int(args.max_model_len or model.max_positions)
+    if max_model_len > model.max_positions:
+        raise ModelLoadError(
+            f"max_model_len is {max_model_len}, but {args.model} was made for at most "
+            f"{model.max_positions} tokens."
+        )
+    return RunnerOptions(
+        max_model_len=max_model_len,
+        shrink_context=args.max_model_len is None,
+        max_rows=args.max_num_batched_tokens,
+        max_num_seqs=args.max_num_seqs,
+        threads=args.threads,
+        dtype=args.dtype,
+        quantization=args.quantization,
+        kv_cache_memory_bytes=int(args.kv_cache_memory_bytes or 0) or environment.kv_cache_bytes(),
+        num_blocks=args.num_gpu_blocks_override,
+        memory_share=args.gpu_memory_utilization,
+    )
+
+
+def _eos_token_ids(model: Model, tokenizer: Tokenizer | None, vocab_size: int) -> tuple[int, ...]:
+    """The main one first."""
+    ids = (None if tokenizer is None else tokenizer.eos_token_id, *model.eos_token_ids)
+    return tuple(dict.fromkeys(id_ for id_ in ids if id_ is not None and id_ < vocab_size))

@@ -1,0 +1,78 @@
+"""The reading end of an asynchronous request."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Self
+
+from tokenmill.api.collector import Collector
+from tokenmill.engine.request import Delta, Request
+from tokenmill.exceptions import EngineDeadError
+from tokenmill.outputs import RequestOutput
+
+
+class Mailbox:
+    """What the engine's thread knows of a reader. It is used on the reader's loop only."""
+
+    def __init__(self, collector: Collector) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.collector = collector
+        self._error: EngineDeadError | None = None
+        self._changed = asyncio.Event()
+
+    def put(self, delta: Delta) -> None:
+        self.collector.add(delta)
+        self._changed.set()
+
+    def fail(self, error: EngineDeadError) -> None:
+        self._error = error
+        self._changed.set()
+
+    async def wait(self) -> bool:
+        """Whether there is an output to take. False after the last one."""
+        while not self.collector.has_output:
+            if self.collector.finished:
+                return False
+            if self._error is not None:
+                raise self._error
+            self._changed.clear()
+            await self._changed.wait()
+        return True
+
+
+class RequestStream:
+    """Yields a request's outputs. Closing it, or dropping it, aborts that request alone.
+
+    The engine holds the mailbox and never the stream, so nothing keeps a dropped stream alive.
+    """
+
+    def __init__(self, request: Request, abort: Callable[[Request], None]) -> None:
+        self._request = request
+        self._mailbox: Mailbox = request.recipient
+        self._abort: Callable[[Request], None] | None = abort
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return self._mailbox.collector.prompt_token_ids
+
+    def close(self) -> None:
+        """Never blocks. A reader that goes on gets a last output with finish_reason "abort"."""
+        abort, self._abort = self._abort, None
+        if abort is not None and not self._mailbox.collector.finished:
+            abort(self._request)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        if not await self._mailbox.wait():
+            raise StopAsyncIteration
+        return self._mailbox.collector.take(self._request)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()

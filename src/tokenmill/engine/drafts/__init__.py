@@ -1,0 +1,1 @@
+"""Speculative decoding: guesses at the tokens that come next."""

@@ -1,0 +1,126 @@
+"""The recorder that model definitions write to. It turns their calls into an `ops.Program`."""
+
+import dataclasses
+from collections import defaultdict
+from itertools import accumulate
+
+import numpy as np
+
+from tokenmill.checkpoint.tensors import Matrix, Vector
+from tokenmill.models import ops
+from tokenmill.models.module import Projection
+from tokenmill.models.ops import Activation, Columns, Op, Program, Rope
+
+
+class Builder:
+    """Each call records one op and returns its result: a new value, or `add_to` with it added."""
+
+    def __init__(self) -> None:
+        self._ops: list[Op] = []
+        self._widths: list[int] = []  # Of each value. Values share buffers only in `finish`.
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Columns:
+        out = self._new(table.inputs)
+        self._ops.append(ops.Embed(out, table, scale))
+        return out
+
+    def add_positions(self, x: Columns, table: Matrix) -> None:
+        self._ops.append(ops.Embed(x, table, by_position=True))
+
+    def rms_norm(
+        self, x: Columns, weight: Vector, eps: float, add_to: Columns | None = None
+    ) -> Columns:
+        out = add_to or self._new(x.width)
+        self._ops.append(ops.Norm(x, out, weight, eps, accumulate=add_to is not None))
+        return out
+
+    def norm_heads(self, x: Columns, weight: Vector, eps: float) -> None:
+        """An RMS norm of each head, in place."""
+        self._ops.append(ops.Norm(x, x, weight, eps))
+
+    def layer_norm(self, x: Columns, weight: Vector, bias: Vector, eps: float) -> Columns:
+        out = self._new(x.width)
+        self._ops.append(ops.Norm(x, out, weight, eps, bias, centered=True))
+        return out
+
+    def linear(
+        self,
+        x: Columns,
+        *parts: Projection,
+        activation: Activation = Activation.NONE,
+        gated: bool = False,
+        add_to: Columns | None = None,
+    ) -> Columns:
+        """The parts side by side or, if `gated`, activation(first) * second."""
+        matrices = tuple(part.matrix for part in parts)
+        width = matrices[0].outputs if gated else sum(matrix.outputs for matrix in matrices)
+        out = add_to or self._new(width)
+        biases = [part.bias for part in parts if part.bias is not None]
+        assert len(biases) in (0, len(parts))
+        bias = np.concatenate(biases) if biases else None
+        self._ops.append(ops.Linear(x, out, matrices, bias, activation, gated, add_to is not None))
+        return out
+
+    def attention(
+        self,
+        q: Columns,
+        k: Columns,
+        v: Columns,
+        head_size: int,
+        scale: float,
+        rope: Rope | None = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+    ) -> Columns:
+        out = self._new(q.width)
+        self._ops.append(ops.Attention(q, k, v, out, head_size, scale, rope, window, soft_cap))
+        return out
+
+    def logits(self, x: Columns, head: Matrix, soft_cap: float | None = None) -> None:
+        self._ops.append(ops.Logits(x, head, soft_cap))
+
+    def finish(self) -> Program:
+        """Gives each value a buffer of its width that no live value holds."""
+        operands = [_operands(op) for op in self._ops]
+        last_use = {rows.buffer: i for i, named in enumerate(operands) for rows in named.values()}
+        buffer_widths: list[int] = []
+        free: defaultdict[int, list[int]] = defaultdict(list)  # By width.
+        held: dict[int, int] = {}  # By value.
+
+        def place(rows: Columns) -> Columns:
+            if rows.buffer not in held:
+                width = self._widths[rows.buffer]
+                if not free[width]:
+                    free[width].append(len(buffer_widths))
+                    buffer_widths.append(width)
+                held[rows.buffer] = free[width].pop()
+            return Columns(held[rows.buffer], rows.width, rows.offset)
+
+        placed = []
+        for index, (op, named) in enumerate(zip(self._ops, operands, strict=True)):
+            placed.append(_replaced(op, **{name: place(rows) for name, rows in named.items()}))
+            # Only now, so that an op never writes over its own input.
+            for value in [value for value in held if last_use[value] == index]:
+                free[self._widths[value]].append(held.pop(value))
+        return Program(tuple(placed), tuple(buffer_widths))
+
+    def _new(self, width: int) -> Columns:
+        self._widths.append(width)
+        return Columns(len(self._widths) - 1, width)
+
+
+def columns(x: Columns, *widths: int) -> list[Columns]:
+    """`x`, cut into adjacent runs of columns."""
+    assert sum(widths) == x.width
+    offsets = accumulate(widths, initial=x.offset)
+    return [
+        Columns(x.buffer, width, offset) for width, offset in zip(widths, offsets, strict=False)
+    ]
+
+
+def _operands(op: Op) -> dict[str, Columns]:
+    return {name: value for name, value in vars(op).items() if isinstance(value, Columns)}
+
+
+def _replaced(op: Op, **changes: object) -> Op:
+    return dataclasses.replace(op, **changes)  # type: ignore[arg-type]

@@ -1,0 +1,116 @@
+"""The language between model definitions and the kernels: a flat list of ops over row buffers.
+
+Every buffer has one fp32 row per position of the step. The row count is the only variable.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeAlias
+
+from tokenmill.checkpoint.tensors import Matrix, Vector
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Columns `offset` to `offset + width - 1` of a buffer."""
+
+    buffer: int
+    width: int
+    offset: int = 0
+
+
+class Activation(Enum):
+    NONE = 0
+    SILU = 1
+    GELU_TANH = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Rotates the pairs (i, i + n) of each head by position * frequencies[i], for i < n."""
+
+    frequencies: Vector  # [n], with 2n at most the head size. Layers share one object.
+    magnitude: float = 1.0  # Multiplies the cosine and the sine.
+
+
+@dataclass(frozen=True, eq=False)
+class Embed:
+    """out = table[token] * scale. With `by_position`, out += table[position] * scale."""
+
+    out: Columns
+    table: Matrix
+    scale: float = 1.0
+    by_position: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMS norm, or layer norm if `centered`, over each run of len(weight) columns.
+
+    `out` may be `x`. With `accumulate`, the result is added to `out`.
+    """
+
+    x: Columns
+    out: Columns
+    weight: Vector
+    eps: float
+    bias: Vector | None = None
+    centered: bool = False
+    accumulate: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """out = activation(x @ W.T + bias), where W stacks `parts`. `x` and `out` are whole buffers.
+
+    With `gated` there are two parts of one shape, and out = activation(first) * second.
+    With `accumulate`, the result is added to `out`.
+    """
+
+    x: Columns
+    out: Columns
+    parts: tuple[Matrix, ...]
+    bias: Vector | None = None  # One value per row of W.
+    activation: Activation = Activation.NONE
+    gated: bool = False
+    accumulate: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Rotates q and k in place, caches k and v in 16 bits, then attends causally.
+
+    A score is q . k * scale, then soft_cap * tanh(score / soft_cap) if there is a cap. With a
+    window, position p sees the last `window` positions, p included. Head sizes are multiples of
+    16, up to 256, and every layer has the same heads.
+    """
+
+    q: Columns
+    k: Columns
+    v: Columns
+    out: Columns
+    head_size: int
+    scale: float
+    rope: Rope | None = None
+    window: int | None = None
+    soft_cap: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Logits:
+    """The last op: logits = x @ head.T, soft-capped like attention scores."""
+
+    x: Columns
+    head: Matrix
+    soft_cap: float | None = None
+
+
+Op: TypeAlias = Embed | Norm | Linear | Attention | Logits
+
+
+@dataclass(frozen=True)
+class Program:
+    """After the last cache write, the runner drops the rows that nobody draws from."""
+
+    ops: tuple[Op, ...]
+    buffer_widths: tuple[int, ...]  # Layers reuse buffers, so a model needs only a handful.

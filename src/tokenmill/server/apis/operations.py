@@ -1,0 +1,67 @@
+"""Routes for balancers, monitors and operators."""
+
+import functools
+
+from msgspec import Struct
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
+
+from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
+from tokenmill.server.http.endpoint import Content, PlainEndpoint
+from tokenmill.server.service import Service
+from tokenmill.version import __version__
+
+_EMPTY = Content(b"", "text/plain")
+
+
+class Version(Struct):
+    version: str
+
+
+class Load(Struct):
+    server_load: int
+
+
+class CacheReset(Struct):
+    success: bool
+
+
+async def _health(service: Service) -> Content:
+    await service.llm.check_health()
+    return _EMPTY
+
+
+async def _version(_: Service) -> Content:
+    return Content.of(Version(__version__))
+
+
+async def _load(service: Service) -> Content:
+    return Content.of(Load(service.llm.ledger().requests))
+
+
+async def _metrics(service: Service) -> Content:
+    text = generate_latest(service.metrics.registry) + generate_latest(PROCESS_COLLECTOR)
+    return Content(text, "text/plain; version=0.0.4; charset=utf-8")
+
+
+async def _reset_prefix_cache(service: Service) -> Content:
+    return Content.of(CacheReset(await service.llm.reset_prefix_cache()))
+
+
+_public = functools.partial(PlainEndpoint, errors=OPENAI_ERRORS, is_public=True)
+
+STATUS = (
+    _public(path="/health", summary="200 while the engine runs, else 503", handler=_health),
+    _public(path="/ping", summary="The same as /health", handler=_health),
+    _public(path="/ping", method="POST", summary="The same as /health", handler=_health),
+    _public(path="/version", summary="The version of tokenmill", handler=_version, gives=Version),
+    _public(path="/load", summary="How many requests are open", handler=_load, gives=Load),
+    _public(path="/metrics", summary="Prometheus metrics", handler=_metrics),
+)
+RESET_PREFIX_CACHE = PlainEndpoint(
+    path="/reset_prefix_cache",
+    method="POST",
+    summary="Forget every cached prefix",
+    handler=_reset_prefix_cache,
+    gives=CacheReset,
+    errors=OPENAI_ERRORS,
+)

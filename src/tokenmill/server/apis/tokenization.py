@@ -1,0 +1,143 @@
+"""vLLM's routes to the model's tokenizer."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from tokenmill.exceptions import VLLMValidationError
+from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
+from tokenmill.server.apis.openai.requests import Int64, JsonObject, Messages, Tools
+from tokenmill.server.http.endpoint import Content, Headers, JsonEndpoint, PlainEndpoint
+from tokenmill.server.http.keys import check_key
+from tokenmill.server.limits import MAX_DETOKENIZE_TOKENS, MAX_TOKENIZE_CHARS
+from tokenmill.server.service import Service
+from tokenmill.utils import checks
+
+
+class TokenizeRequest(Struct):
+    """Give `prompt` or `messages`. Special tokens are added by default only to a prompt."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+    tools: Tools | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: JsonObject | None = None
+
+
+class Tokenized(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str | None] | None
+
+
+class DetokenizeRequest(Struct):
+    tokens: Annotated[list[Int64], Meta(max_length=MAX_DETOKENIZE_TOKENS)]
+    model: str | None = None
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+class TokenizerInfo(Struct):
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    model_max_length: int
+    chat_template: str | dict[str, str] | None
+
+
+def check_text_size(text: str, parameter: str) -> None:
+    """For a text that is tokenised whole, whatever the model's context."""
+    if len(text) > MAX_TOKENIZE_CHARS:
+        raise VLLMValidationError(
+            f"The text has {len(text)} characters; the limit is {MAX_TOKENIZE_CHARS}.",
+            parameter=parameter,
+        )
+
+
+def _tokenize(service: Service, wire: TokenizeRequest, headers: Headers) -> Content:
+    if wire.chat_template is not None:  # It is a program, and this route is public.
+        check_key(service.settings.api_key, headers)
+    service.check_model(wire.model)
+    text = _text_of(service, wire)
+    check_text_size(text, "messages" if wire.messages else "prompt")
+    tokenizer = service.llm.get_tokenizer()
+    add_special = not wire.messages if wire.add_special_tokens is None else wire.add_special_tokens
+    tokens = tokenizer.encode(text, add_special)
+    names = tokenizer.convert_ids_to_tokens(tokens) if wire.return_token_strs else None
+    return Content.of(Tokenized(len(tokens), service.llm.model_config.max_model_len, tokens, names))
+
+
+def _text_of(service: Service, wire: TokenizeRequest) -> str:
+    if wire.prompt is not None and wire.messages is None:
+        return wire.prompt
+    if wire.prompt is not None or wire.messages is None:
+        raise VLLMValidationError("Give either prompt or messages.", parameter="prompt")
+    return service.prepare_turn(
+        wire.messages,
+        tools=wire.tools,
+        chat_template=wire.chat_template,
+        template_kwargs=wire.chat_template_kwargs,
+        add_generation_prompt=wire.add_generation_prompt,
+        continue_final_message=wire.continue_final_message,
+    ).prompt
+
+
+def _detokenize(service: Service, wire: DetokenizeRequest, _: Headers) -> Content:
+    service.check_model(wire.model)
+    tokenizer = service.llm.get_tokenizer()
+    size = len(tokenizer)
+    for token in wire.tokens:
+        if not 0 <= token < size:
+            checks.refuse("tokens", f"ids from 0 to {size - 1}", token)
+    return Content.of(Detokenized(tokenizer.decode(wire.tokens)))
+
+
+async def _tokenizer_info(service: Service) -> Content:
+    tokenizer = service.llm.get_tokenizer()
+    return Content.of(
+        TokenizerInfo(
+            tokenizer.bos_token,
+            tokenizer.eos_token,
+            tokenizer.pad_token,
+            tokenizer.unk_token,
+            service.llm.model_config.max_model_len,
+            tokenizer.chat_template,
+        )
+    )
+
+
+TOKENIZE = JsonEndpoint(
+    path="/tokenize",
+    summary="Turn a prompt or a conversation into token ids",
+    takes=TokenizeRequest,
+    handler=_tokenize,
+    gives=Tokenized,
+    errors=OPENAI_ERRORS,
+    is_public=True,
+)
+DETOKENIZE = JsonEndpoint(
+    path="/detokenize",
+    summary="Turn token ids into text",
+    takes=DetokenizeRequest,
+    handler=_detokenize,
+    gives=Detokenized,
+    errors=OPENAI_ERRORS,
+    is_public=True,
+)
+TOKENIZER_INFO = PlainEndpoint(
+    path="/tokenizer_info",
+    summary="Describe the tokenizer",
+    handler=_tokenizer_info,
+    gives=TokenizerInfo,
+    errors=OPENAI_ERRORS,
+    is_public=True,
+)

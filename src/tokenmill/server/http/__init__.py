@@ -1,0 +1,1 @@
+"""Sockets, bodies and keys: what every route needs, whatever its API."""

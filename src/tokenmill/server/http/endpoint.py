@@ -1,0 +1,76 @@
+"""A route as data, from which both the application and its OpenAPI document are built."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from tokenmill.server.errors import ErrorFormat
+from tokenmill.server.http.decoding import decode
+from tokenmill.server.jobs.job import Job
+from tokenmill.server.limits import LARGE_BODY_BYTES
+from tokenmill.server.service import Service
+
+T = TypeVar("T")
+
+JSON = "application/json"
+EVENT_STREAM = "text/event-stream"
+
+Headers = Mapping[str, str]  # By lower-case name.
+
+
+class Content(NamedTuple):
+    """A finished body."""
+
+    body: bytes
+    media_type: str = JSON
+    headers: Headers = MappingProxyType({})
+
+    @classmethod
+    def of(cls, reply: object) -> "Content":
+        return cls(msgspec.json.encode(reply))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint(ABC):
+    method: str
+    path: str
+    summary: str
+    errors: ErrorFormat
+    gives: type | None = None  # The type of a JSON reply.
+    is_public: bool = False  # Whether it answers without an API key.
+
+    @abstractmethod
+    async def answer(self, service: Service, body: bytes, headers: Headers) -> Content | Job:
+        """The reply, or the job that will generate it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainEndpoint(Endpoint):
+    """Takes no body and answers on the event loop, so it never queues behind tokenising."""
+
+    handler: Callable[[Service], Awaitable[Content]]
+    method: str = "GET"
+
+    async def answer(self, service: Service, body: bytes, headers: Headers) -> Content:
+        return await self.handler(service)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JsonEndpoint(Endpoint, Generic[T]):
+    """Decodes its body and runs its handler on a worker thread, so that no stream waits."""
+
+    takes: type[T]
+    handler: Callable[[Service, T, Headers], Content | Job]
+    method: str = "POST"
+    streams: type | None = None  # The type of a server-sent event's data.
+
+    async def answer(self, service: Service, body: bytes, headers: Headers) -> Content | Job:
+        pool = service.large_body_pool if len(body) > LARGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(
+            pool, lambda: self.handler(service, decode(body, self.takes), headers)
+        )

@@ -1,0 +1,1 @@
+"""The one form of a request that every API becomes, and its run on the engine."""

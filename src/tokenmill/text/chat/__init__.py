@@ -1,0 +1,1 @@
+"""Messages to the text of a prompt."""

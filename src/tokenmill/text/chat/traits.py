@@ -1,0 +1,84 @@
+"""What a chat template can show, found by rendering small conversations with it."""
+
+import functools
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from tokenmill.exceptions import VLLMValidationError
+from tokenmill.text.chat.messages import Message
+from tokenmill.text.chat.template import render
+
+_MARK = "tokenmill_probe"
+_CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine letters and digits.
+
+
+@dataclass(frozen=True, slots=True)
+class TemplateTraits:
+    needs_parts: bool  # It reads content only as a list of parts.
+    knows_developer: bool
+    shows_system: bool
+    shows_tools: bool
+    shows_calls: bool
+    shows_parallel_calls: bool
+    shows_results: bool
+
+
+def with_parts(messages: list[Message]) -> list[Message]:
+    return [
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        for message in messages
+    ]
+
+
+@functools.lru_cache(maxsize=16)
+def traits_of(source: str) -> TemplateTraits:
+    marked = [_turn("user", _MARK)]
+    needs_parts = not _shows_mark(source, marked) and _shows_mark(source, with_parts(marked))
+
+    def shows(messages: list[Message], tool_name: str | None = None) -> bool:
+        return _shows_mark(source, with_parts(messages) if needs_parts else messages, tool_name)
+
+    question = _turn("user", "Hello")
+    return TemplateTraits(
+        needs_parts=needs_parts,
+        # Many templates print any role, so rendering cannot tell which ones the model has seen.
+        knows_developer=re.search(r"""["']developer["']""", source) is not None,
+        shows_system=shows([_turn("system", _MARK), question]),
+        shows_tools=shows([question], tool_name=_MARK),
+        shows_calls=shows([question, _call(_MARK)], tool_name="look"),
+        shows_parallel_calls=shows([question, _call("key", _MARK)], tool_name="look"),
+        shows_results=shows([question, _call("key"), _result(_MARK)], tool_name="look"),
+    )
+
+
+def _shows_mark(source: str, messages: list[Message], tool_name: str | None = None) -> bool:
+    tools = None if tool_name is None else [_tool(tool_name)]
+    variables = {"bos_token": "", "eos_token": "", "tools": tools, "documents": None}
+    try:
+        text = render(source, messages, variables, clock=datetime.now, add_generation_prompt=True)
+    except VLLMValidationError:
+        return False
+    return _MARK in text
+
+
+def _turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _tool(name: str) -> dict[str, Any]:
+    properties = {"key": {"type": "string", "description": "What to look up."}}
+    parameters = {"type": "object", "properties": properties, "required": ["key"]}
+    function = {"name": name, "description": "Looks a key up.", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _call(*keys: str) -> Message:
+    functions = [{"name": "look", "arguments": {"key": key}} for key in keys]
+    calls = [{"id": _CALL_ID, "type": "function", "function": function} for function in functions]
+    return _turn("assistant", "") | {"tool_calls": calls}
+
+
+def _result(content: str) -> Message:
+    return _turn("tool", content) | {"tool_call_id": _CALL_ID, "name": "look"}

@@ -1,0 +1,1 @@
+"""Structured output: schemas and grammars to token masks."""

@@ -1,0 +1,89 @@
+"""Structured output: grammars compiled by llguidance, and the token masks that enforce them."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, get_args
+
+from tokenmill.exceptions import VLLMValidationError
+from tokenmill.text.grammar.schema import JsonStyle
+from tokenmill.text.reply.reasoning import Reasoning
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # The real imports wait for the first grammar, to keep the launch short.
+    from tokenmill.text.grammar.matcher import Matcher, Vocabulary
+
+
+class GrammarCompiler:
+    """One per model. Safe to call from several threads."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_token_ids = list(eos_token_ids)
+        self._lock = threading.Lock()
+        self._vocabulary: Vocabulary | None = None
+
+    def prepare(self) -> "Vocabulary":
+        """Indexes the vocabulary, once. A server calls this before it takes requests, because
+        llguidance holds the GIL meanwhile: a second or so for a large vocabulary."""
+        from tokenmill.text.grammar.matcher import Vocabulary
+
+        with self._lock:
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(
+                    self._tokenizer, self._vocab_size, self._eos_token_ids
+                )
+            return self._vocabulary
+
+    def compile(
+        self,
+        *,
+        json: Mapping[str, Any] | str | None = None,
+        regex: str | None = None,
+        choice: Sequence[str] | None = None,
+        grammar: str | None = None,
+        json_object: bool | None = None,
+        structural_tag: Mapping[str, Any] | str | None = None,
+        disable_any_whitespace: bool = False,
+        disable_additional_properties: bool = False,
+        whitespace_pattern: str | None = None,
+        reasoning: Reasoning | None = None,
+    ) -> "Matcher":
+        """A fresh matcher for exactly one kind of constraint, compiled without the GIL.
+
+        With `reasoning`, the constraint applies to what follows the model's thought.
+        """
+        from tokenmill.text.grammar.source import GrammarWriter
+
+        kinds = {
+            "json": json,
+            "regex": regex,
+            "choice": choice,
+            "grammar": grammar,
+            "json_object": json_object or None,
+            "structural_tag": structural_tag,
+        }
+        given = [kind for kind, value in kinds.items() if value is not None]
+        if len(given) != 1:
+            raise VLLMValidationError(
+                f"structured_outputs needs exactly one of {', '.join(kinds)}; "
+                f"got {' and '.join(given) or 'none'}.",
+                parameter="structured_outputs",
+            )
+        if reasoning is not None and reasoning not in get_args(Reasoning):
+            raise VLLMValidationError(
+                f"reasoning must be one of {get_args(Reasoning)}.", parameter="reasoning"
+            )
+        (kind,) = given
+        style = JsonStyle(disable_any_whitespace, disable_additional_properties, whitespace_pattern)
+        writer = GrammarWriter(self._tokenizer.get_added_vocab(), style)
+        return self.prepare().matcher(writer.write(kind, kinds[kind], reasoning), kind)
+
+
+def compute_masks(matchers: Sequence["Matcher"]) -> list[bytes | None]:
+    """The tokens that each matcher allows next, in one call that releases the GIL once.
+
+    Token t is allowed if bit t % 8 of byte t // 8 is set. None means that the matcher failed, and
+    its `error` says why. The matchers must come from one compiler.
+    """
+    return matchers[0].vocabulary.masks(matchers) if matchers else []

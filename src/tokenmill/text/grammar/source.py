@@ -1,0 +1,131 @@
+"""Each kind of structured output, checked and written in llguidance's grammar format."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import llguidance
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.text.grammar.schema import JsonStyle, load_json, prepare_schema
+from tokenmill.text.reply.reasoning import THINK_END, THINK_START, Reasoning
+from tokenmill.utils.unicode import excerpt, require_unicode
+
+MAX_GBNF_CHARACTERS = 64 * 1024  # Its converter takes quadratic time.
+# llguidance's own test for this takes quadratic time on blank lines, and holds the GIL.
+_SIGN_OF_LARK = re.compile(r"^[^\S\n]*+(?:%llguidance\b|start\s*+:)", re.MULTILINE)
+# Where only one text can follow, llguidance would spell out and tokenise all of it for each mask,
+# and a short regex can force gigabytes. With this, a mask looks no further than one token.
+# An inner grammar cannot turn it off.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+
+Grammar = dict[str, Any]  # {"json_schema": ...} or {"lark_grammar": ...}
+
+
+@dataclass(frozen=True, slots=True)
+class GrammarWriter:
+    added_ids: Mapping[str, int]  # A grammar must name these by id; their text does not match them.
+    style: JsonStyle
+
+    def write(self, kind: str, value: Any, reasoning: Reasoning | None) -> str:
+        answer = self._answer(kind, value) | {"name": "answer"}
+        rules = "start: @answer" if reasoning is None else self._thought_then_answer(reasoning)
+        return json.dumps({"grammars": [{"lark_grammar": f"{_NO_FORCING}\n{rules}"}, answer]})
+
+    def _answer(self, kind: str, value: Any) -> Grammar:
+        match kind:
+            case "json":
+                return {"json_schema": prepare_schema(value, self.style, kind)}
+            case "json_object":
+                return {"json_schema": prepare_schema({"type": "object"}, self.style, kind)}
+            case "regex":
+                require_unicode(value, kind)
+                lark = f"start: /{llguidance.regex_to_lark(value, '')}/"
+            case "choice":
+                lark = _choice(value)
+            case "grammar":
+                lark = _lark(value)
+            case _:
+                lark = self._structural_tag(value)
+        return {"lark_grammar": lark}
+
+    def _structural_tag(self, value: object) -> str:
+        match load_json(value, "structural_tag"):
+            case {"structures": [_, *_] as structures, "triggers": [_, *_] as triggers} if all(
+                trigger and isinstance(trigger, str) for trigger in triggers
+            ):
+                tags = [self._tag(structure, triggers) for structure in structures]
+            case {"format": _}:
+                raise UnsupportedError(
+                    "structural_tag with 'format' is not supported; "
+                    "give 'structures' and 'triggers'.",
+                    parameter="structural_tag",
+                )
+            case _:
+                raise _invalid("structural_tag", "needs a list of structures and one of triggers")
+        bracketed = [t.trigger for t in tags if t.trigger[0] == "<" and t.trigger[-1] == ">"]
+        are_tokens = all(trigger in self.added_ids for trigger in bracketed)
+        return llguidance.StructTag.to_grammar(tags, assume_special=are_tokens)
+
+    def _tag(self, structure: object, triggers: Collection[str]) -> llguidance.StructTag:
+        match structure:
+            case {"begin": str(begin), "schema": schema, "end": str(end)}:
+                trigger = next((text for text in triggers if begin.startswith(text)), None)
+                if trigger is None:
+                    raise _invalid("structural_tag", f"has no trigger for {excerpt(begin, 40)!r}")
+                schema = prepare_schema(schema, self.style, "structural_tag")
+                return llguidance.StructTag(trigger=trigger, begin=begin, grammar=schema, end=end)
+        raise _invalid("structural_tag", "needs begin, schema and end in every structure")
+
+    def _thought_then_answer(self, reasoning: Reasoning) -> str:
+        """The reply cannot end inside the thought, so `stop` still implies a valid answer."""
+        opening = json.dumps(THINK_START)
+        rest = "spelled"  # A tag that is one token can still be spelled out, and then counts too.
+        started = "rest GAP?"
+        if THINK_START in self.added_ids and THINK_END in self.added_ids:
+            opening = f"<[{self.added_ids[THINK_START]}]>"
+            rest += f" | TEXT <[{self.added_ids[THINK_END]}]>"
+            started = f"{opening}? {started}"  # Some models repeat the tag.
+        thought = started if reasoning == "started" else f"({opening} rest GAP?)?"
+        rules = [
+            f"start: {thought} @answer",
+            f"rest: {rest}",
+            f"spelled[lazy]: TEXT {json.dumps(THINK_END)}",
+            "TEXT: /(?s:.*)/",
+            r"GAP: /\n{1,2}/",
+        ]
+        return "\n".join(rules)
+
+
+def _choice(choices: object) -> str:
+    if not isinstance(choices, list | tuple) or not choices:
+        raise _invalid("choice", "must be a list of at least one string")
+    for choice in choices:
+        require_unicode(choice, "choice")
+    # One terminal, since the parser limits how many rules may be alive at once.
+    literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    literals = literals.replace("\x7f", r"\u007f")  # JSON allows a bare DEL, and Lark does not.
+    return f"start: CHOICE\nCHOICE: {literals}"
+
+
+def _lark(text: str) -> str:
+    require_unicode(text, "grammar")
+    if _SIGN_OF_LARK.search(text):
+        return text
+    if len(text) > MAX_GBNF_CHARACTERS:
+        raise _invalid(
+            "grammar", f"is longer than GBNF's limit of {MAX_GBNF_CHARACTERS:,} characters"
+        )
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # The converter raises plain Exception.
+        raise _invalid(
+            "grammar", f"is neither Lark with a start rule nor valid GBNF: {excerpt(error)}"
+        ) from error
+
+
+def _invalid(kind: str, problem: str) -> VLLMValidationError:
+    return VLLMValidationError(f"{kind} {problem}.", parameter=kind)

@@ -1,0 +1,143 @@
+"""A model's reply, sorted into reasoning, content and tool calls as its text arrives."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from tokenmill.text.reply.reader import Reader, Reading
+from tokenmill.text.reply.reasoning import Reasoning, read_thought
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ContentDelta:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ArgumentsDelta:
+    """More of the JSON text of the call that started last."""
+
+    index: int
+    text: str
+
+
+Delta: TypeAlias = ReasoningDelta | ContentDelta | CallStart | ArgumentsDelta
+
+
+@dataclass(slots=True)
+class Call:
+    id: str
+    name: str
+    arguments: str = ""  # JSON as the model wrote it; unfinished if the reply was cut off.
+
+
+@dataclass(slots=True)
+class Reply:
+    reasoning: str = ""
+    content: str = ""
+    calls: list[Call] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, deltas: Iterable[Delta]) -> "Reply":
+        reply = cls()
+        for delta in deltas:
+            match delta:
+                case ReasoningDelta(text):
+                    reply.reasoning += text
+                case ContentDelta(text):
+                    reply.content += text
+                case CallStart(_, call_id, name):
+                    reply.calls.append(Call(call_id, name))
+                case ArgumentsDelta(index, text):
+                    reply.calls[index].arguments += text
+        return reply
+
+
+class ReplyWriter:
+    """Where a parser puts what it has read."""
+
+    def __init__(self, parallel_calls: bool) -> None:
+        self.num_calls_read = 0
+        self.num_calls_kept = 0
+        self._parallel_calls = parallel_calls
+        self._deltas: list[Delta] = []
+
+    def reasoning(self, text: str) -> None:
+        self._add_text(ReasoningDelta(text))
+
+    def content(self, text: str) -> None:
+        self._add_text(ContentDelta(text))
+
+    def start_call(self, name: str) -> None:
+        self.num_calls_read += 1
+        if self._parallel_calls or not self.num_calls_kept:
+            call_id = f"call_{secrets.token_hex(12)}"
+            self._deltas.append(CallStart(self.num_calls_kept, call_id, name))
+            self.num_calls_kept += 1
+
+    def arguments(self, text: str) -> None:
+        if self.num_calls_kept == self.num_calls_read:
+            self._add_text(ArgumentsDelta(self.num_calls_kept - 1, text))
+
+    def take(self) -> list[Delta]:
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _add_text(self, delta: ReasoningDelta | ContentDelta | ArgumentsDelta) -> None:
+        last = self._deltas[-1] if self._deltas else None
+        if isinstance(last, type(delta)):
+            self._deltas[-1] = replace(last, text=last.text + delta.text)
+        elif delta.text:
+            self._deltas.append(delta)
+
+
+ReadAnswer: TypeAlias = Callable[[Reader, ReplyWriter], Reading[None]]
+
+
+class ReplyParser:
+    """Parses one choice. Joined, its deltas are the same however the text is split."""
+
+    def __init__(
+        self, read_answer: ReadAnswer, reasoning: Reasoning | None, parallel_calls: bool
+    ) -> None:
+        self._reader = Reader()
+        self._writer = ReplyWriter(parallel_calls)
+        self._reading = _read_reply(self._reader, self._writer, read_answer, reasoning)
+
+    @property
+    def num_calls(self) -> int:
+        return self._writer.num_calls_kept
+
+    def feed(self, text: str) -> list[Delta]:
+        self._reader.extend(text)
+        return self._resume()
+
+    def finish(self) -> list[Delta]:
+        """Releases what was held back because it might have begun a tag or a call."""
+        self._reader.end()
+        return self._resume()
+
+    def _resume(self) -> list[Delta]:
+        next(self._reading, None)
+        return self._writer.take()
+
+
+def _read_reply(
+    reader: Reader, reply: ReplyWriter, read_answer: ReadAnswer, reasoning: Reasoning | None
+) -> Reading[None]:
+    if reasoning is not None:
+        yield from read_thought(reader, reasoning, reply.reasoning)
+    yield from read_answer(reader, reply)

@@ -1,0 +1,295 @@
+"""Text to token ids and back, with transformers' results. The only importer of `tokenizers`."""
+
+import json
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, overload
+
+import tokenizers
+from tokenizers import decoders, pre_tokenizers
+
+from tokenmill.exceptions import ModelLoadError, UnsupportedError, VLLMValidationError
+from tokenmill.text.tokenizer.files import TokenizerFiles, is_jinja, read_chat_template
+from tokenmill.text.tokenizer.pieces import Pieces, Spelling
+from tokenmill.utils.unicode import require_unicode
+
+_ADDED_TOKEN_OPTIONS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_TENSOR_OPTIONS = ("padding", "truncation", "max_length", "return_tensors")
+_MAX_TOKEN_ID = 2**32 - 1
+
+
+class Encoding(dict[str, Any]):
+    """`input_ids` and `attention_mask`, by key or as attributes."""
+
+    @property
+    def input_ids(self) -> Any:
+        return self["input_ids"]
+
+    @property
+    def attention_mask(self) -> Any:
+        return self["attention_mask"]
+
+
+class Tokenizer:
+    """What `get_tokenizer()` returns. Safe to share between threads."""
+
+    def __init__(self, files: TokenizerFiles, clock: Callable[[], datetime]) -> None:
+        self._backend = _build_backend(files)
+        self.clock = clock  # For templates that print the date.
+        self.chat_templates = dict(files.chat_templates)
+        self.model_max_length: int | None = files.config.get("model_max_length")
+        self.special_tokens_map = files.named_tokens
+        self.all_special_tokens = list(
+            dict.fromkeys([*files.named_tokens.values(), *files.unnamed_tokens])
+        )
+        self.all_special_ids = [self._backend.token_to_id(name) for name in self.all_special_tokens]
+        self.bos_token, self.bos_token_id = self._role("bos_token")
+        self.eos_token, self.eos_token_id = self._role("eos_token")
+        self.pad_token, self.pad_token_id = self._role("pad_token")
+        self.unk_token, self.unk_token_id = self._role("unk_token")
+
+        added = self._backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {id_: token.content for id_, token in added.items()}
+        self.skipped_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.vocab_size: int = self._backend.get_vocab_size(with_added_tokens=False)
+        self._size = max(self.vocab_size, max(added, default=0) + 1)
+        self.spelling = _spelling(self._backend)
+        self.pieces = Pieces(self.spelling, self._name_of)
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        chat_template: str | os.PathLike[str] | None = None,
+        *,
+        clock: Callable[[], datetime] = datetime.now,
+    ) -> "Tokenizer":
+        """`chat_template` replaces the model's own: a path, Jinja text or one of its names."""
+        # Texts are encoded one at a time, so the library's pool of a thread per core would only
+        # compete with the kernels, and warn after a fork. It has no other switch.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        files = TokenizerFiles.read(Path(folder))
+        try:
+            tokenizer = cls(files, clock)
+        except ModelLoadError:
+            raise
+        except Exception as error:  # The library raises plain Exception.
+            raise ModelLoadError(
+                f"tokenizer.json or tokenizer_config.json in {folder} is malformed: {error}"
+            ) from error
+        if chat_template is not None:
+            from tokenmill.text.chat.template import compile_template
+
+            source = files.chat_templates.get(str(chat_template))
+            tokenizer.chat_template = source or read_chat_template(chat_template)
+            compile_template(tokenizer.get_chat_template())  # Fail now, not at every request.
+        return tokenizer
+
+    def __len__(self) -> int:
+        """One more than the highest id, added tokens included."""
+        return self._size
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        require_unicode(text, "prompt")
+        # Only the batch methods release the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoding:
+        if isinstance(text, str):
+            ids = self.encode(text, add_special_tokens)
+            return Encoding(input_ids=ids, attention_mask=[1] * len(ids))
+        rows = [self.encode(item, add_special_tokens) for item in text]
+        return Encoding(input_ids=rows, attention_mask=[[1] * len(row) for row in rows])
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str | None]:
+        return self.convert_ids_to_tokens(self.encode(text, add_special_tokens))
+
+    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        ids = map(operator.index, token_ids if isinstance(token_ids, Iterable) else [token_ids])
+        skipped = self.skipped_ids if skip_special_tokens else ()
+        data = b"".join([self.pieces[id_] for id_ in ids if id_ not in skipped])
+        if self.spelling.strips_first_space:
+            data = data.removeprefix(b" ")
+        return data.decode(errors=self.spelling.errors)
+
+    def batch_decode(
+        self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False
+    ) -> list[str]:
+        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text; it may be part of a character."""
+        return self.pieces[token_id]
+
+    def token_text(self, token_id: int) -> str:
+        """`token_bytes` as text, with U+FFFD for part of a character."""
+        return self.pieces[token_id].decode(errors=self.spelling.errors)
+
+    @overload
+    def convert_ids_to_tokens(self, ids: int) -> str | None: ...
+    @overload
+    def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str | None]: ...
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> str | list[str | None] | None:
+        if isinstance(ids, Iterable):
+            return [self._name_of(id_) for id_ in ids]
+        return self._name_of(ids)
+
+    @overload
+    def convert_tokens_to_ids(self, tokens: str) -> int | None: ...  # type: ignore[overload-overlap]
+    @overload
+    def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int | None]: ...
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> int | list[int | None] | None:
+        if not isinstance(tokens, str):
+            return [self.convert_tokens_to_ids(token) for token in tokens]
+        token_id: int | None = self._backend.token_to_id(tokens)
+        return self.unk_token_id if token_id is None else token_id
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
+    def get_added_vocab(self) -> dict[str, int]:
+        return {name: token_id for token_id, name in self.added_tokens.items()}
+
+    def to_json(self) -> str:
+        """The tokenizer as it runs, in the format of tokenizer.json."""
+        return str(self._backend.to_str())
+
+    @property
+    def chat_template(self) -> str | dict[str, str] | None:
+        if self.chat_templates.keys() <= {"default"}:
+            return self.chat_templates.get("default")
+        return self.chat_templates
+
+    @chat_template.setter
+    def chat_template(self, value: str | dict[str, str] | None) -> None:
+        self.chat_templates = {"default": value} if isinstance(value, str) else dict(value or {})
+
+    def get_chat_template(self, chat_template: str | None = None, tools: object = None) -> str:
+        """`chat_template` is a name or Jinja text. It is never opened as a file."""
+        if chat_template is None:
+            has_own = tools is not None and "tool_use" in self.chat_templates
+            chat_template = self.chat_templates.get("tool_use" if has_own else "default")
+        if chat_template is None:
+            names = f" It has templates named {sorted(self.chat_templates)}."
+            raise VLLMValidationError(
+                "The model has no default chat template; give one with --chat-template or "
+                "chat_template=." + (names if self.chat_templates else ""),
+                parameter="chat_template",
+            )
+        require_unicode(chat_template, "chat_template")
+        source = self.chat_templates.get(chat_template, chat_template)
+        if not is_jinja(source):
+            raise VLLMValidationError(
+                "chat_template is neither Jinja text nor the name of one of the model's templates.",
+                parameter="chat_template",
+            )
+        return source
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        return_dict: bool = True,
+        **template_kwargs: Any,
+    ) -> Any:
+        """As in transformers, for one conversation or a list. Messages are passed as they are."""
+        from tokenmill.text.chat.template import render
+
+        for option in _TENSOR_OPTIONS:
+            if template_kwargs.pop(option, None):
+                raise UnsupportedError(f"{option} is not supported.", parameter=option)
+        source = self.get_chat_template(chat_template, tools)
+        variables = self.template_variables(tools, documents, template_kwargs)
+        is_batch = bool(conversation) and isinstance(conversation[0], list | tuple)
+        texts = [
+            render(
+                source,
+                messages,
+                variables,
+                clock=self.clock,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+            for messages in (conversation if is_batch else [conversation])
+        ]
+        text = texts if is_batch else texts[0]
+        if not tokenize:
+            return text
+        encoding = self(text, add_special_tokens=False)
+        return encoding if return_dict else encoding.input_ids
+
+    def template_variables(
+        self, tools: object, documents: object, template_kwargs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """What a template sees besides the messages."""
+        variables = {**self.special_tokens_map, **template_kwargs}
+        for name, value in (("tools", tools), ("documents", documents)):
+            variables[name] = variables.get(name) if value is None else value
+        return variables
+
+    def _role(self, role: str) -> tuple[str | None, int | None]:
+        name = self.special_tokens_map.get(role)
+        return name, None if name is None else self._backend.token_to_id(name)
+
+    def _name_of(self, token_id: int) -> str | None:
+        if not 0 <= token_id <= _MAX_TOKEN_ID:
+            raise VLLMValidationError(f"{token_id} is not a token id.", parameter="tokens")
+        name: str | None = self._backend.id_to_token(token_id)
+        return name
+
+
+def _build_backend(files: TokenizerFiles) -> tokenizers.Tokenizer:
+    backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(files.definition)
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = bool(files.config.get("split_special_tokens"))
+    _follow_class(backend, files)
+    _add_configured_tokens(backend, files)
+    return backend
+
+
+def _follow_class(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
+    """Two of transformers' classes split text their own way, whatever tokenizer.json says."""
+    prefix_space = files.config.get("add_prefix_space")
+    byte_level = _spelling(backend).byte_level
+    if files.family == "GPT2" and byte_level:
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif files.family == "Llama" and not byte_level:
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        scheme = "never"
+        if prefix_space is not False:
+            scheme = "always" if files.config.get("legacy") else "first"
+            steps.append(decoders.Strip(" ", left=1))
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        backend.decoder = decoders.Sequence(steps)
+
+
+def _add_configured_tokens(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(
+                **{key: token[key] for key in _ADDED_TOKEN_OPTIONS if key in token}
+            )
+            for token in files.added_tokens
+        ]
+    )
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    special = [*files.named_tokens.values(), *files.unnamed_tokens]
+    backend.add_special_tokens([name for name in special if name not in added])
+
+
+def _spelling(backend: tokenizers.Tokenizer) -> Spelling:
+    decoder = backend.decoder
+    return Spelling.of_decoder(None if decoder is None else json.loads(decoder.__getstate__()))
