@@ -17,8 +17,8 @@ import trustme
 from tests.server.replies import answer
 from tests.support.live_server import server_process
 from tokenmill.cli import main, serve
-from tokenmill.cli.engine_flags import add_engine_flags
 from tokenmill.config import AsyncEngineArgs
+from tokenmill.config.flags import add_engine_flags
 from tokenmill.exceptions import TokenmillError
 from tokenmill.server.http.listener import claim_path, claim_port, start_listening
 from tokenmill.version import __version__

@@ -8,8 +8,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from tokenmill.cli.parser import FlagParser
 from tokenmill.exceptions import TokenmillError
+from tokenmill.utils.flag_parser import FlagParser
 from tokenmill.version import __version__
 
 _COMMANDS = {

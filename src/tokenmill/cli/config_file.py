@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from tokenmill.cli.parser import FlagParser
 from tokenmill.exceptions import TokenmillError
+from tokenmill.utils.flag_parser import FlagParser
 from tokenmill.utils.textfile import read_text
 
 

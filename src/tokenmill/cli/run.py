@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.api.llm_engine import LLMEngine
-from tokenmill.cli.engine_flags import add_engine_flags, engine_args_from
+from tokenmill.config.flags import add_engine_flags, engine_args_from
 from tokenmill.exceptions import TokenmillError, VLLMValidationError
 from tokenmill.outputs import RequestOutput
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams

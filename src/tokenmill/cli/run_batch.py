@@ -13,9 +13,9 @@ from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.batch.input import BatchInput
 from tokenmill.batch.output import BatchOutput
 from tokenmill.batch.run import answer_the_rest
-from tokenmill.cli.engine_flags import add_engine_flags, engine_args_from
 from tokenmill.cli.server_flags import add_api_flags, filled
 from tokenmill.config import AsyncEngineArgs
+from tokenmill.config.flags import add_engine_flags, engine_args_from
 from tokenmill.exceptions import TokenmillError
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings

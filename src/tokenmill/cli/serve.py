@@ -7,8 +7,6 @@ import os
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.environment import listed_cores
 from tokenmill.cli.config_file import config_words
-from tokenmill.cli.engine_flags import add_engine_flags, engine_args_from
-from tokenmill.cli.parser import FlagParser
 from tokenmill.cli.server_flags import (
     DEFAULT_HOST,
     DEFAULT_PORT,
@@ -18,6 +16,7 @@ from tokenmill.cli.server_flags import (
     add_server_flags,
     filled,
 )
+from tokenmill.config.flags import add_engine_flags, engine_args_from
 from tokenmill.exceptions import TokenmillError
 from tokenmill.replicas.launch import serve_replicas
 from tokenmill.replicas.options import Fleet
@@ -25,6 +24,7 @@ from tokenmill.server.http.listener import claim_path, claim_port
 from tokenmill.server.http.tls import tls_context
 from tokenmill.server.serve import Hosting, describe_engine, log_to_stderr, serve
 from tokenmill.server.settings import ServerSettings
+from tokenmill.utils.flag_parser import FlagParser
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tokenmill.cli.parser import SWITCH, json_object, json_or_text
 from tokenmill.server.serve import Hosting
 from tokenmill.server.settings import ServerSettings
 from tokenmill.text.dialect import REASONING_PARSERS, TOOL_CALL_PARSERS
+from tokenmill.utils.flag_parser import SWITCH, json_object, json_or_text
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance

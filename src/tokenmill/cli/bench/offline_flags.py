@@ -13,7 +13,7 @@ from tokenmill.cli.bench.workload_flags import (
     dataset_name,
     draw_samples,
 )
-from tokenmill.cli.engine_flags import add_engine_flags, engine_args_from
+from tokenmill.config.flags import add_engine_flags, engine_args_from
 
 
 def add_offline_flags(parser: argparse.ArgumentParser, random_input_len: int) -> None:

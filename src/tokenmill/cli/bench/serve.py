@@ -25,9 +25,9 @@ from tokenmill.cli.bench.workload_flags import (
     dataset_name,
     draw_samples,
 )
-from tokenmill.cli.parser import json_object
 from tokenmill.exceptions import ModelLoadError, TokenmillError
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
+from tokenmill.utils.flag_parser import json_object
 
 logger = logging.getLogger(__name__)
 

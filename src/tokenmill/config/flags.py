@@ -5,17 +5,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from tokenmill.cli.parser import SWITCH, json_object, json_or_text
 from tokenmill.config import (
     DTYPES,
     LOGPROBS_MODES,
     QUANTIZATIONS,
     SCHEDULING_POLICIES,
     AsyncEngineArgs,
-    IgnoredArgs,
-    RefusedArgs,
 )
+from tokenmill.config.unused import IgnoredArgs, RefusedArgs
 from tokenmill.exceptions import TokenmillError
+from tokenmill.utils.flag_parser import SWITCH, json_object, json_or_text
 
 _FIELDS = {field.name: field for field in dataclasses.fields(AsyncEngineArgs)}
 _ALIASES = {

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import json
+import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -38,9 +39,9 @@ class FlagParser(argparse.ArgumentParser):
         super().__init__(*args, **{"allow_abbrev": False, **kwargs})
 
     def parse_known_args(  # type: ignore[override]
-        self, args: Iterable[str], namespace: argparse.Namespace | None = None
+        self, args: Iterable[str] | None = None, namespace: argparse.Namespace | None = None
     ) -> tuple[argparse.Namespace, list[str]]:
-        plain, dotted = self._respell(args)
+        plain, dotted = self._respell(sys.argv[1:] if args is None else args)
         parsed, unknown = super().parse_known_args(plain, namespace)
         for dest, keys, text in dotted:
             setattr(parsed, dest, _with_key(getattr(parsed, dest, None), keys, json_or_text(text)))
