@@ -28,3 +28,7 @@ class QueueFullError(TokenmillError):
 
 class EngineDeadError(TokenmillError, RuntimeError):
     """The engine failed or was shut down, and takes no more requests."""
+
+
+class GenerationError(TokenmillError, RuntimeError):
+    """One request failed in the engine through no fault of its caller. The others go on."""

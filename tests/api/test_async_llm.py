@@ -465,7 +465,7 @@ async def test_a_step_that_raises_fails_every_request_and_the_health_check(start
     in_the_inbox = await llm.open("c", endless(), "id")
     aborting = asyncio.create_task(llm.abort("other"))
     await llm.check_health()
-    gate.failure = MemoryError("no pages")
+    gate.failure = RuntimeError("no pages")
     gate.open()
     await llm.wait_stopped()
 

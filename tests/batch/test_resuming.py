@@ -96,7 +96,7 @@ def test_two_runs_cannot_share_an_output(batch, finished, capsys):
 
 def test_a_dead_engine_stops_the_batch_and_fails_no_line(batch, capsys):
     healthy, runner = batch.model, SteeredRunner(batch.model.runner)
-    runner.failure = MemoryError("planted")
+    runner.failure = RuntimeError("planted")
     batch.model = dataclasses.replace(healthy, runner=runner)
     batch.write(*map(completion, "abcd"))
     assert batch.run() == 1 and "planted" in capsys.readouterr().err

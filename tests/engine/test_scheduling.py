@@ -195,12 +195,12 @@ def test_observers_get_true_times_and_none_for_what_never_happened():
 
 
 @pytest.mark.parametrize(("interval", "sizes"), [(1, [1] * 8), (3, [1, 3, 3, 1]), (None, [8])])
-def test_deltas_come_at_the_interval_asked_for(interval, sizes):
+def test_updates_come_at_the_interval_asked_for(interval, sizes):
     engine = make_engine(FakeRunner())
-    submit(engine, prepared(tokens(5), max_tokens=8, delta_interval=interval))
+    submit(engine, prepared(tokens(5), max_tokens=8, update_interval=interval))
     while engine.requests:
         engine.step()
-    assert [len(delta.token_ids) for delta in engine.take_deltas()] == sizes
+    assert [len(update.token_ids) for update in engine.take_updates()] == sizes
 
 
 def test_unseeded_requests_follow_the_engines_seed():

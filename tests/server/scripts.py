@@ -66,6 +66,6 @@ def fail_after(server, num_steps, send):
     if num_steps:
         server.runner.advance(num_steps)
     server.runner.wait_for_step()
-    server.runner.failure = MemoryError("planted")
+    server.runner.failure = RuntimeError("planted")
     server.runner.release()
     return call

@@ -20,7 +20,7 @@ step, steps = Engine.step, itertools.count(1)
 
 def failing(*args, **kwargs):
     if next(steps) == 3:
-        raise MemoryError("planted")
+        raise RuntimeError("planted")
     return step(*args, **kwargs)
 
 Engine.step = failing
@@ -78,7 +78,7 @@ def test_a_failing_step_fails_open_requests_health_and_new_requests(start_server
     calls = open_two(server)
     several = server.complete(["a", "b"], stream=True)
     server.wait_for_requests(4)
-    server.runner.failure = MemoryError("planted")
+    server.runner.failure = RuntimeError("planted")
     server.runner.release()
     assert_both_fail(*calls, "planted")
     assert several.events()[-1]["error"]["code"] == 503

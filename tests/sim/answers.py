@@ -1,4 +1,4 @@
-"""What a request's deltas add up to, and what they should: the answer it gets alone."""
+"""What a request's updates add up to, and what they should: the answer it gets alone."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -19,12 +19,12 @@ class Answer:
     finish_reason: str | None = None
     stop_reason: object = None
 
-    def add(self, delta):
+    def add(self, update):
         assert self.finish_reason is None, "one ending: a choice went on after its end"
-        self.token_ids += delta.token_ids
-        self.scores += delta.scores
-        self.text += delta.text
-        self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
+        self.token_ids += update.token_ids
+        self.scores += update.scores
+        self.text += update.text
+        self.finish_reason, self.stop_reason = update.finish_reason, update.stop_reason
 
 
 def make_engine(runner, **settings):
@@ -40,8 +40,8 @@ def submit(engine, prepared):
 
 
 def deliver(engine):
-    for delta in engine.take_deltas():
-        delta.request.recipient[delta.index].add(delta)
+    for update in engine.take_updates():
+        update.request.recipient[update.index].add(update)
 
 
 def run_until(engine, condition, most_steps=20_000):
@@ -61,6 +61,6 @@ def drain(engine):
 def run_alone(runner, prepared, seed):
     """One choice with nothing that could go wrong: no cache, no draft, no fork, no company."""
     engine = make_engine(runner, enable_prefix_caching=False)
-    request = submit(engine, dataclasses.replace(prepared, n=1, seed=seed, delta_interval=1))
+    request = submit(engine, dataclasses.replace(prepared, n=1, seed=seed, update_interval=1))
     drain(engine)
     return request

@@ -99,7 +99,7 @@ def _spec(rng, stems, labels, features):
         stop_ids=frozenset(_tokens(rng, 1) if ends and rng.random() < 0.3 else []),
         make_detokenizer=functools.partial(FakeDetokenizer, "cd" if ends else None),
         matcher=matcher,
-        delta_interval=rng.choice([None, 3]) if sometimes("interval") else 1,
+        update_interval=rng.choice([None, 3]) if sometimes("interval") else 1,
     )
 
 

@@ -1,9 +1,9 @@
-"""Merges a request's deltas into the outputs that its caller reads, however seldom that is."""
+"""Merges a request's updates into the outputs that its caller reads, however seldom that is."""
 
 import time
 from collections.abc import Callable
 
-from tokenmill.engine.request import Delta, PreparedRequest, Request
+from tokenmill.engine.request import ChoiceUpdate, PreparedRequest, Request
 from tokenmill.engine.step import Drawn
 from tokenmill.logprobs import Logprob, PromptLogprobs
 from tokenmill.outputs import CompletionOutput, RequestMetrics, RequestOutput
@@ -41,25 +41,25 @@ class Collector:
             self._kind is not RequestOutputKind.FINAL_ONLY or not self._num_unfinished
         )
 
-    def add(self, delta: Delta) -> None:
+    def add(self, update: ChoiceUpdate) -> None:
         if not self._choices:
-            self._prompt_logprobs = self._score_prompt(delta.request)
-        choice = self._choices.get(delta.index)
+            self._prompt_logprobs = self._score_prompt(update.request)
+        choice = self._choices.get(update.index)
         if choice is None:
-            choice = self._choices[delta.index] = CompletionOutput(delta.index, "", [])
+            choice = self._choices[update.index] = CompletionOutput(update.index, "", [])
             if self._spec.sampling.num_logprobs is not None:
                 choice.cumulative_logprob, choice.logprobs = 0.0, []
-        choice.text += delta.text
-        choice.token_ids += delta.token_ids
+        choice.text += update.text
+        choice.token_ids += update.token_ids
         if choice.logprobs is not None and choice.cumulative_logprob is not None:
-            for drawn in delta.scores:
+            for drawn in update.scores:
                 choice.logprobs.append(self._logprobs(drawn))
                 choice.cumulative_logprob += drawn.logprob
-        if delta.finish_reason is not None:
-            choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+        if update.finish_reason is not None:
+            choice.finish_reason, choice.stop_reason = update.finish_reason, update.stop_reason
             self._num_unfinished -= 1
-        self._num_generated += len(delta.token_ids)
-        self._advanced.add(delta.index)
+        self._num_generated += len(update.token_ids)
+        self._advanced.add(update.index)
 
     def take(self, request: Request) -> RequestOutput:
         """The choices that advanced since the last call, if `has_output`."""

@@ -1,4 +1,4 @@
-"""The thread that drives an engine. Commands go in between steps, and deltas come out."""
+"""The thread that drives an engine. Commands go in between steps, and updates come out."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from concurrent.futures import Future
 
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.records import Ledger, Stats
-from tokenmill.engine.request import Delta, Request
+from tokenmill.engine.request import ChoiceUpdate, Request
 from tokenmill.exceptions import EngineDeadError, QueueFullError
 
 logger = logging.getLogger(__name__)
@@ -132,24 +132,24 @@ class EngineThread:
                 done.set_result(None)
 
     def _add(self, requests: list[Request], aborted: bool) -> None:
-        for request in requests:
-            with self._lock:
-                self._engine.add(request)
-                self._arriving.remove(request)
-            if aborted:
+        with self._lock:
+            self._engine.add(*requests)
+            self._arriving.difference_update(requests)
+        if aborted:
+            for request in requests:
                 self._engine.abort(request)
 
     def _deliver(self) -> None:
         """Wakes each event loop once, however many of its requests advanced."""
-        by_loop: dict[asyncio.AbstractEventLoop, list[Delta]] = {}
-        for delta in self._engine.take_deltas():
-            by_loop.setdefault(delta.request.recipient.loop, []).append(delta)
-        for loop, deltas in by_loop.items():
+        by_loop: dict[asyncio.AbstractEventLoop, list[ChoiceUpdate]] = {}
+        for update in self._engine.take_updates():
+            by_loop.setdefault(update.request.recipient.loop, []).append(update)
+        for loop, updates in by_loop.items():
             try:
-                loop.call_soon_threadsafe(_put_all, deltas)
+                loop.call_soon_threadsafe(_put_all, updates)
             except RuntimeError:  # The loop is closed, so nobody will read them.
-                for delta in deltas:
-                    self.abort(delta.request)
+                for update in updates:
+                    self.abort(update.request)
 
     def _fail_open_requests(self) -> None:
         self._deliver()
@@ -168,9 +168,9 @@ class EngineThread:
                 done.set_result(None)
 
 
-def _put_all(deltas: list[Delta]) -> None:
-    for delta in deltas:
-        delta.request.recipient.put(delta)
+def _put_all(updates: list[ChoiceUpdate]) -> None:
+    for update in updates:
+        update.request.recipient.put(update)
 
 
 def _uncancellable_future() -> Future[None]:

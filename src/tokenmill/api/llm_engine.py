@@ -113,8 +113,7 @@ class LLMEngine(Frontend):
     def _run_all(
         self, requests: list[Request], on_output: Callable[[RequestOutput], None]
     ) -> list[RequestOutput]:
-        for request in requests:
-            self._engine.add(request)
+        self._engine.add(*requests)
         outputs: dict[Request, RequestOutput] = {}
         own = set(requests)  # Those from `add_request` keep their outputs for `step`.
         while len(outputs) < len(requests):
@@ -139,6 +138,6 @@ class LLMEngine(Frontend):
         return {each: each.recipient.take(each) for each in unread if each.recipient.has_output}
 
     def _collect(self) -> None:
-        for delta in self._engine.take_deltas():
-            delta.request.recipient.add(delta)
-            self._unread[delta.request] = None
+        for update in self._engine.take_updates():
+            update.request.recipient.add(update)
+            self._unread[update.request] = None

@@ -126,6 +126,7 @@ class Preparer:
         constraint = params.structured_outputs
         num_scored = self._num_logprobs("prompt_logprobs", params.prompt_logprobs)
         interval = params.stream_interval or self._args.stream_interval
+        is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
         return functools.partial(
             PreparedRequest,
             n=params.n,
@@ -141,7 +142,9 @@ class Preparer:
             stop_ids=frozenset(params.stop_token_ids or ()),
             shows_stop_token=params.include_stop_str_in_output,
             matcher=None if constraint is None else self._compile(constraint),
-            delta_interval=None if params.output_kind is RequestOutputKind.FINAL_ONLY else interval,
+            update_interval=None
+            if params.output_kind is RequestOutputKind.FINAL_ONLY
+            else interval,
         )
 
     def _sampling(self, params: SamplingParams) -> Sampling:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Self
 
 from tokenmill.api.collector import Collector
-from tokenmill.engine.request import Delta, Request
+from tokenmill.engine.request import ChoiceUpdate, Request
 from tokenmill.exceptions import EngineDeadError
 from tokenmill.outputs import RequestOutput
 
@@ -19,8 +19,8 @@ class Mailbox:
         self._error: EngineDeadError | None = None
         self._changed = asyncio.Event()
 
-    def put(self, delta: Delta) -> None:
-        self.collector.add(delta)
+    def put(self, update: ChoiceUpdate) -> None:
+        self.collector.add(update)
         self._changed.set()
 
     def fail(self, error: EngineDeadError) -> None:

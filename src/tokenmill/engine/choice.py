@@ -5,7 +5,7 @@ Everything here depends on the choice's own tokens alone, never on how they were
 
 from collections.abc import Sequence
 
-from tokenmill.engine.request import Bans, Delta, Matcher, Request
+from tokenmill.engine.request import Bans, ChoiceUpdate, Matcher, Request
 from tokenmill.engine.step import Draw, Drawn
 from tokenmill.outputs import FinishReason
 
@@ -84,19 +84,19 @@ class Choice:
         if self._detokenizer is not None:
             self._detokenizer.finish()
 
-    def has_delta(self) -> bool:
+    def has_update(self) -> bool:
         """Whether a running choice has enough to send. Its first token never waits."""
-        interval = self._spec.delta_interval
+        interval = self._spec.update_interval
         if interval is None:
             return False
         return self.num_generated - self._num_sent >= interval or not self._num_sent
 
-    def take_delta(self) -> Delta:
+    def take_update(self) -> ChoiceUpdate:
         token_ids = self.tokens[len(self._spec.prompt_token_ids) + self._num_sent :]
         self._num_sent = self.num_generated
         scores, self._unsent_scores = self._unsent_scores, []
         text = "" if self._detokenizer is None else self._detokenizer.take()
-        return Delta(
+        return ChoiceUpdate(
             self.request, self.index, token_ids, text, scores, self.finish_reason, self.stop_reason
         )
 

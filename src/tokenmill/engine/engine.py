@@ -11,7 +11,7 @@ from tokenmill.engine.masker import Masker, MaskFunction
 from tokenmill.engine.pacer import Pacer
 from tokenmill.engine.records import Counters, Ledger, Stats
 from tokenmill.engine.reporter import Reporter
-from tokenmill.engine.request import Delta, Request
+from tokenmill.engine.request import ChoiceUpdate, Request
 from tokenmill.engine.scheduler import Batch, Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.step import Chunk, Draw, Drawn, Runner, Step
@@ -45,16 +45,18 @@ class Engine:
         """Starts again with no requests and an empty cache, whatever state it was left in."""
         self.scheduler = Scheduler(self._runner, self._config, self._pacer, self.counters)
         self.requests: dict[int, Request] = {}  # The one table of live requests, by our own key.
-        self._deltas: list[Delta] = []
+        self._updates: list[ChoiceUpdate] = []
         self.reporter.went_idle()
 
-    def add(self, request: Request) -> None:
-        request.key = next(self._keys)
-        seed = request.prepared.seed
-        request.seed = self._seeds.getrandbits(64) if seed is None else seed
-        request.queued_time = self._clock()
-        self.requests[request.key] = request
-        self.scheduler.queue_choices(request)
+    def add(self, *requests: Request) -> None:
+        """Queues the prompts of one call."""
+        for request in requests:
+            request.key = next(self._keys)
+            seed = request.prepared.seed
+            request.seed = self._seeds.getrandbits(64) if seed is None else seed
+            request.queued_time = self._clock()
+            self.requests[request.key] = request
+            self.scheduler.queue_choices(request)
 
     def abort(self, request: Request) -> None:
         """Ends its unfinished choices, started or not. Does nothing if it has ended."""
@@ -67,14 +69,14 @@ class Engine:
         while request.num_unstarted:
             request.num_started += 1
             index = request.num_started - 1
-            self._end_choice(Delta(request, index, [], "", (), "abort", None), None, now)
+            self._end_choice(ChoiceUpdate(request, index, [], "", (), "abort", None), None, now)
 
     def abort_labelled(self, labels: frozenset[str]) -> None:
         for request in [each for each in self.requests.values() if each.prepared.label in labels]:
             self.abort(request)
 
     def step(self, before_run: Callable[[], None] | None = None) -> None:
-        """Computes one batch; there must be a request. `before_run` may call `take_deltas`."""
+        """Computes one batch; there must be a request. `before_run` may call `take_updates`."""
         self._masker.prepare(self.scheduler.running)
         batch = self.scheduler.schedule()
         self._ask_for_draws(batch)
@@ -99,9 +101,9 @@ class Engine:
                 self._absorb_prefilled(sequence, chunk, own, started, ended)
         self.reporter.step_ended()
 
-    def take_deltas(self) -> list[Delta]:
-        deltas, self._deltas = self._deltas, []
-        return deltas
+    def take_updates(self) -> list[ChoiceUpdate]:
+        updates, self._updates = self._updates, []
+        return updates
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.pool.forget_prefixes()
@@ -206,18 +208,18 @@ class Engine:
             self.reporter.choice_advanced(choice, num_tokens, now)
         if choice.finish_reason is not None:
             self._retire(sequence, now)
-        elif choice.has_delta():
-            self._deltas.append(choice.take_delta())
+        elif choice.has_update():
+            self._updates.append(choice.take_update())
 
     def _retire(self, sequence: Sequence, now: float) -> None:
         self.scheduler.remove(sequence)
-        self._end_choice(sequence.choice.take_delta(), sequence.choice, now)
+        self._end_choice(sequence.choice.take_update(), sequence.choice, now)
 
-    def _end_choice(self, last: Delta, choice: Choice | None, now: float) -> None:
+    def _end_choice(self, last: ChoiceUpdate, choice: Choice | None, now: float) -> None:
         """The only way out: stop, length, abort and error all end here, once for each choice."""
         request = last.request
         request.num_ended += 1
-        self._deltas.append(last)
+        self._updates.append(last)
         self.reporter.choice_ended(last, choice, now)
         if request.num_ended == request.prepared.n:
             del self.requests[request.key]

@@ -2,7 +2,7 @@
 
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.records import ChoiceRecord, Counters, Observer, StepRecord
-from tokenmill.engine.request import Delta
+from tokenmill.engine.request import ChoiceUpdate
 
 
 class Reporter:
@@ -40,7 +40,7 @@ class Reporter:
             self._step.inter_token_latencies.append(now - choice.last_token_time)
         choice.last_token_time = request.last_token_time = now
 
-    def choice_ended(self, last: Delta, choice: Choice | None, now: float) -> None:
+    def choice_ended(self, last: ChoiceUpdate, choice: Choice | None, now: float) -> None:
         """`choice` is None for one that never started."""
         request, prepared = last.request, last.request.prepared
         num_generated = 0 if choice is None else choice.num_generated

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from tokenmill.engine.step import Drawn, Sampling
+from tokenmill.exceptions import GenerationError
 from tokenmill.outputs import FinishReason
 
 
@@ -59,13 +60,13 @@ class PreparedRequest:
     shows_stop_token: bool = False
     make_detokenizer: Callable[[], Detokenizer] | None = None
     matcher: Matcher | None = None  # At its start; each choice takes a copy.
-    delta_interval: int | None = 1  # Tokens between deltas. None sends one, at a choice's end.
+    update_interval: int | None = 1  # Tokens between updates. None sends one, at a choice's end.
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Request:
     prepared: PreparedRequest
-    recipient: Any = None  # Whatever the driver needs to deliver this request's deltas.
+    recipient: Any = None  # Whatever the driver needs to deliver this request's updates.
 
     key: int = -1  # The engine's own name for it, given when it is added.
     seed: int = 0
@@ -89,7 +90,7 @@ class Request:
 
 
 @dataclass(slots=True)
-class Delta:
+class ChoiceUpdate:
     """What one choice has gained. The request's prompt fields are settled before the first."""
 
     request: Request
@@ -97,5 +98,7 @@ class Delta:
     token_ids: list[int]
     text: str
     scores: Sequence[Drawn]  # One per token, if logprobs are wanted.
-    finish_reason: FinishReason | None  # Set on the choice's last delta, and only there.
+    finish_reason: FinishReason | None  # Set on the choice's last update, and only there.
     stop_reason: int | str | None
+    # Why the finish reason is "error", unless the grammar failed. Its message is fit for a client.
+    error: GenerationError | None = None

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+NOT_FINITE = -1  # The `Drawn.token` of a draw whose logits are not all finite.
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
