@@ -14,9 +14,18 @@ from tokenmill.text.tokenizer.tokenizer import Tokenizer
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 T5 = "google-t5/t5-small"
+GRANITE3 = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE4 = "ibm-granite/granite-4.0-350m"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 NOW = datetime(2031, 2, 3, 4, 5)
 
-_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+_FILES = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
 _CORPUS = "The sky is blue, and the sea is green. one two three four five six def f(): return 12"
 _FRAGMENTS = [
     *_CORPUS.split(),

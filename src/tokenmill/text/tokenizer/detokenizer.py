@@ -25,7 +25,7 @@ class Detokenizer:
         spaces_between_special_tokens: bool = True,
     ) -> None:
         self._pieces = tokenizer.pieces
-        self._spelling = tokenizer.spelling
+        self._naming = tokenizer.naming
         self._skipped = tokenizer.skipped_ids if skip_special_tokens else frozenset()
         self._unspaced = {} if spaces_between_special_tokens else tokenizer.added_tokens
         self._follows_unspaced = False
@@ -49,7 +49,7 @@ class Detokenizer:
         if not self._started and piece:
             piece = self._join_to_prompt(piece)
         data = self._undecoded + piece
-        text, num_used = codecs.utf_8_decode(data, self._spelling.errors, False)
+        text, num_used = codecs.utf_8_decode(data, self._naming.errors, False)
         self._undecoded = data[num_used:]
         if not self._stops:
             self._ready.append(text)
@@ -60,7 +60,7 @@ class Detokenizer:
         """Releases what was held back. An unfinished character becomes U+FFFD."""
         if not self._include_stop:
             self._ready.append(self._recent)
-        self._ready.append(self._undecoded.decode(errors=self._spelling.errors))
+        self._ready.append(self._undecoded.decode(errors=self._naming.errors))
         self._recent, self._undecoded = "", b""
 
     def take(self) -> str:
@@ -99,7 +99,7 @@ class Detokenizer:
     def _join_to_prompt(self, piece: bytes) -> bytes:
         self._started = True
         if not self._prompt_end:
-            return piece.removeprefix(b" ") if self._spelling.strips_first_space else piece
+            return piece.removeprefix(b" ") if self._naming.strips_first_space else piece
         if 0x80 <= piece[0] < 0xC0:  # It continues a character, which a prompt of ids may begin.
             _, num_used = codecs.utf_8_decode(self._prompt_end, "ignore", False)
             return self._prompt_end[num_used:] + piece
@@ -109,7 +109,7 @@ class Detokenizer:
         """Drops the space that some tokenizers put between two added tokens."""
         follows, self._follows_unspaced = self._follows_unspaced, token_id in self._unspaced
         if follows and self._follows_unspaced:
-            return piece.removeprefix(self._spelling.separator.encode())
+            return piece.removeprefix(self._naming.separator.encode())
         return piece
 
 

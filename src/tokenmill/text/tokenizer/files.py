@@ -72,7 +72,7 @@ class TokenizerFiles:
 
 
 def is_jinja(text: str) -> bool:
-    """A template without any tag could not show a message, so it is a misspelt path or name."""
+    """A template without any tag could not show a message, so it is a mistyped path or name."""
     return "{{" in text or "{%" in text
 
 

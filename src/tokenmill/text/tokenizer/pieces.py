@@ -33,7 +33,7 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 @dataclass(frozen=True, slots=True)
-class Spelling:
+class TokenNaming:
     """How a vocabulary writes bytes as token names."""
 
     byte_level: bool = False  # GPT-2's alphabet, one letter per byte.
@@ -43,7 +43,7 @@ class Spelling:
     strips_first_space: bool = False  # The encoder put a space before the text.
 
     @classmethod
-    def of_decoder(cls, decoder: Mapping[str, Any] | None) -> "Spelling":
+    def of_decoder(cls, decoder: Mapping[str, Any] | None) -> "TokenNaming":
         """Reads the `decoder` entry of tokenizer.json."""
         if decoder is None:
             return cls(separator=" ", strips_first_space=True)
@@ -85,13 +85,13 @@ class Spelling:
 class Pieces(dict[int, bytes]):
     """Token id to bytes, filled on first use because a whole table would slow the launch."""
 
-    def __init__(self, spelling: Spelling, name_of: Callable[[int], str | None]) -> None:
-        self._spelling = spelling
+    def __init__(self, naming: TokenNaming, name_of: Callable[[int], str | None]) -> None:
+        self._naming = naming
         self._name_of = name_of
 
     def __missing__(self, token_id: int) -> bytes:
         name = self._name_of(token_id)
         if name is None:  # Models often have more rows than their tokenizer has tokens.
             return b""
-        piece = self[token_id] = self._spelling.to_bytes(name)
+        piece = self[token_id] = self._naming.to_bytes(name)
         return piece

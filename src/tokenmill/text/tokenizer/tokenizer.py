@@ -1,4 +1,4 @@
-"""Text to token ids and back, with transformers' results. The only importer of `tokenizers`."""
+"""Text to token ids and back, with transformers' results."""
 
 import json
 import operator
@@ -13,7 +13,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from tokenmill.exceptions import ModelLoadError, UnsupportedError, VLLMValidationError
 from tokenmill.text.tokenizer.files import TokenizerFiles, is_jinja, read_chat_template
-from tokenmill.text.tokenizer.pieces import Pieces, Spelling
+from tokenmill.text.tokenizer.pieces import Pieces, TokenNaming
 from tokenmill.utils.unicode import require_unicode
 
 _ADDED_TOKEN_OPTIONS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
@@ -36,15 +36,33 @@ class Encoding(dict[str, Any]):
 class Tokenizer:
     """What `get_tokenizer()` returns. Safe to share between threads."""
 
-    def __init__(self, files: TokenizerFiles, clock: Callable[[], datetime]) -> None:
-        self._backend = _build_backend(files)
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str],
+        chat_templates: Mapping[str, str],
+        *,
+        other_special_tokens: Sequence[str] = (),
+        model_max_length: int | None = None,
+        clock: Callable[[], datetime] = datetime.now,
+    ) -> None:
+        """Takes over `backend`. `special_tokens` maps a role such as "eos_token" to its token.
+
+        `chat_templates` holds Jinja text by name; the usual single one is "default".
+        """
+        # Texts are encoded one at a time, so the library's pool of a thread per core would only
+        # compete with the kernels, and warn after a fork. It has no other switch.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        self._backend = backend
         self.clock = clock  # For templates that print the date.
-        self.chat_templates = dict(files.chat_templates)
-        self.model_max_length: int | None = files.config.get("model_max_length")
-        self.special_tokens_map = files.named_tokens
+        self.chat_templates = dict(chat_templates)
+        self.model_max_length = model_max_length
+        self.special_tokens_map = dict(special_tokens)
         self.all_special_tokens = list(
-            dict.fromkeys([*files.named_tokens.values(), *files.unnamed_tokens])
+            dict.fromkeys([*special_tokens.values(), *other_special_tokens])
         )
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        backend.add_special_tokens([name for name in self.all_special_tokens if name not in known])
         self.all_special_ids = [self._backend.token_to_id(name) for name in self.all_special_tokens]
         self.bos_token, self.bos_token_id = self._role("bos_token")
         self.eos_token, self.eos_token_id = self._role("eos_token")
@@ -56,8 +74,8 @@ class Tokenizer:
         self.skipped_ids = frozenset(id_ for id_, token in added.items() if token.special)
         self.vocab_size: int = self._backend.get_vocab_size(with_added_tokens=False)
         self._size = max(self.vocab_size, max(added, default=0) + 1)
-        self.spelling = _spelling(self._backend)
-        self.pieces = Pieces(self.spelling, self._name_of)
+        self.naming = _naming(self._backend)
+        self.pieces = Pieces(self.naming, self._name_of)
 
     @classmethod
     def load(
@@ -67,13 +85,17 @@ class Tokenizer:
         *,
         clock: Callable[[], datetime] = datetime.now,
     ) -> "Tokenizer":
-        """`chat_template` replaces the model's own: a path, Jinja text or one of its names."""
-        # Texts are encoded one at a time, so the library's pool of a thread per core would only
-        # compete with the kernels, and warn after a fork. It has no other switch.
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        """Reads a model's folder. `chat_template` goes to `use_chat_template`."""
         files = TokenizerFiles.read(Path(folder))
         try:
-            tokenizer = cls(files, clock)
+            tokenizer = cls(
+                _build_backend(files),
+                files.named_tokens,
+                files.chat_templates,
+                other_special_tokens=files.unnamed_tokens,
+                model_max_length=files.config.get("model_max_length"),
+                clock=clock,
+            )
         except ModelLoadError:
             raise
         except Exception as error:  # The library raises plain Exception.
@@ -81,12 +103,15 @@ class Tokenizer:
                 f"tokenizer.json or tokenizer_config.json in {folder} is malformed: {error}"
             ) from error
         if chat_template is not None:
-            from tokenmill.text.chat.template import compile_template
-
-            source = files.chat_templates.get(str(chat_template))
-            tokenizer.chat_template = source or read_chat_template(chat_template)
-            compile_template(tokenizer.get_chat_template())  # Fail now, not at every request.
+            tokenizer.use_chat_template(chat_template)
         return tokenizer
+
+    def use_chat_template(self, choice: str | os.PathLike[str]) -> None:
+        """Replaces the model's template by a file's, by Jinja text or by one of its named ones."""
+        from tokenmill.text.chat.template import compile_template
+
+        self.chat_template = self.chat_templates.get(str(choice)) or read_chat_template(choice)
+        compile_template(self.get_chat_template())  # Fail now, not at every request.
 
     def __len__(self) -> int:
         """One more than the highest id, added tokens included."""
@@ -113,9 +138,9 @@ class Tokenizer:
         ids = map(operator.index, token_ids if isinstance(token_ids, Iterable) else [token_ids])
         skipped = self.skipped_ids if skip_special_tokens else ()
         data = b"".join([self.pieces[id_] for id_ in ids if id_ not in skipped])
-        if self.spelling.strips_first_space:
+        if self.naming.strips_first_space:
             data = data.removeprefix(b" ")
-        return data.decode(errors=self.spelling.errors)
+        return data.decode(errors=self.naming.errors)
 
     def batch_decode(
         self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False
@@ -128,7 +153,7 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         """`token_bytes` as text, with U+FFFD for part of a character."""
-        return self.pieces[token_id].decode(errors=self.spelling.errors)
+        return self.pieces[token_id].decode(errors=self.naming.errors)
 
     @overload
     def convert_ids_to_tokens(self, ids: int) -> str | None: ...
@@ -259,10 +284,14 @@ def _build_backend(files: TokenizerFiles) -> tokenizers.Tokenizer:
 
 
 def _follow_class(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
-    """Two of transformers' classes split text their own way, whatever tokenizer.json says."""
+    """Two of transformers' classes split text their own way, whatever tokenizer.json says.
+
+    GPT2Tokenizer is also named by models that were trained on another `Split` rule, such as
+    Granite 4 and Phi-4. They keep their own.
+    """
     prefix_space = files.config.get("add_prefix_space")
-    byte_level = _spelling(backend).byte_level
-    if files.family == "GPT2" and byte_level:
+    byte_level = _naming(backend).byte_level
+    if files.family == "GPT2" and byte_level and not _has_split_rule(backend):
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
     elif files.family == "Llama" and not byte_level:
@@ -276,6 +305,11 @@ def _follow_class(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
         backend.decoder = decoders.Sequence(steps)
 
 
+def _has_split_rule(backend: tokenizers.Tokenizer) -> bool:
+    rule = json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer else {}
+    return any(step.get("type") == "Split" for step in rule.get("pretokenizers", [rule]))
+
+
 def _add_configured_tokens(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
     backend.add_tokens(
         [
@@ -285,11 +319,8 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, files: TokenizerFiles)
             for token in files.added_tokens
         ]
     )
-    added = {token.content for token in backend.get_added_tokens_decoder().values()}
-    special = [*files.named_tokens.values(), *files.unnamed_tokens]
-    backend.add_special_tokens([name for name in special if name not in added])
 
 
-def _spelling(backend: tokenizers.Tokenizer) -> Spelling:
+def _naming(backend: tokenizers.Tokenizer) -> TokenNaming:
     decoder = backend.decoder
-    return Spelling.of_decoder(None if decoder is None else json.loads(decoder.__getstate__()))
+    return TokenNaming.of_decoder(None if decoder is None else json.loads(decoder.__getstate__()))

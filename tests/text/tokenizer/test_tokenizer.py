@@ -7,10 +7,19 @@ import threading
 
 import numpy as np
 import pytest
+import tokenizers
 from transformers import AutoTokenizer
 
-from tests.text.vocabularies import added_tokens, load, random_text, sentencepiece_folder
+from tests.text.vocabularies import (
+    GRANITE4,
+    added_tokens,
+    hub_folder,
+    load,
+    random_text,
+    sentencepiece_folder,
+)
 from tokenmill.exceptions import ModelLoadError, VLLMValidationError
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 
 def assert_same_as_transformers(tokenizer, folder):
@@ -179,3 +188,18 @@ def test_an_unknown_decoder_is_refused_by_name(tmp_path):
     decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
     with pytest.raises(ModelLoadError, match="WordPiece decoder is not supported"):
         load(sentencepiece_folder(tmp_path, {"decoder": decoder}))
+
+
+def test_a_tokenizer_can_be_built_without_files(sentencepiece):
+    backend = tokenizers.Tokenizer.from_str(sentencepiece.to_json())
+    built = Tokenizer(backend, {"eos_token": "</s>"}, {"default": "{{ eos_token }}"})
+    assert built.encode("The sky</s>") == sentencepiece.encode("The sky</s>")
+    assert built.apply_chat_template([{}], tokenize=False) == "</s>"
+    assert built.eos_token_id == sentencepiece.eos_token_id
+
+
+def test_a_split_rule_is_kept_under_the_gpt2_class():
+    """Granite 4 names GPT2Tokenizer, and has the rule of Llama 3."""
+    folder, text = hub_folder(GRANITE4), "def f(x):\n\n    return x.y + 12345  # It'S done.\n"
+    as_saved = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert load(folder).encode(text) == as_saved.encode(text).ids
