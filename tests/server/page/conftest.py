@@ -32,10 +32,10 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
-    """A tab that polls quickly. No script in it may fail."""
+def page(browser, request):
+    """A tab that polls quickly. No script in it may fail. A parameter holds its device's traits."""
     errors = []
-    with browser.new_context() as context:
+    with browser.new_context(**getattr(request, "param", {})) as context:
         context.add_init_script(HURRY)
         tab = context.new_page()
         tab.on("pageerror", lambda error: errors.append(error))

@@ -10,6 +10,7 @@ from tests.support.http_client import CHAT
 from tokenmill.server.page.routes import STATUS_PATH
 
 COUNTING = "one two three four five six seven eight nine ten"
+PHONE = {"viewport": {"width": 375, "height": 553}, "is_mobile": True, "has_touch": True}
 
 
 def ask(page, question):
@@ -190,6 +191,83 @@ def test_a_prompt_that_is_too_long_is_explained_and_given_back(page, server):
     expect(page.get_by_label("Message")).to_have_value("word " * 3000)
     expect(page.get_by_role("alert")).to_be_in_viewport()
     assert ask_and_wait(page, "Shorter?") == [("user", "Shorter?")]
+
+
+def test_a_double_click_is_one_action(page, server):
+    server.script(COUNTING)
+    server.runner.hold()
+    page.goto(server.url)
+    box = page.get_by_label("Message")
+    box.fill("Count.")
+    page.get_by_role("button", name="Send").dblclick(delay=30)
+    server.runner.advance(1)
+    expect(page.locator(".answer")).to_have_text("one")
+    box.fill("A draft")
+    page.get_by_role("button", name="Stop").dblclick(delay=30)
+    expect(page.locator(".speed").first).to_contain_text("stopped")
+    expect(page.locator(".turn")).to_have_count(1)
+    expect(box).to_have_value("A draft")
+
+
+def test_a_full_conversation_says_so_and_offers_a_new_one(page, server):
+    server.script("Yes.")
+    page.goto(server.url)
+    half = "one " * 1100
+    ask_and_wait(page, half)
+    ask(page, half)
+    expect(page.get_by_role("alert")).to_contain_text("This conversation is full")
+    page.get_by_role("button", name="Start afresh").click()
+    expect(page.get_by_label("Message")).to_have_value(half)
+    assert ask_and_wait(page, half) == [("user", half)]
+    expect(page.locator(".answer")).to_have_text("Yes.")
+
+
+def test_the_log_follows_an_answer_until_the_reader_scrolls_up(page, server):
+    def write_on(text):
+        server.runner.advance(1)
+        expect(page.locator(".answer")).to_have_text(text)
+
+    server.script(COUNTING)
+    server.runner.hold()
+    page.goto(server.url)
+    ask(page, "Count.\n" * 40)
+    write_on("one")
+    page.get_by_label("Message").fill("A draft\n" * 8)
+    page.route(f"**{STATUS_PATH}", lambda route: route.fulfill(status=502))
+    expect(page.locator("#trouble")).to_be_visible()
+    write_on("one two")
+    expect(page.locator(".speed")).to_be_in_viewport(ratio=1)
+
+    page.locator("#turns").evaluate("log => log.scrollTo(0, 100)")
+    write_on("one two three")
+    assert page.locator("#turns").evaluate("log => log.scrollTop") == 100
+
+
+@pytest.mark.parametrize("page", [PHONE], indirect=True)
+def test_a_phone_can_add_a_line_and_read_an_error(page, server):
+    page.goto(server.url)
+    box = page.get_by_label("Message")
+    box.fill("word " * 3000)
+    box.press("Enter")
+    expect(box).to_have_value("word " * 3000 + "\n")
+    page.get_by_role("button", name="Send").tap()
+    expect(page.get_by_role("alert")).to_be_visible()
+    expect(box).not_to_be_empty()
+    expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+    expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+
+
+def test_the_conversation_and_the_draft_outlast_a_visit_to_another_page(page, server):
+    begin_answer(page, server)
+    page.get_by_label("Message").fill("A draft")
+    page.get_by_role("link", name="Metrics").click()
+    page.wait_for_url("**/metrics")
+    server.wait_for_handlers(0)
+    server.runner.release()
+    page.go_back()
+    expect(page.locator(".speed")).to_contain_text("stopped")
+    expect(page.get_by_label("Message")).to_have_value("A draft")
+    assert ask_and_wait(page, "More.")[:2] == [("user", "Count."), ("assistant", "one")]
 
 
 def test_a_failed_engine_and_then_a_missing_server_are_reported(page, start_server):

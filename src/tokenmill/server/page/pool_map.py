@@ -9,8 +9,8 @@ from msgspec import Struct
 from tokenmill.engine.cache.blocks import BlockState
 
 MAX_CELLS = 800
-# Reading the pool holds the GIL for a time that grows with the blocks in use. Keeping a map for a
-# time that grows likewise caps its share of the GIL, whatever the pool's size and the viewers.
+# Making a map holds the GIL for a time in proportion to the blocks in use. A map is reused for a
+# time in the same proportion, so the cost stays fixed for any pool and any number of viewers.
 _KEEP_SECONDS_PER_BLOCK = 50e-6
 
 
@@ -18,7 +18,7 @@ class PoolMap(Struct):
     """Each cell stands for consecutive blocks. The cells after the listed ones are free."""
 
     blocks_per_cell: int
-    held: list[int]  # How many blocks of each cell.
+    held: list[int]  # For each cell, the number of its blocks in this state.
     cached: list[int]
 
 

@@ -63,7 +63,7 @@ def _policy_for(html: str) -> str:
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """A refused poll is: it may be somebody trying keys."""
+    """Drops successful polls only, since a refused one may be somebody guessing keys."""
     match record.args:
         case (_client, "GET", str(path), _http_version, HTTPStatus.OK):
             return not path.endswith(STATUS_PATH)

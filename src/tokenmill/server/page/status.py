@@ -19,10 +19,10 @@ class Pool(Struct):
 
 
 class Status(Struct):
-    """Behind one port, any replica may answer. Two of these compare only if `engine` is equal."""
+    """Any replica may answer a poll, so compare two statuses only if their `engine` is equal."""
 
     engine: str
-    uptime: float  # Seconds on this engine's clock, which turn its totals into rates.
+    uptime: float  # In seconds. The page divides by it to turn totals into rates.
     model: str
     max_model_len: int
     target: str

@@ -3,9 +3,10 @@
 const STATUS_TIMEOUT_MS = 10_000;
 
 export class KeyError extends Error {}
+export class TooLongError extends Error {}
 
 export class Api {
-  // Not Authorization, which a proxy in front may need for a password of its own.
+  // The key goes in x-api-key, since a proxy in front may need Authorization for its own password.
   #keyHeader = {};
 
   get hasKey() {
@@ -40,7 +41,7 @@ export class Api {
       if (line === "data: [DONE]") return;
       if (!line.startsWith("data: ")) continue;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw errorFor(chunk.error.message);
       yield chunk;
     }
     throw new Error("The connection was lost before the answer was complete.");
@@ -54,7 +55,7 @@ export class Api {
     if (response.ok) return response;
     if (response.status === 401) throw new KeyError("The server refused the API key.");
     const reply = await response.json().catch(() => null); // A proxy's error page is not JSON.
-    throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
+    throw errorFor(reply?.error?.message ?? `The server answered with status ${response.status}.`);
   }
 }
 
@@ -70,6 +71,9 @@ async function* linesOf(body) {
     yield* lines;
   }
 }
+
+const errorFor = (message) =>
+  message.includes("maximum context length") ? new TooLongError(message) : new Error(message);
 
 const failWith = (message) => (cause) => {
   throw new Error(message, { cause });

@@ -1,33 +1,42 @@
 // The chat box. Its conversation lives in this tab and nowhere else.
 
+import { TooLongError } from "./api.js";
+import { Follower } from "./follower.js";
 import { Turn } from "./turn.js";
 import { byId } from "./view.js";
 
-const FOLLOW_PIXELS = 40; // A reader who has scrolled up further than this is left in peace.
+// Servers behind one proxy share an origin, so the key has the path. The 1 is the format's version.
+const STORAGE_KEY = `tokenmill.chat.1:${location.pathname}`;
+// An on-screen keyboard has no Shift+Enter, so there Enter adds a line and the button sends.
+const touchScreen = matchMedia("(hover: none) and (pointer: coarse)");
 
 export class Chat {
   #api;
-  #messages = [];
+  #turns = [];
   #request = null; // The AbortController of the answer under way.
   #log = byId("turns");
   #box = byId("message");
+  #follower = new Follower(this.#log);
 
   constructor(api) {
     this.#api = api;
-    byId("composer").addEventListener("submit", (event) => {
-      event.preventDefault();
-      this.#send();
-    });
     this.#box.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      if (touchScreen.matches) return;
       event.preventDefault();
-      this.#send();
+      if (!event.repeat) this.#send();
     });
     document.addEventListener("keydown", (event) => {
       if (event.key === "Escape" && !event.isComposing) this.#request?.abort();
     });
-    byId("stop").addEventListener("click", () => this.#request?.abort());
+    onSingleClick(byId("send"), () => this.#send());
+    onSingleClick(byId("stop"), () => this.#request?.abort());
     byId("clear").addEventListener("click", () => this.#clear());
+    this.#log.addEventListener("click", (event) => {
+      if (event.target.matches(".restart")) this.#clear();
+    });
+    addEventListener("pagehide", () => this.#save());
+    this.#restore();
   }
 
   focus() {
@@ -37,22 +46,15 @@ export class Chat {
   async #send() {
     const question = this.#box.value;
     if (this.#request || !question.trim()) return;
+    const history = this.#turns.flatMap((turn) => turn.messages);
     const turn = new Turn(question);
     this.#box.value = "";
-    this.#log.append(turn.element);
-    this.#log.scrollTop = this.#log.scrollHeight;
+    this.#add(turn);
+    this.#follower.jumpToEnd();
 
-    const asked = [...this.#messages, { role: "user", content: question }];
-    await this.#stream(asked, turn);
-    if (!turn.element.isConnected) return; // A new chat began meanwhile.
-    if (turn.answer) {
-      this.#messages = [...asked, { role: "assistant", content: turn.answer }];
-    } else {
-      // Kept in the conversation, a question that is too long would fail every later one too.
-      this.#following(() => {
-        this.#box.value ||= question; // The box grows, at the log's expense.
-      });
-    }
+    await this.#stream([...history, { role: "user", content: question }], turn);
+    // A turn is out of the document if a new chat began meanwhile.
+    if (!turn.answer && turn.element.isConnected) this.#box.value ||= question;
   }
 
   async #stream(messages, turn) {
@@ -60,15 +62,16 @@ export class Chat {
     this.#setRequest(request);
     try {
       for await (const chunk of this.#api.chat(messages, request.signal)) {
-        this.#following(() => turn.add(chunk));
+        this.#follower.follow(() => turn.add(chunk));
       }
     } catch (error) {
-      this.#following(() => {
+      this.#follower.follow(() => {
         if (request.signal.aborted) turn.markStopped();
+        else if (error instanceof TooLongError && messages.length > 1) turn.markFull();
         else turn.markFailed(error.message);
       });
     } finally {
-      request.abort(); // Whatever ended the reading, nothing may go on generating.
+      request.abort(); // The server must stop generating, whatever ended the loop.
       turn.end();
       this.#setRequest(null);
     }
@@ -82,17 +85,45 @@ export class Chat {
     hidden.hidden = true;
   }
 
-  #following(change) {
-    const log = this.#log;
-    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_PIXELS;
-    change();
-    if (isAtEnd) log.scrollTop = log.scrollHeight;
+  #add(turn) {
+    this.#turns.push(turn);
+    this.#log.append(turn.element);
   }
 
   #clear() {
     this.#request?.abort();
-    this.#messages = [];
+    this.#turns = [];
     this.#log.replaceChildren();
     this.focus();
   }
+
+  #save() {
+    if (this.#request) this.#turns.at(-1)?.markStopped();
+    this.#request?.abort();
+    try {
+      sessionStorage.removeItem(STORAGE_KEY); // An older chat must not stand in for this one.
+      const chat = { turns: this.#turns, draft: this.#box.value };
+      sessionStorage.setItem(STORAGE_KEY, JSON.stringify(chat));
+    } catch {
+      // The browser's storage is full or switched off, so the chat ends with the page.
+    }
+  }
+
+  #restore() {
+    let chat;
+    try {
+      chat = JSON.parse(sessionStorage.getItem(STORAGE_KEY));
+    } catch {
+      // The browser's storage is switched off.
+    }
+    for (const saved of chat?.turns ?? []) this.#add(Turn.fromJSON(saved));
+    this.#box.value ||= chat?.draft ?? "";
+  }
+}
+
+/** Send and Stop take each other's place, so a double click's second half would hit the other. */
+function onSingleClick(button, action) {
+  button.addEventListener("click", (event) => {
+    if (event.detail <= 1) action();
+  });
 }

@@ -7,7 +7,8 @@ import { Throughput } from "./throughput.js";
 import { byId, fromTemplate, seconds, setText } from "./view.js";
 
 const STALE_SECONDS = 5;
-// If polls are spread at random, one live engine in 3,000 goes unheard for this many rounds.
+// A round is one poll for each card. If the balancer picks at random, a live engine misses this
+// many rounds in a row only once in 3,000 times.
 const MAX_MISSED_ROUNDS = 8;
 
 export class Engines {
@@ -27,7 +28,7 @@ export class Engines {
   }
 
   #add({ engine, uptime }) {
-    // One that has been silent since before this one started was most likely replaced by it.
+    // An engine that fell silent before this one started was most likely replaced by it.
     this.#remove((card) => card.age > uptime);
     const card = new Card();
     this.#cards.set(engine, card);

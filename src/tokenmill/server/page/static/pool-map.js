@@ -1,8 +1,8 @@
 // The KV pool as rows of squares, each filled from below by its held and then its cached blocks.
 
 const COLUMNS = 40;
-const SIDE = 0.84; // Of a square, where the next one starts at 1.
-const MIN_SHARE = 0.25; // So that one block among hundreds still shows.
+const SIDE = 0.84; // Squares start one unit apart, so the rest is the gap between them.
+const MIN_SHARE = 0.25; // One block among hundreds must still show.
 
 /** Fills the `.free`, `.cached` and `.held` paths of `svg`, which lie in that order. */
 export function drawPool(svg, { held, cached, free, map }) {

@@ -3,7 +3,7 @@
 import { formatCount, formatNumber, formatRate } from "./format.js";
 import { seconds } from "./view.js";
 
-// Over less time than this, a rate would measure how the network bunched the chunks.
+// Over a shorter time, a rate would only measure how the network grouped the chunks.
 const MIN_RATE_SECONDS = 0.1;
 
 export class Speedometer {

@@ -3,35 +3,64 @@
 import { Speedometer } from "./speedometer.js";
 import { fromTemplate } from "./view.js";
 
+const TEXT_PARTS = ["question", "thought", "answer", "problem", "speed"];
+const FULL = "This conversation is full: the model has no room left for your message.";
+
 export class Turn {
   element = fromTemplate("turn");
   #speedometer = new Speedometer();
-  #remarks = [];
+  #remarks = new Set();
 
   constructor(question) {
     this.#part("question").textContent = question;
     this.element.ariaBusy = "true"; // A screen reader waits for the whole answer.
   }
 
+  static fromJSON(texts) {
+    const turn = new Turn(texts.question);
+    for (const name of TEXT_PARTS) turn.#part(name).textContent = texts[name];
+    if (texts.problem) turn.markFailed(texts.problem);
+    turn.end();
+    return turn;
+  }
+
+  toJSON() {
+    return Object.fromEntries(TEXT_PARTS.map((name) => [name, this.#part(name).textContent]));
+  }
+
   get answer() {
     return this.#part("answer").textContent;
+  }
+
+  /** Empty without an answer, or a question that is too long would fail every later one too. */
+  get messages() {
+    if (!this.answer) return [];
+    return [
+      { role: "user", content: this.#part("question").textContent },
+      { role: "assistant", content: this.answer },
+    ];
   }
 
   add({ choices: [choice], usage }) {
     if (choice?.delta.reasoning) this.#part("thought").append(choice.delta.reasoning);
     if (choice?.delta.content) this.#part("answer").append(choice.delta.content);
-    if (choice?.finish_reason === "length") this.#remarks.push("cut off at the length limit");
-    this.#speedometer.count(usage.completion_tokens);
+    if (choice?.finish_reason === "length") this.#remarks.add("cut off at the length limit");
+    if (usage) this.#speedometer.count(usage.completion_tokens);
     this.#showSpeed();
   }
 
   markStopped() {
-    this.#remarks.push("stopped");
+    this.#remarks.add("stopped");
     this.#showSpeed();
+  }
+
+  markFull() {
+    this.markFailed(FULL);
   }
 
   markFailed(message) {
     Object.assign(this.#part("problem"), { textContent: message, hidden: false });
+    this.#part("restart").hidden = message !== FULL;
   }
 
   end() {

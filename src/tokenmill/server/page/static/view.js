@@ -1,4 +1,4 @@
-// Small things that every view needs.
+// Helpers for the document and the clock.
 
 export const byId = (id) => document.getElementById(id);
 
