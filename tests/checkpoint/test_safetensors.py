@@ -7,7 +7,7 @@ import safetensors
 from tests.support.refusal import refused
 from tests.support.safetensors_file import file_bytes, safetensors_bytes
 from tokenmill.checkpoint.safetensors import read_header
-from tokenmill.checkpoint.weights import Weights
+from tokenmill.checkpoint.safetensors_checkpoint import SafetensorsCheckpoint
 from tokenmill.exceptions import ModelLoadError
 
 SOUND = safetensors_bytes({"a": np.ones((2, 3)), "b": np.arange(4), "empty": np.ones((0, 5))})
@@ -27,7 +27,7 @@ def path(tmp_path):
 def test_vectors_are_read_exactly(path, dtype):
     values = np.array([0, -1.5, 2**-14, 49152], np.float32)
     path.write_bytes(safetensors_bytes({"first": np.ones(3), "v": values}, dtype))
-    vector = Weights("m", [path]).vector("v", 4)
+    vector = SafetensorsCheckpoint("m", [path]).vector("v", 4)
     assert vector.dtype == np.float32 and vector.tolist() == values.tolist()
 
 
@@ -78,7 +78,7 @@ def test_a_file_cut_anywhere_is_called_cut(path):
 
 def test_a_file_cut_after_it_was_indexed(path):
     path.write_bytes(SOUND)
-    weights = Weights("m", [path])
+    weights = SafetensorsCheckpoint("m", [path])
     path.write_bytes(SOUND[:-1])
     with refused("cut short"):
         weights.vector("b", 4)

@@ -18,3 +18,7 @@ def lfs_pointer_error(path: Path) -> ModelLoadError:
     return ModelLoadError(
         f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
     )
+
+
+def unreadable_error(path: Path, error: OSError) -> ModelLoadError:
+    return ModelLoadError(f"Cannot read {path}: {error.strerror}.")

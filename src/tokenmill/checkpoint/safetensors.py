@@ -8,17 +8,23 @@ import json
 import math
 import os
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from tokenmill.checkpoint.messages import LFS_POINTER_START, lfs_pointer_error, quoted
+from tokenmill.checkpoint.messages import (
+    LFS_POINTER_START,
+    lfs_pointer_error,
+    quoted,
+    unreadable_error,
+)
+from tokenmill.checkpoint.stored import StoredTensor
 from tokenmill.exceptions import ModelLoadError
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}  # Tensors of other types are never computed with.
+# Tensors of other types are never computed with, so their sizes go unchecked.
+_ELEMENT_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1}
 _LENGTH_BYTES = 8
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -30,42 +36,20 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[_Size, _Size]
 
 
-@dataclass(frozen=True)
-class Tensor:
-    """Where a tensor lies: `size` bytes at `offset` from the start of the file."""
-
-    name: str
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-    size: int
-
-    def read(self, start: int, count: int) -> bytes:
-        """Up to `count` of the tensor's bytes, from byte `start`."""
-        count = min(count, self.size - start)
-        try:
-            with self.path.open("rb", buffering=0) as file:
-                data = os.pread(file.fileno(), count, self.offset + start)
-        except OSError as error:
-            raise _unreadable(self.path, error) from error
-        if len(data) != count:
-            raise ModelLoadError(f"{self.path} was cut short while it was being read.")
-        return data
-
-
-def read_header(path: Path) -> list[Tensor]:
+def read_header(path: Path) -> list[StoredTensor]:
     """The file's tensors, which are checked to fill the rest of it exactly, with no overlap."""
     try:
         header, file_size = _read_header_bytes(path)
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable_error(path, error) from error
 
     data_start = end = _LENGTH_BYTES + len(header)
     tensors = []
     for name, entry in sorted(_parse(path, header).items(), key=lambda item: item[1].data_offsets):
         first, last = entry.data_offsets
-        tensor = Tensor(name, path, entry.dtype, entry.shape, data_start + first, last - first)
+        tensor = StoredTensor(
+            name, path, entry.dtype, entry.shape, data_start + first, last - first
+        )
         if problem := _misplacement(tensor, end):
             raise _malformed(path, f"tensor {quoted(name)} {problem}")
         tensors.append(tensor)
@@ -120,22 +104,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def _misplacement(tensor: Tensor, previous_end: int) -> str | None:
+def _misplacement(tensor: StoredTensor, previous_end: int) -> str | None:
     if tensor.size < 0:
         return "ends before it starts"
     if tensor.offset < previous_end:
         return "overlaps another"
     if tensor.offset > previous_end:
         return f"starts after a gap of {tensor.offset - previous_end:,} bytes"
-    if tensor.dtype in ELEMENT_BYTES:
-        needed = math.prod(tensor.shape) * ELEMENT_BYTES[tensor.dtype]
+    if tensor.dtype in _ELEMENT_BYTES:
+        needed = math.prod(tensor.shape) * _ELEMENT_BYTES[tensor.dtype]
         if tensor.size != needed:
             return f"has {tensor.size:,} bytes, but its shape and type need {needed:,}"
     return None
-
-
-def _unreadable(path: Path, error: OSError) -> ModelLoadError:
-    return ModelLoadError(f"Cannot read {path}: {error.strerror}.")
 
 
 def _malformed(path: Path, problem: str) -> ModelLoadError:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.checkpoint import layout
 from tokenmill.checkpoint.hub_cache import CachedRepository, default_cache_folder
 from tokenmill.checkpoint.jsonfile import read_json_object
-from tokenmill.checkpoint.weights import Weights
+from tokenmill.checkpoint.safetensors_checkpoint import SafetensorsCheckpoint
 from tokenmill.exceptions import ModelLoadError
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class ModelSource:
             return {}
         return read_json_object(self.folder() / layout.GENERATION_CONFIG)
 
-    def weights(self) -> Weights:
+    def weights(self) -> SafetensorsCheckpoint:
         files = self._contents.files
         if layout.SINGLE_FILE in files:
             shards = [layout.SINGLE_FILE]
@@ -84,7 +84,7 @@ class ModelSource:
                 raise self._contents.hub_error or ModelLoadError(
                     f"{self.name} has no {shard}, which {layout.SHARD_INDEX} names."
                 )
-        return Weights(self.name, self._fetch(shards))
+        return SafetensorsCheckpoint(self.name, self._fetch(shards))
 
     @cached_property
     def _contents(self) -> _Contents:

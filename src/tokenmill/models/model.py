@@ -7,14 +7,16 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.checkpoint.protocol import Checkpoint
 from tokenmill.checkpoint.source import ModelSource
-from tokenmill.checkpoint.weights import Weights
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.builder import Builder
 from tokenmill.models.definition import Config, Definition
 from tokenmill.models.families import define
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Program
+
+_SAMPLE_BYTES = 256
 
 
 class _EndTokens(msgspec.Struct):
@@ -40,16 +42,26 @@ class Model:
     def record(self, max_model_len: int) -> Program:
         """Fetches and indexes the weights, and checks their names and shapes."""
         plan = Builder()
-        self._definition.record(plan, Module(self._weights), max_model_len)
+        self._definition.record(plan, Module(self._checkpoint), max_model_len)
         return plan.finish()
 
     def identity(self) -> str:
-        """A digest of the config and of samples of the weights, the same on every machine."""
-        settings = msgspec.json.encode((self.architecture, self._definition))
-        return hashlib.sha256(settings + self._weights.digest()).hexdigest()
+        """A digest of the config, every vector and samples of every matrix.
+
+        It is the same on every machine, however the files are sharded.
+        """
+        digest = hashlib.sha256(msgspec.json.encode((self.architecture, self._definition)))
+        for name, tensor in sorted(self._checkpoint.tensors.items()):
+            digest.update(ascii((name, tensor.dtype, tensor.shape)).encode())
+            if len(tensor.shape) < 2:
+                digest.update(tensor.read(0, tensor.size))
+                continue
+            for start in (0, tensor.size // 2, max(0, tensor.size - _SAMPLE_BYTES)):
+                digest.update(tensor.read(start, _SAMPLE_BYTES))
+        return digest.hexdigest()
 
     @cached_property
-    def _weights(self) -> Weights:
+    def _checkpoint(self) -> Checkpoint:
         return self._source.weights()
 
 
