@@ -161,3 +161,9 @@ def test_quantised_tensors_that_the_config_does_not_mention(whole):
     (whole / "model.safetensors").write_bytes(safetensors_bytes(TENSORS, "I8"))
     with refused("type I8", "already quantised"):
         load(whole)
+
+
+def test_an_adapter_beside_base_weights_is_not_ignored(whole):
+    (whole / "adapter_config.json").write_text("{}")
+    with refused("adapter_config.json", "LoRA"):
+        load(whole)

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tokenmill.api import environment
@@ -70,7 +69,8 @@ def load_model(args: EngineArgs) -> LoadedModel:
     model = open_model(source, args.hf_overrides)
     defaults = default_sampling(args, model.generation_config)
     options = _runner_options(args, model)
-    folder = None if args.skip_tokenizer_init else _tokenizer_folder(args, source)
+    tokenizer_source = _tokenizer_source(args, source)
+    folder = None if args.skip_tokenizer_init else tokenizer_source.folder()
 
     with ThreadPoolExecutor(1, "tokenmill-tokenizer") as pool:  # Packing releases the GIL.
         loading = pool.submit(
@@ -96,6 +96,12 @@ def load_model(args: EngineArgs) -> LoadedModel:
     tokenizer = loading.result()
     eos_ids = _eos_token_ids(model, tokenizer, runner.vocab_size)
     numerics = (model.identity(), runner.weight_format, runner.target, options.max_model_len)
+    try:
+        source.check_unchanged()
+        tokenizer_source.check_unchanged()
+    except ModelLoadError:
+        runner.close()
+        raise
     digest = hashlib.sha256(repr((numerics, options.dtype, runner.vocab_size)).encode()).hexdigest()
     return LoadedModel(
         runner=runner,
@@ -122,10 +128,10 @@ def _source(args: EngineArgs, name: str, revision: str | None) -> ModelSource:
     return ModelSource(name, revision, args.download_dir, args.hf_token)
 
 
-def _tokenizer_folder(args: EngineArgs, model_source: ModelSource) -> Path:
+def _tokenizer_source(args: EngineArgs, model_source: ModelSource) -> ModelSource:
     if args.tokenizer in (None, args.model) and args.tokenizer_revision is None:
-        return model_source.folder()
-    return _source(args, args.tokenizer or args.model, args.tokenizer_revision).folder()
+        return model_source
+    return _source(args, args.tokenizer or args.model, args.tokenizer_revision)
 
 
 def _runner_options(args: EngineArgs, model: Model) -> RunnerOptions:

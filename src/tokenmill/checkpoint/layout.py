@@ -11,6 +11,7 @@ from tokenmill.exceptions import ModelLoadError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
@@ -27,7 +28,7 @@ _NUMBERED_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _PLAIN_SHARD_NAME = re.compile(r"[\w.+ -]{1,200}\.safetensors")
 
 _OTHER_FORMATS = {
-    "adapter_config.json": "a LoRA adapter, which must first be merged into its base model",
+    ADAPTER_CONFIG: "a LoRA adapter, which must first be merged into its base model",
     "*.gguf": "GGUF files; name the model that they were made from",
     "pytorch_model*.bin": "PyTorch .bin weights; convert them with transformers' save_pretrained",
     "consolidated*": "consolidated weights, which are not in the layout of transformers",

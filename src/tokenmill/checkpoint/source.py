@@ -13,6 +13,7 @@ from tokenmill.checkpoint import layout
 from tokenmill.checkpoint.hub_cache import CachedRepository, default_cache_folder
 from tokenmill.checkpoint.jsonfile import read_json_object
 from tokenmill.checkpoint.safetensors_checkpoint import SafetensorsCheckpoint
+from tokenmill.checkpoint.stamps import FileStamps
 from tokenmill.exceptions import ModelLoadError
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class ModelSource:
     ) -> None:
         self.name = os.fspath(name_or_folder)
         self._revision = revision or "main"
+        self._stamps = FileStamps()
         self._cache_folder = (
             Path(os.path.expanduser(download_dir)) if download_dir else default_cache_folder()
         )
@@ -64,6 +66,11 @@ class ModelSource:
     def config(self) -> dict[str, Any]:
         if layout.CONFIG not in self._contents.files:
             raise self._lacks(layout.CONFIG)
+        if layout.ADAPTER_CONFIG in self._contents.files:  # transformers would apply the adapter.
+            raise ModelLoadError(
+                f"{self.name} has {layout.ADAPTER_CONFIG}, and LoRA adapters are not supported. "
+                "Merge the adapter into the weights, or name the base model alone."
+            )
         return read_json_object(self.folder() / layout.CONFIG)
 
     def generation_config(self) -> dict[str, Any]:
@@ -85,6 +92,10 @@ class ModelSource:
                     f"{self.name} has no {shard}, which {layout.SHARD_INDEX} names."
                 )
         return SafetensorsCheckpoint(self.name, self._fetch(shards))
+
+    def check_unchanged(self) -> None:
+        """Call after the last read. Raises if a file has changed since it was handed out."""
+        self._stamps.check()
 
     @cached_property
     def _contents(self) -> _Contents:
@@ -126,7 +137,9 @@ class ModelSource:
         missing = [file for file in files if not os.path.isfile(folder / file)]
         if missing and commit:
             self._hub().download(commit, missing)
-        return [folder / file for file in files]
+        paths = [folder / file for file in files]
+        self._stamps.note(paths)
+        return paths
 
     def _hub(self) -> "HubClient":
         from tokenmill.checkpoint.hub import HubClient
