@@ -78,6 +78,9 @@ def test_the_tightest_cpu_quota_is_rounded_down(host, layout, files, cores):
             },
             4,
         ),
+        (V2, {"pod/app/memory.max": 8 * GIB, "pod/app/memory.high": "max"}, 8),
+        (V2, {"pod/app/memory.max": 8 * GIB, "pod/app/memory.high": 6 * GIB}, 6),
+        (V2, {"pod/memory.max": "max", "pod/memory.high": 4 * GIB, "pod/memory.current": GIB}, 3),
         (V1, {"memory/memory.limit_in_bytes": 2**63 - 4096}, 100),
         (
             V1,

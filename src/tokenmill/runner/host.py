@@ -12,6 +12,7 @@ _ROOT = Path("/")
 # For cgroup v2 and v1: the limit's file, the usage's file, and the prefix of keys in memory.stat.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
+    ("memory.high", "memory.current", ""),  # Past this, the kernel throttles the process.
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
