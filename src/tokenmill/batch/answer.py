@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 import msgspec
 
-from tokenmill.batch.input import Request, Unreadable
+from tokenmill.batch.input import BatchRequest, InvalidLine
 from tokenmill.batch.output import Result
 from tokenmill.exceptions import EngineDeadError, QueueFullError
 from tokenmill.server.app import MODEL_ENDPOINTS
@@ -19,9 +19,9 @@ _ENDPOINTS = {endpoint.path: endpoint for endpoint in MODEL_ENDPOINTS}
 _RETRY_SECONDS = 0.05
 
 
-async def answer(service: Service, position: int, entry: Request | Unreadable) -> Result:
+async def answer(service: Service, position: int, entry: BatchRequest | InvalidLine) -> Result:
     """Raises only EngineDeadError, which is no result: the line is still to be answered."""
-    if isinstance(entry, Unreadable):
+    if isinstance(entry, InvalidLine):
         return _unsent(position, entry, "invalid_line", entry.problem)
     endpoint = _ENDPOINTS.get(entry.url)
     if endpoint is None:
@@ -62,10 +62,10 @@ def _seed(engine_seed: int, position: int) -> int:
     return int.from_bytes(digest[:7])
 
 
-def _unsent(position: int, entry: Request | Unreadable, code: str, problem: str) -> Result:
+def _unsent(position: int, entry: BatchRequest | InvalidLine, code: str, problem: str) -> Result:
     error = _error(entry, code, f"This was not run, because {problem}.")
     return Result(position, entry.custom_id, error=error)
 
 
-def _error(entry: Request | Unreadable, code: str, message: str) -> dict[str, object]:
+def _error(entry: BatchRequest | InvalidLine, code: str, message: str) -> dict[str, object]:
     return {"code": code, "message": f"Line {entry.line}: {message}", "line": entry.line}

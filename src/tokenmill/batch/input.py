@@ -11,26 +11,25 @@ from typing import IO, Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from tokenmill.batch.scanner import BadRow, Row, Scanner
 from tokenmill.exceptions import TokenmillError
 from tokenmill.server.settings import ServerSettings
+from tokenmill.utils.json_rows import PIECE_CHARACTERS, BrokenRow, JsonRow, RowScanner
 from tokenmill.utils.textfile import read_pieces
 
 MAX_ROW_CHARACTERS = ServerSettings.max_body_bytes
-_PIECE_CHARACTERS = 2**16
 _DIGEST_CHARACTERS = 24
 
 CustomId = str | int
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     line: int
     custom_id: CustomId
     url: str
     body: str  # As JSON.
 
 
-class Unreadable(NamedTuple):
+class InvalidLine(NamedTuple):
     line: int
     custom_id: CustomId | None
     problem: str
@@ -55,13 +54,14 @@ class BatchInput:
         id_hashes = array("q")
         self._length = 0
         has_objects = False
-        for row in Scanner(read_pieces(path, _PIECE_CHARACTERS), MAX_ROW_CHARACTERS).rows():
+        pieces = read_pieces(path, PIECE_CHARACTERS)
+        for row in RowScanner(path, pieces, MAX_ROW_CHARACTERS, id_key="custom_id").rows():
             entry = _entry(row)
             pickle.dump(entry, spool)
             digest.update(_identity(entry))
             if entry.custom_id is not None:
                 id_hashes.append(hash(repr(entry.custom_id)))
-            has_objects |= isinstance(row, Row)
+            has_objects |= isinstance(row, JsonRow)
             self._length += 1
         if not has_objects:
             raise TokenmillError(f"{path} holds no requests. It needs a JSON object on each line.")
@@ -71,27 +71,27 @@ class BatchInput:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Request | Unreadable]:
+    def __iter__(self) -> Iterator[BatchRequest | InvalidLine]:
         self._spool.seek(0)
         return (pickle.load(self._spool) for _ in range(self._length))
 
 
-def _entry(row: Row | BadRow) -> Request | Unreadable:
-    if isinstance(row, BadRow):
-        return Unreadable(row.line, None, row.problem)
+def _entry(row: JsonRow | BrokenRow) -> BatchRequest | InvalidLine:
+    if isinstance(row, BrokenRow):
+        return InvalidLine(row.line, None, row.problem)
     custom_id = row.value.get("custom_id")  # Even a bad row keeps it, so its owner can find it.
     if type(custom_id) not in (str, int):
-        return Unreadable(row.line, None, "it needs a custom_id, which is a string")
+        return InvalidLine(row.line, None, "it needs a custom_id, which is a string")
     try:
         envelope = msgspec.convert(row.value, _Envelope)
         # This encoder keeps a NaN or half a surrogate pair, for the handler to refuse by name.
         body = json.dumps(envelope.body, separators=(",", ":"))
     except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
-        return Unreadable(row.line, custom_id, f"it is not a request ({error})")
-    return Request(row.line, envelope.custom_id, envelope.url, body)
+        return InvalidLine(row.line, custom_id, f"it is not a request ({error})")
+    return BatchRequest(row.line, envelope.custom_id, envelope.url, body)
 
 
-def _identity(entry: Request | Unreadable) -> bytes:
+def _identity(entry: BatchRequest | InvalidLine) -> bytes:
     """What decides an entry's result, and not how it was saved. Stored outputs depend on this."""
-    asked = [entry.url, entry.body] if isinstance(entry, Request) else []
+    asked = [entry.url, entry.body] if isinstance(entry, BatchRequest) else []
     return json.dumps([entry.custom_id, *asked]).encode()

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 
 from tokenmill.bench.figures import METRIC_TITLES, time_per_output_token
-from tokenmill.bench.json_rows import Row, read_rows
 from tokenmill.bench.results import DATE_FORMAT, FORMAT_VERSION
+from tokenmill.utils.json_rows import JsonRow, read_rows
 
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e15)]  # The bounds also refuse NaN.
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**15)]
@@ -122,7 +122,7 @@ def read_runs(path: Path) -> list[Run]:
     return [_read_run(row) for row in read_rows(path)]
 
 
-def _read_run(row: Row) -> Run:
+def _read_run(row: JsonRow) -> Run:
     version = row.to(_Version).format_version
     if version is not None and version > FORMAT_VERSION:
         raise row.error(f"format version {version} needs a newer tokenmill")
@@ -141,14 +141,14 @@ def _read_run(row: Row) -> Run:
     return run
 
 
-def _new_run(row: Row, setup: _Setup) -> Run:
+def _new_run(row: JsonRow, setup: _Setup) -> Run:
     date = setup.date
     with suppress(ValueError):
         date = datetime.strptime(date or "", DATE_FORMAT).strftime("%Y-%m-%d %H:%M")
     return Run(row.path.name, setup.label, setup.model_id, date)
 
 
-def _throughput_run(row: Row) -> Run:
+def _throughput_run(row: JsonRow) -> Run:
     saved = row.to(_ThroughputResult)
     run = _new_run(row, saved)
     run.load, run.completed = "in process, one batch", saved.num_requests
@@ -160,7 +160,7 @@ def _throughput_run(row: Row) -> Run:
     return run
 
 
-def _latency_run(row: Row) -> Run:
+def _latency_run(row: JsonRow) -> Run:
     saved = row.to(_LatencyResult)
     run = _new_run(row, saved)
     run.load, run.completed = "in process, repeated batch", len(saved.latencies)
@@ -168,7 +168,7 @@ def _latency_run(row: Row) -> Run:
     return run
 
 
-def _serve_run(row: Row) -> Run:
+def _serve_run(row: JsonRow) -> Run:
     saved = row.to(_ServeResult)
     run = _new_run(row, saved)
     run.load = _describe_load(saved)
@@ -191,7 +191,7 @@ def _serve_run(row: Row) -> Run:
     return run
 
 
-def _add_requests(run: Run, saved: _ServeResult, row: Row) -> None:
+def _add_requests(run: Run, saved: _ServeResult, row: JsonRow) -> None:
     for name in ("itls", "output_lens", "errors", "start_times"):
         size = len(getattr(saved, name))
         if size != len(saved.ttfts) and (size or name != "start_times"):
@@ -219,7 +219,7 @@ def _last_line(error: str | None) -> str:
     return (error or "").strip().rpartition("\n")[2]
 
 
-def _saved_spread(row: Row, metric: str) -> Spread | None:
+def _saved_spread(row: JsonRow, metric: str) -> Spread | None:
     """The median and the 99th percentile, or the highest that was saved in its place."""
     keys = (re.fullmatch(rf"p(\d+(?:\.\d+)?)_{metric}_ms", key) for key in row.value)
     tails = {float(key[1]): key[0] for key in keys if key and float(key[1]) > 50}
@@ -231,7 +231,7 @@ def _saved_spread(row: Row, metric: str) -> Spread | None:
     return Spread(median, _saved_amount(row, tails[percentile]), percentile)
 
 
-def _saved_amount(row: Row, key: str) -> float | None:
+def _saved_amount(row: JsonRow, key: str) -> float | None:
     try:
         amount: float | None = msgspec.convert(row.value.get(key), Amount | None, strict=False)
     except msgspec.ValidationError as error:

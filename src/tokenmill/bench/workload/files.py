@@ -9,11 +9,11 @@ from typing import Annotated
 
 import msgspec
 
-from tokenmill.bench.json_rows import Row, read_rows
 from tokenmill.bench.workload.samples import Sample
 from tokenmill.exceptions import TokenmillError
 from tokenmill.text.chat.render import render_chat
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
+from tokenmill.utils.json_rows import JsonRow, read_rows
 
 _SHAREGPT_MIN_LEN = 4
 _SHAREGPT_MAX_PROMPT_LEN = 1024
@@ -93,12 +93,12 @@ class CustomDataset:
                 prompt = render_chat(tokenizer, [{"role": "user", "content": prompt}])
             yield Sample(prompt, len(tokenizer.encode(prompt)), output_len)
 
-    def _entry(self, row: Row) -> tuple[str, int]:
+    def _entry(self, row: JsonRow) -> tuple[str, int]:
         prompt = _text(row, row.to(_Prompt).prompt)
         return prompt, self.output_len or row.to(_OutputLength).output_tokens
 
 
-def _text(row: Row, text: str) -> str:
+def _text(row: JsonRow, text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
