@@ -22,3 +22,11 @@ def lfs_pointer_error(path: Path) -> ModelLoadError:
 
 def unreadable_error(path: Path, error: OSError) -> ModelLoadError:
     return ModelLoadError(f"Cannot read {path}: {error.strerror}.")
+
+
+def cut_short_error(path: Path, size: int, needed: int) -> ModelLoadError:
+    # In the Hub's cache the path is a link, and deleting a link would leave the bad file.
+    return ModelLoadError(
+        f"{path} is cut short: it has {size:,} bytes and needs at least {needed:,}. "
+        f"Delete {path.resolve()} and download it again."
+    )

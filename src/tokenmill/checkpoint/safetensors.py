@@ -15,6 +15,7 @@ import msgspec
 
 from tokenmill.checkpoint.messages import (
     LFS_POINTER_START,
+    cut_short_error,
     lfs_pointer_error,
     quoted,
     unreadable_error,
@@ -55,7 +56,7 @@ def read_header(path: Path) -> list[StoredTensor]:
         tensors.append(tensor)
         end += tensor.size
     if end > file_size:
-        raise _cut_short(path, file_size, end)
+        raise cut_short_error(path, file_size, end)
     if end < file_size:
         raise _malformed(path, f"{file_size - end:,} bytes follow its last tensor")
     return tensors
@@ -68,12 +69,12 @@ def _read_header_bytes(path: Path) -> tuple[bytes, int]:
         if opening == LFS_POINTER_START.encode():
             raise lfs_pointer_error(path)
         if file_size < _LENGTH_BYTES:
-            raise _cut_short(path, file_size, _LENGTH_BYTES)
+            raise cut_short_error(path, file_size, _LENGTH_BYTES)
         length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
         if length > MAX_HEADER_BYTES:
             raise _malformed(path, f"it begins with {opening!r}, not with the length of a header")
         if _LENGTH_BYTES + length > file_size:
-            raise _cut_short(path, file_size, _LENGTH_BYTES + length)
+            raise cut_short_error(path, file_size, _LENGTH_BYTES + length)
         file.seek(_LENGTH_BYTES)
         return file.read(length), file_size
 
@@ -120,11 +121,3 @@ def _misplacement(tensor: StoredTensor, previous_end: int) -> str | None:
 
 def _malformed(path: Path, problem: str) -> ModelLoadError:
     return ModelLoadError(f"{path} is not a valid safetensors file: {problem}.")
-
-
-def _cut_short(path: Path, size: int, needed: int) -> ModelLoadError:
-    # In the Hub's cache the path is a link, and deleting a link would leave the bad file.
-    return ModelLoadError(
-        f"{path} is cut short: it has {size:,} bytes and needs at least {needed:,}. "
-        f"Delete {path.resolve()} and download it again."
-    )
