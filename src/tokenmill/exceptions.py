@@ -18,6 +18,10 @@ class UnsupportedError(VLLMValidationError):
     """A valid vLLM feature that tokenmill does not implement."""
 
 
+class PromptTooLongError(VLLMValidationError):
+    """The prompt leaves no room in the model's context."""
+
+
 class ModelLoadError(TokenmillError, ValueError):
     """The model cannot be found, read or run on this machine."""
 
@@ -30,5 +34,9 @@ class EngineDeadError(TokenmillError, RuntimeError):
     """The engine failed or was shut down, and takes no more requests."""
 
 
-class GenerationError(TokenmillError, RuntimeError):
-    """One request failed in the engine through no fault of its caller. The others go on."""
+class RequestFailedError(TokenmillError, RuntimeError):
+    """One request failed through no fault of its caller. The log has the cause; others go on."""
+
+
+class GenerationError(RequestFailedError):
+    """The request failed inside the engine."""

@@ -102,6 +102,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] | None = None
+    flat_logprobs: bool = False  # Outputs hold `FlatLogprobs` in place of lists.
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
@@ -116,7 +117,6 @@ class SamplingParams:
 
     # Accepted, and without effect on the answer.
     extra_args: dict[str, Any] | None = None
-    flat_logprobs: bool = False
     skip_clone: bool = False
     routed_experts_prompt_start: int = 0
 

@@ -8,12 +8,12 @@ import gc
 import inspect
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.api.helpers import Wrapped, answer, greedy, invalid, random_ids
 from tokenmill import AsyncEngineArgs, AsyncLLM, SamplingParams, TokensPrompt
+from tokenmill.api.workers import Lane
 from tokenmill.engine.records import Ledger
 from tokenmill.exceptions import EngineDeadError, QueueFullError
 from tokenmill.sampling_params import RequestOutputKind, StructuredOutputsParams
@@ -398,9 +398,10 @@ async def test_bulky_prompts_hold_up_no_other_request_and_are_not_read_for_nobod
         for task in bulky:
             task.cancel()
         await asyncio.wait(bulky)
+        assert llm.stats().waiting == llm.stats().preparing == 2  # Until they really stop.
     finally:
         release.set()
-    llm._bulk_pool.shutdown()  # Waits for its threads.
+    await until(lambda: not llm.stats().preparing)
     assert len(threads) == 2
 
 
@@ -436,14 +437,16 @@ async def test_params_and_prompts_may_be_changed_once_a_request_has_begun(llm):
         return TokensPrompt(prompt_token_ids=[5, 6, 7]), params
 
     expected = answer(await last(llm.generate(*fresh(), "id")))
-    asyncio.get_running_loop().set_default_executor(workers := ThreadPoolExecutor(1))
-    workers.submit((release := threading.Event()).wait, PATIENCE)
+    release = threading.Event()
+    busy = [llm.workers.run(Lane.PLAIN, release.wait, PATIENCE) for _ in range(100)]
+    busy = asyncio.gather(*busy)
     prompt, params = fresh()
     reading = asyncio.create_task(last(llm.generate(prompt, params, "id")))
     await asyncio.sleep(0)
     params.seed, params.logit_bias[5], prompt["prompt_token_ids"][0] = 2, 100, 9
     release.set()
     assert answer(await reading) == expected
+    await busy
 
 
 @in_a_loop

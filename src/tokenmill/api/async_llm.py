@@ -4,45 +4,45 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import itertools
 import logging
 import os
 import time
 import weakref
-from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from tokenmill.api.base import Frontend, labels_of, one_each, refuse_lora
+from tokenmill.api.arguments import checked, labels_of, one_each, refuse_lora, snapshot
+from tokenmill.api.base import EngineClient
+from tokenmill.api.collector import Collector
 from tokenmill.api.engine_thread import EngineThread
 from tokenmill.api.loading import LoadedModel, load_model
-from tokenmill.api.prepare import Order, bulk, snapshot
+from tokenmill.api.prepare import Submission
+from tokenmill.api.prompts import Tokenization
 from tokenmill.api.stream import Mailbox, RequestStream
+from tokenmill.api.workers import Lane, Workers
 from tokenmill.config import EngineArgs
 from tokenmill.engine.records import Ledger, Stats
 from tokenmill.engine.request import Request
 from tokenmill.exceptions import EngineDeadError, UnsupportedError
 from tokenmill.inputs import PromptType
 from tokenmill.outputs import RequestOutput
-from tokenmill.sampling_params import SamplingParams
+from tokenmill.sampling_params import MAX_BAD_WORDS, SamplingParams
 from tokenmill.utils import checks
 
 logger = logging.getLogger(__name__)
 
 _BUSY_STEP_SECONDS = 0.25  # The longest that a stream should wait while a prompt is read.
-_SLOW_THREADS = 2  # For grammars, and as many for bulky orders.
-_BULKY_SIZE = 128 * 1024  # Characters or ids in one call.
 
 
 @dataclasses.dataclass(eq=False)
-class _Opening:
-    """A call of `open` that is still tokenising, and that an abort must not miss."""
+class _Preparation:
+    """A call whose prompts are still being tokenised, and that an abort must not miss."""
 
-    label: str
-    aborted: bool = False
+    labels: frozenset[str]
+    aborted: frozenset[str] = frozenset()
 
 
-class AsyncLLM(Frontend):
+class AsyncLLM(EngineClient):
     def __init__(self, args: EngineArgs, model: LoadedModel | None = None) -> None:
         """Loads the model, unless one is given. One that is given stays open after `shutdown`."""
         super().__init__(args, model or load_model(args), _BUSY_STEP_SECONDS)
@@ -51,13 +51,13 @@ class AsyncLLM(Frontend):
                 self._model.grammars.prepare()  # Now, since it would stall streams later.
         self._logs_requests = args.enable_log_requests
         self._max_open = args.max_num_seqs + args.max_num_queued_reqs
-        self._opening: set[_Opening] = set()
-        # Each kind of slow work queues by itself, and leaves the loop's pool to plain requests.
-        self._grammar_pool = ThreadPoolExecutor(_SLOW_THREADS, "tokenmill-grammar")
-        self._bulk_pool = ThreadPoolExecutor(_SLOW_THREADS, "tokenmill-bulk")
+        self._preparations: set[_Preparation] = set()
+        self.workers = Workers()
         self._thread = EngineThread(
             self._engine, self._max_open, None if model else self._model.close
         )
+        workers, thread = self.workers, self._thread  # The callback must not keep `self` alive.
+        thread.stopped.add_done_callback(lambda _: workers.fail_preparing(thread.dead_error))
         weakref.finalize(self, _stop_unless_forked, self._thread, self._pid)
 
     @classmethod
@@ -109,46 +109,40 @@ class AsyncLLM(Frontend):
 
         Raises VLLMValidationError, QueueFullError or EngineDeadError.
         """
-        self._refuse_after_fork()
         checks.text("request_id", label)  # Now, since any `abort` looks at it from here on.
+        tokenization = Tokenization.of(tokenization_kwargs)
         # The caller may reuse its objects for the next request before a worker has read them.
         batch = list(map(snapshot, checks.items("prompts", prompts)))
-        if len(batch) > self._max_open:
-            checks.refuse("prompt", f"at most {self._max_open} prompts at once", len(batch))
-        self._thread.check_room(len(batch), len(self._opening))  # Again when they are submitted.
         given = params if isinstance(params, list | tuple) else [params]
         copies = {id(one): snapshot(one) for one in given}
-        each = [copies[id(one)] for one in one_each("sampling_params", params, len(batch))]
-        orders = [Order(*pair, label, priority) for pair in zip(batch, each, strict=True)]
-        opening = _Opening(label)
-        prepare = functools.partial(
-            self._preparer.prepare,
-            itertools.takewhile(lambda _: opening in self._opening, orders),  # Until cancelled.
-            time.monotonic() if arrival_time is None else arrival_time,
-            tokenization_kwargs=tokenization_kwargs,
-            score_only=score_only,
+        each = one_each("sampling_params", params, len(batch))
+        submissions = [
+            Submission(prompt, copies[id(one)], label, priority, tokenization, score_only)
+            for prompt, one in zip(batch, each, strict=True)
+        ]
+        arrival = time.monotonic() if arrival_time is None else arrival_time
+        return await self._start(
+            submissions, lambda: self._preparer.prepare(checked(submissions), arrival)
         )
-        pool = self._pool_for(batch, copies.values())
-        self._opening.add(opening)
-        try:
-            prepared = await asyncio.get_running_loop().run_in_executor(pool, prepare)
-        finally:
-            self._opening.remove(opening)
 
-        # Nothing waits from here on, so a cancellation cannot leave a request without its stream.
-        requests = [Request(prepared, Mailbox(collector)) for prepared, collector in prepared]
-        self._thread.submit(requests, aborted=opening.aborted)
-        if self._logs_requests:
-            sizes = [len(request.prepared.prompt_token_ids) for request in requests]
-            logger.info("Request %r has prompts of %s tokens.", label, sizes)
-        return [RequestStream(request, self._abort_request) for request in requests]
+    async def submit(
+        self, submissions: Sequence[Submission], arrival_time: float | None = None
+    ) -> list[RequestStream]:
+        """The server's `open_many`: it copies nothing, and trusts the params and labels.
+
+        The submissions are one request, and together stay within `max_request_bytes`.
+        """
+        arrival = time.monotonic() if arrival_time is None else arrival_time
+        return await self._start(
+            submissions, lambda: self._preparer.prepare(submissions, arrival, as_one=True)
+        )
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends every open request with one of these ids, and returns when their blocks are free."""
-        self._refuse_after_fork()
+        self.refuse_after_fork()
         labels = labels_of(request_id)
-        for opening in self._opening.copy():
-            opening.aborted |= opening.label in labels
+        for preparation in self._preparations.copy():
+            preparation.aborted |= preparation.labels & labels
         await self._thread.call(functools.partial(self._engine.abort_labelled, labels))
 
     async def reset_prefix_cache(self) -> bool:
@@ -157,7 +151,7 @@ class AsyncLLM(Frontend):
         return True
 
     async def check_health(self) -> None:
-        self._refuse_after_fork()
+        self.refuse_after_fork()
         if not self.is_running:
             raise self.dead_error
 
@@ -186,21 +180,58 @@ class AsyncLLM(Frontend):
         return self._thread.dead_error()
 
     def ledger(self) -> Ledger:
+        self.refuse_after_fork()
         return self._thread.ledger()
 
     def stats(self) -> Stats:
-        return self._thread.stats()
+        self.refuse_after_fork()
+        stats, preparing = self._thread.stats(), self.workers.num_preparing
+        return dataclasses.replace(stats, waiting=stats.waiting + preparing, preparing=preparing)
 
-    def _pool_for(
-        self, prompts: list[object], params: Collection[object]
-    ) -> ThreadPoolExecutor | None:
-        if any(getattr(one, "structured_outputs", None) for one in params):
-            return self._grammar_pool
-        return self._bulk_pool if sum(map(bulk, [*prompts, *params])) > _BULKY_SIZE else None
+    async def _start(
+        self, submissions: Sequence[Submission], prepare: Callable[[], list[Collector]]
+    ) -> list[RequestStream]:
+        self.refuse_after_fork()
+        if len(submissions) > self._max_open:
+            checks.refuse("prompt", f"at most {self._max_open} prompts at once", len(submissions))
+        self._thread.check_room(len(submissions), len(self._preparations))  # And again below.
+        preparation = _Preparation(frozenset(each.label for each in submissions))
+        self._preparations.add(preparation)
+        try:
+            collectors = await self.workers.run(_lane_for(submissions), prepare)
+        finally:
+            self._preparations.remove(preparation)
+
+        # Nothing waits from here on, so a cancellation cannot leave a request without its stream.
+        requests = [collector.new_request(Mailbox(collector)) for collector in collectors]
+        self._thread.submit(requests, preparation.aborted)
+        if self._logs_requests and requests:
+            sizes = [len(request.prepared.prompt_token_ids) for request in requests]
+            logger.info("Request %r has prompts of %s tokens.", submissions[0].label, sizes)
+        return [RequestStream(request, self._abort_request) for request in requests]
 
     def _abort_request(self, request: Request) -> None:
         """A stream holds this method, and through it keeps the engine from being collected."""
         self._thread.abort(request)
+
+
+def _lane_for(submissions: Sequence[Submission]) -> Lane:
+    params = {id(each.params): each.params for each in submissions}.values()
+    if any(getattr(one, "structured_outputs", None) for one in params):
+        return Lane.GRAMMAR
+    return Lane.for_size(sum(map(_size, [*(each.prompt for each in submissions), *params])))
+
+
+def _size(given: object) -> int:
+    """About how many characters and ids there are to read in an unchecked prompt or params."""
+    if isinstance(given, SamplingParams):
+        words = given.bad_words if isinstance(given.bad_words, list) else []
+        parts = [*vars(given).values(), *words[:MAX_BAD_WORDS]]
+    elif isinstance(given, Mapping):
+        parts = [given.get("prompt"), given.get("prompt_token_ids")]
+    else:
+        parts = [given]
+    return sum(len(part) for part in parts if isinstance(part, str | list | tuple | dict))
 
 
 def _stop_unless_forked(thread: EngineThread, pid: int, timeout: float | None = None) -> None:

@@ -1,8 +1,7 @@
-"""What the synchronous and the asynchronous engine have in common."""
+"""What `LLMEngine` and `AsyncLLM` have in common: a loaded model, and an engine that runs it."""
 
 import os
 import time
-from collections.abc import Iterable, Sequence
 
 from tokenmill.api.loading import LoadedModel
 from tokenmill.api.prepare import Preparer
@@ -11,14 +10,13 @@ from tokenmill.config import EngineArgs
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.records import Ledger, Observer, Stats
-from tokenmill.exceptions import EngineDeadError, UnsupportedError
+from tokenmill.exceptions import EngineDeadError
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.grammar.compiler import compute_masks
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
-from tokenmill.utils import checks
 
 
-class Frontend:
+class EngineClient:
     def __init__(self, args: EngineArgs, model: LoadedModel, busy_step_seconds: float) -> None:
         self.args = args
         self.model_config = model.config
@@ -56,30 +54,9 @@ class Frontend:
     def add_observer(self, observer: Observer) -> None:
         self._engine.reporter.observers.append(observer)
 
-    def _refuse_after_fork(self) -> None:
+    def refuse_after_fork(self) -> None:
         if os.getpid() != self._pid:
             raise EngineDeadError(
                 "This engine was made before the process forked, and its threads did not come "
                 "along. Make the engine in the process that uses it."
             )
-
-
-def refuse_lora(lora_request: object) -> None:
-    if lora_request is not None:
-        raise UnsupportedError("LoRA adapters are not supported.", parameter="lora_request")
-
-
-def labels_of(request_id: str | Iterable[str]) -> frozenset[str]:
-    ids = [request_id] if isinstance(request_id, str) else checks.items("request_id", request_id)
-    return frozenset(checks.text("request_id", each) for each in ids)
-
-
-def one_each(name: str, value: object, num_prompts: int) -> Sequence[object]:
-    """A list with a value for each prompt, from such a list or from one value for all."""
-    if not isinstance(value, list | tuple):
-        return [value] * num_prompts
-    if len(value) != num_prompts:
-        checks.refuse(
-            name, f"one value, or a list as long as the prompts ({num_prompts})", len(value)
-        )
-    return value

@@ -7,7 +7,7 @@ import functools
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 
 from tokenmill.engine.engine import Engine
@@ -30,7 +30,7 @@ class EngineThread:
         self._max_open = max_open
         self._on_exit = on_exit
         self._inbox: queue.SimpleQueue[_Command] = queue.SimpleQueue()  # Safe inside `__del__`.
-        self._lock = threading.Lock()  # Over the next three. It is never held during a step.
+        self._lock = threading.Lock()  # Guards the next three fields. Never held during a step.
         self._accepting = True
         self._num_submitted = 0
         self._arriving: set[Request] = set()  # Submitted, and still in the inbox.
@@ -55,8 +55,8 @@ class EngineThread:
         if num_open + num_requests > self._max_open:
             raise QueueFullError(f"The queue is full: {num_open} requests are open. Retry later.")
 
-    def submit(self, requests: list[Request], aborted: bool) -> None:
-        """Those that are `aborted` already end at once, by the usual way."""
+    def submit(self, requests: list[Request], aborted: Collection[str]) -> None:
+        """Requests whose labels were `aborted` meanwhile are added, and then ended at once."""
         with self._lock:
             self.check_room(len(requests))
             self._num_submitted += len(requests)
@@ -131,12 +131,12 @@ class EngineThread:
                 self._deliver()
                 done.set_result(None)
 
-    def _add(self, requests: list[Request], aborted: bool) -> None:
+    def _add(self, requests: list[Request], aborted: Collection[str]) -> None:
         with self._lock:
             self._engine.add(*requests)
             self._arriving.difference_update(requests)
-        if aborted:
-            for request in requests:
+        for request in requests:
+            if request.prepared.label in aborted:
                 self._engine.abort(request)
 
     def _deliver(self) -> None:
@@ -146,10 +146,16 @@ class EngineThread:
             by_loop.setdefault(update.request.recipient.loop, []).append(update)
         for loop, updates in by_loop.items():
             try:
-                loop.call_soon_threadsafe(_put_all, updates)
+                loop.call_soon_threadsafe(self._put_all, updates)
             except RuntimeError:  # The loop is closed, so nobody will read them.
                 for update in updates:
                     self.abort(update.request)
+
+    def _put_all(self, updates: list[ChoiceUpdate]) -> None:
+        """Runs on the readers' event loop."""
+        for update in updates:
+            if not update.request.recipient.put(update):
+                self.abort(update.request)
 
     def _fail_open_requests(self) -> None:
         self._deliver()
@@ -166,11 +172,6 @@ class EngineThread:
             _, done = self._inbox.get()
             if done is not None:
                 done.set_result(None)
-
-
-def _put_all(updates: list[ChoiceUpdate]) -> None:
-    for update in updates:
-        update.request.recipient.put(update)
 
 
 def _uncancellable_future() -> Future[None]:

@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from tokenmill.api.base import one_each, refuse_lora
+from tokenmill.api.arguments import as_prompts, one_each, refuse_lora
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.loading import LoadedModel
-from tokenmill.api.prepare import Order
+from tokenmill.api.prepare import Submission
 from tokenmill.api.progress import Progress
-from tokenmill.api.prompts import as_prompts
+from tokenmill.api.prompts import Tokenization
 from tokenmill.config import EngineArgs
 from tokenmill.engine.records import Ledger
 from tokenmill.exceptions import UnsupportedError
@@ -73,9 +73,10 @@ class LLM:
         params = one_each("sampling_params", sampling_params, len(batch))
         priorities = one_each("priority", 0 if priority is None else priority, len(batch))
         labels = [str(next(self._request_ids)) for _ in batch]
-        orders = list(map(Order, batch, params, labels, priorities))
-        with self._lock, contextlib.closing(Progress(use_tqdm, len(orders))) as progress:
-            return self.llm_engine.run_all(orders, tokenization_kwargs, progress.advance)
+        tokenization = itertools.repeat(Tokenization.of(tokenization_kwargs))
+        submissions = list(map(Submission, batch, params, labels, priorities, tokenization))
+        with self._turn(), contextlib.closing(Progress(use_tqdm, len(batch))) as progress:
+            return self.llm_engine.run_all(submissions, progress.advance)
 
     def chat(
         self,
@@ -123,7 +124,7 @@ class LLM:
         return self.llm_engine.get_default_sampling_params()
 
     def reset_prefix_cache(self) -> bool:
-        with self._lock:
+        with self._turn():
             return self.llm_engine.reset_prefix_cache()
 
     def ledger(self) -> Ledger:
@@ -133,6 +134,11 @@ class LLM:
         if self._metrics is None:
             checks.refuse("disable_log_stats", "False for get_metrics() to work", True)
         return read_metrics(self._metrics.registry)
+
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        """After a fork, the lock may be held for good by a thread that did not come along."""
+        self.llm_engine.refuse_after_fork()
+        return self._lock
 
     def embed(self, *args: object, **kwargs: object) -> NoReturn:
         raise UnsupportedError("Embeddings are not supported: tokenmill generates text.")

@@ -1,12 +1,16 @@
 """The engine stepped by its caller, with no thread of its own."""
 
+import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
-from tokenmill.api.base import Frontend, labels_of, refuse_lora
+from tokenmill.api.arguments import checked, labels_of, refuse_lora
+from tokenmill.api.base import EngineClient
+from tokenmill.api.failures import report_failure
 from tokenmill.api.loading import LoadedModel, load_model
-from tokenmill.api.prepare import Order
+from tokenmill.api.prepare import Submission
+from tokenmill.api.prompts import Tokenization
 from tokenmill.config import EngineArgs
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.request import Request
@@ -14,10 +18,12 @@ from tokenmill.inputs import PromptType
 from tokenmill.outputs import RequestOutput
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
 
+logger = logging.getLogger(__name__)
+
 _Result = TypeVar("_Result")
 
 
-class LLMEngine(Frontend):
+class LLMEngine(EngineClient):
     """For one thread at a time. An interrupted call, as by Ctrl-C, drops every request."""
 
     def __init__(self, args: EngineArgs, model: LoadedModel | None = None) -> None:
@@ -41,9 +47,8 @@ class LLMEngine(Frontend):
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         refuse_lora(lora_request)
-        (request,) = self._prepare(
-            [Order(prompt, params, request_id, priority)], tokenization_kwargs
-        )
+        tokenization = Tokenization.of(tokenization_kwargs)
+        (request,) = self._prepare([Submission(prompt, params, request_id, priority, tokenization)])
         self._change(self._engine.add, request)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
@@ -68,32 +73,28 @@ class LLMEngine(Frontend):
 
     def run_all(
         self,
-        orders: list[Order],
-        tokenization_kwargs: Mapping[str, Any] | None,
+        submissions: list[Submission],
         on_output: Callable[[RequestOutput], None],
     ) -> list[RequestOutput]:
         """The whole outputs of a batch, in its order. However this ends, none of it is left."""
-        requests = self._prepare(orders, tokenization_kwargs, RequestOutputKind.FINAL_ONLY)
+        requests = self._prepare(submissions, RequestOutputKind.FINAL_ONLY)
         return self._change(self._run_all, requests, on_output)
 
     def _prepare(
         self,
-        orders: list[Order],
-        tokenization_kwargs: Mapping[str, Any] | None,
+        submissions: list[Submission],
         output_kind: RequestOutputKind | None = None,
     ) -> list[Request]:
-        self._refuse_after_fork()
-        prepared = self._preparer.prepare(
-            orders,
-            time.monotonic(),
-            tokenization_kwargs=tokenization_kwargs,
-            output_kind=output_kind,
-        )
-        return [Request(prepared, collector) for prepared, collector in prepared]
+        self.refuse_after_fork()
+        try:
+            collectors = self._preparer.prepare(checked(submissions, output_kind), time.monotonic())
+        except MemoryError as error:
+            raise report_failure(error) from error
+        return [collector.new_request(collector) for collector in collectors]
 
     def _change(self, action: Callable[..., _Result], *arguments: object) -> _Result:
         """Ctrl-C can land between any two lines, so nothing is mended: the tables are made anew."""
-        self._refuse_after_fork()
+        self.refuse_after_fork()
         if self._changing:  # A second Ctrl-C landed in the clean-up below.
             self._clear()
         try:
@@ -138,6 +139,13 @@ class LLMEngine(Frontend):
         return {each: each.recipient.take(each) for each in unread if each.recipient.has_output}
 
     def _collect(self) -> None:
-        for update in self._engine.take_updates():
-            update.request.recipient.add(update)
-            self._unread[update.request] = None
+        while updates := self._engine.take_updates():  # An abort below makes more.
+            for update in updates:
+                request, collector = update.request, update.request.recipient
+                was_sound = collector.error is None
+                collector.add(update)
+                self._unread[request] = None
+                if was_sound and collector.error is not None:
+                    # An output has no field for the reason.
+                    logger.warning("Request %r ends: %s", request.prepared.label, collector.error)
+                    self._engine.abort(request)

@@ -81,6 +81,7 @@ class _Readings:
             ("vllm:num_requests_waiting", stats.waiting, "Choices waiting for their turn."),
             ("vllm:kv_cache_usage_perc", stats.kv_cache_usage, "KV cache held, from 0 to 1."),
             ("vllm:gpu_cache_usage_perc", stats.kv_cache_usage, "The older name of the same."),
+            ("tokenmill:preparing_requests", stats.preparing, "Being tokenised or compiled."),
             ("tokenmill:live_requests", ledger.requests, "Requests that the engine holds."),
             ("tokenmill:live_sequences", ledger.sequences, "Their unfinished choices."),
             ("tokenmill:held_kv_blocks", ledger.kv_blocks, "KV blocks that they hold."),

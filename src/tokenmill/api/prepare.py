@@ -1,64 +1,44 @@
-"""Turns a caller's prompts and parameters into requests that cannot make a step fail.
+"""Turns submissions into requests that cannot make a step fail.
 
 All the slow work of a request is here: tokenising, and compiling its grammar. It touches no
 engine state, so it may run on any thread.
 """
 
-import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
+from tokenmill.api.budget import TOKEN_BYTES, Budget, logprob_bytes
 from tokenmill.api.collector import Collector
+from tokenmill.api.failures import naming_prompt
 from tokenmill.api.loading import LoadedModel
-from tokenmill.api.prompts import Prompt, Tokenization, read_prompt, require_tokenizer
+from tokenmill.api.prompts import Tokenization, TokenizedPrompt, read_prompt, require_tokenizer
 from tokenmill.config import EngineArgs
 from tokenmill.engine.request import Bans, Matcher, PreparedRequest
 from tokenmill.engine.step import Sampling
-from tokenmill.sampling_params import (
-    MAX_BAD_WORDS,
-    RequestOutputKind,
-    SamplingParams,
-    StructuredOutputsParams,
-)
+from tokenmill.inputs import PromptType
+from tokenmill.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from tokenmill.text.tokenizer.detokenizer import Detokenizer
 from tokenmill.utils import checks
+from tokenmill.utils.cancellation import check_cancelled
 
 _JSON_OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
+_TOKEN_ID_FIELDS = ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias")
+_LOGPROBS_INTERVAL = 32  # Tokens whose logprobs may wait in the engine before they are packed.
+
+_RequestFactory = Callable[..., PreparedRequest]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Order:
-    """One request as the caller gave it, unchecked."""
+class Submission:
+    """One prompt, and all that is asked of it. Whoever submits it must leave its parts alone."""
 
-    prompt: object
-    params: object
-    label: object
-    priority: object = 0
-
-
-def snapshot(given: object) -> object:
-    """A quick copy of a prompt or of params, and of the lists and dicts directly in them."""
-    if isinstance(given, SamplingParams):
-        own = copy.copy(given)
-        vars(own).update({name: snapshot(value) for name, value in vars(given).items()})
-        return own
-    if isinstance(given, dict) and "prompt_token_ids" in given:
-        return given | {"prompt_token_ids": snapshot(given["prompt_token_ids"])}
-    return copy.copy(given) if isinstance(given, list | dict | StructuredOutputsParams) else given
-
-
-def bulk(given: object) -> int:
-    """About how many characters and ids there are to read in an unchecked prompt or params."""
-    if isinstance(given, SamplingParams):
-        words = given.bad_words if isinstance(given.bad_words, list) else []
-        parts = [*vars(given).values(), *words[:MAX_BAD_WORDS]]
-    elif isinstance(given, Mapping):
-        parts = [given.get("prompt"), given.get("prompt_token_ids")]
-    else:
-        parts = [given]
-    return sum(len(part) for part in parts if isinstance(part, str | list | tuple | dict))
+    prompt: PromptType
+    params: SamplingParams
+    label: str  # The caller's request id.
+    priority: int = 0
+    tokenization: Tokenization = dataclasses.field(default_factory=Tokenization)
+    score_only: bool = False  # No token is generated.
 
 
 class Preparer:
@@ -66,71 +46,74 @@ class Preparer:
         self._args = args
         self._model = model
         self._vocab_size = model.config.vocab_size
+        self._max_request_bytes = int(args.max_request_bytes)
 
     def prepare(
-        self,
-        orders: Iterable[Order],
-        arrival_time: float,
-        *,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-        score_only: bool = False,
-        output_kind: RequestOutputKind | None = None,
-    ) -> list[tuple[PreparedRequest, Collector]]:
-        """All or none. Orders that share their params share the work on them."""
-        tokenization = Tokenization.of(tokenization_kwargs)
-        requests = []
-        last_given: object = self  # Which no order holds.
-        for order in orders:
-            label = checks.text("request_id", order.label)
-            priority = checks.integer("priority", order.priority)
-            prompt = read_prompt(self._model, order.prompt, tokenization)
-            if order.params is not last_given:
-                last_given = order.params
-                params = self._own_copy(order.params, output_kind)
-                make_spec = self._spec_factory(params)
-            prepared = make_spec(
-                label=label,
-                priority=priority if self._args.scheduling_policy == "priority" else 0,
+        self, submissions: Sequence[Submission], arrival_time: float, *, as_one: bool = False
+    ) -> list[Collector]:
+        """All or none. Submissions that share their params share the work on them.
+
+        With `as_one` they share one budget of memory too, as the prompts of an HTTP request do.
+        """
+        shared_budget = Budget(self._max_request_bytes) if as_one else None
+        params_differ = any(each.params is not submissions[0].params for each in submissions)
+        factories: dict[int, _RequestFactory] = {}
+        collectors = []
+        for index, submission in enumerate(submissions):
+            check_cancelled()
+            params = submission.params
+            with naming_prompt(index, len(submissions) > 1):
+                prompt = read_prompt(self._model, submission.prompt, submission.tokenization)
+            if id(params) not in factories:
+                with naming_prompt(index, params_differ):
+                    factories[id(params)] = self._request_factory(params)
+            prepared = factories[id(params)](
+                label=submission.label,
+                priority=submission.priority if self._args.scheduling_policy == "priority" else 0,
                 prompt_token_ids=prompt.token_ids,
                 cache_salt=prompt.cache_salt,
-                max_tokens=0 if score_only else self._max_tokens(params, prompt),
+                max_tokens=0 if submission.score_only else self._max_tokens(params, prompt),
                 make_detokenizer=self._detokenizer_factory(params, prompt),
                 arrival_time=arrival_time,
             )
-            tokenizer = self._model.tokenizer if params.detokenize else None
-            collector = Collector(
-                prepared,
-                prompt.text,
-                params.output_kind,
-                token_text=None if tokenizer is None else tokenizer.token_text,
-                keeps_metrics=not self._args.disable_log_stats,
-            )
-            requests.append((prepared, collector))
-        return requests
+            budget = shared_budget or Budget(self._max_request_bytes)
+            with naming_prompt(index, len(submissions) > 1 and not as_one):
+                _charge_prompt(budget, prepared)
+                budget.promise(_least_output_bytes(prepared, params), "max_tokens")
+            collectors.append(self._collector(prepared, prompt, params, budget))
+        return collectors
 
-    def _own_copy(self, given: object, kind: RequestOutputKind | None) -> SamplingParams:
-        if not isinstance(given, SamplingParams):
-            checks.refuse("sampling_params", "a SamplingParams", given)
-        params = dataclasses.replace(given, output_kind=kind or given.output_kind)  # Checks again.
-        for name in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias"):
+    def _collector(
+        self,
+        prepared: PreparedRequest,
+        prompt: TokenizedPrompt,
+        params: SamplingParams,
+        budget: Budget,
+    ) -> Collector:
+        tokenizer = self._model.tokenizer if params.detokenize else None
+        return Collector(
+            prepared,
+            prompt.text,
+            params,
+            budget,
+            token_text=None if tokenizer is None else tokenizer.token_text,
+            keeps_metrics=not self._args.disable_log_stats,
+        )
+
+    def _request_factory(self, params: SamplingParams) -> _RequestFactory:
+        """Fills in the fields that depend on the params alone."""
+        for name in _TOKEN_ID_FIELDS:
             checks.token_ids(name, list(getattr(params, name) or ()), self._vocab_size)
         if params.stop:
             require_tokenizer(self._model, "stop")
-        constraint = params.structured_outputs
-        if constraint is not None and constraint.structural_tag is None:
-            params.stop = []  # The whole text is one value, and any cut could make it invalid.
-        return params
-
-    def _spec_factory(self, params: SamplingParams) -> Callable[..., PreparedRequest]:
         eos_ids = self._model.config.eos_token_ids
         constraint = params.structured_outputs
         num_scored = self._num_logprobs("prompt_logprobs", params.prompt_logprobs)
-        interval = params.stream_interval or self._args.stream_interval
-        is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
+        sampling = self._sampling(params)
         return functools.partial(
             PreparedRequest,
             n=params.n,
-            sampling=self._sampling(params),
+            sampling=sampling,
             seed=params.seed,
             prompt_scoring=None if num_scored is None else Sampling(num_logprobs=num_scored),
             reads_cache=not params.skip_reading_prefix_cache,
@@ -142,10 +125,13 @@ class Preparer:
             stop_ids=frozenset(params.stop_token_ids or ()),
             shows_stop_token=params.include_stop_str_in_output,
             matcher=None if constraint is None else self._compile(constraint),
-            update_interval=None
-            if params.output_kind is RequestOutputKind.FINAL_ONLY
-            else interval,
+            update_interval=self._update_interval(params, sampling),
         )
+
+    def _update_interval(self, params: SamplingParams, sampling: Sampling) -> int | None:
+        if params.output_kind is not RequestOutputKind.FINAL_ONLY:
+            return params.stream_interval or self._args.stream_interval
+        return None if sampling.num_logprobs is None else _LOGPROBS_INTERVAL
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         num_logprobs = self._num_logprobs("logprobs", params.logprobs)
@@ -174,7 +160,7 @@ class Preparer:
             checks.refuse(name, f"from 0 to max_logprobs ({self._args.max_logprobs})", count)
         return min(wanted, self._vocab_size)
 
-    def _max_tokens(self, params: SamplingParams, prompt: Prompt) -> int:
+    def _max_tokens(self, params: SamplingParams, prompt: TokenizedPrompt) -> int:
         room = self._model.config.max_model_len - len(prompt.token_ids)
         cap = (self._args.override_generation_config or {}).get("max_new_tokens")
         return min(room, params.max_tokens or room, cap or room)
@@ -184,7 +170,7 @@ class Preparer:
             return None
         always: set[int] = set()
         phrases: dict[int, list[tuple[list[int], int]]] = {}
-        for *start, last in self._spellings(params.bad_words or ()):
+        for *start, last in self._encodings(params.bad_words or ()):
             if start:
                 phrases.setdefault(start[-1], []).append((start, last))
             else:
@@ -192,27 +178,30 @@ class Preparer:
         early = {*self._model.config.eos_token_ids, *(params.stop_token_ids or ())}
         return Bans(tuple(always), tuple(early), phrases)
 
-    def _spellings(self, words: Sequence[str]) -> set[tuple[int, ...]]:
+    def _encodings(self, words: Sequence[str]) -> set[tuple[int, ...]]:
         """The tokens of each word, with and without a space before it."""
-        spellings = set()
+        encodings = set()
         for word in words:
             tokenizer = require_tokenizer(self._model, "bad_words")
             for text in (word.lstrip(), " " + word.lstrip()) if word.strip() else (word,):
                 ids = tokenizer.encode(text, add_special_tokens=False)
                 if ids and max(ids) < self._vocab_size:  # Else it cannot be drawn anyway.
-                    spellings.add(tuple(ids))
-        return spellings
+                    encodings.add(tuple(ids))
+        return encodings
 
     def _detokenizer_factory(
-        self, params: SamplingParams, prompt: Prompt
+        self, params: SamplingParams, prompt: TokenizedPrompt
     ) -> Callable[[], Detokenizer] | None:
         if self._model.tokenizer is None or not params.detokenize:
             return None
+        # Under most constraints the whole text is one value, and any cut could make it invalid.
+        constraint = params.structured_outputs
+        may_cut = constraint is None or constraint.structural_tag is not None
         return functools.partial(
             Detokenizer,
             self._model.tokenizer,
             prompt.token_ids,
-            params.stop or (),
+            (params.stop or ()) if may_cut else (),
             params.include_stop_str_in_output,
             params.skip_special_tokens,
             params.spaces_between_special_tokens,
@@ -228,3 +217,21 @@ class Preparer:
         for name in _JSON_OPTIONS:
             fields[name] = fields[name] or (self._args.structured_outputs_config or {}).get(name)
         return self._model.grammars.compile(**fields)
+
+
+def _charge_prompt(budget: Budget, prepared: PreparedRequest) -> None:
+    num_tokens, scoring = len(prepared.prompt_token_ids), prepared.prompt_scoring
+    budget.charge(num_tokens * TOKEN_BYTES, "prompt")
+    if scoring is not None:
+        budget.charge(num_tokens * logprob_bytes(scoring.num_logprobs), "prompt_logprobs")
+
+
+def _least_output_bytes(prepared: PreparedRequest, params: SamplingParams) -> int:
+    """What the output is sure to hold at once. A generous `max_tokens` alone refuses nothing."""
+    if params.output_kind is RequestOutputKind.DELTA:
+        return 0
+    may_stop = prepared.eos_ids or prepared.stop_ids or params.stop
+    num_tokens = (
+        min(prepared.min_tokens + 1, prepared.max_tokens) if may_stop else prepared.max_tokens
+    )
+    return prepared.n * num_tokens * (TOKEN_BYTES + logprob_bytes(prepared.sampling.num_logprobs))

@@ -1,12 +1,11 @@
 """The forms of a prompt, read into token ids that the model can take."""
 
-import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from tokenmill.api.loading import LoadedModel
-from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.exceptions import PromptTooLongError, UnsupportedError, VLLMValidationError
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils import checks
 
@@ -17,7 +16,7 @@ _UNSUPPORTED_KEYS = ("multi_modal_data", "prompt_embeds", "encoder_prompt", "dec
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class TokenizedPrompt:
     text: str | None
     token_ids: list[int]
     cache_salt: str | None
@@ -25,36 +24,37 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Tokenization:
-    """The caller's `tokenization_kwargs`."""
+    """How a prompt becomes tokens. It is checked when it is made."""
 
     add_special_tokens: bool = True
-    max_length: int | None = None  # -1 is the most that leaves room for one token.
-    keeps_end: bool = True
+    truncate_prompt_tokens: int | None = None  # -1 is the most that leaves room for one token.
+    truncation_side: str | None = None  # The side that is cut; None is "left".
+
+    def __post_init__(self) -> None:
+        checks.flag("add_special_tokens", self.add_special_tokens)
+        if self.truncation_side is not None:
+            checks.one_of("truncation_side", self.truncation_side, ("left", "right"))
+        length = self.truncate_prompt_tokens
+        if length is not None and checks.integer("truncate_prompt_tokens", length, -1) == 0:
+            checks.refuse("truncate_prompt_tokens", "at least 1, or -1", length)
 
     @classmethod
     def of(cls, kwargs: Mapping[str, Any] | None) -> Self:
+        """From `tokenization_kwargs`, which may also use transformers' names."""
         given = {name: value for name, value in (kwargs or {}).items() if value is not None}
-        add_special = checks.flag("add_special_tokens", given.pop("add_special_tokens", True))
-        side, length = "left", given.pop("truncate_prompt_tokens", None)
         max_length = given.pop("max_length", -1)
-        if given.pop("truncation", False) and length is None:  # As transformers spells it.
-            side, length = "right", max_length
-        side = checks.one_of(
-            "truncation_side", given.pop("truncation_side", side), ("left", "right")
-        )
-        if length is not None and checks.integer("truncate_prompt_tokens", length, -1) == 0:
-            checks.refuse("truncate_prompt_tokens", "at least 1, or -1", length)
+        if given.pop("truncation", False) and "truncate_prompt_tokens" not in given:
+            given = {"truncate_prompt_tokens": max_length, "truncation_side": "right"} | given
         for name in given:
-            raise UnsupportedError(f"tokenization_kwargs has no option {name!r}.", parameter=name)
-        return cls(add_special, length, side == "left")
+            if name not in cls.__dataclass_fields__:
+                raise UnsupportedError(
+                    f"tokenization_kwargs has no option {name!r}.", parameter=name
+                )
+        return cls(**given)
 
-
-def as_prompts(prompts: object) -> list[object]:
-    """One prompt or many, as a list."""
-    if isinstance(prompts, str | Mapping):
-        return [prompts]
-    many = checks.items("prompts", prompts)
-    return [many] if many and isinstance(many[0], numbers.Integral) else many
+    @property
+    def keeps_end(self) -> bool:
+        return self.truncation_side != "right"
 
 
 def require_tokenizer(model: LoadedModel, parameter: str) -> Tokenizer:
@@ -66,7 +66,7 @@ def require_tokenizer(model: LoadedModel, parameter: str) -> Tokenizer:
     return model.tokenizer
 
 
-def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) -> Prompt:
+def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) -> TokenizedPrompt:
     fields = _fields(prompt)
     text, ids, salt = (fields.get(key) for key in ("prompt", "prompt_token_ids", "cache_salt"))
     if text is not None:
@@ -81,14 +81,14 @@ def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) 
         checks.refuse("prompt", "a dict with 'prompt' or 'prompt_token_ids'", prompt)
 
     context = model.config.max_model_len
-    if (length := tokenization.max_length) is not None:
+    if (length := tokenization.truncate_prompt_tokens) is not None:
         length = context - 1 if length == -1 else length
         ids = ids[-length:] if tokenization.keeps_end else ids[:length]
     if not ids:
         raise VLLMValidationError("The prompt is empty: it has no tokens.", parameter="prompt")
     if len(ids) >= context:
         raise _too_long(context, f"{len(ids)} tokens")
-    return Prompt(text, checks.token_ids("prompt", ids, model.config.vocab_size), salt)
+    return TokenizedPrompt(text, checks.token_ids("prompt", ids, model.config.vocab_size), salt)
 
 
 def _encode(model: LoadedModel, text: str, tokenization: Tokenization) -> list[int]:
@@ -96,14 +96,14 @@ def _encode(model: LoadedModel, text: str, tokenization: Tokenization) -> list[i
     context = model.config.max_model_len
     most = context * MAX_CHARACTERS_PER_TOKEN
     if len(text) > most:
-        if tokenization.max_length is None:
+        if tokenization.truncate_prompt_tokens is None:
             raise _too_long(context, f"{len(text)} characters")
         text = text[-most:] if tokenization.keeps_end else text[:most]
     return require_tokenizer(model, "prompt").encode(text, tokenization.add_special_tokens)
 
 
-def _too_long(context: int, size: str) -> VLLMValidationError:
-    return VLLMValidationError(
+def _too_long(context: int, size: str) -> PromptTooLongError:
+    return PromptTooLongError(
         f"This model's maximum context length is {context} tokens, of which a prompt may take "
         f"{context - 1}. This prompt has {size}.",
         parameter="prompt",

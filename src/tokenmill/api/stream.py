@@ -6,7 +6,7 @@ from typing import Self
 
 from tokenmill.api.collector import Collector
 from tokenmill.engine.request import ChoiceUpdate, Request
-from tokenmill.exceptions import EngineDeadError
+from tokenmill.exceptions import TokenmillError
 from tokenmill.outputs import RequestOutput
 
 
@@ -16,27 +16,32 @@ class Mailbox:
     def __init__(self, collector: Collector) -> None:
         self.loop = asyncio.get_running_loop()
         self.collector = collector
-        self._error: EngineDeadError | None = None
+        self._error: TokenmillError | None = None
         self._changed = asyncio.Event()
 
-    def put(self, update: ChoiceUpdate) -> None:
+    def put(self, update: ChoiceUpdate) -> bool:
+        """Returns whether the request should go on."""
         self.collector.add(update)
         self._changed.set()
+        return self.collector.error is None
 
-    def fail(self, error: EngineDeadError) -> None:
+    def fail(self, error: TokenmillError) -> None:
         self._error = error
         self._changed.set()
 
     async def wait(self) -> bool:
         """Whether there is an output to take. False after the last one."""
-        while not self.collector.has_output:
+        while True:
+            if self.collector.error is not None:
+                raise self.collector.error
+            if self.collector.has_output:
+                return True
             if self.collector.finished:
                 return False
             if self._error is not None:
                 raise self._error
             self._changed.clear()
             await self._changed.wait()
-        return True
 
 
 class RequestStream:

@@ -62,6 +62,7 @@ class EngineArgs(UnusedArgs):
     generation_config: str = "auto"  # Or "vllm" for none, or a folder that holds one.
     override_generation_config: dict[str, Any] | None = None
     max_logprobs: int = 20  # -1 lifts the cap.
+    max_request_bytes: int | str = 256 * 2**20  # For one request's tokens and logprobs.
     logprobs_mode: str = "raw_logprobs"
     structured_outputs_config: dict[str, Any] | None = None
     stream_interval: int = 1
@@ -153,6 +154,7 @@ class EngineArgs(UnusedArgs):
         self.gpu_memory_utilization = checks.number(
             "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, low_open=True
         )
+        self.max_request_bytes = _quantity("max_request_bytes", self.max_request_bytes, 1)
         self.max_num_batched_tokens = _quantity(
             "max_num_batched_tokens", self.max_num_batched_tokens, 1
         )

@@ -107,6 +107,7 @@ def _add_generation_flags(add: AddFlag) -> None:
     add("seed", "the seed for requests that bring none", **_COUNT)
     add("generation_config", "sampling defaults: auto, vllm for none, or a folder", metavar="FROM")
     add("override_generation_config", "values to replace in those defaults", **_JSON)
+    add("max_request_bytes", "memory for one request's tokens and logprobs", metavar="SIZE")
     add("max_logprobs", "the most logprobs for one token; -1 is no limit", **_COUNT)
     add("logprobs_mode", ", ".join(LOGPROBS_MODES), metavar="MODE")
     add("structured_outputs_config", "defaults for structured output", **_JSON)

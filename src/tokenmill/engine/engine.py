@@ -184,7 +184,7 @@ class Engine:
                 self.counters.prefix_cache_hits += chunk.start
         sequence.num_computed = chunk.end
         num_scored = sum(draw.given is not None for draw in chunk.draws)
-        request.prompt_scores += results[:num_scored]
+        request.prompt_scores.extend(results[:num_scored])
         if chunk.end < len(sequence.tokens):
             return
 

@@ -47,6 +47,7 @@ class Stats:
     cached_blocks: int
     free_blocks: int
     counters: Counters
+    preparing: int = 0  # Calls that are still on `AsyncLLM`'s worker threads; part of `waiting`.
 
     @property
     def kv_cache_usage(self) -> float:

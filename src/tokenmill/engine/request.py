@@ -26,6 +26,14 @@ class Matcher(Protocol):
     def is_complete(self) -> bool: ...
 
 
+class Scores(Protocol):
+    """A list, or something more compact that the driver brings."""
+
+    def __len__(self) -> int: ...
+
+    def extend(self, scores: list[Drawn], /) -> None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Bans:
     """Tokens that may not be drawn, depending on the output so far."""
@@ -73,7 +81,7 @@ class Request:
     num_started: int = 0  # Choices are made when they are about to run, in order of index.
     num_ended: int = 0
     prompt_done: bool = False
-    prompt_scores: list[Drawn] = field(default_factory=list)  # From the second token on.
+    prompt_scores: Scores = field(default_factory=list[Drawn])  # From the second token on.
     num_cached_tokens: int = 0
     num_cache_creation_tokens: int = 0
     longest_output: int = 0

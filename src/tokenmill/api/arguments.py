@@ -1,0 +1,81 @@
+"""Checks and copies what a Python caller passes. The server needs neither, and skips this file."""
+
+import copy
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tokenmill.api.failures import naming_prompt
+from tokenmill.api.prepare import Submission
+from tokenmill.exceptions import UnsupportedError
+from tokenmill.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from tokenmill.utils import checks
+
+
+def refuse_lora(lora_request: object) -> None:
+    if lora_request is not None:
+        raise UnsupportedError("LoRA adapters are not supported.", parameter="lora_request")
+
+
+def labels_of(request_id: str | Iterable[str]) -> frozenset[str]:
+    ids = [request_id] if isinstance(request_id, str) else checks.items("request_id", request_id)
+    return frozenset(checks.text("request_id", each) for each in ids)
+
+
+def as_prompts(prompts: object) -> list[Any]:
+    """One prompt or many, as a list."""
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    many = checks.items("prompts", prompts)
+    return [many] if many and isinstance(many[0], numbers.Integral) else many
+
+
+def one_each(name: str, value: object, num_prompts: int) -> Sequence[Any]:
+    """A list with a value for each prompt, from such a list or from one value for all."""
+    if not isinstance(value, list | tuple):
+        return [value] * num_prompts
+    if len(value) != num_prompts:
+        checks.refuse(
+            name, f"one value, or a list as long as the prompts ({num_prompts})", len(value)
+        )
+    return value
+
+
+def snapshot(given: Any) -> Any:
+    """A quick copy of a prompt or of params, and of the lists and dicts directly in them."""
+    if isinstance(given, SamplingParams):
+        own = copy.copy(given)
+        vars(own).update({name: snapshot(value) for name, value in vars(given).items()})
+        return own
+    if isinstance(given, dict) and "prompt_token_ids" in given:
+        return given | {"prompt_token_ids": snapshot(given["prompt_token_ids"])}
+    return copy.copy(given) if isinstance(given, list | dict | StructuredOutputsParams) else given
+
+
+def checked(
+    submissions: Sequence[Submission], output_kind: RequestOutputKind | None = None
+) -> list[Submission]:
+    """With their own params, checked again since a caller may change fields at any time.
+
+    Submissions that shared their params still do.
+    """
+    copies: dict[int, SamplingParams] = {}
+    params_differ = any(each.params is not submissions[0].params for each in submissions)
+    result = []
+    for index, given in enumerate(submissions):
+        if id(given.params) not in copies:
+            with naming_prompt(index, params_differ):
+                copies[id(given.params)] = _own_copy(given.params, output_kind)
+        with naming_prompt(index, len(submissions) > 1):
+            label = checks.text("request_id", given.label)
+            priority = checks.integer("priority", given.priority)
+        params = copies[id(given.params)]
+        result.append(dataclasses.replace(given, params=params, label=label, priority=priority))
+    return result
+
+
+def _own_copy(params: object, output_kind: RequestOutputKind | None) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        checks.refuse("sampling_params", "a SamplingParams", params)
+    return dataclasses.replace(params, output_kind=output_kind or params.output_kind)

@@ -1,0 +1,43 @@
+"""Bounds the memory of a request's tokens and logprobs, whatever the product of its fields."""
+
+from tokenmill.exceptions import VLLMValidationError
+from tokenmill.logprobs import FlatLogprobs
+
+TOKEN_BYTES = 48  # An int, its places in two lists, and a few characters of text.
+
+
+def logprob_bytes(num_logprobs: int | None) -> int:
+    """For one position, which reports its own token beside the likeliest ones."""
+    if num_logprobs is None:
+        return 0
+    return FlatLogprobs.POSITION_BYTES + FlatLogprobs.ENTRY_BYTES * (1 + num_logprobs)
+
+
+class Budget:
+    """May be shared by the prompts of one call. It is used by one thread at a time."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._num_used = 0
+        self._num_promised = 0
+
+    def charge(self, num_bytes: int, parameter: str) -> None:
+        """Counts memory as it is taken. Past the limit, it raises and blames `parameter`."""
+        self._check(self._num_used + num_bytes, parameter)
+        self._num_used += num_bytes
+
+    def promise(self, num_bytes: int, parameter: str) -> None:
+        """Counts memory that is sure to be charged later, to refuse before any work is done."""
+        self._num_promised += num_bytes
+        self._check(self._num_used + self._num_promised, parameter)
+
+    def refund(self, num_bytes: int) -> None:
+        self._num_used -= num_bytes
+
+    def _check(self, num_bytes: int, parameter: str) -> None:
+        if num_bytes > self._max_bytes:
+            raise VLLMValidationError(
+                "The tokens and logprobs of this request take more than max_request_bytes "
+                f"({self._max_bytes:,}). Ask for fewer prompts, choices, tokens or logprobs.",
+                parameter=parameter,
+            )

@@ -1,0 +1,28 @@
+"""Errors of one request: which prompt is at fault, and what a caller is told of our own faults."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from tokenmill.exceptions import RequestFailedError, VLLMValidationError
+
+logger = logging.getLogger(__name__)
+
+
+def report_failure(cause: BaseException) -> RequestFailedError:
+    """Logs the traceback, and returns an error whose message is safe to show to a client."""
+    logger.error("A request failed.", exc_info=cause)
+    if isinstance(cause, MemoryError):
+        return RequestFailedError("There was not enough memory for this request.")
+    return RequestFailedError("The request failed; the log has the cause.")
+
+
+@contextlib.contextmanager
+def naming_prompt(index: int, among_many: bool) -> Iterator[None]:
+    """Makes a refusal say which of a call's prompts it is about."""
+    try:
+        yield
+    except VLLMValidationError as error:
+        if among_many:
+            error.args = (f"Prompt at index {index}: {error}",)
+        raise
