@@ -133,8 +133,9 @@ def test_which_stop_string_wins(stops, text, matched, smollm2):
     assert ("".join(chunks), stop) == (text, matched)
 
 
-def test_one_character_less_than_the_longest_stop_is_held_back(smollm2):
+def test_only_what_could_begin_a_stop_is_held_back(smollm2):
     ids = plain(smollm2, "three four five")
-    assert stream(smollm2, [], ids, stop=["x", "five six"])[0] == ["", "thr", "ee fo", "ur five"]
+    assert stream(smollm2, [], ids, stop=["x" * 4096])[0] == ["three", " four", " five", ""]
+    assert stream(smollm2, [], ids, stop=["ee!", "five six"])[0] == ["thr", "ee four", " ", "five"]
     shown, _, _ = stream(smollm2, [], ids, stop=["five six"], include_stop=True)
     assert shown == ["three", " four", " five", ""]

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
+from tokenmill.text.tokenizer.stops import StopStrings
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 _MAX_UNFINISHED_BYTES = 3  # A character has at most four.
@@ -12,14 +13,14 @@ class Detokenizer:
     """The prompt's text plus this text equals the decode of all ids together.
 
     A token costs the same however long the output is: all that is kept of earlier text is an
-    unfinished character and the few characters in which a stop string could have begun.
+    unfinished character and the end of the text, if a stop string begins that way.
     """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         prompt_ids: Sequence[int],
-        stop: Sequence[str] = (),
+        stop: StopStrings | Sequence[str] = (),
         include_stop: bool = False,
         skip_special_tokens: bool = True,
         spaces_between_special_tokens: bool = True,
@@ -33,10 +34,9 @@ class Detokenizer:
         self._started = False
         self._undecoded = b""
 
-        self._stops = _by_last_character(stop)
+        self._stops = stop if isinstance(stop, StopStrings) else StopStrings(stop)
         self._include_stop = include_stop
-        self._overlap = max(map(len, stop), default=1) - 1
-        self._recent = ""  # The last `_overlap` characters; held back unless `include_stop`.
+        self._recent = ""  # What could begin a stop. It is held back unless `include_stop`.
         self._ready: list[str] = []
 
     def push(self, token_id: int, may_stop: bool = True) -> str | None:
@@ -72,17 +72,13 @@ class Detokenizer:
     def _scan(self, text: str, may_stop: bool) -> str | None:
         num_old = len(self._recent)
         window = self._recent + text
-        num_shown = num_old if self._include_stop else 0
-        if may_stop:
-            for end, character in enumerate(text, num_old + 1):
-                candidates = self._stops.get(character)
-                if candidates and window.endswith(candidates, 0, end):
-                    stop = next(stop for stop in candidates if window.endswith(stop, 0, end))
-                    cut = end if self._include_stop else end - len(stop)
-                    self._ready.append(window[num_shown:cut])
-                    self._recent, self._undecoded = "", b""
-                    return stop
-        num_settled = max(len(window) - self._overlap, 0)
+        if may_stop and (found := self._stops.find(window, num_old)):
+            stop, end = found
+            shown = window[num_old:end] if self._include_stop else window[: end - len(stop)]
+            self._ready.append(shown)
+            self._recent, self._undecoded = "", b""
+            return stop
+        num_settled = self._stops.num_settled(window)
         self._ready.append(text if self._include_stop else window[:num_settled])
         self._recent = window[num_settled:]
         return None
@@ -111,11 +107,3 @@ class Detokenizer:
         if follows and self._follows_unspaced:
             return piece.removeprefix(self._naming.separator.encode())
         return piece
-
-
-def _by_last_character(stops: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """Each group keeps the caller's order, which breaks ties."""
-    groups: dict[str, list[str]] = {}
-    for stop in stops:
-        groups.setdefault(stop[-1], []).append(stop)
-    return {character: tuple(group) for character, group in groups.items()}

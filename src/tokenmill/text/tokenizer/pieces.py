@@ -20,13 +20,17 @@ def _replace_each_byte(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_REPLACE_EACH_BYTE, _replace_each_byte)
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    """Visible Latin-1 characters stand for themselves; the other bytes count up from U+0100."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
-    others = sorted(set(range(256)) - set(visible))
-    return {chr(byte): byte for byte in visible} | {
-        chr(256 + index): byte for index, byte in enumerate(others)
-    }
+def _byte_level_alphabet() -> dict[int, int]:
+    """For `str.translate`: each letter to its byte, and any other Latin-1 character out of range.
+
+    Visible Latin-1 characters stand for themselves; the other bytes count up from U+0100.
+    """
+    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or chr(byte) == " "]
+    return (
+        {byte: byte for byte in range(256)}
+        | dict.fromkeys(hidden, 0xFFFD)
+        | dict(enumerate(hidden, 256))
+    )
 
 
 _BYTE_OF_LETTER = _byte_level_alphabet()
@@ -75,8 +79,11 @@ class TokenNaming:
         return _REPLACE_EACH_BYTE if self.byte_fallback else "replace"
 
     def to_bytes(self, name: str) -> bytes:
-        if self.byte_level and all(letter in _BYTE_OF_LETTER for letter in name):
-            return bytes(_BYTE_OF_LETTER[letter] for letter in name)
+        if self.byte_level:
+            try:
+                return name.translate(_BYTE_OF_LETTER).encode("latin-1")
+            except UnicodeEncodeError:
+                pass  # An added token is plain text, and need not keep to the alphabet.
         if self.byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
         return (self.separator + name.replace(self.space, " ")).encode()

@@ -14,6 +14,8 @@ from tokenizers import decoders, pre_tokenizers
 from tokenmill.exceptions import ModelLoadError, UnsupportedError, VLLMValidationError
 from tokenmill.text.tokenizer.files import TokenizerFiles, is_jinja, read_chat_template
 from tokenmill.text.tokenizer.pieces import Pieces, TokenNaming
+from tokenmill.text.tokenizer.windows import WINDOW_CHARACTERS, encode_in_windows
+from tokenmill.utils.cancellation import check_cancelled
 from tokenmill.utils.unicode import require_unicode
 
 _ADDED_TOKEN_OPTIONS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
@@ -117,12 +119,29 @@ class Tokenizer:
         """One more than the highest id, added tokens included."""
         return self._size
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool = True, *, limit: int | None = None
+    ) -> list[int]:
+        """With `limit`, a text that has more ids than that may be read only until this shows."""
         require_unicode(text, "prompt")
+        if len(text) <= WINDOW_CHARACTERS:
+            return list(self._encode_at_once(text, add_special_tokens).ids)
+        sample = self._encode_at_once("a", add_special_tokens)
+        is_added = sample.special_tokens_mask
+        ids: list[int] = sample.ids[: is_added.index(0)]
+        shared: dict[int, int] = {}  # An int object for each token would take five times the room.
+        for run in encode_in_windows(self._backend, text):
+            ids += map(shared.setdefault, run, run)
+            if limit is not None and len(ids) > limit:
+                return ids
+        ids += sample.ids[len(is_added) - is_added[::-1].index(0) :]
+        return ids
+
+    def _encode_at_once(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        check_cancelled()
         # Only the batch methods release the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
+        return encoding
 
     def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoding:
         if isinstance(text, str):
