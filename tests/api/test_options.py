@@ -164,13 +164,70 @@ def test_without_a_tokenizer_ids_still_work(tiny_folder, llm):
         bare.generate("text")
 
 
+def test_end_tokens_can_be_replaced(tiny_folder, tmp_path):
+    def ending(token, **options):
+        llm = LLM(tiny_folder, skip_tokenizer_init=True, **options)
+        (choice,) = generate_one(llm, [5], greedy(2, logit_bias={token: 100})).outputs
+        return choice.finish_reason
+
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 77}')
+    assert (ending(2), ending(77)) == ("stop", "length")
+    assert ending(77, generation_config=tmp_path) == "stop"
+    override = {"override_generation_config": {"eos_token_id": [0, 77]}}
+    assert (ending(2, **override), ending(77, **override)) == ("length", "stop")
+
+
+def test_each_key_of_an_override_is_honoured_harmless_or_refused(tiny_folder):
+    def defaults(**override):
+        llm = LLM(tiny_folder, skip_tokenizer_init=True, override_generation_config=override)
+        return llm.get_default_sampling_params()
+
+    assert defaults(do_sample=False, top_p=0.5) == SamplingParams(temperature=0)
+    assert defaults(do_sample=True, pad_token_id=2, num_beams=1, top_a=None) == SamplingParams()
+    for key, value in [
+        ("num_beams", 4),
+        ("temprature", 0),
+        ("eos_token_id", [10**6]),
+        ("top_p", 7),
+    ]:
+        with invalid("override_generation_config", key):
+            defaults(**{key: value})
+
+
+def test_a_key_of_the_structured_outputs_config_that_is_not_read_is_named():
+    args = EngineArgs("m", structured_outputs_config={"backend": "a", "disable_any_whitespace": 1})
+    assert args.ignored_options() == ["structured_outputs_config.backend"]
+
+
 def test_the_fingerprint_follows_what_can_change_an_answer(tiny_folder):
     def fingerprint(**options):
         return LLM(tiny_folder, skip_tokenizer_init=True, **options).llm_engine.info.fingerprint
 
     plain = fingerprint()
-    assert fingerprint(threads=1, max_num_seqs=3, speculation=False) == plain
-    assert len({plain, fingerprint(quantization="int8"), fingerprint(max_model_len=100)}) == 3
+    backend = {"backend": "xgrammar"}
+    assert fingerprint(threads=1, speculation=False, structured_outputs_config=backend) == plain
+    changes = [
+        {"quantization": "int8"},
+        {"max_model_len": 100},
+        {"num_gpu_blocks_override": 4},  # The context shrinks.
+        {"logprobs_mode": "raw_logits"},
+        {"override_generation_config": {"temperature": 0.5}},
+        {"override_generation_config": {"eos_token_id": 7}},
+        {"structured_outputs_config": {"disable_any_whitespace": True}},
+    ]
+    assert len({plain, *(fingerprint(**change) for change in changes)}) == 1 + len(changes)
+
+
+def test_the_fingerprint_covers_the_tokenizer_and_the_template(tiny_folder, tmp_path):
+    def fingerprint(**options):
+        return LLM(tiny_folder, tokenizer=tmp_path, **options).llm_engine.info.fingerprint
+
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tiny_folder / name, tmp_path)
+    plain, with_template = fingerprint(), fingerprint(chat_template="{{ messages }}")
+    definition = tmp_path / "tokenizer.json"
+    definition.write_bytes(definition.read_bytes().replace(b"<reponame>", b"<repo-name>"))
+    assert len({plain, with_template, fingerprint()}) == 3
 
 
 def test_get_metrics_reads_as_in_vllm(make_llm):

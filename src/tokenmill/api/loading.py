@@ -1,6 +1,5 @@
 """From options to a model that is ready to run."""
 
-import hashlib
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.api import environment
-from tokenmill.api.defaults import default_sampling
+from tokenmill.api.defaults import GenerationDefaults, generation_defaults
+from tokenmill.api.fingerprint import fingerprint
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs
 from tokenmill.engine.step import Runner
@@ -17,7 +17,6 @@ from tokenmill.models import Model, open_model
 from tokenmill.runner.load import RunnerOptions, load_runner
 from tokenmill.text.grammar.compiler import GrammarCompiler
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
-from tokenmill.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +66,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
     environment.bind_to_cores()
     source = _source(args, args.model, args.revision)
     model = open_model(source, args.hf_overrides)
-    defaults = default_sampling(args, model.generation_config)
+    defaults = generation_defaults(args, model)
     options = _runner_options(args, model)
     tokenizer_source = _tokenizer_source(args, source)
     folder = None if args.skip_tokenizer_init else tokenizer_source.folder()
@@ -94,22 +93,23 @@ def load_model(args: EngineArgs) -> LoadedModel:
         )
 
     tokenizer = loading.result()
-    eos_ids = _eos_token_ids(model, tokenizer, runner.vocab_size)
-    numerics = (model.identity(), runner.weight_format, runner.target, options.max_model_len)
+    eos_ids = _eos_token_ids(defaults, tokenizer, runner.vocab_size)
+    identity = model.identity()
     try:
         source.check_unchanged()
         tokenizer_source.check_unchanged()
     except ModelLoadError:
         runner.close()
         raise
-    digest = hashlib.sha256(repr((numerics, options.dtype, runner.vocab_size)).encode()).hexdigest()
     return LoadedModel(
         runner=runner,
         tokenizer=tokenizer,
         grammars=None
         if tokenizer is None
         else GrammarCompiler(tokenizer, runner.vocab_size, eos_ids),
-        config=ModelConfig(args.model, runner.max_model_len, runner.vocab_size, eos_ids, defaults),
+        config=ModelConfig(
+            args.model, runner.max_model_len, runner.vocab_size, eos_ids, defaults.sampling
+        ),
         info=EngineInfo(
             target=runner.target,
             threads=runner.threads,
@@ -118,7 +118,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
             block_size=runner.block_size,
             num_blocks=runner.num_blocks,
             block_bytes=runner.block_bytes,
-            fingerprint=f"tokenmill-{__version__}-{digest[:16]}",
+            fingerprint=fingerprint(args, identity, runner, tokenizer, defaults),
         ),
         close=runner.close,
     )
@@ -155,7 +155,9 @@ def _runner_options(args: EngineArgs, model: Model) -> RunnerOptions:
     )
 
 
-def _eos_token_ids(model: Model, tokenizer: Tokenizer | None, vocab_size: int) -> tuple[int, ...]:
-    """The main one first."""
-    ids = (None if tokenizer is None else tokenizer.eos_token_id, *model.eos_token_ids)
+def _eos_token_ids(
+    defaults: GenerationDefaults, tokenizer: Tokenizer | None, vocab_size: int
+) -> tuple[int, ...]:
+    """The tokenizer's comes first, since it is the one reported with no `stop_reason`."""
+    ids = (None if tokenizer is None else tokenizer.eos_token_id, *defaults.eos_token_ids)
     return tuple(dict.fromkeys(id_ for id_ in ids if id_ is not None and id_ < vocab_size))

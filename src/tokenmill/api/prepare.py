@@ -22,7 +22,6 @@ from tokenmill.text.tokenizer.detokenizer import Detokenizer
 from tokenmill.utils import checks
 from tokenmill.utils.cancellation import check_cancelled
 
-_JSON_OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
 _TOKEN_ID_FIELDS = ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias")
 _LOGPROBS_INTERVAL = 32  # Tokens whose logprobs may wait in the engine before they are packed.
 
@@ -162,8 +161,7 @@ class Preparer:
 
     def _max_tokens(self, params: SamplingParams, prompt: TokenizedPrompt) -> int:
         room = self._model.config.max_model_len - len(prompt.token_ids)
-        cap = (self._args.override_generation_config or {}).get("max_new_tokens")
-        return min(room, params.max_tokens or room, cap or room)
+        return min(room, params.max_tokens or room, self._args.max_new_tokens or room)
 
     def _bans(self, params: SamplingParams) -> Bans | None:
         if not (params.min_tokens or params.bad_words):
@@ -214,9 +212,7 @@ class Preparer:
             field.name: getattr(constraint, field.name)
             for field in dataclasses.fields(StructuredOutputsParams)
         }
-        for name in _JSON_OPTIONS:
-            fields[name] = fields[name] or (self._args.structured_outputs_config or {}).get(name)
-        return self._model.grammars.compile(**fields)
+        return self._model.grammars.compile(**fields | self._args.json_options)
 
 
 def _charge_prompt(budget: Budget, prepared: PreparedRequest) -> None:

@@ -24,6 +24,7 @@ SCHEDULING_POLICIES = ("fcfs", "priority")
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _MAX_DRAFT_TOKENS = 15
+_JSON_OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
 
 
 @dataclass
@@ -104,11 +105,25 @@ class EngineArgs(UnusedArgs):
         config = self.speculative_config or {}
         return int(config.get("prompt_lookup_min") or min(3, config.get("prompt_lookup_max") or 3))
 
+    @property
+    def max_new_tokens(self) -> int | None:
+        """A cap on every request's output."""
+        return (self.override_generation_config or {}).get("max_new_tokens")
+
+    @property
+    def json_options(self) -> dict[str, Any]:
+        """The fields of `StructuredOutputsParams` that are turned on for every request."""
+        config = self.structured_outputs_config or {}
+        return {name: True for name in _JSON_OPTIONS if config.get(name)}
+
     def ignored_options(self) -> list[str]:
         """The options that were given and have no effect."""
         names = super().ignored_options()
         if not self._asks_for_ngrams():
             names.append("speculative_config (drafts come from n-grams only)")
+        for key, value in (self.structured_outputs_config or {}).items():
+            if value and key not in _JSON_OPTIONS:
+                names.append(f"structured_outputs_config.{key}")
         return names
 
     def _asks_for_ngrams(self) -> bool:

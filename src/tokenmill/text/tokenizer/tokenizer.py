@@ -1,5 +1,7 @@
 """Text to token ids and back, with transformers' results."""
 
+import functools
+import hashlib
 import json
 import operator
 import os
@@ -104,9 +106,16 @@ class Tokenizer:
             raise ModelLoadError(
                 f"tokenizer.json or tokenizer_config.json in {folder} is malformed: {error}"
             ) from error
+        # Hashing the files is several times quicker than serializing the backend.
+        tokenizer.digest = _digest(files.definition, files.family, json.dumps(files.config))
         if chat_template is not None:
             tokenizer.use_chat_template(chat_template)
         return tokenizer
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Covers the vocabulary and the rules for splitting text."""
+        return _digest(self._backend.to_str())
 
     def use_chat_template(self, choice: str | os.PathLike[str]) -> None:
         """Replaces the model's template by a file's, by Jinja text or by one of its named ones."""
@@ -290,6 +299,10 @@ class Tokenizer:
             raise VLLMValidationError(f"{token_id} is not a token id.", parameter="tokens")
         name: str | None = self._backend.id_to_token(token_id)
         return name
+
+
+def _digest(*texts: str) -> str:
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 
 
 def _build_backend(files: TokenizerFiles) -> tokenizers.Tokenizer:

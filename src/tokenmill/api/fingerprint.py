@@ -1,0 +1,30 @@
+"""The name that engines share only if they give the same bits to a greedy or seeded request."""
+
+import hashlib
+import json
+
+from tokenmill.api.defaults import GenerationDefaults
+from tokenmill.config import EngineArgs
+from tokenmill.runner.runner import NativeRunner
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
+from tokenmill.version import __version__
+
+
+def fingerprint(
+    args: EngineArgs,
+    model_identity: str,
+    runner: NativeRunner,
+    tokenizer: Tokenizer | None,
+    defaults: GenerationDefaults,
+) -> str:
+    """Leaves out what changes only speed or memory, and `seed`, which differs between replicas."""
+    parts: list[object] = [
+        model_identity,
+        (runner.target, runner.weight_format, runner.vocab_size, runner.max_model_len),
+        (args.dtype, args.max_model_len, args.logprobs_mode, args.json_options),
+        (defaults.sampling, defaults.eos_token_ids, args.max_new_tokens),
+    ]
+    if tokenizer is not None:
+        parts += [tokenizer.digest, tokenizer.special_tokens_map, tokenizer.chat_templates]
+    digest = hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
+    return f"tokenmill-{__version__}-{digest[:16]}"
