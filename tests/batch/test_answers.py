@@ -1,12 +1,16 @@
 """What a batch's lines are answered with."""
 
+import json
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
 
 from tests.batch.lines import completion, status, texts
 from tests.support.live_server import live_server
+from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.batch.input import BatchInput
 from tokenmill.batch.output import BatchOutput
 
@@ -80,7 +84,12 @@ def test_the_finished_file_is_in_the_inputs_order_and_alone_in_its_folder(batch)
     assert sorted(batch.output.parent.iterdir()) == [batch.input, batch.output]
 
 
-def test_only_a_few_lines_are_in_memory_at_once(batch, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "characters", "expected"),
+    [(["--max-num-seqs", "3"], 10**6, 6), (["--max-inflight", "4"], 10**6, 4), ([], 100, 2)],
+)
+def test_only_a_few_lines_are_in_memory_at_once(batch, monkeypatch, flags, characters, expected):
+    monkeypatch.setattr("tokenmill.batch.run.MAX_OPEN_CHARACTERS", characters)
     held, most = set(), 0
     entries, append = BatchInput.__iter__, BatchOutput.append
 
@@ -98,14 +107,47 @@ def test_only_a_few_lines_are_in_memory_at_once(batch, monkeypatch):
     monkeypatch.setattr(BatchInput, "__iter__", counted)
     monkeypatch.setattr(BatchOutput, "append", released)
     batch.write(*(completion(index, max_tokens=1) for index in range(50)))
-    batch.run("--max-num-seqs", "3")
-    assert (most, len(batch.results())) == (6, 50)
+    batch.run(*flags)
+    assert (most, len(batch.results())) == (expected, 50)
 
 
-def test_a_full_queue_delays_a_line_and_does_not_fail_it(batch):
-    batch.write(*(completion(index, ["red", "green"]) for index in range(5)))
-    batch.run("--max-num-seqs", "2", "--max-num-queued-reqs", "0")
-    assert list(map(status, batch.results())) == [200] * 5
+def test_a_line_waits_for_room_in_the_queue_and_is_submitted_once(batch, monkeypatch):
+    calls, open_many = [], AsyncLLM.open_many
+
+    def counted(*args, **options):
+        calls.append(1)
+        return open_many(*args, **options)
+
+    monkeypatch.setattr(AsyncLLM, "open_many", counted)
+    batch.write(*(completion(index, ["red"] * (1 + index % 3)) for index in range(30)))
+    batch.run("--max-num-seqs", "2", "--max-num-queued-reqs", "1")
+    assert list(map(status, batch.results())) == [200] * 30 and len(calls) == 30
+
+
+def test_an_array_with_a_broken_row_is_refused_whole(batch, capsys):
+    text = json.dumps([completion(index, f"Row {index}") for index in range(100)])
+    batch.input.write_text(text.replace('"Row 2"', '"Row "2"'))
+    assert batch.run() == 1 and "would lose other rows" in capsys.readouterr().err
+    assert not batch.engines and not batch.output.exists()
+
+
+@pytest.mark.parametrize("stderr", ["closed", "a pipe with no reader"])
+def test_results_need_no_stderr(batch, stderr):
+    batch.write(completion("a"), completion("a"))
+    command = [sys.executable, "-m", "tokenmill", *batch.words("--threads=1")]
+    reader, writer = os.pipe()
+    os.close(reader)
+    close = (lambda: os.close(2)) if stderr == "closed" else None
+    done = subprocess.run(command, stderr=writer, preexec_fn=close)
+    os.close(writer)
+    assert done.returncode == 0 and list(map(status, batch.results())) == [200, 200]
+
+
+def test_flags_may_come_from_a_file(batch, tmp_path):
+    batch.write(completion("a"))
+    (tmp_path / "flags.yaml").write_text("max-num-seqs: 3")
+    assert batch.run("--config", str(tmp_path / "flags.yaml")) == 0
+    assert batch.engines[0].args.max_num_seqs == 3
 
 
 def test_the_flags_that_shape_replies_apply(batch):

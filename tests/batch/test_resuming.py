@@ -16,6 +16,7 @@ import pytest
 from tests.batch.lines import completion, status, texts
 from tests.support.http_client import wait_until
 from tests.support.steered_runner import PATIENCE_SECONDS, SteeredRunner
+from tokenmill.batch import answer
 from tokenmill.batch.input import BatchInput
 from tokenmill.batch.output import BatchOutput
 
@@ -58,6 +59,52 @@ def test_a_finished_batch_loads_no_model_even_if_its_input_was_saved_anew(batch,
     )
     assert batch.run() == 0
     assert batch.output.read_bytes() == finished and len(batch.engines) == 1
+
+
+@pytest.mark.parametrize("first_line", [b"", b"\r\n"])
+def test_an_output_that_an_editor_saved_ends_up_clean(batch, finished, first_line):
+    _, *kept = finished.splitlines(keepends=True)
+    batch.output.write_bytes(b"\xef\xbb\xbf" + first_line + b"".join(kept).replace(b"\n", b"\r\n"))
+    assert batch.run() == 0
+    again, *others = batch.output.read_bytes().splitlines(keepends=True)
+    assert again.startswith(b'{"id"') and others == kept
+
+
+@pytest.fixture
+def mishaps(monkeypatch):
+    """A list with one item for each time that the prompt "Metals:" is still to fail."""
+    remaining, complete = [], answer.complete
+
+    def unlucky(llm, job):
+        if remaining and "Metals:" in str(job.prompts):
+            raise remaining.pop()
+        return complete(llm, job)
+
+    monkeypatch.setattr(answer, "complete", unlucky)
+    monkeypatch.setattr(answer, "RETRY_SECONDS", 0)
+    return remaining
+
+
+def test_a_mishap_is_retried(batch, mishaps):
+    batch.write(completion("a", "Metals:"))
+    mishaps += [MemoryError()] * (answer.MAX_ATTEMPTS - 1)
+    assert batch.run() == 0 and list(map(status, batch.results())) == [200] and not mishaps
+
+
+def test_a_mishap_that_lasts_is_left_for_a_resume(batch, mishaps, capsys, caplog):
+    batch.write(completion("a"), completion("b", "Metals:"), completion("c"))
+    mishaps += [MemoryError()] * answer.MAX_ATTEMPTS
+    assert batch.run() == 1 and "lacks 1 of 3 results" in capsys.readouterr().err
+    assert [result["custom_id"] for result in batch.results()] == ["a", "c"]
+    assert "Line 2 is left without a result" in caplog.text
+    assert batch.run() == 0 and list(map(status, batch.results())) == [200] * 3
+
+
+def test_a_stored_failure_of_the_server_is_run_again(batch, finished):
+    expected, (first, *others) = texts(batch.results()), batch.results()
+    first |= {"response": {"status_code": 500, "body": {}}, "error": {"message": "It failed."}}
+    batch.output.write_text("".join(f"{json.dumps(line)}\n" for line in [first, *others]))
+    assert batch.run() == 0 and texts(batch.results()) == expected
 
 
 def assert_left_alone(batch, capsys, words, *flags):

@@ -2,44 +2,63 @@
 
 import asyncio
 import hashlib
+import logging
 from http import HTTPStatus
 
 import msgspec
 
 from tokenmill.batch.input import BatchRequest, InvalidLine
-from tokenmill.batch.output import Result
-from tokenmill.exceptions import EngineDeadError, QueueFullError
+from tokenmill.batch.output import BatchResult
+from tokenmill.batch.room import Room
+from tokenmill.exceptions import EngineDeadError
 from tokenmill.server.app import MODEL_ENDPOINTS
 from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.http.endpoint import Content, Endpoint
 from tokenmill.server.jobs.generation import complete
 from tokenmill.server.service import Service
 
+logger = logging.getLogger(__name__)
+
 _ENDPOINTS = {endpoint.path: endpoint for endpoint in MODEL_ENDPOINTS}
-_RETRY_SECONDS = 0.05
+MAX_ATTEMPTS = 3
+RETRY_SECONDS = 1.0
 
 
-async def answer(service: Service, position: int, entry: BatchRequest | InvalidLine) -> Result:
-    """Raises only EngineDeadError, which is no result: the line is still to be answered."""
+async def answer(
+    service: Service, room: Room, position: int, entry: BatchRequest | InvalidLine
+) -> BatchResult | None:
+    """None if every attempt failed through no fault of the line, which a resume then runs again.
+
+    Raises only EngineDeadError.
+    """
     if isinstance(entry, InvalidLine):
         return _unsent(position, entry, "invalid_line", entry.problem)
     endpoint = _ENDPOINTS.get(entry.url)
     if endpoint is None:
         problem = f"its url {entry.url[:100]!r} is none of {', '.join(_ENDPOINTS)}"
         return _unsent(position, entry, "invalid_url", problem)
-    try:
-        reply = await _reply(service, endpoint, entry.body.encode(), position)
-    except EngineDeadError:
-        raise
-    except Exception as cause:
-        error = as_api_error(cause)
-        body = msgspec.to_builtins(endpoint.errors.describe(error))
-        summary = _error(entry, "request_failed", error.message)
-        return Result(position, entry.custom_id, error.status.value, body, summary)
-    return Result(position, entry.custom_id, HTTPStatus.OK.value, msgspec.json.decode(reply))
+    for attempt in range(MAX_ATTEMPTS):
+        if attempt:
+            await asyncio.sleep(attempt * RETRY_SECONDS)
+        try:
+            reply = await _reply(service, room, endpoint, entry.body.encode(), position)
+            body = msgspec.json.decode(reply)
+            return BatchResult(position, entry.custom_id, HTTPStatus.OK.value, body)
+        except EngineDeadError:
+            raise
+        except Exception as cause:
+            error = as_api_error(cause)
+        if error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+            body = msgspec.to_builtins(endpoint.errors.describe(error))
+            summary = _error(entry, "request_failed", error.message)
+            return BatchResult(position, entry.custom_id, error.status.value, body, summary)
+    logger.warning("Line %d is left without a result: %r", entry.line, error.message)
+    return None
 
 
-async def _reply(service: Service, endpoint: Endpoint, body: bytes, position: int) -> bytes:
+async def _reply(
+    service: Service, room: Room, endpoint: Endpoint, body: bytes, position: int
+) -> bytes:
     job = await endpoint.answer(service, body, {})
     if isinstance(job, Content):
         return job.body
@@ -49,11 +68,8 @@ async def _reply(service: Service, endpoint: Endpoint, body: bytes, position: in
         )
     if job.params.seed is None and len(job.prompts) == 1:  # Several prompts would share the seed.
         job.params.seed = _seed(service.llm.args.seed, position)
-    while True:
-        try:
-            return await complete(service.llm, job)
-        except QueueFullError:  # Lines with many prompts have filled it, and they will finish.
-            await asyncio.sleep(_RETRY_SECONDS)
+    async with room.take(len(job.prompts) * job.params.n):
+        return await complete(service.llm, job)
 
 
 def _seed(engine_seed: int, position: int) -> int:
@@ -62,9 +78,11 @@ def _seed(engine_seed: int, position: int) -> int:
     return int.from_bytes(digest[:7])
 
 
-def _unsent(position: int, entry: BatchRequest | InvalidLine, code: str, problem: str) -> Result:
+def _unsent(
+    position: int, entry: BatchRequest | InvalidLine, code: str, problem: str
+) -> BatchResult:
     error = _error(entry, code, f"This was not run, because {problem}.")
-    return Result(position, entry.custom_id, error=error)
+    return BatchResult(position, entry.custom_id, error=error)
 
 
 def _error(entry: BatchRequest | InvalidLine, code: str, message: str) -> dict[str, object]:

@@ -2,9 +2,10 @@
 
 Each result is one appended line, whose `id` names the input and the request's place in it:
 `batch_req_<digest of the input>_<position>`. A kill can at worst cut the last line short.
-This is a stored format: files written today must resume for ever.
+This is a stored format: every later release must resume the files that this one writes.
 """
 
+import codecs
 import contextlib
 import fcntl
 import json
@@ -13,6 +14,7 @@ import re
 import shutil
 from array import array
 from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
@@ -21,9 +23,10 @@ from tokenmill.exceptions import TokenmillError
 
 _ID = re.compile(r"batch_req_([0-9a-f]+)_([0-9]{1,18})")
 _ABSENT = -1
+_SERVER_ERROR = HTTPStatus.INTERNAL_SERVER_ERROR
 
 
-class Result(NamedTuple):
+class BatchResult(NamedTuple):
     position: int  # Among the requests, from 0.
     custom_id: CustomId | None
     status: int | None = None  # None if the line was no request.
@@ -31,7 +34,7 @@ class Result(NamedTuple):
     error: dict[str, Any] | None = None
 
 
-class Failure(NamedTuple):
+class FailedLine(NamedTuple):
     position: int
     message: str
 
@@ -46,7 +49,7 @@ class BatchOutput:
         self._offsets = array("q", [_ABSENT]) * len(requests)  # Of each request's line.
         self.num_done = 0
         self.num_failed = 0
-        self.first_failure: Failure | None = None
+        self.first_failure: FailedLine | None = None
 
     @classmethod
     @contextlib.contextmanager
@@ -64,7 +67,7 @@ class BatchOutput:
     def has(self, position: int) -> bool:
         return self._offsets[position] != _ABSENT
 
-    def append(self, result: Result) -> None:
+    def append(self, result: BatchResult) -> None:
         line_id = f"{self._id_prefix}{result.position}"
         response = {"status_code": result.status, "request_id": line_id, "body": result.body}
         line = {
@@ -87,8 +90,9 @@ class BatchOutput:
             with draft.open("wb") as ordered:
                 shutil.copymode(target, draft)
                 for offset in self._offsets:
-                    self._file.seek(offset)
-                    ordered.write(self._file.readline())
+                    if offset != _ABSENT:
+                        self._file.seek(offset)
+                        ordered.write(self._file.readline().strip() + b"\n")
                 ordered.flush()
                 os.fsync(ordered.fileno())
             draft.replace(target)
@@ -97,7 +101,9 @@ class BatchOutput:
 
     def _resume(self) -> None:
         offset = self._file.seek(0)
-        for number, line in enumerate(self._file, start=1):
+        for number, saved in enumerate(self._file, start=1):
+            line = saved.removeprefix(codecs.BOM_UTF8)  # An editor may have added one.
+            offset += len(saved) - len(line)
             if not line.endswith(b"\n") and self._could_begin_a_result(line):
                 self._file.truncate(offset)
                 return
@@ -109,13 +115,12 @@ class BatchOutput:
 
     def _could_begin_a_result(self, fragment: bytes) -> bool:
         opening = f'{{"id":"{self._id_prefix}'.encode()
-        return opening.startswith(
-            fragment.rstrip(b"\0")[: len(opening)]
-        )  # A power cut leaves NULs.
+        written = fragment.rstrip(b"\0")  # A power cut leaves NULs.
+        return opening.startswith(written[: len(opening)])
 
     def _adopt(self, line: bytes, number: int, offset: int) -> None:
         try:
-            stored = json.loads(line)
+            stored = json.loads(line.decode())
         except (ValueError, RecursionError):
             stored = None
         match stored:
@@ -124,14 +129,16 @@ class BatchOutput:
             ):
                 digest, position = parts[1], int(parts[2])
             case _:
-                raise self._refusal(number, "is not a result of run-batch")
+                raise self._refusal(number, "is not a result of run-batch, saved as UTF-8")
         if digest != self._digest or position >= len(self._offsets):
             raise self._refusal(number, "answers a different input")
-        if self.has(position):
-            raise self._refusal(number, "repeats an earlier result")
         match stored:
+            case {"response": {"status_code": int(code)}} if code >= _SERVER_ERROR:
+                return  # The request was not at fault, so it is run again.
             case {"response": {"body": {"model": model}}} if model != self._model:
                 raise self._refusal(number, f"is an answer of {model}, not of {self._model}")
+        if self.has(position):
+            raise self._refusal(number, "repeats an earlier result")
         self._note(position, offset, error)
 
     def _note(self, position: int, offset: int, error: dict[str, Any] | None) -> None:
@@ -139,7 +146,7 @@ class BatchOutput:
         self.num_done += 1
         if error:
             self.num_failed += 1
-            failure = Failure(position, error["message"])
+            failure = FailedLine(position, error["message"])
             self.first_failure = min(self.first_failure or failure, failure)
 
     def _refusal(self, number: int, problem: str) -> TokenmillError:

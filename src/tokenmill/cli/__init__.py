@@ -8,8 +8,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from tokenmill.cli.parser import CommandParser
+from tokenmill.cli.streams import harden_streams
 from tokenmill.exceptions import TokenmillError
-from tokenmill.utils.flag_parser import FlagParser
 from tokenmill.version import __version__
 
 _COMMANDS = {
@@ -22,6 +23,7 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit status."""
+    harden_streams()
     try:
         try:
             return _dispatch(list(sys.argv[1:] if argv is None else argv))
@@ -40,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     name = _overview().parse_args(argv[:1] or ["--help"]).command
     command = importlib.import_module(f"tokenmill.cli.{name.replace('-', '_')}")
-    parser = FlagParser(prog=f"tokenmill {name}", description=f"{_COMMANDS[name]}.")
+    parser = CommandParser(prog=f"tokenmill {name}", description=f"{_COMMANDS[name]}.")
     command.add_arguments(parser)
     args = parser.parse_args(argv[1:])
     logging.basicConfig(format="%(levelname)s: %(message)s")
@@ -49,7 +51,7 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _overview() -> argparse.ArgumentParser:
-    parser = FlagParser(prog="tokenmill", description="A fast LLM engine and server for CPUs.")
+    parser = CommandParser(prog="tokenmill", description="A fast LLM engine and server for CPUs.")
     parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,51 @@ from tokenmill.utils.flag_parser import FlagParser
 from tokenmill.utils.textfile import read_text
 
 
-def config_words(path: Path, parser: FlagParser) -> list[str]:
-    """The command line that the file stands for, so that both pass the same checks."""
+def add_config_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of flags")
+
+
+def with_config(
+    args: argparse.Namespace, add_arguments: Callable[[argparse.ArgumentParser], None]
+) -> argparse.Namespace:
+    """`args`, with the file's values for the flags that were not given."""
+    if args.config is None:
+        return args
+    parser = FlagParser(prog="tokenmill", exit_on_error=False)
+    add_arguments(parser)
+    try:
+        from_file = parser.parse_args(_command_line(args.config, parser))
+    except argparse.ArgumentError as error:
+        raise TokenmillError(f"{args.config}: {error}") from None
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    return argparse.Namespace(**vars(from_file) | given)
+
+
+class _UniqueKeyLoader(yaml.BaseLoader):
+    """Keeps each value as it is written. It refuses a repeated key, which PyYAML allows."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise ValueError(f"{key.value} is set again on line {key.start_mark.line + 1}")
+            seen.add(key.value)
+        return mapping
+
+
+def _command_line(path: Path, parser: FlagParser) -> list[str]:
+    """The words that the file stands for, so that it passes the same checks as a command line."""
     words = []
-    values, spellings = _load(path)
+    keys: dict[tuple[str, str], object] = {}  # By what they set: a flag, or a dotted key of one.
+    values, as_written = _load(path)
     for key, value in values.items():
         flag = "--" + str(key).replace("_", "-").removeprefix("--")
         action = parser.action_for(flag.partition(".")[0])
         if action is None or action.dest in ("config", "help"):
             raise TokenmillError(f"{path}: {parser.describe_unknown(flag)}")
+        if (first := keys.setdefault((action.dest, str(key).partition(".")[2]), key)) != key:
+            raise TokenmillError(f"{path}: {first} and {key} set the same flag")
         if value is None and action.dest == "api_key":  # Skipping it would leave the server open.
             raise TokenmillError(f"{path}: {key} is empty. Leave it out to serve without a key.")
         if value is None:
@@ -28,7 +65,7 @@ def config_words(path: Path, parser: FlagParser) -> list[str]:
         if action.nargs == 0 and not isinstance(value, bool):
             raise TokenmillError(f"{path}: {key} must be true or false, not {value!r}")
         takes_text = action.type is None and action.nargs != 0
-        words += _words(flag, action, spellings.get(key, value) if takes_text else value)
+        words += _words(flag, action, as_written.get(key, value) if takes_text else value)
     return words
 
 
@@ -36,12 +73,12 @@ def _load(path: Path) -> tuple[dict[Any, Any], dict[str, Any]]:
     """The values, and the same as written: to YAML, a key of 0123 is 83 and a name 1.10 is 1.1."""
     text = read_text(path)
     try:
-        values, spellings = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader)
+        values, as_written = yaml.safe_load(text), yaml.load(text, _UniqueKeyLoader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise TokenmillError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if values is not None and not isinstance(values, dict):
         raise TokenmillError(f"{path} must hold one `flag: value` pair on each line.")
-    return values or {}, spellings or {}
+    return values or {}, as_written or {}
 
 
 def _words(flag: str, action: argparse.Action, value: Any) -> list[str]:

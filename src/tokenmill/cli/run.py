@@ -15,9 +15,11 @@ from tokenmill.exceptions import TokenmillError, VLLMValidationError
 from tokenmill.outputs import RequestOutput
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.text.chat.render import render_chat
+from tokenmill.utils.textfile import read_stream, read_text
 
 _SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int}
 _LABEL = "run"
+_MAX_FILE_BYTES = 16 * 2**20
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not drive the terminal.
 
 
@@ -25,6 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("answer", "Sampling defaults to the model's own settings.")
     group.add_argument("--system", metavar="TEXT", help="a system message")
     group.add_argument("--raw", action="store_true", help="continue the prompt, with no template")
+    group.add_argument(
+        "--file",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="text to put before the prompt; - is standard input; it may be repeated",
+    )
     for name, kind in _SAMPLING_FLAGS.items():
         group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N")
     add_engine_flags(parser, positional_model=False)
@@ -43,16 +52,31 @@ def run(args: argparse.Namespace) -> int:
     given = {name: value for name in _SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
     SamplingParams(**given)  # A bad flag should not wait for the model.
     engine_args = dataclasses.replace(engine_args_from(args), disable_log_stats=False)
-    if prompt is None and not sys.stdin.isatty():
+    if prompt is None and not args.file and not sys.stdin.isatty():
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     if prompt is not None and not prompt.strip():
         raise TokenmillError("The prompt is empty.")
+    if args.file:
+        prompt = "\n\n".join(filter(None, [*map(_file_text, args.file), prompt]))
 
     session = _Session(LLMEngine(engine_args), given, args.system, args.raw)
     if prompt is None:
         _chat(session)
         return 0
     return 0 if session.answer(prompt) else 128 + signal.SIGINT
+
+
+def _file_text(path: str) -> str:
+    if path == "-":
+        path = "Standard input"
+        text = read_stream(sys.stdin.buffer, path, _MAX_FILE_BYTES)
+    else:
+        text = read_text(path, _MAX_FILE_BYTES)
+    if "\0" in text:
+        raise TokenmillError(f"{path} is not a text file.")
+    if not text.strip():
+        raise TokenmillError(f"{path} is empty.")
+    return text.rstrip("\n")
 
 
 class _Session:

@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+import contextlib
 import logging
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from tqdm import tqdm
@@ -13,7 +15,9 @@ from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.batch.input import BatchInput
 from tokenmill.batch.output import BatchOutput
 from tokenmill.batch.run import answer_the_rest
-from tokenmill.cli.server_flags import add_api_flags, filled
+from tokenmill.cli.config_file import add_config_flag, with_config
+from tokenmill.cli.server_flags import NOT_THE_ENGINES, above_zero, add_api_flags, filled
+from tokenmill.cli.unused_flags import IN_RUN_BATCH
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.config.flags import add_engine_flags, engine_args_from
 from tokenmill.exceptions import TokenmillError
@@ -30,31 +34,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("-i", "--input-file"): "the requests, one JSON object on each line",
         ("-o", "--output-file"): "the results; a file that a run left unfinished is resumed",
     }.items():
-        parser.add_argument(*flags, type=Path, required=True, metavar="FILE", help=summary)
+        parser.add_argument(*flags, type=_local_path, metavar="FILE", help=summary)
+    parser.add_argument(
+        "--output-tmp-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="for a temporary copy of the input (default: the output's folder)",
+    )
+    parser.add_argument(
+        "--max-inflight",
+        type=above_zero(int),
+        metavar="N",
+        help="lines that are open at once (default: twice --max-num-seqs)",
+    )
+    add_config_flag(parser)
     add_api_flags(parser)
-    add_engine_flags(parser)
+    IN_RUN_BATCH.add_to(parser)
+    add_engine_flags(parser, besides=NOT_THE_ENGINES)
 
 
 def run(args: argparse.Namespace) -> int:
-    """Checks both files before the slow load of the model. A failed line is a result too."""
+    """Checks both files before the slow load of the model. A refused line is a result too."""
     logging.getLogger("tokenmill").setLevel(logging.INFO)
-    engine_args, path = engine_args_from(args), args.output_file
+    args = with_config(args, add_arguments)
+    IN_RUN_BATCH.check(args)
+    if args.input_file is None or args.output_file is None:
+        raise TokenmillError("Name the input with -i and the output with -o.")
+    engine_args, path = engine_args_from(args, besides=NOT_THE_ENGINES), args.output_file
     if path.exists() and not path.is_file():
         raise TokenmillError(f"The output must be a regular file, and {path} is not.")
-    try:
-        with tempfile.TemporaryFile(dir=path.parent) as spool:  # Not /tmp, which may be memory.
-            requests = BatchInput(args.input_file, spool)
-            if requests.num_repeated_ids:
-                message = "Lines that repeat an earlier custom_id: %d. Each gets its own result."
-                logger.warning(message, requests.num_repeated_ids)
-            with BatchOutput.open(path, requests, engine_args.model_name) as output:
-                if output.num_done:
-                    logger.info("Resuming: %s already has %d results.", path, output.num_done)
-                if output.num_done < len(requests):
-                    _answer(engine_args, filled(ServerSettings, args), requests, output)
-                output.finish()
-    except OSError as error:
-        raise TokenmillError(f"Cannot write {path}: {error.strerror}.") from error
+    spool_folder = args.output_tmp_dir or path.parent  # Not /tmp, which may be memory.
+    with _writing(spool_folder), tempfile.TemporaryFile(dir=spool_folder) as spool:
+        requests = BatchInput(args.input_file, spool)
+        if requests.num_repeated_ids:
+            message = "Lines that repeat an earlier custom_id: %d. Each gets its own result."
+            logger.warning(message, requests.num_repeated_ids)
+        with _writing(path), BatchOutput.open(path, requests, engine_args.model_name) as output:
+            if output.num_done:
+                logger.info("Resuming: %s already has %d results.", path, output.num_done)
+            if output.num_done < len(requests):
+                _answer(engine_args, args, requests, output)
+            output.finish()
+    if num_missing := len(requests) - output.num_done:
+        raise TokenmillError(
+            f"{path} lacks {num_missing} of {len(requests)} results, through no fault of their "
+            "lines. The log above has the cause, and the same command tries them again."
+        )
     num_answered = output.num_done - output.num_failed
     logger.info("%s is complete: %d answered, %d failed.", path, num_answered, output.num_failed)
     if output.first_failure:
@@ -62,12 +87,27 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _local_path(text: str) -> Path:
+    if text.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError("must be a local file, not a URL")
+    return Path(text)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TokenmillError(f"Cannot write to {path}: {error.strerror}.") from error
+
+
 def _answer(
     engine_args: AsyncEngineArgs,
-    settings: ServerSettings,
+    args: argparse.Namespace,
     requests: BatchInput,
     output: BatchOutput,
 ) -> None:
+    settings = filled(ServerSettings, args)
     llm = AsyncLLM.from_engine_args(engine_args)
     try:
         with tqdm(
@@ -77,7 +117,8 @@ def _answer(
             dynamic_ncols=True,
             mininterval=0.1 if sys.stderr.isatty() else _LOGGED_PROGRESS_SECONDS,
         ) as bar:
-            asyncio.run(answer_the_rest(Service(llm, settings), requests, output, bar.update))
+            service = Service(llm, settings)
+            asyncio.run(answer_the_rest(service, requests, output, bar.update, args.max_inflight))
     except BaseException:
         logger.info("Stopped with %d results. The same command resumes.", output.num_done)
         raise

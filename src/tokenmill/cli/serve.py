@@ -6,16 +6,17 @@ import os
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.environment import listed_cores
-from tokenmill.cli.config_file import config_words
+from tokenmill.cli.config_file import add_config_flag, with_config
 from tokenmill.cli.server_flags import (
     DEFAULT_HOST,
     DEFAULT_PORT,
-    IGNORED,
+    NOT_THE_ENGINES,
     NOT_WITH_REPLICAS,
     ONLY_WITH_REPLICAS,
     add_server_flags,
     filled,
 )
+from tokenmill.cli.unused_flags import IN_SERVE, flag_for
 from tokenmill.config.flags import add_engine_flags, engine_args_from
 from tokenmill.exceptions import TokenmillError
 from tokenmill.replicas.launch import serve_replicas
@@ -24,22 +25,23 @@ from tokenmill.server.http.listener import claim_path, claim_port
 from tokenmill.server.http.tls import tls_context
 from tokenmill.server.serve import Hosting, describe_engine, log_to_stderr, serve
 from tokenmill.server.settings import ServerSettings
-from tokenmill.utils.flag_parser import FlagParser
 
 logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_flag(parser)
     add_server_flags(parser)
-    add_engine_flags(parser)
+    add_engine_flags(parser, besides=NOT_THE_ENGINES)
 
 
 def run(args: argparse.Namespace) -> int:
     """Checks everything that it can, the port included, before the slow load of the model."""
-    args = _with_config(args)
+    args = with_config(args, add_arguments)
     _check_replica_flags(args)
     _configure_logging(args)
-    engine_args = engine_args_from(args)
+    IN_SERVE.check(args)
+    engine_args = engine_args_from(args, besides=NOT_THE_ENGINES)
     settings = filled(ServerSettings, args, api_key=_api_keys(args), dev_mode=_is_dev_mode())
     tls = tls_context(
         certfile=args.ssl_certfile,
@@ -48,8 +50,6 @@ def run(args: argparse.Namespace) -> int:
         cert_reqs=args.ssl_cert_reqs,
         ciphers=args.ssl_ciphers,
     )
-    if ignored := [name for name in IGNORED if getattr(args, name) is not None]:
-        logger.warning("Ignoring server options that have no effect here: %s.", ", ".join(ignored))
     host = DEFAULT_HOST if args.host is None else args.host
     port = DEFAULT_PORT if args.port is None else args.port
     if args.replicas is not None:
@@ -61,37 +61,20 @@ def run(args: argparse.Namespace) -> int:
         return serve(llm, settings, listener, filled(Hosting, args, tls=tls))
 
 
-def _with_config(args: argparse.Namespace) -> argparse.Namespace:
-    if args.config is None:
-        return args
-    parser = FlagParser(prog="tokenmill serve", exit_on_error=False)
-    add_arguments(parser)
-    try:
-        from_file = parser.parse_args(config_words(args.config, parser))
-    except argparse.ArgumentError as error:
-        raise TokenmillError(f"{args.config}: {error}") from None
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    return argparse.Namespace(**vars(from_file) | given)
-
-
 def _check_replica_flags(args: argparse.Namespace) -> None:
     if args.replicas is None:
         for name in ONLY_WITH_REPLICAS:
             if getattr(args, name) is not None:
-                raise TokenmillError(f"{_flag(name)} needs --replicas.")
+                raise TokenmillError(f"{flag_for(name)} needs --replicas.")
         return
     for name, reason in NOT_WITH_REPLICAS.items():
         if getattr(args, name):
-            raise TokenmillError(f"{_flag(name)} cannot be used with --replicas: {reason}.")
+            raise TokenmillError(f"{flag_for(name)} cannot be used with --replicas: {reason}.")
     if listed_cores() is not None:
         raise TokenmillError(
             "VLLM_CPU_OMP_THREADS_BIND cannot be used with --replicas: it would put every replica "
             "on the same cores."
         )
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _api_keys(args: argparse.Namespace) -> list[str]:

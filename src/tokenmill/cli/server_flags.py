@@ -4,9 +4,9 @@ import argparse
 import dataclasses
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tokenmill.cli.unused_flags import IN_SERVE
 from tokenmill.server.serve import Hosting
 from tokenmill.server.settings import ServerSettings
 from tokenmill.text.dialect import REASONING_PARSERS, TOOL_CALL_PARSERS
@@ -20,13 +20,8 @@ T = TypeVar("T", bound="DataclassInstance")
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
-IGNORED: dict[str, dict[str, Any]] = {  # Flags of vLLM's server that change no answer here.
-    "api_server_count": {},
-    "chat_template_content_format": {},
-    "disable_fastapi_docs": SWITCH,
-    "disable_frontend_multiprocessing": SWITCH,
-    "max_log_len": {},
-}
+# vLLM counts these among the engine's options, and here they are the server's.
+NOT_THE_ENGINES = ("reasoning_parser", "shutdown_timeout")
 ONLY_WITH_REPLICAS = ("ray_address", "prefix_affinity")
 NOT_WITH_REPLICAS = {
     "uds": "Ray's proxy listens on TCP only",
@@ -40,13 +35,10 @@ NOT_WITH_REPLICAS = {
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
     """Every default is None, which tells a flag that was given from one left to the file."""
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of flags")
     _add_network_flags(parser.add_argument_group("network").add_argument)
     add_api_flags(parser)
     _add_replica_flags(parser.add_argument_group("replicas, on Ray Serve").add_argument)
-    for name, shape in IGNORED.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **shape)
-    parser.add_argument("--enable-server-load-tracking", help=argparse.SUPPRESS, **SWITCH)
+    IN_SERVE.add_to(parser)
 
 
 def filled(record: type[T], args: argparse.Namespace, **others: Any) -> T:
@@ -72,13 +64,13 @@ def _add_network_flags(add: Callable[..., object]) -> None:
     add("--allow-credentials", help="for CORS", **SWITCH)
     add(
         "--max-body-bytes",
-        type=_above_zero(int),
+        type=above_zero(int),
         metavar="N",
         help=f"the largest request (default: {ServerSettings.max_body_bytes})",
     )
     add(
         "--client-timeout",
-        type=_above_zero(float),
+        type=above_zero(float),
         metavar="SECONDS",
         help=f"drop a client that stalls this long (default: {ServerSettings.client_timeout:g})",
     )
@@ -95,7 +87,8 @@ def _add_network_flags(add: Callable[..., object]) -> None:
 def add_api_flags(parser: argparse.ArgumentParser) -> None:
     """Those that shape replies, which `run-batch` has too."""
     add: Callable[..., object] = parser.add_argument_group("API").add_argument
-    add("--enable-auto-tool-choice", help=argparse.SUPPRESS, **SWITCH)  # It is always on.
+    for always_on in ("--enable-auto-tool-choice", "--enable-server-load-tracking"):
+        add(always_on, help=argparse.SUPPRESS, **SWITCH)
     add("--tool-call-parser", choices=TOOL_CALL_PARSERS, help="(default: inferred)")
     add("--reasoning-parser", choices=REASONING_PARSERS, help="(default: inferred)")
     add("--response-role", metavar="ROLE", help="the role of replies (default: assistant)")
@@ -118,7 +111,7 @@ def add_api_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_replica_flags(add: Callable[..., object]) -> None:
-    add("--replicas", type=_above_zero(int), metavar="N", help="run N engines behind the one port")
+    add("--replicas", type=above_zero(int), metavar="N", help="run N engines behind the one port")
     add("--ray-address", metavar="HOST:PORT", help="a cluster's head (default: a private Ray)")
     add("--prefix-affinity", help="send like prompts to one replica (default: on)", **SWITCH)
 
@@ -152,7 +145,7 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def _above_zero(kind: type[int | float]) -> Callable[[str], float]:
+def above_zero(kind: type[int | float]) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not 0 < (value := kind(text)) < math.inf:
             raise argparse.ArgumentTypeError("must be above 0")

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from tokenmill.config import (
@@ -12,7 +12,7 @@ from tokenmill.config import (
     SCHEDULING_POLICIES,
     AsyncEngineArgs,
 )
-from tokenmill.config.unused import IgnoredArgs, RefusedArgs
+from tokenmill.config.unused import IgnoredArgs, RefusedArgs, Several, Switch
 from tokenmill.exceptions import TokenmillError
 from tokenmill.utils.flag_parser import SWITCH, json_object, json_or_text
 
@@ -26,17 +26,40 @@ _ALIASES = {
     "compilation_config": "-cc",
     "optimization_level": "-O",
     "speculative_config": "-sc",
+    "attention_config": "-ac",
+    "diffusion_config": "-dc",
     "nnodes": "-n",
+    "node_rank": "-r",
+    "decode_context_parallel_size": "-dcp",
+    "prefill_context_parallel_size": "-pcp",
+    "data_parallel_rank": "-dpn",
+    "data_parallel_start_rank": "-dpr",
+    "data_parallel_size_local": "-dpl",
+    "data_parallel_address": "-dpa",
+    "data_parallel_rpc_port": "-dpp",
+    "data_parallel_backend": "-dpb",
+    "data_parallel_hybrid_lb": "-dph",
+    "data_parallel_external_lb": "-dpe",
+    "data_parallel_multi_port_external_lb": "-dpm",
 }
 _JSON: dict[str, Any] = {"type": json_object, "metavar": "JSON"}
 _COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
-_TAKE_SEVERAL = ("cudagraph_capture_sizes", "lora_modules", "logits_processors")
+_SHAPES: dict[object, dict[str, Any]] = {
+    Switch: SWITCH,
+    Several: {"type": json_or_text, "nargs": "+"},
+    Any: {"type": json_or_text},
+}
 
 AddFlag = Callable[..., None]
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, *, positional_model: bool = True) -> None:
-    """Adds MODEL (also spelt --model) and a flag for each field of AsyncEngineArgs."""
+def add_engine_flags(
+    parser: argparse.ArgumentParser, *, positional_model: bool = True, besides: Collection[str] = ()
+) -> None:
+    """Adds MODEL and a flag for each field of AsyncEngineArgs.
+
+    `besides` names options that the engine has no use for, and that the command defines itself.
+    """
     if positional_model:
         summary = "a Hugging Face name, or a folder"
         parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=summary)
@@ -45,19 +68,21 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, positional_model: bool 
     _add_generation_flags(_group(parser, "generation"))
     add = _group(parser, "flags of vLLM", "Those for GPUs and clusters are accepted and ignored.")
     for field in (*dataclasses.fields(IgnoredArgs), *dataclasses.fields(RefusedArgs)):
-        value = {"type": json_or_text, "nargs": "+" if field.name in _TAKE_SEVERAL else None}
-        add(field.name, argparse.SUPPRESS, **(SWITCH if field.type == bool | None else value))
+        if field.name not in besides:
+            add(field.name, argparse.SUPPRESS, **_SHAPES[field.type])
     add("device_memory_utilization", argparse.SUPPRESS, type=float)
     add("disable_log_requests", argparse.SUPPRESS, **SWITCH)
 
 
-def engine_args_from(args: argparse.Namespace) -> AsyncEngineArgs:
+def engine_args_from(args: argparse.Namespace, besides: Collection[str] = ()) -> AsyncEngineArgs:
     """Fields with no flag in `args`, or whose flag was not given, keep their defaults."""
-    given = {name: getattr(args, name, None) for name in _FIELDS}
+    given = {name: getattr(args, name, None) for name in _FIELDS if name not in besides}
     given["model"] = getattr(args, "model_tag", None) or given["model"]
     if not given["model"]:
         raise TokenmillError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
-    return AsyncEngineArgs(**{name: value for name, value in given.items() if value is not None})
+    # vLLM reads the word None as the default, as in `--quantization None`.
+    values = {name: value for name, value in given.items() if value not in (None, "None")}
+    return AsyncEngineArgs(**values)
 
 
 def _group(parser: argparse.ArgumentParser, title: str, description: str | None = None) -> AddFlag:

@@ -1,4 +1,4 @@
-"""An argument parser that reads flags as vLLM spells them."""
+"""An argument parser that reads flags as vLLM's does."""
 
 import argparse
 import difflib
@@ -32,7 +32,7 @@ def json_or_text(text: str) -> Any:
 class FlagParser(argparse.ArgumentParser):
     """Takes `--max_model_len` for `--max-model-len`, and `--flag.a.b 1` for a key of a JSON flag.
 
-    A mistake is reported in one line, with the nearest flag if it looks like a typo.
+    A flag is never abbreviated. A mistake is reported in one line, with the nearest flag.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -41,14 +41,20 @@ class FlagParser(argparse.ArgumentParser):
     def parse_known_args(  # type: ignore[override]
         self, args: Iterable[str] | None = None, namespace: argparse.Namespace | None = None
     ) -> tuple[argparse.Namespace, list[str]]:
-        plain, dotted = self._respell(sys.argv[1:] if args is None else args)
+        plain, dotted = self._split_dotted(sys.argv[1:] if args is None else args)
         parsed, unknown = super().parse_known_args(plain, namespace)
         for dest, keys, text in dotted:
             setattr(parsed, dest, _with_key(getattr(parsed, dest, None), keys, json_or_text(text)))
+        return parsed, unknown
+
+    def parse_args(  # type: ignore[override]
+        self, args: Iterable[str] | None = None, namespace: argparse.Namespace | None = None
+    ) -> argparse.Namespace:
+        parsed, unknown = FlagParser.parse_known_args(self, args, namespace)
         if unknown:
             flag = next((word for word in unknown if word.startswith("-")), None)
             self.error(self.describe_unknown(flag) if flag else f"unexpected {unknown[0]!r}")
-        return parsed, unknown
+        return parsed
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
@@ -58,10 +64,19 @@ class FlagParser(argparse.ArgumentParser):
 
     def describe_unknown(self, word: str) -> str:
         flag = word.partition("=")[0]
-        near = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.8)
+        typed, known = flag.replace("_", "-"), self._option_string_actions
+        longer = sorted((other for other in known if other.startswith(typed)), key=len)
+        near = longer or difflib.get_close_matches(typed, known, n=1, cutoff=0.8)
         return f"unknown flag {flag}" + (f"; did you mean {near[0]}?" if near else "")
 
-    def _respell(self, args: Iterable[str]) -> tuple[list[str], list[tuple[str, list[str], str]]]:
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """Even without `allow_abbrev`, Python 3.11 reads -t as short for -tp."""
+        matches = super()._get_option_tuples(option_string)
+        return [match for match in matches if len(match[1]) == 2]  # -O3 is -O with its value.
+
+    def _split_dotted(
+        self, args: Iterable[str]
+    ) -> tuple[list[str], list[tuple[str, list[str], str]]]:
         """Separates what argparse can read from the dotted keys, as (dest, keys, value)."""
         plain: list[str] = []
         dotted = []

@@ -5,7 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import IO, Any, cast
 
 from tokenmill.exceptions import TokenmillError
 
@@ -23,16 +23,16 @@ def read_text(path: FilePath, max_bytes: int | None = None) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and "\\n" line ends."""
     try:
         with open(path, "rb") as file:
-            data = file.read(-1 if max_bytes is None else max_bytes + 1)
+            return read_stream(file, path, max_bytes)
     except OSError as error:
         raise _unreadable(path, error) from error
+
+
+def read_stream(file: IO[bytes], source: FilePath, max_bytes: int | None = None) -> str:
+    """Like `read_text`, for a file that is open. `source` names it in an error."""
+    data = file.read(-1 if max_bytes is None else max_bytes + 1)
     if max_bytes is not None and len(data) > max_bytes:
-        raise TextFileError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
-    return decode_text(data, path)
-
-
-def decode_text(data: bytes, source: FilePath) -> str:
-    """Like `read_text`, for bytes that are already read. `source` names them in an error."""
+        raise TextFileError(f"{source} is larger than the limit of {max_bytes:,} bytes.")
     text = _as_text(io.BufferedReader(io.BytesIO(data))).read().lstrip("\ufeff")
     if (position := text.find(UNDECODABLE)) >= 0:
         line = text.count("\n", 0, position) + 1

@@ -33,6 +33,31 @@ def test_a_piped_prompt_can_be_continued_with_no_template(tiny_folder, llm, caps
     assert capsys.readouterr().out == generate_one(llm, "Ça va", greedy(12)).outputs[0].text + "\n"
 
 
+def test_files_go_before_the_prompt(tiny_folder, llm, capsys, monkeypatch, tmp_path):
+    (tmp_path / "notes").write_text("Ça va\nbien\n", "utf-16", newline="\r\n")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Piped\n")))
+    files = ["--file", str(tmp_path / "notes"), "--file", "-"]
+    assert main(["run", str(tiny_folder), "Sum up", *files, *GREEDY]) == 0
+    assert capsys.readouterr().out == chat(llm, "Ça va\nbien\n\nPiped\n\nSum up") + "\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "Cannot read"),
+        (b"\n", "empty"),
+        (b"%PDF\xe2", "not UTF-8"),
+        (b"PK\3\0", "not a text"),
+    ],
+)
+def test_a_bad_file_is_named_before_the_model_is_sought(capsys, tmp_path, content, cause):
+    if content:
+        (tmp_path / "notes").write_bytes(content)
+    assert main(["run", "no such model", "Sum up", "--file", str(tmp_path / "notes")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line and "notes" in line
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -4,12 +4,10 @@ import argparse
 import dataclasses
 import http.client
 import os
-import shlex
 import socket
 import ssl
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import trustme
@@ -38,34 +36,6 @@ revision:
 """
 
 
-@pytest.fixture
-def launch(monkeypatch, capsys, tiny_loaded):
-    """Runs the command up to the loading of the model, and returns what it would have served."""
-
-    def launch(line):
-        seen = SimpleNamespace(engine=None)
-
-        def load(args):
-            seen.engine = args
-            return SimpleNamespace(info=tiny_loaded.info, model_config=tiny_loaded.config)
-
-        def record(_, settings, listener, hosting):
-            seen.settings, seen.hosting, seen.address = settings, hosting, listener.getsockname()
-            return 0
-
-        monkeypatch.setattr(serve.AsyncLLM, "from_engine_args", load)
-        monkeypatch.setattr(serve, "serve", record)
-        monkeypatch.setattr(serve, "_configure_logging", lambda _: None)
-        try:
-            seen.status = main(["serve", "--port=0", *shlex.split(line)])
-        except SystemExit as stop:
-            seen.status = stop.code
-        seen.error = capsys.readouterr().err
-        return seen
-
-    return launch
-
-
 def assert_refused(seen, cause):
     assert seen.status != 0 and seen.engine is None
     assert cause in seen.error and seen.error.count("\n") == 1
@@ -86,6 +56,7 @@ def test_a_vllm_command_line_starts(launch):
         "--limit-mm-per-prompt '{\"image\": 0}' --cudagraph-capture-sizes 1 2 --trust-remote-code "
         "--enable-auto-tool-choice --tool-call-parser hermes --disable-log-requests --nnodes 1 "
         "--api-key a b --api-key c --root-path llm/ --allowed-origins '[\"*\"]' "
+        "--reasoning-parser qwen3 -dpl 1 -asc 2 --quantization None -n1 "
         "--structured-outputs-config.backend xgrammar --shutdown-timeout 0 --max-log-len 9"
     )
     engine, settings = seen.engine, seen.settings
@@ -94,6 +65,7 @@ def test_a_vllm_command_line_starts(launch):
     assert engine.hf_overrides == {"a": {"b": 1, "snake_case": True}}
     assert not engine.enable_prefix_caching and "tensor_parallel_size" in engine.ignored_options()
     assert (settings.api_key, settings.allowed_origins) == (["a", "b", "c"], ["*"])
+    assert settings.reasoning_parser == "qwen3" and engine.shutdown_timeout is None
     assert (seen.hosting.root_path, seen.hosting.shutdown_timeout) == ("/llm", 0)
 
 
@@ -103,6 +75,16 @@ def test_a_vllm_command_line_starts(launch):
         ("", "Name a model"),
         ("m --max-modle-len 5", "did you mean --max-model-len?"),
         ("m --max-model 5", "unknown flag --max-model"),
+        ("m --kv-cache-memory=5", "did you mean --kv-cache-memory-bytes?"),
+        ("m -c 4096", "llama.cpp's -c, use --max-model-len"),
+        ("m -t 1", "llama.cpp's -t, use --threads"),
+        ("m -ngl 99", "llama.cpp's -ngl, leave it out"),
+        ("m -np=4", "llama.cpp's -np, use --max-num-seqs"),
+        ("-m model.gguf", "name the model first"),
+        ("m -n 128", "max_tokens"),
+        ("m -e", "unknown flag -e"),
+        ("m --rope-scaling {}x", "hf_overrides"),
+        ("m --middleware my.guard", "--middleware is not supported"),
         ("m extra", "unexpected 'extra'"),
         ("m --max-model-len lots", "max_model_len"),
         ("m --enable-lora", "enable_lora"),
@@ -189,6 +171,10 @@ def test_the_command_line_overrides_the_file(launch, tmp_path):
         ("- a list", "`flag: value`"),
         ("a: b\n\tc: d", "line 2"),
         ("config: other.yaml", "--config"),
+        ("api-key: a\nport: 1\napi-key: b", "api-key is set again on line 3"),
+        ("hf-overrides: {a: 1, a: 2}", "a is set again on line 1"),
+        ("max-model-len: 5\nmax_model_len: 6", "max-model-len and max_model_len set the same"),
+        ("speculation: true\nno-speculation: true", "set the same flag"),
     ],
 )
 def test_a_bad_config_file(launch, tmp_path, text, cause):

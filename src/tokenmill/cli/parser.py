@@ -1,0 +1,52 @@
+"""The parser of every subcommand. It knows what to say to someone who types llama.cpp's flags."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any
+
+from tokenmill.utils.flag_parser import FlagParser
+
+_SAMPLING = "set it in each request, or for all in --override-generation-config"
+_LLAMA_CPP_ADVICE = {
+    "-m --model-url -mu -hf -hfr --hf-repo -hff --hf-file": "name the model first, with no flag",
+    "-c --ctx-size": "use --max-model-len, which is the context of each request",
+    "-t -tb --threads-batch": "use --threads",
+    "-np --parallel": "use --max-num-seqs",
+    "-b --batch-size -ub": "use --max-num-batched-tokens",
+    "-a --alias": "use --served-model-name",
+    "--chat-template-file": "use --chat-template",
+    "--chat-template-kwargs": "use --default-chat-template-kwargs",
+    "-s": "use --seed",
+    "-p --prompt": "give the prompt after the model, as in: tokenmill run MODEL PROMPT",
+    "-f": "use --file of tokenmill run",
+    "-sys --system-prompt": "use --system of tokenmill run",
+    "--predict --n-predict": "use --max-tokens of tokenmill run, or max_tokens in a request",
+    "--temp": f"use --temperature of tokenmill run; for a server, {_SAMPLING}",
+    "--top-k --top-p --min-p --presence-penalty --frequency-penalty": _SAMPLING,
+    "--repeat-penalty": f"it is repetition_penalty here; {_SAMPLING}",
+    "-ngl --n-gpu-layers --gpu-layers -nkvo -ncmoe": "leave it out, since only the CPU is used",
+    "-ctk -ctv --cache-type-k --cache-type-v": "leave it out, since the KV cache is always int16",
+    "-fa --flash-attn -cb --cont-batching --jinja --metrics": "leave it out, since it is always on",
+    "--mlock --no-mmap --numa -nocb -no-cnv -cnv": "leave it out",
+}
+_ADVICE = {flag: advice for flags, advice in _LLAMA_CPP_ADVICE.items() for flag in flags.split()}
+
+
+class CommandParser(FlagParser):
+    """Refuses unknown words itself, so that a nested command suggests one of its own flags."""
+
+    def parse_known_args(  # type: ignore[override]
+        self, args: Iterable[str] | None = None, namespace: argparse.Namespace | None = None
+    ) -> tuple[argparse.Namespace, list[str]]:
+        return self.parse_args(args, namespace), []
+
+    def describe_unknown(self, word: str) -> str:
+        flag = word.partition("=")[0]
+        if flag in _ADVICE and self.action_for("--max-num-seqs"):  # The command runs an engine.
+            return f"unknown flag {flag}; for llama.cpp's {flag}, {_ADVICE[flag]}"
+        return super().describe_unknown(word)
+
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """Keeps -ngl from being read as -n with the value "gl"."""
+        is_foreign = option_string.partition("=")[0] in _ADVICE
+        return [] if is_foreign else super()._get_option_tuples(option_string)
