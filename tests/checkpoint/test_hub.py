@@ -3,7 +3,6 @@
 import json
 import os
 import runpy
-import socket
 import subprocess
 import sys
 
@@ -11,7 +10,6 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from tests.checkpoint.mock_hub import MockHub
 from tests.support.refusal import refused
 from tests.support.safetensors_file import safetensors_bytes, sharded_files
 from tests.support.tiny_model import SMALLEST_CONFIG, llama_tensors
@@ -42,31 +40,9 @@ UNNEEDED = dict.fromkeys(
 )
 
 
-def point_at(monkeypatch, url):
-    """huggingface_hub reads HF_ENDPOINT only once, into these."""
-    template = url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setenv("HF_ENDPOINT", url)
-
-
 @pytest.fixture(autouse=True)
-def hub(monkeypatch):
-    hub = MockHub()
+def published(hub):
     hub.publish(NAME, SETTINGS | SHARDS | UNNEEDED)
-    point_at(monkeypatch, hub.url)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    yield hub
-    hub.close()
-
-
-@pytest.fixture
-def unplug(monkeypatch):
-    """After a call, connections go to a port of ours on which nothing listens."""
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        yield lambda: point_at(monkeypatch, f"http://127.0.0.1:{deaf.getsockname()[1]}")
 
 
 @pytest.fixture
@@ -115,6 +91,8 @@ def test_the_cache_stays_sound_for_huggingface_hub(load, tmp_path):
         load("mill/misspelt")
     report = huggingface_hub.scan_cache_dir(tmp_path)
     assert report.warnings == []
+    [repository] = tmp_path.glob("models--*")
+    assert {path.name for path in repository.iterdir()} == {"blobs", "refs", "snapshots", "trees"}
     assert [(repo.repo_id, set(repo.refs)) for repo in report.repos] == [(NAME, {"main"})]
 
 
@@ -200,12 +178,55 @@ def test_a_revision_is_a_branch_or_a_commit(hub, load):
 
 
 @pytest.mark.parametrize("damage", [b"", b"[1", b"[]", b'{"files": 3}', b"\xff"])
-def test_a_damaged_listing_in_the_cache_is_replaced(load, tmp_path, damage):
+def test_a_damaged_listing_in_the_cache_is_passed_over(load, tmp_path, damage):
     identity = load()
-    [listing] = tmp_path.glob("*/tokenmill/*")
+    [listing] = tmp_path.glob("*/trees/*")
     listing.write_bytes(damage)
     assert load() == identity
-    assert SECOND_SHARD in listing.read_text()
+
+
+def test_a_cache_that_the_first_release_filled_needs_no_request(hub, load, tmp_path):
+    identity = load()
+    [listing] = tmp_path.glob("*/trees/*")
+    listing.write_text(json.dumps({"files": sorted(SETTINGS | SHARDS | UNNEEDED)}))
+    listing.parent.rename(listing.parent.with_name("tokenmill"))
+    hub.requests.clear()
+    assert load() == identity
+    assert hub.requests == []
+
+
+def test_a_model_that_was_fetched_by_its_commit_is_then_found_by_its_branch(hub, load):
+    identity = load(revision=hub.repositories[NAME].branches["main"])
+    assert load() == identity
+    hub.requests.clear()
+    assert load() == identity
+    assert hub.requests == []
+
+
+def test_an_optional_file_that_is_not_cached_is_done_without_offline(
+    hub, load, unplug, tmp_path, caplog
+):
+    hub.publish(NAME, SETTINGS | SHARDS | {"generation_config.json": b"{}"})
+    huggingface_hub.snapshot_download(NAME, cache_dir=tmp_path, ignore_patterns="generation*")
+    unplug()
+    assert load()
+    assert caplog.text.count("Going on without generation_config.json") == 1
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json"])
+def test_a_needed_file_that_is_not_cached_is_named_offline(unplug, tmp_path, file):
+    huggingface_hub.snapshot_download(NAME, cache_dir=tmp_path, ignore_patterns=file)
+    unplug()
+    source = ModelSource(NAME, download_dir=tmp_path)
+    with refused(f"does not have {file}", "Connection refused"):
+        source.config()
+        source.tokenizer_loader()
+
+
+def test_an_optional_file_that_the_hub_refuses_is_an_error(hub, load):
+    hub.refused_files = {"chat_template.jinja"}
+    with refused("403"):
+        load()
 
 
 def test_a_misspelt_name(load):
@@ -253,7 +274,7 @@ def test_a_cache_that_cannot_be_written(tmp_path):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({"tiny-q4_0.gguf": b"GGUF"}, "GGUF"),
+        ({"tiny-iq2_xxs.gguf": b"GGUF"}, "does not run IQ2_XXS"),
         (SETTINGS | {"pytorch_model.bin": b"PK"}, "PyTorch .bin"),
         ({"config.json": b'{"architectures": ["MixtralForCausalLM"]}'} | SHARDS, "Mixtral"),
         (

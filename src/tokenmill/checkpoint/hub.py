@@ -1,21 +1,28 @@
-"""Requests to the Hugging Face Hub. Importing this is slow: do so only when a file is missing."""
+"""Requests to the Hugging Face Hub. This is slow to import, so a cached model does without it."""
 
-import logging
-from collections.abc import Iterator, Sequence
+import glob
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from http.client import responses
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, errors
+from tqdm import tqdm
 
 from tokenmill.checkpoint.hub_cache import COMMIT
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.version import __version__
 
-logger = logging.getLogger(__name__)
-
 _LISTING_TIMEOUT_SECONDS = 15
 _SIGN_IN = "run `hf auth login`, set HF_TOKEN or pass --hf-token"
+
+
+class _NoProgress(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -24,31 +31,40 @@ class HubClient:
     cache_folder: Path
     token: str | bool | None = field(repr=False)
 
-    def list_files(self, revision: str) -> tuple[str, dict[str, int]]:
-        """The commit that a revision means, and the size of each of its files."""
-        with self._api(revision) as api:
-            return self._list(api, revision)
+    def list_files(self, revision: str, wanted: str = "all of it") -> tuple[str, dict[str, int]]:
+        """The commit that a revision means, and the size of each of its files.
 
-    def download(self, commit: str, files: Sequence[str]) -> None:
-        # Asking first also fails at once with no network, where a download would retry for long.
-        with self._api(commit, wanted=files[0]) as api:
-            _, sizes = self._list(api, commit)
-        megabytes = sum(sizes.get(file, 0) for file in files) / 1e6
-        logger.info("Downloading %s (%.0f MB): %s", self.name, megabytes, ", ".join(files))
-        for file in files:
-            with self._api(commit, wanted=file) as api:
-                api.hf_hub_download(self.name, file, revision=commit, cache_dir=self.cache_folder)
-
-    def _list(self, api: HfApi, revision: str) -> tuple[str, dict[str, int]]:
-        info = api.model_info(
-            self.name, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
-        )
-        if info.sha is None or not COMMIT.fullmatch(info.sha):
-            raise ValueError("its answer names no commit")
+        `wanted` is what an error says that the cache lacks.
+        """
+        with self._api(revision, wanted) as api:
+            info = api.model_info(
+                self.name, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
+            )
+            if info.sha is None or not COMMIT.fullmatch(info.sha):
+                raise ValueError("its answer names no commit")
         return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
+    def download(self, commit: str, file: str) -> None:
+        with self._api(commit, file) as api:
+            api.hf_hub_download(self.name, file, revision=commit, cache_dir=self.cache_folder)
+
+    def cache_listing(self, revision: str, cached_file: str) -> None:
+        """Has huggingface_hub note the revision's commit and its listing in the cache.
+
+        It does that only in `snapshot_download`. That call downloads on threads which Ctrl-C
+        cannot stop, so it is asked for one file that is already there.
+        """
+        with self._api(revision, cached_file) as api:
+            api.snapshot_download(
+                self.name,
+                revision=revision,
+                cache_dir=self.cache_folder,
+                allow_patterns=[glob.escape(cached_file)],
+                tqdm_class=_NoProgress,
+            )
+
     @contextmanager
-    def _api(self, revision: str, wanted: str = "all of it") -> Iterator[HfApi]:
+    def _api(self, revision: str, wanted: str) -> Iterator[HfApi]:
         try:
             yield HfApi(token=self.token, library_name="tokenmill", library_version=__version__)
         except Exception as error:  # The HTTP library, and so its errors, vary with the version.
@@ -71,11 +87,11 @@ class HubClient:
                 )
             case errors.RevisionNotFoundError():
                 return f"{self.name} has no revision {revision} on the Hugging Face Hub."
-            case errors.HfHubHTTPError(response=response):
+            case errors.HfHubHTTPError(response=response) if response is not None:
                 status = response.status_code
                 advice = f"Check the spelling, or {_SIGN_IN}"
                 return (
-                    f"The Hugging Face Hub answered {status} {response.reason_phrase} for "
+                    f"The Hugging Face Hub answered {status} {responses.get(status, '')} for "
                     f"{self.name}. {advice if status in (401, 403, 404) else 'Try again later'}."
                 )
             case errors.OfflineModeIsEnabled():

@@ -1,20 +1,20 @@
-"""Looks into the Hugging Face cache without huggingface_hub, which is slow to import.
+"""Reads the Hugging Face cache without huggingface_hub, whose import would slow every launch.
 
-The layout is the documented one: refs/REVISION holds a commit, and snapshots/COMMIT its files.
-Any program may have filled a snapshot in part, so only a listing of the commit shows that nothing
-is missing. `hf download` leaves one in trees/COMMIT.json; ours, tokenmill/COMMIT.json, is the one
-addition to the layout.
+Only huggingface_hub writes to the cache. In its layout, refs/REVISION holds a commit,
+snapshots/COMMIT has the files that were downloaded, and trees/COMMIT.json lists all of the
+commit's files. Any program may have filled a snapshot in part, so only that listing shows that
+nothing is missing.
 """
 
 import contextlib
 import json
 import os
 import re
-import uuid
-from collections.abc import Collection
 from pathlib import Path
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
+
+_LISTING_FOLDERS = ("trees", "tokenmill")  # Caches that tokenmill 0.1 filled have the second.
 
 
 def default_cache_folder() -> Path:
@@ -43,27 +43,9 @@ class CachedRepository:
         return commit if found else None
 
     def listing(self, commit: str) -> frozenset[str] | None:
-        """The names of all files that the Hub has at this commit, if they were ever noted."""
-        for path in (self._listing_path(commit), self._folder / "trees" / f"{commit}.json"):
+        """The names of all files that the Hub has at this commit, if the cache has them."""
+        for folder in _LISTING_FOLDERS:
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                return frozenset(map(str, json.loads(path.read_bytes())["files"]))
+                listing = json.loads((self._folder / folder / f"{commit}.json").read_bytes())
+                return frozenset(map(str, listing["files"]))
         return None
-
-    def remember(self, revision: str, commit: str, files: Collection[str]) -> None:
-        # A read-only cache still works: it costs a request at each start.
-        with contextlib.suppress(OSError):
-            # huggingface_hub takes a repository with no snapshots folder for a corrupt one.
-            self.snapshot(commit).parent.mkdir(parents=True, exist_ok=True)
-            self._write(self._listing_path(commit), json.dumps({"files": sorted(files)}))
-            if revision != commit:
-                self._write(self._folder / "refs" / revision, commit)
-
-    def _listing_path(self, commit: str) -> Path:
-        return self._folder / "tokenmill" / f"{commit}.json"
-
-    def _write(self, path: Path, text: str) -> None:
-        """In one step, because replicas that start together share the cache."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._folder / "tokenmill" / f"{uuid.uuid4().hex}.tmp"
-        draft.write_text(text)
-        draft.replace(path)

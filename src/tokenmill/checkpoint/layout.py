@@ -12,13 +12,14 @@ from tokenmill.exceptions import ModelLoadError
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+TOKENIZER = "tokenizer.json"
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
 _SETTINGS = {
     CONFIG,
     GENERATION_CONFIG,
-    "tokenizer.json",
+    TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -29,7 +30,6 @@ _PLAIN_SHARD_NAME = re.compile(r"[\w.+ -]{1,200}\.safetensors")
 
 _OTHER_FORMATS = {
     ADAPTER_CONFIG: "a LoRA adapter, which must first be merged into its base model",
-    "*.gguf": "GGUF files; name the model that they were made from",
     "pytorch_model*.bin": "PyTorch .bin weights; convert them with transformers' save_pretrained",
     "consolidated*": "consolidated weights, which are not in the layout of transformers",
     "*.onnx": "ONNX files; name the model that they were made from",
@@ -39,6 +39,10 @@ _OTHER_FORMATS = {
 def settings_files(files: Collection[str]) -> list[str]:
     """The small files: configuration, tokenizer and chat templates."""
     return sorted(name for name in files if name in _SETTINGS or _NAMED_TEMPLATE.fullmatch(name))
+
+
+def has_safetensors(files: Collection[str]) -> bool:
+    return SINGLE_FILE in files or SHARD_INDEX in files or bool(numbered_shards(files))
 
 
 def numbered_shards(files: Collection[str]) -> list[str]:
@@ -58,7 +62,7 @@ def indexed_shards(index: Path) -> list[str]:
 
 
 def other_format(files: Collection[str]) -> str | None:
-    """What a model without safetensors weights has in their place, and what to do about it."""
+    """What a model has in place of weights that can be read, and what to do about it."""
     for pattern, description in _OTHER_FORMATS.items():
         if any(fnmatchcase(name, pattern) for name in files):
             return description

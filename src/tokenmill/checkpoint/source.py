@@ -1,40 +1,49 @@
-"""A model by folder or by Hugging Face name."""
+"""A model by the name that a user gives it: a folder, a GGUF file or a Hugging Face name."""
 
 import logging
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tokenmill.checkpoint import layout
-from tokenmill.checkpoint.hub_cache import CachedRepository, default_cache_folder
+from tokenmill.checkpoint.gguf.container import GGUFFile
+from tokenmill.checkpoint.gguf.generation import generation_config
+from tokenmill.checkpoint.gguf.header import has_magic
+from tokenmill.checkpoint.gguf.names import GGUFNames, is_gguf_name, shard_names
+from tokenmill.checkpoint.hub_cache import default_cache_folder
 from tokenmill.checkpoint.jsonfile import read_json_object
+from tokenmill.checkpoint.repository import HubRepository, Repository, files_in
 from tokenmill.checkpoint.safetensors_checkpoint import SafetensorsCheckpoint
 from tokenmill.checkpoint.stamps import FileStamps
 from tokenmill.exceptions import ModelLoadError
 
 if TYPE_CHECKING:
-    from tokenmill.checkpoint.hub import HubClient
+    from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_PART = r"\w[\w.-]{0,95}"
+_HUB_NAME = re.compile(rf"(?P<repository>({_PART}/)?{_PART})(:(?P<tag>[\w.+-]+))?", re.ASCII)
+_HUB_FILE = re.compile(rf"(?P<repository>{_PART}/{_PART})/(?P<tag>[\w.+/ -]+\.gguf)", re.ASCII)
 _REVISION = re.compile(r"\w[\w.+@-]*(/\w[\w.+@-]*)*")  # It becomes a path in the cache.
 
 
-@dataclass(frozen=True)
-class _Contents:
-    folder: Path
-    files: frozenset[str]
-    commit: str | None = None  # Set if files that are not in the folder yet can be downloaded.
-    hub_error: ModelLoadError | None = None  # Why `files` has only what happens to be cached.
+class _Place(NamedTuple):
+    repository: Repository
+    tag: str | None = None  # Chooses among its GGUF files.
+    is_file: bool = False  # The tag is the name of a file on disk, which need not end in .gguf.
 
 
 class ModelSource:
-    """Downloads each file when it is first needed. What is cached is used with no request."""
+    """Finds a model's files, and downloads each when it is first needed.
+
+    `prefer` decides for a folder or a repository that has GGUF files beside others, when the name
+    has no tag. "settings" is for a source of only a tokenizer or a config, whose JSON files spare
+    the download of a GGUF file. `config_from` is a source whose config replaces this one's.
+    """
 
     def __init__(
         self,
@@ -42,9 +51,14 @@ class ModelSource:
         revision: str | None = None,
         download_dir: str | os.PathLike[str] | None = None,
         token: str | bool | None = None,
+        *,
+        prefer: Literal["safetensors", "gguf", "settings"] = "safetensors",
+        config_from: "ModelSource | None" = None,
     ) -> None:
         self.name = os.fspath(name_or_folder)
         self._revision = revision or "main"
+        self._prefer = prefer
+        self._config_from = config_from
         self._stamps = FileStamps()
         self._cache_folder = (
             Path(os.path.expanduser(download_dir)) if download_dir else default_cache_folder()
@@ -60,103 +74,160 @@ class ModelSource:
 
     def folder(self) -> Path:
         """A folder with the configuration, tokenizer and templates; perhaps not the weights."""
-        self._fetch(layout.settings_files(self._contents.files))
-        return self._contents.folder
+        self._fetch(layout.settings_files(self._repository.files), optional=True)
+        return self._repository.folder
+
+    def gguf(self) -> GGUFFile | None:
+        """The GGUF file that the name means, or None if it means safetensors."""
+        return self._gguf
+
+    def has_config(self) -> bool:
+        """False if the model's settings are those in its GGUF file."""
+        return self._config_from is not None or self._gguf is None
 
     def config(self) -> dict[str, Any]:
-        if layout.CONFIG not in self._contents.files:
-            raise self._lacks(layout.CONFIG)
-        if layout.ADAPTER_CONFIG in self._contents.files:  # transformers would apply the adapter.
-            raise ModelLoadError(
-                f"{self.name} has {layout.ADAPTER_CONFIG}, and LoRA adapters are not supported. "
-                "Merge the adapter into the weights, or name the base model alone."
-            )
-        return read_json_object(self.folder() / layout.CONFIG)
+        if self._gguf is None:
+            self._refuse_adapter()
+        if self._config_from:
+            return self._config_from.config()
+        return read_json_object(self._settings_file(layout.CONFIG))
 
     def generation_config(self) -> dict[str, Any]:
-        if layout.GENERATION_CONFIG not in self._contents.files:
-            return {}
-        return read_json_object(self.folder() / layout.GENERATION_CONFIG)
+        config = {}
+        if self._gguf:
+            config = generation_config(self._gguf)
+        else:
+            folder = self.folder()
+            if layout.GENERATION_CONFIG in self._repository.files:
+                config = read_json_object(folder / layout.GENERATION_CONFIG)
+        return config | (self._config_from.generation_config() if self._config_from else {})
+
+    def tokenizer_loader(self) -> Callable[[], "Tokenizer"]:
+        """Fetches the files now, and leaves the slow part to a call that any thread may make."""
+        from tokenmill.text.tokenizer.from_gguf import tokenizer_from_gguf
+        from tokenmill.text.tokenizer.tokenizer import Tokenizer
+
+        if self._gguf:
+            return partial(tokenizer_from_gguf, self._gguf.metadata, str(self._gguf.path))
+        folder = self.folder()
+        if self._repository.hub_error and layout.TOKENIZER not in self._repository.files:
+            raise self._repository.hub_error
+        return partial(Tokenizer.load, folder)
 
     def weights(self) -> SafetensorsCheckpoint:
-        files = self._contents.files
+        files = self._repository.files
         if layout.SINGLE_FILE in files:
             shards = [layout.SINGLE_FILE]
         elif layout.SHARD_INDEX in files:
             shards = layout.indexed_shards(*self._fetch([layout.SHARD_INDEX]))
         elif not (shards := layout.numbered_shards(files)):
             raise self._lacks(layout.SINGLE_FILE)
-        for shard in shards:
-            if shard not in files:
-                raise self._contents.hub_error or ModelLoadError(
-                    f"{self.name} has no {shard}, which {layout.SHARD_INDEX} names."
-                )
+        self._require(shards, f"which {layout.SHARD_INDEX} names")
         return SafetensorsCheckpoint(self.name, self._fetch(shards))
 
     def check_unchanged(self) -> None:
         """Call after the last read. Raises if a file has changed since it was handed out."""
         self._stamps.check()
+        if self._config_from:
+            self._config_from.check_unchanged()
+
+    @property
+    def _repository(self) -> Repository:
+        return self._place.repository
 
     @cached_property
-    def _contents(self) -> _Contents:
-        path = Path(os.path.expanduser(self.name))
-        if self.name and os.path.isdir(path):
-            return _Contents(path.absolute(), _files_in(path))
+    def _place(self) -> _Place:
+        """What is on disk goes before what is on the Hub."""
+        path = Path(os.path.expanduser(self.name)).absolute()
         if os.path.isfile(path):
+            if not (is_gguf_name(path.name) or has_magic(path)):
+                raise ModelLoadError(
+                    f"{self.name} is a file, but not a GGUF file. A model is that, a Hugging "
+                    "Face name, or a folder with config.json and safetensors weights."
+                )
+            return _Place(Repository(self.name, path.parent, frozenset()), path.name, is_file=True)
+        folder_name, _, tag = self.name.rpartition(":")
+        for name, folder_tag in ((self.name, None), (folder_name, tag or None)):
+            if name and os.path.isdir(folder := Path(os.path.expanduser(name)).absolute()):
+                return _Place(Repository(name, folder, files_in(folder)), folder_tag)
+
+        match = _HUB_NAME.fullmatch(self.name) or _HUB_FILE.fullmatch(self.name)
+        is_gguf = is_gguf_name(self.name)
+        if match is None or (is_gguf and not match["tag"] and os.path.isdir(path.parent)):
             raise ModelLoadError(
-                f"{self.name} is a file. A model is a Hugging Face name, or a folder with "
-                "config.json and safetensors weights."
-            )
-        if not _HUB_NAME.fullmatch(self.name):
-            raise ModelLoadError(
-                f"There is no folder {self.name!r}, and it is not a Hugging Face name "
-                "like 'owner/model'."
+                f"There is no {'file' if is_gguf else 'folder'} {self.name!r}, and it is not a "
+                "Hugging Face name like 'owner/model' or 'owner/model:Q4_K_M'."
             )
         if not _REVISION.fullmatch(self._revision):
             raise ModelLoadError(f"Revision {self._revision!r} is not a branch, tag or commit.")
-        return self._hub_contents()
+        hub = HubRepository(match["repository"], self._revision, self._cache_folder, self._token)
+        return _Place(hub, match["tag"])
 
-    def _hub_contents(self) -> _Contents:
-        cache = CachedRepository(self._cache_folder, self.name)
-        cached = cache.commit_of(self._revision)
-        if cached and (files := cache.listing(cached)):
-            return _Contents(cache.snapshot(cached), files, cached)
-        try:
-            commit, sizes = self._hub().list_files(cached or self._revision)
-        except ModelLoadError as error:
-            if not cached:
-                raise
-            logger.info("Using the cached files of %s, unchecked against the Hub.", self.name)
-            snapshot = cache.snapshot(cached)
-            return _Contents(snapshot, _files_in(snapshot), hub_error=error)
-        cache.remember(self._revision, commit, sizes)
-        return _Contents(cache.snapshot(commit), frozenset(sizes), commit)
+    @cached_property
+    def _gguf(self) -> GGUFFile | None:
+        repository, tag, is_file = self._place
+        if tag and is_file:
+            self._fetch(shard_names(tag))
+            return GGUFFile(repository.folder / tag)
+        if tag is None and not self._defaults_to_gguf():
+            return None
+        if tag and not self._gguf_names().matching(tag):
+            repository.update()
+        names = self._gguf_names()
+        if repository.hub_error and not (names.matching(tag) if tag else names):
+            raise repository.hub_error
+        shards = shard_names(names.choose(tag))
+        self._require(shards, "which is a shard of the model")
+        if repository.missing(shards):
+            names.refuse_unsupported(shards[0])
+        logger.info("Using %s of %s.", shards[0], repository.name)
+        return GGUFFile(self._fetch(shards)[0])
 
-    def _fetch(self, files: Sequence[str]) -> list[Path]:
-        folder, commit = self._contents.folder, self._contents.commit
-        missing = [file for file in files if not os.path.isfile(folder / file)]
-        if missing and commit:
-            self._hub().download(commit, missing)
-        paths = [folder / file for file in files]
+    def _gguf_names(self) -> GGUFNames:
+        return GGUFNames(self._repository.name, self._repository.files)
+
+    def _defaults_to_gguf(self) -> bool:
+        files = self._repository.files
+        if self._prefer == "gguf":
+            return True
+        if self._prefer == "settings" and layout.settings_files(files):
+            return False
+        return not layout.has_safetensors(files) and bool(self._gguf_names())
+
+    def _refuse_adapter(self) -> None:
+        files = self._repository.files
+        # transformers would apply the adapter, so running the weights without it would be wrong.
+        if layout.CONFIG in files and layout.ADAPTER_CONFIG in files:
+            raise ModelLoadError(
+                f"{self.name} has {layout.ADAPTER_CONFIG}, and LoRA adapters are not supported. "
+                "Merge the adapter into the weights, or name the base model alone."
+            )
+
+    def _settings_file(self, file: str) -> Path:
+        # Asked twice: first to spare a download, then because the Hub may be out of reach.
+        if file in self._repository.files:
+            folder = self.folder()
+            if file in self._repository.files:
+                return folder / file
+        raise self._lacks(file)
+
+    def _require(self, files: Sequence[str], reason: str) -> None:
+        for file in files:
+            if file not in self._repository.files:
+                raise self._repository.hub_error or ModelLoadError(
+                    f"{self.name} has no {file}, {reason}."
+                )
+
+    def _fetch(self, files: Sequence[str], *, optional: bool = False) -> list[Path]:
+        self._repository.fetch(files, optional=optional)
+        paths = [self._repository.folder / file for file in files]
         self._stamps.note(paths)
         return paths
 
-    def _hub(self) -> "HubClient":
-        from tokenmill.checkpoint.hub import HubClient
-
-        return HubClient(self.name, self._cache_folder, self._token)
-
     def _lacks(self, file: str) -> ModelLoadError:
-        if self._contents.hub_error:
-            return self._contents.hub_error
-        other = layout.other_format(self._contents.files)
+        if self._repository.hub_error:
+            return self._repository.hub_error
+        other = layout.other_format(self._repository.files)
         return ModelLoadError(
             f"{self.name} has no {file}." + (f" It has {other}." if other else "")
         )
-
-
-def _files_in(folder: Path) -> frozenset[str]:
-    try:
-        return frozenset(path.name for path in folder.iterdir() if path.is_file())
-    except OSError as error:
-        raise ModelLoadError(f"Cannot read the folder {folder}: {error.strerror}.") from error

@@ -1,8 +1,26 @@
 """What the names of GGUF files say: which are shards of one model, and which a tag means."""
 
 import re
+from collections.abc import Collection
+
+from tokenmill.checkpoint.messages import quoted
+from tokenmill.exceptions import ModelLoadError
+
+# With no tag, the first of these that exists. llama.cpp starts with the same two.
+_DEFAULT_TAGS = (
+    *("Q4_K_M", "Q4_0", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "IQ4_NL", "MXFP4"),
+    *("Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16"),
+)
+_MAX_LISTED_CHARACTERS = 450
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.ASCII)
+_TAG = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)(?=[./-])", re.I)
+_UNSUPPORTED_TAG = re.compile(r"(UD-)?(IQ[123]|TQ\d|Q1_|NVFP4|Q4_0_\d_\d)")
+_WORD = re.compile(r"[^\W_]+")
+
+
+def is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(".gguf")
 
 
 def shard_names(name: str) -> list[str]:
@@ -12,3 +30,80 @@ def shard_names(name: str) -> list[str]:
         return [name]
     numbers = range(1, int(shard["count"]) + 1)
     return [f"{shard['stem']}-{number:05}-of-{shard['count']}.gguf" for number in numbers]
+
+
+class GGUFNames:
+    """The GGUF models among the files of a folder or a repository, each by its first shard."""
+
+    def __init__(self, place: str, files: Collection[str]) -> None:
+        self._place = place
+        self._models = sorted({shard_names(name)[0] for name in files if _is_model(name)})
+
+    def __bool__(self) -> bool:
+        return bool(self._models)
+
+    def matching(self, tag: str) -> list[str]:
+        """A tag is a whole part of the name, in any case: F16 is not found in BF16.
+
+        It may also be the name itself.
+        """
+        if (first := shard_names(tag)[0]) in self._models:
+            return [first]
+        if "/" in tag:
+            return []
+        pattern = re.compile(rf"(?<![a-z\d]){re.escape(tag)}(?=[./-])", re.IGNORECASE)
+        return [name for name in self._models if pattern.search(name)]
+
+    def choose(self, tag: str | None) -> str:
+        if not self._models:
+            raise ModelLoadError(f"{self._place} has no GGUF model.")
+        if tag is None:
+            found = next(filter(None, map(self.matching, _DEFAULT_TAGS)), self._models)
+        elif not (found := self.matching(tag)):
+            raise ModelLoadError(
+                f"{self._place} has no GGUF file for {quoted(tag)}. "
+                f"It has {_listed(_tags(self._models))}."
+            )
+        # Variants add words to the plain file's name, as model-UD-Q4_K_M does to model-Q4_K_M.
+        words = {name: set(_WORD.findall(name.lower())) for name in found}
+        plainest = min(found, key=len)
+        if not all(words[plainest] <= others for others in words.values()):
+            raise ModelLoadError(
+                f"{self._place} has several GGUF files that fit: {_listed(found)}. "
+                f"Name one, as {self._place}/FILE."
+            )
+        return plainest
+
+    def refuse_unsupported(self, name: str) -> None:
+        """Spares the download of a file whose name shows that it would be refused."""
+        if not _UNSUPPORTED_TAG.match(tag := _tag_of(name)):
+            return
+        usable = [other for other in _tags(self._models) if not _UNSUPPORTED_TAG.match(other)]
+        advice = f"its {_listed(usable)}" if usable else "a Q4_K_M or Q8_0 file of the model"
+        raise ModelLoadError(
+            f"tokenmill does not run {tag} files such as {quoted(name)} of {self._place}. "
+            f"Use {advice}."
+        )
+
+
+def _is_model(name: str) -> bool:
+    """A vision tower and an importance matrix are GGUF files too."""
+    base = name.rpartition("/")[2].lower()
+    is_imatrix = "imatrix" in base and not _TAG.search(name)
+    is_hidden = any(part.startswith(".") or not part for part in name.split("/"))  # Or "..".
+    return is_gguf_name(name) and not ("mmproj" in base or is_imatrix or is_hidden)
+
+
+def _tag_of(name: str) -> str:
+    """The tag in a file's name, or the name if it has none."""
+    tags = [match[0].upper() for match in _TAG.finditer(name)]
+    return tags[-1] if tags else name
+
+
+def _tags(names: list[str]) -> list[str]:
+    return sorted(set(map(_tag_of, names)))
+
+
+def _listed(names: list[str]) -> str:
+    text = ", ".join(name if name.isprintable() else quoted(name) for name in names)
+    return text if len(text) <= _MAX_LISTED_CHARACTERS else text[:_MAX_LISTED_CHARACTERS] + "..."

@@ -1,0 +1,245 @@
+"""Builds the tokenizer that a GGUF file describes."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.text.tokenizer.gguf_splits import SPLIT_RULES
+from tokenmill.text.tokenizer.gguf_vocabulary import (
+    CONTROL,
+    NORMAL,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    Vocabulary,
+)
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
+
+_SPACE = "▁"
+_TEMPLATE_KEY = "tokenizer.chat_template"
+_MAX_PIECE_LENGTH = 512  # SentencePiece's own limit. Finding a piece's merges is quadratic in it.
+_PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
+
+
+def tokenizer_from_gguf(metadata: Mapping[str, Any], file_name: str) -> Tokenizer:
+    try:
+        vocabulary = Vocabulary.of(metadata)
+        backend = _backend(vocabulary)
+        is_phi3 = metadata.get("general.architecture") == "phi3" and vocabulary.model == "llama"
+        backend.add_tokens(_added_tokens(vocabulary, strips_space=is_phi3))
+        return Tokenizer(backend, _special_tokens(vocabulary), _chat_templates(metadata))
+    except Exception as error:  # The library raises plain Exception.
+        raise ModelLoadError(
+            f"Cannot use the tokenizer in {file_name}: {error}. "
+            "Name the original model with --tokenizer or tokenizer=."
+        ) from error
+
+
+def _backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
+    if not vocabulary.tokens:
+        raise ValueError("it has no tokens")
+    if vocabulary.model not in _BUILDERS:
+        raise ValueError(f"its kind, {vocabulary.model!r:.80}, is not supported")
+    return _BUILDERS[vocabulary.model](vocabulary, _token_ids(vocabulary))
+
+
+def _token_ids(vocabulary: Vocabulary) -> dict[str, int]:
+    # Converters pad the list to the rows of the embedding. Leaving that out keeps it from being
+    # drawn, as with the original tokenizer.
+    count = len(vocabulary.tokens)
+    while count and vocabulary.token_type[count - 1] == UNUSED:
+        count -= 1
+    tokens = [token or f"[EMPTY_{id_}]" for id_, token in enumerate(vocabulary.tokens[:count])]
+    ids = dict(zip(tokens, range(count), strict=True))
+    if len(ids) < count:
+        [(token, _)] = Counter(tokens).most_common(1)
+        raise ValueError(f"the token {token!r:.80} appears twice")
+    return ids
+
+
+def _byte_level_bpe(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokenizer:
+    rule = SPLIT_RULES.get(vocabulary.pre)
+    if not vocabulary.pre or vocabulary.pre == "default":
+        raise ValueError("it does not name its pre-tokenizer in tokenizer.ggml.pre")
+    if rule is None:
+        raise ValueError(f"its pre-tokenizer, {vocabulary.pre!r:.80}, is not one that is known")
+    if not vocabulary.merges:
+        raise ValueError("it has no merges")
+    merges = []
+    for merge in vocabulary.merges:
+        left, _, right = merge.partition(" ")
+        # llama.cpp accepts a merge that can make no token. The library would abort on it.
+        if left in ids and right in ids and left + right in ids:
+            merges.append((left, right))
+
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
+    if rule.nfc:
+        backend.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = _bos_and_eos(vocabulary, bos=rule.adds_bos, eos=False)
+    return backend
+
+
+def _sentencepiece_bpe(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokenizer:
+    unknown = vocabulary.token(vocabulary.unknown_token_id)
+    merges = _merges_from_scores(vocabulary, ids)
+    backend = tokenizers.Tokenizer(
+        models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    has_prefix = vocabulary.add_space_prefix is not False
+    # As in llama.cpp, the text after each special token gets the prefix too.
+    prefix = [normalizers.Prepend(_SPACE)] if has_prefix else []
+    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    backend.decoder = _sentencepiece_decoder(has_prefix)
+    backend.post_processor = _bos_and_eos(vocabulary, bos=True, eos=False)
+    return backend
+
+
+def _merges_from_scores(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the piece with the highest score.
+
+    So every way to cut a piece into two others is a merge. Among equal scores SentencePiece takes
+    the leftmost pair, which putting longer left parts first reproduces for runs of spaces.
+    """
+    scores = _scores(vocabulary)
+    pieces = [piece for piece, id_ in ids.items() if vocabulary.token_type[id_] == NORMAL]
+    if max(map(len, pieces), default=0) > _MAX_PIECE_LENGTH:
+        raise ValueError(f"it has a token of over {_MAX_PIECE_LENGTH} characters")
+    pieces.sort(key=lambda piece: (scores[ids[piece]], len(piece)), reverse=True)
+    return [
+        (left, right)
+        for piece in pieces
+        for cut in range(len(piece) - 1, 0, -1)
+        if (left := piece[:cut]) in ids and (right := piece[cut:]) in ids
+    ]
+
+
+def _wordpiece(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokenizer:
+    """GGUF marks the piece that starts a word, where BERT marks the others with ##."""
+    unknown = _required(vocabulary, vocabulary.unknown_token_id, "unknown")
+    backend = tokenizers.Tokenizer(
+        models.WordPiece(ids, unk_token=unknown, continuing_subword_prefix="")
+    )
+    backend.normalizer = normalizers.BertNormalizer(
+        lowercase=vocabulary.lowercase, strip_accents=vocabulary.strip_accents
+    )
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Metaspace(split=False)]
+    )
+    backend.decoder = _sentencepiece_decoder(has_prefix=True)
+    backend.post_processor = _wrapping(
+        vocabulary, [vocabulary.bos_token_id], [vocabulary.seperator_token_id]
+    )
+    return backend
+
+
+def _unigram(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokenizer:
+    pieces = list(zip(ids, _scores(vocabulary), strict=False))
+    backend = tokenizers.Tokenizer(models.Unigram(pieces, vocabulary.unknown_token_id, False))
+    steps: list[normalizers.Normalizer] = []
+    if charsmap := vocabulary.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(bytes(byte % 256 for byte in charsmap)))
+    if vocabulary.remove_extra_whitespaces:
+        steps += [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]
+    backend.normalizer = normalizers.Sequence(steps)
+    has_prefix = bool(vocabulary.add_space_prefix)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(
+        prepend_scheme="always" if has_prefix else "never"
+    )
+    backend.decoder = _sentencepiece_decoder(has_prefix)
+    backend.post_processor = _bos_and_eos(vocabulary, bos=False, eos=True)
+    return backend
+
+
+# By the value of tokenizer.ggml.model.
+_BUILDERS: dict[str, Callable[[Vocabulary, dict[str, int]], tokenizers.Tokenizer]] = {
+    "gpt2": _byte_level_bpe,
+    "llama": _sentencepiece_bpe,
+    "bert": _wordpiece,
+    "t5": _unigram,
+}
+
+
+def _scores(vocabulary: Vocabulary) -> list[float]:
+    if not vocabulary.scores:
+        raise ValueError("its tokens have no scores")
+    return vocabulary.scores
+
+
+def _sentencepiece_decoder(has_prefix: bool) -> decoders.Decoder:
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if has_prefix else steps)
+
+
+def _bos_and_eos(vocabulary: Vocabulary, *, bos: bool, eos: bool) -> processors.PostProcessor:
+    """`bos` and `eos` say what this kind of tokenizer adds when the file does not say."""
+    bos = bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token
+    eos = eos if vocabulary.add_eos_token is None else vocabulary.add_eos_token
+    return _wrapping(vocabulary, [vocabulary.bos_token_id] * bos, [vocabulary.eos_token_id] * eos)
+
+
+def _wrapping(
+    vocabulary: Vocabulary, before: list[int | None], after: list[int | None]
+) -> processors.PostProcessor:
+    # The template names tokens by their role, since their own text may hold its syntax.
+    roles = [("first", id_) for id_ in before] + [("last", id_) for id_ in after]
+    return processors.TemplateProcessing(
+        single=["first"] * len(before) + ["$A"] + ["last"] * len(after),
+        special_tokens=[
+            {"id": role, "ids": [id_], "tokens": [_required(vocabulary, id_, role)]}
+            for role, id_ in roles
+        ],
+    )
+
+
+def _required(vocabulary: Vocabulary, token_id: int | None, role: str) -> str:
+    token = vocabulary.token(token_id)
+    if not token:
+        raise ValueError(f"it needs a special token as a text's {role} token, and has none")
+    return token
+
+
+def _added_tokens(vocabulary: Vocabulary, *, strips_space: bool) -> list[AddedToken]:
+    """The tokens that are matched whole, before the text is split."""
+    ends = set(vocabulary.end_token_ids())
+    return [
+        AddedToken(
+            token,
+            special=kind != USER_DEFINED or id_ in ends,
+            normalized=False,
+            rstrip=strips_space and token not in _PHI3_KEEPS_SPACE_AFTER,
+        )
+        for id_, (token, kind) in enumerate(
+            zip(vocabulary.tokens, vocabulary.token_type, strict=True)
+        )
+        if kind in (UNKNOWN, CONTROL, USER_DEFINED) or id_ in ends
+    ]
+
+
+def _special_tokens(vocabulary: Vocabulary) -> dict[str, str]:
+    ids = {
+        "bos_token": vocabulary.bos_token_id,
+        "eos_token": vocabulary.eos_token_id,
+        "unk_token": vocabulary.unknown_token_id,
+        "pad_token": vocabulary.padding_token_id,
+        "sep_token": vocabulary.seperator_token_id,
+    }
+    return {role: token for role, id_ in ids.items() if (token := vocabulary.token(id_))}
+
+
+def _chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
+    templates = {}
+    for key, text in metadata.items():
+        if key == _TEMPLATE_KEY or key.startswith(_TEMPLATE_KEY + "."):
+            if not isinstance(text, str):
+                raise ValueError(f"{key!r:.80} is not text")
+            if text:
+                templates[key[len(_TEMPLATE_KEY) + 1 :] or "default"] = text
+    return templates

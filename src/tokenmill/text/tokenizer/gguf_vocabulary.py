@@ -1,0 +1,103 @@
+"""What a GGUF file's metadata says about its tokens, checked and with llama.cpp's defaults."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+_PREFIX = "tokenizer.ggml."
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # The types of tokens.
+
+# The ids that llama.cpp assumes when the file gives none, by the kind of tokenizer.
+_DEFAULT_IDS = {
+    "llama": {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    "bert": {"unknown_token_id": 100, "bos_token_id": 101, "seperator_token_id": 102},
+    "t5": {"eos_token_id": 1, "unknown_token_id": 2},
+}
+
+# A file names one end token and models often have several, so llama.cpp knows these by their text.
+# Some converters gave them the wrong type, so they count whatever their type is.
+_END_MARKERS = frozenset(
+    {
+        "<|endoftext|>",
+        "<|end_of_text|>",
+        "<|im_end|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|eot|>",
+        "<|end|>",
+        "<|return|>",
+        "<|call|>",
+        "<|calls|>",
+        "<|flush|>",
+        "<end_of_turn>",
+        "<end_of_utterance>",
+        "<\uff5cend▁of▁sentence\uff5c>",
+        "<|fim_pad|>",
+        "<|repo_name|>",
+        "<|file_sep|>",
+    }
+)
+# These count only as control tokens, since some vocabularies have them as text: </s> is also HTML.
+_END_CONTROLS = frozenset(
+    {"</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]", "<fim_pad>", "<fim-pad>", "<reponame>"}
+)
+
+
+class Vocabulary(msgspec.Struct):
+    """The keys under `tokenizer.ggml.`, by their own names."""
+
+    model: str = "none"
+    pre: str = ""
+    tokens: list[str] = []
+    token_type: list[int] = []
+    scores: list[float] = []
+    merges: list[str] = []
+    precompiled_charsmap: list[Annotated[int, msgspec.Meta(ge=-128, le=255)]] = []
+
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
+    unknown_token_id: int | None = None
+    padding_token_id: int | None = None
+    seperator_token_id: int | None = None  # The format's own spelling.
+
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    add_space_prefix: bool | None = None
+    remove_extra_whitespaces: bool = False
+    lowercase: bool = msgspec.field(name="normalizer.lowercase", default=True)
+    strip_accents: bool | None = msgspec.field(name="normalizer.strip_accents", default=None)
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, Any]) -> "Vocabulary":
+        """Raises ValueError if a key has the wrong type or the lists disagree."""
+        keys = {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
+        self = msgspec.convert(_DEFAULT_IDS.get(str(keys.get("model")), {}) | keys, cls)
+        self.token_type = self.token_type or [NORMAL] * len(self.tokens)
+        for name, values in (("token types", self.token_type), ("scores", self.scores)):
+            if values and len(values) != len(self.tokens):
+                raise ValueError(f"it has {len(self.tokens):,} tokens but {len(values):,} {name}")
+        return self
+
+    def token(self, token_id: int | None) -> str | None:
+        """None for an id outside the vocabulary, which is how some files say "no such token"."""
+        is_known = token_id is not None and 0 <= token_id < len(self.tokens)
+        return self.tokens[token_id or 0] if is_known else None
+
+    def end_token_ids(self) -> list[int]:
+        """The tokens that end an answer, the main one first."""
+        known = _END_MARKERS | _END_CONTROLS
+        found = {
+            token: id_
+            for id_, token in enumerate(self.tokens)
+            if token in known and (token in _END_MARKERS or self.token_type[id_] == CONTROL)
+        }
+        if "<|call|>" in found or "<|calls|>" in found:
+            found.pop(
+                "<|end|>", None
+            )  # In these formats it ends a thought, and the answer follows.
+        ids = (self.eos_token_id, self.eot_token_id, self.eom_token_id, *found.values())
+        return list(dict.fromkeys(id_ for id_ in ids if id_ is not None and self.token(id_)))
