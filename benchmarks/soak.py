@@ -53,7 +53,7 @@ async def chunks_of(response):
     async for line in response.content:
         if line == b"data: [DONE]\n":
             return
-        if line.strip():
+        if line.startswith(b"data: "):
             chunk = json.loads(line.removeprefix(b"data: "))
             if "error" in chunk:
                 raise RuntimeError(chunk["error"])

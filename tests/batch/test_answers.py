@@ -112,13 +112,13 @@ def test_only_a_few_lines_are_in_memory_at_once(batch, monkeypatch, flags, chara
 
 
 def test_a_line_waits_for_room_in_the_queue_and_is_submitted_once(batch, monkeypatch):
-    calls, open_many = [], AsyncLLM.open_many
+    calls, submit = [], AsyncLLM.submit
 
     def counted(*args, **options):
         calls.append(1)
-        return open_many(*args, **options)
+        return submit(*args, **options)
 
-    monkeypatch.setattr(AsyncLLM, "open_many", counted)
+    monkeypatch.setattr(AsyncLLM, "submit", counted)
     batch.write(*(completion(index, ["red"] * (1 + index % 3)) for index in range(30)))
     batch.run("--max-num-seqs", "2", "--max-num-queued-reqs", "1")
     assert list(map(status, batch.results())) == [200] * 30 and len(calls) == 30

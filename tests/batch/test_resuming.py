@@ -76,7 +76,7 @@ def mishaps(monkeypatch):
     remaining, complete = [], answer.complete
 
     def unlucky(llm, job):
-        if remaining and "Metals:" in str(job.prompts):
+        if remaining and "Metals:" in str(job.submissions):
             raise remaining.pop()
         return complete(llm, job)
 

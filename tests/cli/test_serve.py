@@ -135,6 +135,12 @@ def test_the_environment_gives_a_key_that_the_flag_overrides(launch, monkeypatch
     assert "from-environment" not in repr(launch("m").settings)
 
 
+def test_an_empty_key_in_the_environment_is_warned_of(launch, monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert launch("m").settings.api_key == []
+    assert "VLLM_API_KEY is set but empty" in caplog.text
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_file_however_it_was_saved(launch, tmp_path, encoding, newline):

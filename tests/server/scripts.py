@@ -13,7 +13,7 @@ BAD_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "pattern"
 THOUGHT = "<think>Hmm, well.</think>"
 EVERY_KIND = f"{THOUGHT}Let me see: 🦉.{hermes('now')}\n{hermes('add', a=7)}\nDone."
 
-# One history, as chat spells it. The other APIs' spellings of it must give the same prompt.
+# One history, in chat's form. The other APIs' forms of it must give the same prompt.
 CHAT_TOOLS = [
     {"type": "function", "function": {"name": "now", "parameters": NOW_SCHEMA}},
     {
@@ -53,10 +53,10 @@ class Trip(pydantic.BaseModel):
 
 def prompt_of(server, send):
     """The text that the engine was given by `send()`, which makes one request."""
-    with mock.patch.object(server.llm, "open_many", wraps=server.llm.open_many) as open_many:
+    with mock.patch.object(server.llm, "submit", wraps=server.llm.submit) as submit:
         send().json()
-    (prompt,) = open_many.call_args.args[0]
-    return prompt["prompt"]
+    (submission,) = submit.call_args.args[0]
+    return submission.prompt["prompt"]
 
 
 def fail_after(server, num_steps, send):

@@ -80,7 +80,7 @@ def test_a_failing_step_fails_open_requests_health_and_new_requests(start_server
     server.wait_for_requests(4)
     server.runner.failure = RuntimeError("planted")
     server.runner.release()
-    assert_both_fail(*calls, "planted")
+    assert_both_fail(*calls, "The engine failed; the log has the cause.")
     assert several.events()[-1]["error"]["code"] == 503
     assert server.get("/health").error(503) and server.chat("Hi", stream=True).error(503)
     signal_to(server)
@@ -89,8 +89,8 @@ def test_a_failing_step_fails_open_requests_health_and_new_requests(start_server
 def test_a_process_whose_engine_dies_exits_with_a_failure(tiny_folder):
     with server_process(tiny_folder, launcher=("-c", FAILING_THIRD_STEP)) as server:
         *chunks, last = server.complete("Hi", stream=True, **GREEDY).events()
-        assert chunks and "planted" in last["error"]["message"]
-        assert server.exit_status() == 1
+        assert chunks and last["error"]["message"] == "The engine failed; the log has the cause."
+        assert server.exit_status() == 1 and "RuntimeError: planted" in server.log
 
 
 def test_a_process_drains_on_sigterm_and_exits_with_success(tiny_folder):

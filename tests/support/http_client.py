@@ -63,6 +63,8 @@ class Call:
         """The data of the next event: a dict, or None for [DONE]."""
         assert self.status == 200, self.body
         line, blank = self.response.readline(), self.response.readline()
+        while line.startswith(b":") and blank == b"\n":  # A comment, which keeps a stream alive.
+            line, blank = self.response.readline(), self.response.readline()
         assert line.startswith(b"data: ") and blank == b"\n", (line, blank)
         return None if line == b"data: [DONE]\n" else json.loads(line[6:])
 
@@ -78,7 +80,7 @@ class Call:
         *frames, rest = self.body.split(b"\n\n")
         assert rest == b""
         events = []
-        for frame in frames:
+        for frame in (frame for frame in frames if not frame.startswith(b":")):
             name, data = frame.split(b"\n")
             events.append(json.loads(data.removeprefix(b"data: ")))
             assert name.decode() == f"event: {events[-1]['type']}"

@@ -13,7 +13,7 @@ from tokenmill.batch.room import Room
 from tokenmill.exceptions import EngineDeadError
 from tokenmill.server.app import MODEL_ENDPOINTS
 from tokenmill.server.errors import ApiError, as_api_error
-from tokenmill.server.http.endpoint import Content, Endpoint
+from tokenmill.server.http.endpoint import Content, Endpoint, RequestHead
 from tokenmill.server.jobs.generation import complete
 from tokenmill.server.service import Service
 
@@ -59,16 +59,18 @@ async def answer(
 async def _reply(
     service: Service, room: Room, endpoint: Endpoint, body: bytes, position: int
 ) -> bytes:
-    job = await endpoint.answer(service, body, {})
+    job = await endpoint.answer(service, body, RequestHead())
     if isinstance(job, Content):
         return job.body
     if job.is_streamed:
         raise ApiError(
             HTTPStatus.BAD_REQUEST, "stream must be false in a batch.", parameter="stream"
         )
-    if job.params.seed is None and len(job.prompts) == 1:  # Several prompts would share the seed.
+    if (
+        job.params.seed is None and len(job.submissions) == 1
+    ):  # Several prompts would share the seed.
         job.params.seed = _seed(service.llm.args.seed, position)
-    async with room.take(len(job.prompts) * job.params.n):
+    async with room.take(len(job.submissions) * job.params.n):
         return await complete(service.llm, job)
 
 

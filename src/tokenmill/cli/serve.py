@@ -80,6 +80,8 @@ def _check_replica_flags(args: argparse.Namespace) -> None:
 def _api_keys(args: argparse.Namespace) -> list[str]:
     if args.api_key is None:
         from_environment = os.environ.get("VLLM_API_KEY", "").strip()
+        if "VLLM_API_KEY" in os.environ and not from_environment:
+            logger.warning("VLLM_API_KEY is set but empty, so this server asks for no key.")
         return [from_environment] if from_environment else []
     keys = [key.strip() for key in args.api_key]  # A secret read from a file ends in a newline.
     if not all(keys):

@@ -80,6 +80,13 @@ def _add_network_flags(add: Callable[..., object]) -> None:
         metavar="SECONDS",
         help=f"the time for open requests after SIGTERM (default: {Hosting.shutdown_timeout:g})",
     )
+    add(
+        "--sse-keep-alive-interval",
+        type=_seconds,
+        metavar="SECONDS",
+        help="the longest that a stream stays silent; 0 sends no keep-alives "
+        f"(default: {ServerSettings.sse_keep_alive_interval:g})",
+    )
     add("--uvicorn-log-level", choices=_LOG_LEVELS, help="for the HTTP layer")
     add("--disable-uvicorn-access-log", help="log no line for each request", **SWITCH)
 

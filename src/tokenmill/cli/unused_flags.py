@@ -54,7 +54,6 @@ _IN_BOTH = UnusedFlags(
         "fingerprint_value": _VALUE,
         "log_error_stack": SWITCH,
         "max_log_len": _VALUE,
-        "sse_keep_alive_interval": _VALUE,
     },
     refused={
         "reasoning_effort_budgets": _VALUE,
@@ -89,6 +88,7 @@ IN_RUN_BATCH = UnusedFlags(
         "host": _VALUE,
         "port": _VALUE,
         "shutdown_timeout": _VALUE,
+        "sse_keep_alive_interval": _VALUE,
         "url": _VALUE,
     },
     refused=_IN_BOTH.refused,

@@ -18,7 +18,7 @@ from tokenmill.server.apis.anthropic.routes import COUNT_TOKENS, MESSAGES
 from tokenmill.server.apis.openai.chat import CHAT_COMPLETIONS
 from tokenmill.server.apis.openai.completions import COMPLETIONS
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
-from tokenmill.server.apis.openai.models import MODELS
+from tokenmill.server.apis.openai.models import MODEL, MODELS
 from tokenmill.server.apis.responses.routes import RESPONSES
 from tokenmill.server.errors import ApiError
 from tokenmill.server.http.endpoint import JSON, Content, Endpoint, PlainEndpoint
@@ -82,7 +82,7 @@ class _Handler:
 
 
 def endpoints_for(settings: ServerSettings) -> list[Endpoint]:
-    endpoints: list[Endpoint] = [*MODEL_ENDPOINTS, MODELS]
+    endpoints: list[Endpoint] = [*MODEL_ENDPOINTS, MODELS, MODEL]
     endpoints += [tokenization.TOKENIZE, tokenization.DETOKENIZE, *operations.STATUS]
     if settings.enable_tokenizer_info_endpoint:
         endpoints.append(tokenization.TOKENIZER_INFO)

@@ -1,19 +1,19 @@
-"""Why a request failed, apart from how any one API spells that."""
+"""Why a request failed, apart from how any one API says so."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import NamedTuple
 
+from tokenmill.api.failures import report_failure
 from tokenmill.exceptions import (
     EngineDeadError,
+    PromptTooLongError,
     QueueFullError,
+    RequestFailedError,
     TokenmillError,
     VLLMValidationError,
 )
-
-logger = logging.getLogger(__name__)
 
 _MAX_MESSAGE_CHARS = 2000  # A message may quote the request, which may be megabytes long.
 
@@ -43,8 +43,16 @@ class SchemaError(ApiError):
         super().__init__(HTTPStatus.BAD_REQUEST, message, parameter=parameter)
 
 
+class ContextOverflowError(ApiError):
+    """The prompt is too long. Each API adds the words by which its clients recognise that."""
+
+    def __init__(self, cause: PromptTooLongError) -> None:
+        super().__init__(HTTPStatus.BAD_REQUEST, str(cause), parameter=cause.parameter)
+        self.cause = cause
+
+
 class ErrorFormat(NamedTuple):
-    """How one API spells an error."""
+    """How one API serializes an error."""
 
     wire_type: type
     describe: Callable[[ApiError], object]
@@ -52,7 +60,7 @@ class ErrorFormat(NamedTuple):
 
 @contextlib.contextmanager
 def renaming(wire_names: Mapping[str, str]) -> Iterator[None]:
-    """Makes a refusal name the field as the client spelt it, where the engine's name differs."""
+    """Makes a refusal name the field as the client wrote it, where the engine's name differs."""
     try:
         yield
     except VLLMValidationError as error:
@@ -65,12 +73,15 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case PromptTooLongError():
+            return ContextOverflowError(error)
         case VLLMValidationError():
             return ApiError(HTTPStatus.BAD_REQUEST, str(error), parameter=error.parameter)
         case QueueFullError():
             retry = {"retry-after": "1"}
             return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, str(error), headers=retry)
         case EngineDeadError():
-            return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
-    logger.error("A request failed unexpectedly.", exc_info=error)
-    return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, "The server failed; its log has the cause.")
+            message = "The engine failed; the log has the cause." if error.__cause__ else str(error)
+            return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message)
+    failure = error if isinstance(error, RequestFailedError) else report_failure(error)
+    return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, str(failure))

@@ -8,5 +8,3 @@ MAX_ECHOING_N = 128  # The n of a request whose every choice repeats the prompt.
 MAX_TOKENIZE_CHARS = 4 * 2**20
 MAX_DETOKENIZE_TOKENS = 2**20  # Joining their bytes holds the GIL, and takes 80 bytes for each.
 MAX_REQUEST_ID_CHARS = 1024  # The id is repeated in every chunk.
-
-LARGE_BODY_BYTES = 128 * 2**10  # Larger bodies take turns on threads of their own.

@@ -32,3 +32,6 @@ class ServerSettings:
 
     max_body_bytes: int = 16 * 2**20
     client_timeout: float = 60.0  # Seconds for which a client may neither send nor read.
+    sse_keep_alive_interval: float = (
+        15.0  # Seconds for which a stream may be silent; 0 is for ever.
+    )

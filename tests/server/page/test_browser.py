@@ -276,7 +276,7 @@ def test_a_failed_engine_and_then_a_missing_server_are_reported(page, start_serv
     expect(page.locator(".age")).to_have_text("Live")
     server.runner.failure = RuntimeError("broken kernel")
     server.runner.release()
-    expect(page.locator(".turn .problem")).to_contain_text("broken kernel")
+    expect(page.locator(".turn .problem")).to_contain_text("The engine failed")
     expect(page.locator(".answer")).to_have_text("one")
     expect(page.locator("#trouble")).to_contain_text("The server cannot be reached.")
     expect(page.locator(".age")).to_contain_text("Last heard")

@@ -5,10 +5,13 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from tokenmill.exceptions import VLLMValidationError
+from tokenmill.server.apis.fields import Int64
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
-from tokenmill.server.apis.openai.requests import Int64, JsonObject, Messages, Tools
-from tokenmill.server.http.endpoint import Content, Headers, JsonEndpoint, PlainEndpoint
+from tokenmill.server.apis.openai.requests import Messages
+from tokenmill.server.http.endpoint import Content, JsonEndpoint, PlainEndpoint, RequestHead
 from tokenmill.server.http.keys import check_key
+from tokenmill.server.jobs.build import chat_turn
+from tokenmill.server.jobs.request import ChatRequest, JsonObject
 from tokenmill.server.limits import MAX_DETOKENIZE_TOKENS, MAX_TOKENIZE_CHARS
 from tokenmill.server.service import Service
 from tokenmill.utils import checks
@@ -22,7 +25,7 @@ class TokenizeRequest(Struct):
     messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
-    tools: Tools | None = None
+    tools: list[JsonObject] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template: str | None = None
@@ -54,24 +57,27 @@ class TokenizerInfo(Struct):
     chat_template: str | dict[str, str] | None
 
 
-def check_text_size(text: str, parameter: str) -> None:
-    """For a text that is tokenised whole, whatever the model's context."""
+def tokenize_whole(
+    service: Service, text: str, parameter: str, *, add_special_tokens: bool = False
+) -> list[int]:
+    """Also for a text that is longer than the context. `parameter` is the field that held it."""
     if len(text) > MAX_TOKENIZE_CHARS:
         raise VLLMValidationError(
             f"The text has {len(text)} characters; the limit is {MAX_TOKENIZE_CHARS}.",
             parameter=parameter,
         )
+    return service.llm.get_tokenizer().encode(text, add_special_tokens)
 
 
-def _tokenize(service: Service, wire: TokenizeRequest, headers: Headers) -> Content:
+def _tokenize(service: Service, wire: TokenizeRequest, head: RequestHead) -> Content:
     if wire.chat_template is not None:  # It is a program, and this route is public.
-        check_key(service.settings.api_key, headers)
+        check_key(service.settings.api_key, head.headers)
     service.check_model(wire.model)
     text = _text_of(service, wire)
-    check_text_size(text, "messages" if wire.messages else "prompt")
+    parameter = "messages" if wire.messages else "prompt"
     tokenizer = service.llm.get_tokenizer()
     add_special = not wire.messages if wire.add_special_tokens is None else wire.add_special_tokens
-    tokens = tokenizer.encode(text, add_special)
+    tokens = tokenize_whole(service, text, parameter, add_special_tokens=add_special)
     names = tokenizer.convert_ids_to_tokens(tokens) if wire.return_token_strs else None
     return Content.of(Tokenized(len(tokens), service.llm.model_config.max_model_len, tokens, names))
 
@@ -81,17 +87,18 @@ def _text_of(service: Service, wire: TokenizeRequest) -> str:
         return wire.prompt
     if wire.prompt is not None or wire.messages is None:
         raise VLLMValidationError("Give either prompt or messages.", parameter="prompt")
-    return service.prepare_turn(
-        wire.messages,
+    request = ChatRequest(
+        messages=wire.messages,
         tools=wire.tools,
         chat_template=wire.chat_template,
         template_kwargs=wire.chat_template_kwargs,
         add_generation_prompt=wire.add_generation_prompt,
-        continue_final_message=wire.continue_final_message,
-    ).prompt
+        continue_final_message=bool(wire.continue_final_message),
+    )
+    return chat_turn(service, request).prompt
 
 
-def _detokenize(service: Service, wire: DetokenizeRequest, _: Headers) -> Content:
+def _detokenize(service: Service, wire: DetokenizeRequest, _: RequestHead) -> Content:
     service.check_model(wire.model)
     tokenizer = service.llm.get_tokenizer()
     size = len(tokenizer)

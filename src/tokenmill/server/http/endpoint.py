@@ -1,6 +1,5 @@
 """A route as data, from which both the application and its OpenAPI document are built."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -9,10 +8,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from tokenmill.api.workers import Lane
 from tokenmill.server.errors import ErrorFormat
 from tokenmill.server.http.decoding import decode
 from tokenmill.server.jobs.job import Job
-from tokenmill.server.limits import LARGE_BODY_BYTES
 from tokenmill.server.service import Service
 
 T = TypeVar("T")
@@ -20,7 +19,16 @@ T = TypeVar("T")
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
 
-Headers = Mapping[str, str]  # By lower-case name.
+_NOTHING: Mapping[str, str] = MappingProxyType({})
+
+
+class RequestHead(NamedTuple):
+    """What a request says apart from its body."""
+
+    headers: Mapping[str, str] = _NOTHING  # By lower-case name.
+    path_params: Mapping[str, str] = _NOTHING
+    query: Mapping[str, str] = _NOTHING
+    key_index: int | None = None  # Which API key it gave; None where none is needed.
 
 
 class Content(NamedTuple):
@@ -28,7 +36,7 @@ class Content(NamedTuple):
 
     body: bytes
     media_type: str = JSON
-    headers: Headers = MappingProxyType({})
+    headers: Mapping[str, str] = _NOTHING
 
     @classmethod
     def of(cls, reply: object) -> "Content":
@@ -45,7 +53,7 @@ class Endpoint(ABC):
     is_public: bool = False  # Whether it answers without an API key.
 
     @abstractmethod
-    async def answer(self, service: Service, body: bytes, headers: Headers) -> Content | Job:
+    async def answer(self, service: Service, body: bytes, head: RequestHead) -> Content | Job:
         """The reply, or the job that will generate it."""
 
 
@@ -56,8 +64,19 @@ class PlainEndpoint(Endpoint):
     handler: Callable[[Service], Awaitable[Content]]
     method: str = "GET"
 
-    async def answer(self, service: Service, body: bytes, headers: Headers) -> Content:
+    async def answer(self, service: Service, body: bytes, head: RequestHead) -> Content:
         return await self.handler(service)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ItemEndpoint(Endpoint):
+    """Like a `PlainEndpoint`, for one item that its path names, as in `/v1/models/{model}`."""
+
+    handler: Callable[[Service, RequestHead], Awaitable[Content]]
+    method: str = "GET"
+
+    async def answer(self, service: Service, body: bytes, head: RequestHead) -> Content:
+        return await self.handler(service, head)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,12 +84,11 @@ class JsonEndpoint(Endpoint, Generic[T]):
     """Decodes its body and runs its handler on a worker thread, so that no stream waits."""
 
     takes: type[T]
-    handler: Callable[[Service, T, Headers], Content | Job]
+    handler: Callable[[Service, T, RequestHead], Content | Job]
     method: str = "POST"
     streams: type | None = None  # The type of a server-sent event's data.
 
-    async def answer(self, service: Service, body: bytes, headers: Headers) -> Content | Job:
-        pool = service.large_body_pool if len(body) > LARGE_BODY_BYTES else None
-        return await asyncio.get_running_loop().run_in_executor(
-            pool, lambda: self.handler(service, decode(body, self.takes), headers)
+    async def answer(self, service: Service, body: bytes, head: RequestHead) -> Content | Job:
+        return await service.llm.workers.run(
+            Lane.for_size(len(body)), lambda: self.handler(service, decode(body, self.takes), head)
         )

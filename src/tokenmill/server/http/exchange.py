@@ -7,18 +7,22 @@ import uuid
 from collections.abc import Mapping
 from http import HTTPStatus
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.server.errors import ApiError, as_api_error
-from tokenmill.server.http.endpoint import EVENT_STREAM, Content, Endpoint
+from tokenmill.server.http.endpoint import EVENT_STREAM, JSON, Content, Endpoint, RequestHead
 from tokenmill.server.http.keys import check_key
-from tokenmill.server.jobs.generation import Generation, complete
-from tokenmill.server.jobs.job import Job
+from tokenmill.server.jobs.generation import Generation
+from tokenmill.server.jobs.job import SSE_COMMENT, Job
 from tokenmill.server.service import Service
 
-# The second header keeps nginx from holding chunks back.
-_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+# The last header keeps nginx from holding chunks back.
+_STREAM_HEADERS = {
+    "content-type": EVENT_STREAM,
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 
 
 class _ClientLeft(Exception):
@@ -39,24 +43,31 @@ class Exchange:
         self._settings = service.settings
         self._endpoint = endpoint
         self._headers = Headers(scope=scope)
+        self._scope = scope
         self._receive = receive
         self._send = send
         self._arrival_time = time.monotonic()
+        self._has_started = False  # Whether the status line has been sent.
 
     async def run(self) -> None:
         try:
-            if not self._endpoint.is_public:
-                check_key(self._settings.api_key, self._headers)
+            head = self._read_head()
             body = await self._read_body()
         except _ClientLeft:
             return
         except ApiError as error:
             return await self._refuse(error)
         async with asyncio.TaskGroup() as tasks:
-            work = tasks.create_task(self._work(body))
+            work = tasks.create_task(self._work(head, body))
             watch = tasks.create_task(self._wait_for_disconnect())
             work.add_done_callback(lambda _: watch.cancel())
             watch.add_done_callback(lambda _: work.cancel())
+
+    def _read_head(self) -> RequestHead:
+        keys = () if self._endpoint.is_public else self._settings.api_key
+        query = QueryParams(self._scope["query_string"])
+        key_index = check_key(keys, self._headers)
+        return RequestHead(self._headers, self._scope["path_params"], query, key_index)
 
     async def _read_body(self) -> bytes:
         declared = self._headers.get("content-length", "")
@@ -88,31 +99,68 @@ class Exchange:
         while (await self._receive())["type"] != "http.disconnect":
             pass
 
-    async def _work(self, body: bytes) -> None:
+    async def _work(self, head: RequestHead, body: bytes) -> None:
         try:
-            answer = await self._endpoint.answer(self._service, body, self._headers)
+            answer = await self._endpoint.answer(self._service, body, head)
             if isinstance(answer, Content):
                 await self._reply(HTTPStatus.OK, answer)
             elif answer.is_streamed:
                 await self._stream(answer)
             else:
-                reply = await complete(self._service.llm, answer, self._arrival_time)
-                await self._reply(HTTPStatus.OK, Content(reply))
+                await self._send_whole(answer)
         except Exception as error:
+            if self._has_started:
+                raise  # All that is left is to cut the body short, which the ASGI server does.
             await self._refuse(as_api_error(error))
+
+    async def _send_whole(self, job: Job) -> None:
+        """A reply of more than one chunk is sent as it is serialized, without a length."""
+        generation = await Generation.open(self._service.llm, job, self._arrival_time)
+        with contextlib.closing(generation):
+            async with contextlib.aclosing(generation.whole()) as chunks:
+                held = await anext(chunks)
+                async for chunk in chunks:
+                    if not self._has_started:
+                        await self._start(HTTPStatus.OK, {"content-type": JSON})
+                    await self._write(held)
+                    held = chunk
+        if self._has_started:
+            await self._write(held, is_last=True)
+        else:
+            await self._reply(HTTPStatus.OK, Content(held))
 
     async def _stream(self, job: Job) -> None:
         """Raises only before the status line is sent. After that a failure is an event."""
-        generation = await Generation.open(self._service.llm, job, self._arrival_time)
-        with contextlib.closing(generation):
-            await self._start(HTTPStatus.OK, {"content-type": EVENT_STREAM, **_STREAM_HEADERS})
-            try:
-                while not generation.is_finished:
-                    await self._write(await generation.next_events(), is_last=False)
-                ending = job.writer.end(generation.tally)
-            except Exception as error:
-                ending = job.writer.fail(as_api_error(error))
+        interval = self._settings.sse_keep_alive_interval or None
+        try:
+            with contextlib.closing(await self._open_stream(job, interval)) as generation:
+                await self._start_stream()
+                async with contextlib.aclosing(generation.events(interval)) as chunks:
+                    async for chunk in chunks:
+                        await self._write(chunk)
+                ending = job.writer.end(generation.counts)
+        except Exception as error:
+            if not self._has_started:
+                raise
+            ending = job.writer.fail(as_api_error(error))
         await self._write(ending, is_last=True)
+
+    async def _open_stream(self, job: Job, interval: float | None) -> Generation:
+        """Holds the status back while the engine may yet refuse, but not past one interval."""
+        opening = asyncio.create_task(Generation.open(self._service.llm, job, self._arrival_time))
+        try:
+            while not (await asyncio.wait([opening], timeout=interval))[0]:
+                await self._start_stream()
+                await self._write(SSE_COMMENT)
+        except BaseException:
+            if not opening.cancel() and not opening.cancelled() and not opening.exception():
+                opening.result().close()  # It was queued just as the client left.
+            raise
+        return opening.result()
+
+    async def _start_stream(self) -> None:
+        if not self._has_started:
+            await self._start(HTTPStatus.OK, dict(_STREAM_HEADERS))
 
     async def _refuse(self, error: ApiError) -> None:
         content = Content.of(self._endpoint.errors.describe(error))
@@ -129,8 +177,9 @@ class Exchange:
         if self._settings.enable_request_id_headers:
             # Only the header is echoed, which has passed the HTTP parser; never the body's id.
             headers["x-request-id"] = self._headers.get("x-request-id") or uuid.uuid4().hex
+        self._has_started = True
         raw = Headers(headers).raw
         await self._send({"type": "http.response.start", "status": status.value, "headers": raw})
 
-    async def _write(self, data: bytes, *, is_last: bool) -> None:
+    async def _write(self, data: bytes, *, is_last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})

@@ -8,18 +8,22 @@ from http import HTTPStatus
 from tokenmill.server.errors import ApiError
 
 
-def check_key(keys: Sequence[str], headers: Mapping[str, str]) -> None:
-    """Raises unless the headers offer one of the keys. Without keys, the server is open."""
+def check_key(keys: Sequence[str], headers: Mapping[str, str]) -> int | None:
+    """The index of the key that the headers offer, or a 401. Without keys, the server is open."""
+    if not keys:
+        return None
     scheme, _, token = headers.get("authorization", "").partition(" ")
     bearer = token.strip() if scheme.lower() == "bearer" else None
     matches = [
-        _same_secret(offer.encode("latin-1"), key.encode())
+        index
         for offer in filter(None, (bearer, headers.get("x-api-key")))
-        for key in keys
+        for index, key in enumerate(keys)
+        if _same_secret(offer.encode("latin-1"), key.encode())
     ]
-    if keys and not any(matches):
+    if not matches:
         challenge = {"www-authenticate": "Bearer"}
         raise ApiError(HTTPStatus.UNAUTHORIZED, "Unauthorized", headers=challenge)
+    return matches[0]
 
 
 def _same_secret(offered: bytes, key: bytes) -> bool:

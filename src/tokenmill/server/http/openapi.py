@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
+from starlette.routing import compile_path
 
 from tokenmill.server.http.endpoint import EVENT_STREAM, JSON, Endpoint, JsonEndpoint
 from tokenmill.version import __version__
 
+_PATH_PARAMETER = {"in": "path", "required": True, "schema": {"type": "string"}}
 _KEY_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
@@ -25,7 +27,10 @@ def openapi_document(endpoints: Sequence[Endpoint], *, has_keys: bool) -> dict[s
         operation = _operation(endpoint, content)
         if has_keys and not endpoint.is_public:
             operation["security"] = [{scheme: []} for scheme in _KEY_SCHEMES]
-        paths.setdefault(endpoint.path, {})[endpoint.method.lower()] = operation
+        _, path, parameters = compile_path(endpoint.path)
+        if parameters:
+            operation["parameters"] = [{"name": name, **_PATH_PARAMETER} for name in parameters]
+        paths.setdefault(path, {})[endpoint.method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "tokenmill", "version": __version__},

@@ -2,63 +2,71 @@
 
 import asyncio
 import contextlib
+import time
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Self
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.stream import RequestStream
 from tokenmill.outputs import RequestOutput
 from tokenmill.server.errors import renaming
-from tokenmill.server.jobs.job import Job, Tally
+from tokenmill.server.jobs.job import Job, TokenCounts
 from tokenmill.server.jobs.transcript import Transcript
 
-# Spelling more tokens than this, with their logprobs, would hold up other streams.
-_MAX_TOKENS_ON_LOOP = 256
+_CHUNK_BYTES = 2**20
+_TURN_SECONDS = 0.005  # How long one reply is serialized before other requests get the loop.
 
 
 class Generation:
-    """Owns a job's requests in the engine. Whoever opens one must close it."""
+    """Owns a job's requests in the engine. Whoever opens one must close it.
 
-    def __init__(self, job: Job, streams: list[RequestStream]) -> None:
-        self._writer = job.writer
+    The reply comes in chunks that are serialized as they are asked for. So it costs little memory
+    however often it repeats a prompt, and the work stops when its reader does.
+    """
+
+    def __init__(self, job: Job, streams: list[RequestStream], max_model_len: int) -> None:
+        self.first_output_time: float | None = None
+        self._job = job
         self._streams = streams
+        self._prompts = [stream.prompt_token_ids for stream in streams]
         self._num_unfinished = len(streams)
-        self._transcript = Transcript(job)
+        self._transcript = Transcript(job, self._prompts, max_model_len)
         self._merger = _Merger(streams) if len(streams) > 1 else None
 
     @classmethod
     async def open(cls, llm: AsyncLLM, job: Job, arrival_time: float | None = None) -> Self:
-        """Admits all of the job's prompts, or raises and admits none."""
+        """Queues all of the job's prompts, or raises and queues none."""
         with renaming(job.wire_names):
-            streams = await llm.open_many(
-                job.prompts,
-                job.params,
-                job.label,
-                job.priority,
-                score_only=job.score_only,
-                tokenization_kwargs=job.tokenization,
-                arrival_time=arrival_time,
-            )
-        return cls(job, streams)
+            streams = await llm.submit(job.submissions, arrival_time)
+        return cls(job, streams, llm.model_config.max_model_len)
 
     @property
-    def is_finished(self) -> bool:
-        return not self._num_unfinished
+    def counts(self) -> TokenCounts:
+        return self._transcript.counts
 
-    @property
-    def tally(self) -> Tally:
-        return self._transcript.tally
+    async def events(self, keep_alive_seconds: float | None) -> AsyncGenerator[bytes]:
+        """A stream up to its closing events. The engine merges outputs for a slow reader."""
+        writer, loop = self._job.writer, asyncio.get_running_loop()
+        pieces = writer.start(self._prompts, self.counts)
+        last_sent = loop.time()
+        while True:
+            async for chunk in _in_chunks(pieces):
+                yield chunk
+                last_sent = loop.time()
+            if not self._num_unfinished:
+                return
+            try:
+                deadline = last_sent + keep_alive_seconds if keep_alive_seconds else None
+                async with asyncio.timeout_at(deadline):
+                    pieces = self._serialize_events(*await self._next_output())
+            except TimeoutError:
+                pieces = [writer.keep_alive()]
 
-    async def next_events(self) -> bytes:
-        """Waits for the next output. The engine merges the ones that a slow reader has missed."""
-        prompt_index, output = await self._next_output()
-        if self._transcript.size_of(prompt_index, output) <= _MAX_TOKENS_ON_LOOP:
-            return self._spell_events(prompt_index, output)
-        return await asyncio.to_thread(self._spell_events, prompt_index, output)
-
-    async def whole(self) -> bytes:
-        """Waits for the end of a job that is not streamed."""
+    async def whole(self) -> AsyncGenerator[bytes]:
+        """The body of a job that is not streamed. A job that fails raises before any chunk."""
         outputs = [await self._next_output() for _ in self._streams]
-        return await asyncio.to_thread(self._spell_whole, outputs)
+        async for chunk in _in_chunks(self._serialize_whole(outputs)):
+            yield chunk
 
     def close(self) -> None:
         """Aborts what is unfinished. It is synchronous, so a cancelled task can still do it."""
@@ -68,26 +76,51 @@ class Generation:
             stream.close()
 
     async def _next_output(self) -> tuple[int, RequestOutput]:
-        if self._merger:
-            prompt_index, output = await self._merger.next_output()
-        else:
-            prompt_index, output = 0, await anext(self._streams[0])
+        with renaming(self._job.wire_names):
+            if self._merger:
+                prompt_index, output = await self._merger.next_output()
+            else:
+                prompt_index, output = 0, await anext(self._streams[0])
         self._num_unfinished -= output.finished
+        if self.first_output_time is None:
+            first_token_time = output.metrics.first_token_ts if output.metrics else None
+            self.first_output_time = first_token_time or time.monotonic()
         return prompt_index, output
 
-    def _spell_events(self, prompt_index: int, output: RequestOutput) -> bytes:
-        advances = self._transcript.absorb(prompt_index, output)
-        return b"".join([self._writer.events(advance, self.tally) for advance in advances])
+    def _serialize_events(self, prompt_index: int, output: RequestOutput) -> Iterator[bytes]:
+        for progress in self._transcript.absorb(prompt_index, output):
+            yield from self._job.writer.events(progress, self.counts)
 
-    def _spell_whole(self, outputs: list[tuple[int, RequestOutput]]) -> bytes:
-        choices = [advance for output in outputs for advance in self._transcript.absorb(*output)]
-        return self._writer.whole(sorted(choices, key=lambda choice: choice.index), self.tally)
+    def _serialize_whole(self, outputs: list[tuple[int, RequestOutput]]) -> Iterator[bytes]:
+        choices = []
+        for output in outputs:
+            for choice in self._transcript.absorb(*output):
+                choices.append(choice)
+                yield b""  # Parsing thousands of choices takes a while, so it takes turns too.
+        choices.sort(key=lambda choice: choice.index)
+        yield from self._job.writer.whole(choices, self.counts)
 
 
-async def complete(llm: AsyncLLM, job: Job, arrival_time: float | None = None) -> bytes:
-    """The reply to a job that is not streamed. Cancelling this aborts the job."""
-    with contextlib.closing(await Generation.open(llm, job, arrival_time)) as generation:
-        return await generation.whole()
+async def complete(llm: AsyncLLM, job: Job) -> bytes:
+    """The reply to a job that is not streamed, in one piece. Cancelling this aborts the job."""
+    with contextlib.closing(await Generation.open(llm, job)) as generation:
+        return b"".join([chunk async for chunk in generation.whole()])
+
+
+async def _in_chunks(pieces: Iterable[bytes]) -> AsyncGenerator[bytes]:
+    """Joins pieces up to a size, and lets the event loop run while they are made."""
+    chunk = bytearray()
+    turn_start = time.monotonic()
+    for piece in pieces:
+        chunk += piece
+        if len(chunk) >= _CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+        if time.monotonic() - turn_start > _TURN_SECONDS:
+            await asyncio.sleep(0)
+            turn_start = time.monotonic()
+    if chunk:
+        yield bytes(chunk)
 
 
 class _Merger:

@@ -1,20 +1,22 @@
-"""What every API has in common: the request that it asks for, and the events that it spells."""
+"""A request that is ready for the engine, and what its writer is told as the reply grows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
-from tokenmill.inputs import PromptType
+from tokenmill.api.prepare import Submission
 from tokenmill.logprobs import PromptLogprobs, SampleLogprobs
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.server.errors import ApiError
 from tokenmill.text.dialect import Turn
 from tokenmill.text.reply.parser import Delta
 
+SSE_COMMENT = b": keep-alive\n\n"  # Readers of server-sent events skip it.
+
 
 @dataclass(slots=True)
-class Prompt:
-    """A prompt as the engine took it."""
+class ScoredPrompt:
+    """A prompt as the engine took it. Its choices share this one object."""
 
     text: str | None
     token_ids: list[int]
@@ -22,25 +24,26 @@ class Prompt:
 
 
 @dataclass(slots=True)
-class Advance:
+class Progress:
     """What one choice gained. A reply that is not streamed has exactly one for each choice."""
 
     index: int  # The prompt's index times n, plus the choice's.
-    prompt: Prompt
+    prompt: ScoredPrompt
     is_first: bool
     text: str  # As the model wrote it.
     parts: Sequence[Delta]  # The same, sorted into reasoning, content and calls; chat only.
     token_ids: list[int]
     logprobs: SampleLogprobs | None
-    finish_reason: str | None  # stop, length, abort or tool_calls; on a choice's last advance.
+    finish_reason: str | None  # stop, length, abort or tool_calls; set when the choice ends.
     stop_reason: int | str | None
+    is_context_full: bool = False  # With `length`: the context ended it before `max_tokens` did.
 
 
 @dataclass(slots=True)
-class Tally:
+class TokenCounts:
     """Tokens so far. A prompt counts once, whatever n is."""
 
-    prompt_tokens: int = 0
+    prompt_tokens: int = 0  # Known from the start. The next two are known once a prompt is read.
     cached_tokens: int = 0
     cache_creation_tokens: int = 0
     completion_tokens: int = 0
@@ -48,32 +51,42 @@ class Tally:
 
 
 class Writer(Protocol):
-    """Spells one job's reply in one API. It may be called on any thread, one call at a time."""
+    """Serializes one job's reply for one API, on the event loop.
 
-    def whole(self, choices: list[Advance], tally: Tally) -> bytes:
+    What may be large comes in pieces, which are made only as fast as the client reads them.
+    """
+
+    def whole(self, choices: list[Progress], counts: TokenCounts) -> Iterable[bytes]:
         """The body of a reply that is not streamed."""
 
-    def events(self, advance: Advance, tally: Tally) -> bytes:
-        """Server-sent events for one advance."""
+    def start(self, prompts: Sequence[list[int]], counts: TokenCounts) -> Iterable[bytes]:
+        """The events that open a stream, as soon as the engine has queued its prompts."""
+        return ()
 
-    def end(self, tally: Tally) -> bytes:
+    def events(self, progress: Progress, counts: TokenCounts) -> Iterable[bytes]:
+        """The events for what one choice gained."""
+
+    def keep_alive(self) -> bytes:
+        """What an open stream sends when it has been silent for a while."""
+        return SSE_COMMENT
+
+    def end(self, counts: TokenCounts) -> bytes:
         """The events that close a stream."""
 
     def fail(self, error: ApiError) -> bytes:
-        """The events that close a stream early."""
+        """The events that close a stream early, possibly before `start`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    label: str  # The caller's id. Never a key: two jobs may share it.
-    prompts: list[PromptType]
-    params: SamplingParams  # Its output kind is DELTA or FINAL_ONLY.
+    submissions: list[Submission]  # One for each prompt. They share their params.
     writer: Writer
     turn: Turn | None = None  # How to parse a chat reply.
-    priority: int = 0
-    score_only: bool = False  # Generate nothing.
-    tokenization: dict[str, Any] = field(default_factory=dict)
-    wire_names: Mapping[str, str] = field(default_factory=dict)  # For errors; see `renaming`.
+    wire_names: Mapping[str, str] = field(default_factory=dict)  # As in `Options`.
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.submissions[0].params
 
     @property
     def is_streamed(self) -> bool:

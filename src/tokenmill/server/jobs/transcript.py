@@ -1,61 +1,60 @@
-"""The engine's outputs for one job, turned into advances and counted."""
+"""The engine's outputs for one job, parsed and counted."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 
 from tokenmill.outputs import CompletionOutput, RequestOutput
 from tokenmill.server.errors import ApiError
-from tokenmill.server.jobs.job import Advance, Job, Prompt, Tally
+from tokenmill.server.jobs.job import Job, Progress, ScoredPrompt, TokenCounts
 from tokenmill.text.dialect import Turn
 from tokenmill.text.reply.parser import Delta
 
 
 class Transcript:
-    def __init__(self, job: Job) -> None:
+    """Keeps state only for the prompts and choices that are under way."""
+
+    def __init__(self, job: Job, prompts: Sequence[list[int]], max_model_len: int) -> None:
         self._turn = job.turn
         self._n = job.params.n
-        self._prompts: dict[int, Prompt] = {}
-        self._started: dict[int, _ChatChoice | None] = {}  # No state is shared between choices.
-        self.tally = Tally(reasoning_tokens=0 if job.turn and job.turn.reasoning else None)
+        self._max_tokens = job.params.max_tokens
+        self._max_model_len = max_model_len
+        self._prompts: dict[int, ScoredPrompt] = {}
+        self._lengths: Counter[int] = Counter()  # Tokens generated, by choice.
+        self._parsers: dict[int, _ChoiceParser] = {}
+        self.counts = TokenCounts(
+            prompt_tokens=sum(map(len, prompts)),
+            reasoning_tokens=0 if job.turn and job.turn.reasoning else None,
+        )
 
-    def size_of(self, prompt_index: int, output: RequestOutput) -> int:
-        """How many tokens a writer may have to spell for this output, echoed prompts included."""
-        first_index = prompt_index * self._n
-        num_new = sum(first_index + choice.index not in self._started for choice in output.outputs)
-        num_generated = sum(len(choice.token_ids) for choice in output.outputs)
-        return num_new * len(output.prompt_token_ids) + num_generated
-
-    def absorb(self, prompt_index: int, output: RequestOutput) -> Iterator[Advance]:
-        """`tally` is up to date with each advance as it is yielded."""
+    def absorb(self, prompt_index: int, output: RequestOutput) -> Iterator[Progress]:
+        """`counts` is up to date with each item as it is yielded."""
         prompt = self._prompts.get(prompt_index) or self._add_prompt(prompt_index, output)
         for choice in output.outputs:
-            yield self._advance(prompt_index * self._n + choice.index, prompt, choice)
+            yield self._progress(prompt_index * self._n + choice.index, prompt, choice)
+        if output.finished:
+            del self._prompts[prompt_index]
 
-    def _add_prompt(self, prompt_index: int, output: RequestOutput) -> Prompt:
-        self.tally.prompt_tokens += len(output.prompt_token_ids)
-        self.tally.cached_tokens += output.num_cached_tokens
+    def _add_prompt(self, prompt_index: int, output: RequestOutput) -> ScoredPrompt:
+        self.counts.cached_tokens += output.num_cached_tokens
         num_uncached = len(output.prompt_token_ids) - output.num_cached_tokens
         # A prompt that was preempted may have written some of its blocks twice.
-        self.tally.cache_creation_tokens += min(output.num_cache_creation_tokens, num_uncached)
-        prompt = Prompt(output.prompt, output.prompt_token_ids, output.prompt_logprobs)
+        self.counts.cache_creation_tokens += min(output.num_cache_creation_tokens, num_uncached)
+        prompt = ScoredPrompt(output.prompt, output.prompt_token_ids, output.prompt_logprobs)
         self._prompts[prompt_index] = prompt
         return prompt
 
-    def _advance(self, index: int, prompt: Prompt, choice: CompletionOutput) -> Advance:
+    def _progress(self, index: int, prompt: ScoredPrompt, choice: CompletionOutput) -> Progress:
         if choice.finish_reason == "error":  # It would happen again, so clients must not retry.
             raise ApiError(
                 HTTPStatus.BAD_REQUEST,
                 "The output could not be kept within the request's schema or grammar: it allows "
                 "no way to go on, or is too complex to follow.",
             )
-        is_first = index not in self._started
-        if is_first:
-            self._started[index] = _ChatChoice(self._turn) if self._turn else None
-        self.tally.completion_tokens += len(choice.token_ids)
-        advance = Advance(
+        progress = Progress(
             index,
             prompt,
-            is_first,
+            index not in self._lengths,
             choice.text,
             (),
             choice.token_ids,
@@ -63,16 +62,28 @@ class Transcript:
             choice.finish_reason,
             choice.stop_reason,
         )
-        if chat := self._started[index]:
-            advance.parts = chat.parse(choice)
-            if choice.finish_reason == "stop" and chat.has_chosen_tools:
-                advance.finish_reason = "tool_calls"
-            if choice.finished() and self.tally.reasoning_tokens is not None:
-                self.tally.reasoning_tokens += chat.count_reasoning_tokens()
-        return advance
+        self.counts.completion_tokens += len(choice.token_ids)
+        self._lengths[index] += len(choice.token_ids)
+        if self._turn is not None:
+            if progress.is_first:
+                self._parsers[index] = _ChoiceParser(self._turn)
+            progress.parts = self._parsers[index].parse(choice)
+        if choice.finished():
+            self._finish(progress)
+        return progress
+
+    def _finish(self, last: Progress) -> None:
+        length = self._lengths.pop(last.index)
+        if last.finish_reason == "length" and length != self._max_tokens:
+            last.is_context_full = len(last.prompt.token_ids) + length == self._max_model_len
+        if parser := self._parsers.pop(last.index, None):
+            if last.finish_reason == "stop" and parser.has_chosen_tools:
+                last.finish_reason = "tool_calls"
+            if self.counts.reasoning_tokens is not None:
+                self.counts.reasoning_tokens += parser.count_reasoning_tokens()
 
 
-class _ChatChoice:
+class _ChoiceParser:
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self._parser = turn.new_parser()

@@ -1,4 +1,4 @@
-"""Errors as Anthropic spells them."""
+"""Errors in Anthropic's format."""
 
 from http import HTTPStatus
 

@@ -7,7 +7,9 @@ from msgspec import Meta, Struct
 from tokenmill.server.apis.anthropic.requests import TextBlock, ThinkingBlock, ToolUseBlock
 
 OutputBlock = TextBlock | ThinkingBlock | ToolUseBlock
-StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+StopReason = Literal[
+    "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"
+]
 
 
 class ThinkingDetails(Struct):

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tokenmill.server.apis.openai.requests import Int64, JsonObject
-from tokenmill.server.apis.restating import ChatFields, Refused
+from tokenmill.server.apis.fields import CommonFields, Int64, Refused
+from tokenmill.server.jobs.request import JsonObject
 
 
 class TextBlock(Struct, tag="text"):
@@ -74,7 +74,7 @@ class OutputConfig(Struct):
     effort: str | None = None
 
 
-class CountRequest(ChatFields, kw_only=True):
+class CountRequest(CommonFields, kw_only=True):
     """All that shapes the prompt."""
 
     model: str
@@ -83,8 +83,9 @@ class CountRequest(ChatFields, kw_only=True):
     tools: list[CustomTool] | None = None
     tool_choice: ToolUseChoice | None = None
     thinking: ThinkingOptions | None = None
+    chat_template_kwargs: JsonObject | None = None
     output_config: OutputConfig | None = None
-    output_format: Annotated[OutputFormat, Meta(description="The older spelling.")] | None = None
+    output_format: Annotated[OutputFormat, Meta(description="The older name.")] | None = None
 
     container: Refused = None
     mcp_servers: Refused = None

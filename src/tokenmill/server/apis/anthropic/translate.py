@@ -1,43 +1,41 @@
-"""A Messages request, restated as a chat request."""
-
-from typing import Literal
+"""A Messages request, as a chat request."""
 
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.server.apis.anthropic import requests
-from tokenmill.server.apis.openai import requests as chat
-from tokenmill.server.apis.restating import Conversation, chat_tool, refuse_if_set
+from tokenmill.server.apis.conversation import Conversation, chat_tool, named_choice
+from tokenmill.server.apis.fields import read_options, refuse_if_set
+from tokenmill.server.http.endpoint import RequestHead
+from tokenmill.server.jobs.request import ChatRequest, JsonObject
 
-SPELLINGS = {"stop": "stop_sequences", "response_format": "output_config.format"}
 _REFUSALS = dict.fromkeys(("container", "mcp_servers"), "this server runs no tools itself")
 
 
-def as_chat(wire: requests.CountRequest) -> chat.ChatRequest:
+def as_chat(wire: requests.CountRequest, head: RequestHead) -> ChatRequest:
     refuse_if_set(wire, _REFUSALS)
     messages, is_prefilled = _without_empty_prefill(_messages(wire))
     config = wire.output_config or requests.OutputConfig()
     choice = wire.tool_choice or requests.ToolUseChoice("auto")
-    request = chat.ChatRequest(
-        model=wire.model,
+    output_format = config.format or wire.output_format
+    formats = {"output_config.format": {"json": output_format.schema}} if output_format else {}
+    options = read_options(wire, head, "msg_", formats)
+    options.max_tokens_is_ceiling = True
+    if isinstance(wire, requests.MessagesRequest):
+        options.sampling["stop"] = wire.stop_sequences
+        options.wire_names["stop"] = "stop_sequences"
+    thinking = {"enable_thinking": wire.thinking.type != "disabled"} if wire.thinking else {}
+    return ChatRequest(
         messages=messages,
         continue_final_message=is_prefilled,
-        tools=[chat_tool(t.name, t.description, t.input_schema) for t in wire.tools or ()] or None,
+        tools=[chat_tool(t.name, t.description, t.input_schema) for t in wire.tools or ()],
         tool_choice=_tool_choice(choice),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         reasoning_effort=config.effort,
-        **wire.chat_fields(),
+        template_kwargs=thinking | (wire.chat_template_kwargs or {}),
+        options=options,
     )
-    if output_format := config.format or wire.output_format:
-        schema = chat.JsonSchemaFormat(output_format.schema)
-        request.response_format = chat.ResponseFormat("json_schema", schema)
-    if wire.thinking:
-        switch = {"enable_thinking": wire.thinking.type != "disabled"}
-        request.chat_template_kwargs = switch | (wire.chat_template_kwargs or {})
-    if isinstance(wire, requests.MessagesRequest):
-        request.max_tokens, request.stop = wire.max_tokens, wire.stop_sequences
-    return request
 
 
-def _messages(wire: requests.CountRequest) -> list[chat.JsonObject]:
+def _messages(wire: requests.CountRequest) -> list[JsonObject]:
     """Neighbouring messages of one role are one turn, as the API defines."""
     conversation = Conversation()
     if wire.system:
@@ -77,7 +75,7 @@ def _texts(content: str | list[requests.TextBlock]) -> list[str]:
     return [content] if isinstance(content, str) else [block.text for block in content]
 
 
-def _without_empty_prefill(messages: list[chat.JsonObject]) -> tuple[list[chat.JsonObject], bool]:
+def _without_empty_prefill(messages: list[JsonObject]) -> tuple[list[JsonObject], bool]:
     """Also tells whether the last turn is the beginning of the reply, which the model continues."""
     match messages[-1:]:
         case [{"role": "assistant", "content": texts} as last] if "tool_calls" not in last:
@@ -85,12 +83,10 @@ def _without_empty_prefill(messages: list[chat.JsonObject]) -> tuple[list[chat.J
     return messages, False
 
 
-def _tool_choice(
-    choice: requests.ToolUseChoice,
-) -> Literal["none", "auto", "required"] | chat.NamedToolChoice:
+def _tool_choice(choice: requests.ToolUseChoice) -> str | JsonObject:
     if choice.type != "tool":
         return "required" if choice.type == "any" else choice.type
     if choice.name is None:
         message = "tool_choice.name is missing; a choice of type 'tool' needs it."
         raise VLLMValidationError(message, parameter="tool_choice.name")
-    return chat.NamedToolChoice(chat.FunctionName(choice.name))
+    return named_choice(choice.name)

@@ -1,4 +1,4 @@
-"""Spells a reply as a message and its events."""
+"""Serializes a reply as a message and its events."""
 
 import dataclasses
 import hashlib
@@ -9,11 +9,11 @@ import msgspec
 from tokenmill.server.apis.anthropic import replies, requests
 from tokenmill.server.apis.anthropic.errors import failure_reply
 from tokenmill.server.apis.anthropic.replies import MessageEvent
-from tokenmill.server.apis.openai.requests import JsonObject
+from tokenmill.server.apis.segments import Kind, Segment, SegmentWriter
 from tokenmill.server.errors import ApiError, SchemaError
 from tokenmill.server.http.decoding import decode
-from tokenmill.server.jobs.job import Tally
-from tokenmill.server.jobs.segments import Kind, Segment, SegmentWriter
+from tokenmill.server.jobs.job import TokenCounts
+from tokenmill.server.jobs.request import JsonObject
 
 
 class MessagesWriter(SegmentWriter):
@@ -29,14 +29,14 @@ class MessagesWriter(SegmentWriter):
         self._shows_thoughts = not wire.thinking or wire.thinking.display != "omitted"
         self._eager_tools = {tool.name for tool in wire.tools or () if tool.eager_input_streaming}
 
-    def _reply(self, tally: Tally) -> replies.Message:
+    def _reply(self, counts: TokenCounts) -> replies.Message:
         content, ending = list(map(self._block, self._segments)), self._ending()
         return replies.Message(
-            self._id, self._model, content, _usage(tally), ending.stop_reason, ending.stop_sequence
+            self._id, self._model, content, _usage(counts), ending.stop_reason, ending.stop_sequence
         )
 
-    def _on_start(self, tally: Tally) -> Iterator[MessageEvent]:
-        usage = _usage(dataclasses.replace(tally, completion_tokens=0, reasoning_tokens=None))
+    def _on_start(self, counts: TokenCounts) -> Iterator[MessageEvent]:
+        usage = _usage(dataclasses.replace(counts, completion_tokens=0, reasoning_tokens=None))
         yield MessageEvent("message_start", replies.Message(self._id, self._model, [], usage))
 
     def _on_open(self, segment: Segment) -> Iterator[MessageEvent]:
@@ -62,9 +62,12 @@ class MessagesWriter(SegmentWriter):
             yield _delta(segment, replies.InputDelta(whole))
         yield MessageEvent("content_block_stop", index=segment.index)
 
-    def _on_end(self, tally: Tally) -> Iterator[MessageEvent]:
-        yield MessageEvent("message_delta", delta=self._ending(), usage=_usage(tally))
+    def _on_end(self, counts: TokenCounts) -> Iterator[MessageEvent]:
+        yield MessageEvent("message_delta", delta=self._ending(), usage=_usage(counts))
         yield MessageEvent("message_stop")
+
+    def _on_silence(self) -> Iterator[MessageEvent]:
+        yield MessageEvent("ping")
 
     def _on_failure(self, error: ApiError) -> Iterator[replies.FailureReply]:
         yield failure_reply(error)
@@ -81,6 +84,8 @@ class MessagesWriter(SegmentWriter):
                 return requests.ToolUseBlock(segment.call_id, segment.name, _tool_input(text))
 
     def _ending(self) -> replies.Ending:
+        if self._is_context_full:
+            return replies.Ending("model_context_window_exceeded", None)
         if self._is_cut_off:
             return replies.Ending("max_tokens", None)
         if self._stop_string is not None:
@@ -106,12 +111,12 @@ def _signature(thought: str) -> str:
     return hashlib.sha256(thought.encode()).hexdigest()
 
 
-def _usage(tally: Tally) -> replies.MessageUsage:
-    num_thinking = tally.reasoning_tokens
+def _usage(counts: TokenCounts) -> replies.MessageUsage:
+    num_thinking = counts.reasoning_tokens
     return replies.MessageUsage(
-        tally.prompt_tokens - tally.cached_tokens - tally.cache_creation_tokens,
-        tally.cached_tokens,
-        tally.cache_creation_tokens,
-        tally.completion_tokens,
+        counts.prompt_tokens - counts.cached_tokens - counts.cache_creation_tokens,
+        counts.cached_tokens,
+        counts.cache_creation_tokens,
+        counts.completion_tokens,
         None if num_thinking is None else replies.ThinkingDetails(num_thinking),
     )

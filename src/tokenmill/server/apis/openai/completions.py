@@ -1,14 +1,13 @@
 """POST /v1/completions."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any, cast
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.inputs import PromptType, TextPrompt, TokensPrompt
-from tokenmill.logprobs import Logprob
+from tokenmill.logprobs import Logprob, PromptLogprobs, SampleLogprobs
 from tokenmill.server.apis.openai import translate
-from tokenmill.server.apis.openai.constraint import constraint_of
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.replies import (
     Completion,
@@ -17,11 +16,11 @@ from tokenmill.server.apis.openai.replies import (
     Usage,
 )
 from tokenmill.server.apis.openai.requests import CompletionRequest
-from tokenmill.server.apis.openai.writer import OpenAIWriter, event, finite, ranked, whole_body
-from tokenmill.server.errors import renaming
-from tokenmill.server.http.endpoint import Headers, JsonEndpoint
-from tokenmill.server.jobs.job import Advance, Job, Prompt, Tally
-from tokenmill.server.jobs.sampling import sampling_params
+from tokenmill.server.apis.openai.writer import OpenAIWriter, event, finite, lazily, ranked
+from tokenmill.server.apis.serializing import serialize
+from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
+from tokenmill.server.jobs.build import completion_job
+from tokenmill.server.jobs.job import Job, Progress, ScoredPrompt, TokenCounts
 from tokenmill.server.limits import MAX_CHOICES, MAX_ECHOING_N, MAX_PROMPTS
 from tokenmill.server.service import Service
 from tokenmill.utils import checks
@@ -29,45 +28,28 @@ from tokenmill.utils import checks
 _DEFAULT_MAX_TOKENS = 16
 
 
-def _job(service: Service, wire: CompletionRequest, headers: Headers) -> Job:
+def _job(service: Service, wire: CompletionRequest, head: RequestHead) -> Job:
     service.check_model(wire.model)
-    translate.check_shared(wire)
+    options = translate.options_of(wire, head, "cmpl-", add_special_tokens=True)
     for name in ("suffix", "prompt_embeds"):
         if getattr(wire, name):
             raise UnsupportedError(f"{name} is not supported.", parameter=name)
     prompts = _prompts(wire)
     _check_size(wire, len(prompts))
-
-    score_only = wire.max_tokens == 0 and bool(wire.echo)
-    default_max_tokens = min(_DEFAULT_MAX_TOKENS, service.llm.model_config.max_model_len)
-    fields = translate.sampling_fields(wire)
-    fields["max_tokens"] = default_max_tokens if wire.max_tokens is None else wire.max_tokens
-    fields["logprobs"] = wire.logprobs
-    if score_only:
-        fields["max_tokens"] = 1
-    constraint, wire_names = constraint_of(wire)
-    if wire.echo and wire.prompt_logprobs is None:
-        fields["prompt_logprobs"] = wire.logprobs
-        wire_names |= {"prompt_logprobs": "logprobs"}
-    with renaming(wire_names):
-        params = sampling_params(
-            service, fields, is_streamed=bool(wire.stream), constraint=constraint
-        )
-
-    label = translate.label_of("cmpl-", wire, headers)
-    return Job(
-        label=label,
-        prompts=prompts,
-        params=params,
-        writer=_CompletionWriter(service, wire, label),
-        priority=translate.priority_of(wire, headers),
-        score_only=score_only,
-        tokenization=translate.tokenization_of(wire, add_special_tokens=True),
-        wire_names=wire_names,
+    if wire.max_tokens is None:
+        options.sampling["max_tokens"] = _DEFAULT_MAX_TOKENS
+    # With `echo`, 0 scores the prompt. The default may be more than a small context holds.
+    options.max_tokens_is_ceiling = wire.max_tokens is None or bool(
+        wire.echo and not wire.max_tokens
     )
+    if wire.echo and wire.prompt_logprobs is None:
+        options.sampling["prompt_logprobs"] = wire.logprobs
+        options.wire_names["prompt_logprobs"] = "logprobs"
+    writer = _CompletionWriter(service, wire, options.label)
+    return completion_job(service, prompts, options, lambda _: writer)
 
 
-def _prompts(wire: CompletionRequest) -> list[PromptType]:
+def _prompts(wire: CompletionRequest) -> list[str] | list[list[int]]:
     given = [wire.prompt] if isinstance(wire.prompt, str) else wire.prompt
     kinds = {type(item) for item in given}
     if len(kinds) != 1:
@@ -77,12 +59,7 @@ def _prompts(wire: CompletionRequest) -> list[PromptType]:
     if len(prompts) > MAX_PROMPTS:
         message = f"prompt holds {len(prompts)} prompts; the limit is {MAX_PROMPTS}."
         raise VLLMValidationError(message, parameter="prompt")
-    return [
-        TextPrompt(prompt=prompt, cache_salt=wire.cache_salt)
-        if isinstance(prompt, str)
-        else TokensPrompt(prompt_token_ids=prompt, cache_salt=wire.cache_salt)
-        for prompt in prompts
-    ]
+    return prompts
 
 
 def _check_size(wire: CompletionRequest, num_prompts: int) -> None:
@@ -103,11 +80,11 @@ class _CompletionWriter(OpenAIWriter):
         self._has_prompt_logprobs = wire.prompt_logprobs is not None
         self._text_offsets: Counter[int] = Counter()  # By choice.
 
-    def whole(self, choices: list[Advance], tally: Tally) -> bytes:
-        return whole_body(self._chunk(list(map(self._choice, choices)), self._usage(tally)))
+    def whole(self, choices: list[Progress], counts: TokenCounts) -> Iterator[bytes]:
+        return serialize(self._chunk(lazily(map(self._choice, choices)), self._usage(counts)))
 
-    def events(self, advance: Advance, tally: Tally) -> bytes:
-        return event(self._chunk([self._choice(advance)], self._running_usage(tally)))
+    def events(self, progress: Progress, counts: TokenCounts) -> Iterator[bytes]:
+        return event(self._chunk([self._choice(progress)], self._running_usage(counts)))
 
     def _chunk(self, choices: list[Any], usage: Usage | None) -> Completion:
         return Completion(
@@ -120,48 +97,49 @@ class _CompletionWriter(OpenAIWriter):
             usage,
         )
 
-    def _choice(self, advance: Advance) -> CompletionChoice:
-        prompt = advance.prompt
-        echoes = self._echoes and advance.is_first
+    def _choice(self, progress: Progress) -> CompletionChoice:
+        prompt = progress.prompt
+        echoes = self._echoes and progress.is_first
         choice = CompletionChoice(
-            advance.index,
-            self._echo(prompt) + advance.text if echoes else advance.text,
+            progress.index,
+            self._echo(prompt) + progress.text if echoes else progress.text,
             None,
-            advance.finish_reason,
-            advance.stop_reason,
+            progress.finish_reason,
+            progress.stop_reason,
         )
         if self._has_logprobs:
-            positions: list[tuple[int, dict[int, Logprob] | None]] = []
-            if echoes and prompt.logprobs is not None:
-                positions += zip(prompt.token_ids, prompt.logprobs, strict=True)
-            positions += zip(advance.token_ids, advance.logprobs or (), strict=True)
-            choice.logprobs = self._logprobs(advance.index, positions)
+            choice.logprobs = self._logprobs(progress, echoes)
         if self._has_token_ids:
-            choice.token_ids = advance.token_ids
-            choice.prompt_token_ids = prompt.token_ids if advance.is_first else None
-        if self._has_prompt_logprobs and advance.is_first:
+            choice.token_ids = progress.token_ids
+            choice.prompt_token_ids = prompt.token_ids if progress.is_first else None
+        if self._has_prompt_logprobs and progress.is_first:
             choice.prompt_logprobs = ranked(prompt.logprobs)
         return choice
 
-    def _echo(self, prompt: Prompt) -> str:
+    def _echo(self, prompt: ScoredPrompt) -> str:
         if prompt.text is not None and not self._may_truncate:
             return prompt.text
         if self._llm.args.skip_tokenizer_init:
             return ""
         return self._llm.get_tokenizer().decode(prompt.token_ids)
 
-    def _logprobs(
-        self, index: int, positions: Iterable[tuple[int, dict[int, Logprob] | None]]
-    ) -> CompletionLogprobs:
-        lists = CompletionLogprobs([], [], [], [])
-        for token, position in positions:
-            name = self._token_name(token)
-            lists.tokens.append(name)
-            lists.token_logprobs.append(None if position is None else finite(position[token]))
-            lists.top_logprobs.append(None if position is None else self._by_name(position))
-            lists.text_offset.append(self._text_offsets[index])
-            self._text_offsets[index] += len(name)
-        return lists
+    def _logprobs(self, progress: Progress, echoes: bool) -> CompletionLogprobs:
+        tokens = progress.token_ids
+        runs: list[PromptLogprobs | SampleLogprobs] = [progress.logprobs or []]
+        if echoes and progress.prompt.logprobs is not None:
+            tokens = progress.prompt.token_ids + tokens
+            runs.insert(0, progress.prompt.logprobs)
+        names = list(map(self._token_name, tokens))
+        offsets = [
+            *itertools.accumulate(map(len, names), initial=self._text_offsets[progress.index])
+        ]
+        self._text_offsets[progress.index] = offsets.pop()
+        scores = (
+            None if position is None else finite(position[token])
+            for token, position in zip(tokens, itertools.chain(*runs), strict=True)
+        )
+        tops = (None if each is None else self._by_name(each) for each in itertools.chain(*runs))
+        return CompletionLogprobs(names, lazily(scores), offsets, lazily(tops))
 
     def _by_name(self, position: dict[int, Logprob]) -> dict[str, float]:
         """Tokens can share a text. The best stays, as evaluators look for the maximum here."""

@@ -1,9 +1,9 @@
-"""Errors as vLLM spells them."""
+"""Errors in vLLM's format."""
 
 from http import HTTPStatus
 
 from tokenmill.server.apis.openai.replies import ErrorDetail, ErrorReply
-from tokenmill.server.errors import ApiError, ErrorFormat, SchemaError
+from tokenmill.server.errors import ApiError, ContextOverflowError, ErrorFormat, SchemaError
 
 _TYPES = {
     HTTPStatus.BAD_REQUEST: "BadRequestError",
@@ -16,7 +16,12 @@ _TYPES = {
 def error_detail(error: ApiError) -> ErrorDetail:
     status = error.status
     kind = status.phrase if isinstance(error, SchemaError) else _TYPES.get(status, status.phrase)
-    return ErrorDetail(error.message, kind, error.parameter, status.value)
+    message = error.message
+    if isinstance(error, ContextOverflowError):
+        message += (
+            " (context_length_exceeded)"  # OpenAI has this in `code`, where vLLM has a number.
+        )
+    return ErrorDetail(message, kind, error.parameter, status.value)
 
 
 def _describe(error: ApiError) -> ErrorReply:

@@ -1,11 +1,11 @@
-"""GET /v1/models."""
+"""GET /v1/models, and one of its entries."""
 
 from typing import Literal
 
 from msgspec import Struct
 
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
-from tokenmill.server.http.endpoint import Content, PlainEndpoint
+from tokenmill.server.http.endpoint import Content, ItemEndpoint, PlainEndpoint, RequestHead
 from tokenmill.server.service import Service
 
 
@@ -25,18 +25,23 @@ class ModelList(Struct, kw_only=True):
     data: list[ModelCard]
 
 
+def _card(service: Service, name: str) -> ModelCard:
+    return ModelCard(
+        id=name,
+        created=service.created,
+        root=service.llm.args.model,
+        max_model_len=service.llm.model_config.max_model_len,
+    )
+
+
 async def _models(service: Service) -> Content:
-    llm = service.llm
-    cards = [
-        ModelCard(
-            id=name,
-            created=service.created,
-            root=llm.args.model,
-            max_model_len=llm.model_config.max_model_len,
-        )
-        for name in service.model_names
-    ]
-    return Content.of(ModelList(data=cards))
+    return Content.of(ModelList(data=[_card(service, name) for name in service.model_names]))
+
+
+async def _model(service: Service, head: RequestHead) -> Content:
+    name = head.path_params["model"]
+    service.check_model(name)
+    return Content.of(_card(service, name or service.model_names[0]))
 
 
 MODELS = PlainEndpoint(
@@ -44,5 +49,12 @@ MODELS = PlainEndpoint(
     summary="List the names that the model answers to",
     handler=_models,
     gives=ModelList,
+    errors=OPENAI_ERRORS,
+)
+MODEL = ItemEndpoint(
+    path="/v1/models/{model:path}",  # A name on the Hub has a slash in it.
+    summary="Describe the model under one of its names",
+    handler=_model,
+    gives=ModelCard,
     errors=OPENAI_ERRORS,
 )

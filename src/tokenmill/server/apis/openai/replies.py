@@ -5,19 +5,19 @@ from typing import Literal
 from msgspec import Struct
 
 
-class Reply(Struct, omit_defaults=True, gc=False):
+class WireStruct(Struct, omit_defaults=True, gc=False):
     """Replies hold no cycles, so the many made while streaming need not burden the collector."""
 
 
-class PromptTokensDetails(Reply):
+class PromptTokensDetails(WireStruct):
     cached_tokens: int
 
 
-class CompletionTokensDetails(Reply):
+class CompletionTokensDetails(WireStruct):
     reasoning_tokens: int
 
 
-class Usage(Reply):
+class Usage(WireStruct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -25,7 +25,7 @@ class Usage(Reply):
     completion_tokens_details: CompletionTokensDetails | None = None
 
 
-class RankedLogprob(Reply):
+class RankedLogprob(WireStruct):
     logprob: float
     rank: int | None
     decoded_token: str | None
@@ -34,14 +34,14 @@ class RankedLogprob(Reply):
 PromptLogprobs = list[dict[int, RankedLogprob] | None]
 
 
-class CompletionLogprobs(Reply):
+class CompletionLogprobs(WireStruct):
     tokens: list[str]
     token_logprobs: list[float | None]
     text_offset: list[int]
     top_logprobs: list[dict[str, float] | None]
 
 
-class CompletionChoice(Reply):
+class CompletionChoice(WireStruct):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
@@ -52,7 +52,7 @@ class CompletionChoice(Reply):
     prompt_logprobs: PromptLogprobs | None = None
 
 
-class Completion(Reply):
+class Completion(WireStruct):
     """A whole reply, or one chunk of a stream."""
 
     id: str
@@ -64,7 +64,7 @@ class Completion(Reply):
     usage: Usage | None = None
 
 
-class TopLogprob(Reply):
+class TopLogprob(WireStruct):
     token: str
     logprob: float
     bytes: list[int]
@@ -74,29 +74,29 @@ class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
 
 
-class ChatLogprobs(Reply):
+class ChatLogprobs(WireStruct):
     content: list[TokenLogprob]
 
 
-class Function(Reply):
+class Function(WireStruct):
     name: str
     arguments: str
 
 
-class ToolCall(Reply):
+class ToolCall(WireStruct):
     id: str
     type: Literal["function"]
     function: Function
 
 
-class ChatMessage(Reply):
+class ChatMessage(WireStruct):
     role: str
     content: str | None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
 
 
-class ChatChoice(Reply):
+class ChatChoice(WireStruct):
     index: int
     message: ChatMessage
     logprobs: ChatLogprobs | None
@@ -105,7 +105,7 @@ class ChatChoice(Reply):
     token_ids: list[int] | None = None
 
 
-class ChatCompletion(Reply):
+class ChatCompletion(WireStruct):
     id: str
     object: Literal["chat.completion"]
     created: int
@@ -117,12 +117,12 @@ class ChatCompletion(Reply):
     prompt_logprobs: PromptLogprobs | None = None
 
 
-class FunctionDelta(Reply):
+class FunctionDelta(WireStruct):
     arguments: str
     name: str | None = None
 
 
-class ToolCallDelta(Reply):
+class ToolCallDelta(WireStruct):
     """Only a call's first delta has its id, type and name, because clients join strings."""
 
     index: int
@@ -131,14 +131,14 @@ class ToolCallDelta(Reply):
     type: Literal["function"] | None = None
 
 
-class MessageDelta(Reply):
+class MessageDelta(WireStruct):
     role: str | None = None
     content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCallDelta] | None = None
 
 
-class ChatChunkChoice(Reply):
+class ChatChunkChoice(WireStruct):
     index: int
     delta: MessageDelta
     logprobs: ChatLogprobs | None
@@ -147,7 +147,7 @@ class ChatChunkChoice(Reply):
     token_ids: list[int] | None = None
 
 
-class ChatChunk(Reply):
+class ChatChunk(WireStruct):
     id: str
     object: Literal["chat.completion.chunk"]
     created: int
@@ -158,12 +158,12 @@ class ChatChunk(Reply):
     prompt_token_ids: list[int] | None = None
 
 
-class ErrorDetail(Reply):
+class ErrorDetail(WireStruct):
     message: str
     type: str
     param: str | None
     code: int
 
 
-class ErrorReply(Reply):
+class ErrorReply(WireStruct):
     error: ErrorDetail | Literal["Unauthorized"]

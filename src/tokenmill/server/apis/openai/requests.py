@@ -4,10 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tokenmill.server.limits import MAX_PROMPTS, MAX_REQUEST_ID_CHARS
-
-Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-JsonObject = dict[str, Any]
+from tokenmill.server.apis.fields import CommonFields, Int64
+from tokenmill.server.jobs.request import JsonObject
+from tokenmill.server.limits import MAX_PROMPTS
 
 # Messages and tools stay plain objects: a chat template may read any key, and prints their order.
 Message = Annotated[
@@ -23,7 +22,6 @@ Message = Annotated[
     ),
 ]
 Messages = Annotated[list[Message], Meta(min_length=1)]
-Tools = Annotated[list[JsonObject], Meta(min_length=1)]
 
 
 class StreamOptions(Struct):
@@ -45,38 +43,8 @@ class ResponseFormat(Struct):
     format: JsonObject | None = None
 
 
-class StructuredOutputs(Struct):
-    json: str | JsonObject | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
-    json_object: bool | None = None
-    structural_tag: str | None = None
-    disable_any_whitespace: bool | None = None
-    disable_additional_properties: bool | None = None
-    whitespace_pattern: str | None = None
-
-
-class CommonSampling(Struct, kw_only=True):
-    """The sampling fields that every API takes."""
-
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Int64 | None = None
-    min_p: float | None = None
-    seed: Int64 | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    min_tokens: Int64 | None = None
-    stop_token_ids: list[Int64] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-
-
-class Sampling(CommonSampling, kw_only=True):
-    """Fields that go to SamplingParams as they are. It checks their ranges."""
+class GenerationRequest(CommonFields, kw_only=True):
+    """What the two routes share."""
 
     n: Int64 | None = None
     stop: str | list[str] | None = None
@@ -89,15 +57,9 @@ class Sampling(CommonSampling, kw_only=True):
     repetition_detection: Annotated[JsonObject, Meta(description="Refused.")] | None = None
     logits_processors: Annotated[list[Any], Meta(description="Refused unless empty.")] | None = None
 
-
-class GenerationRequest(Sampling, kw_only=True):
-    """What the two routes share."""
-
     model: str | None = None
     max_tokens: Int64 | None = None
-    logit_bias: dict[Int64, float] | None = None
     echo: bool | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
 
     add_special_tokens: bool | None = None
@@ -105,16 +67,12 @@ class GenerationRequest(Sampling, kw_only=True):
     truncation_side: Literal["left", "right"] | None = None
 
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
     guided_json: str | JsonObject | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
 
-    request_id: Annotated[str, Meta(max_length=MAX_REQUEST_ID_CHARS)] | None = None
-    priority: Int64 | None = None
-    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
@@ -140,13 +98,13 @@ class NamedToolChoice(Struct):
     type: Literal["function"] | None = None
 
 
-class ChatRequest(GenerationRequest, kw_only=True):
+class ChatCompletionRequest(GenerationRequest, kw_only=True):
     messages: Messages
     max_completion_tokens: Int64 | None = None
     logprobs: bool | None = None
     top_logprobs: Int64 | None = None
 
-    tools: Tools | None = None
+    tools: list[JsonObject] | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None

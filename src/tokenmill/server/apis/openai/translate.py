@@ -1,19 +1,34 @@
-"""The part of a job that the chat and completions routes fill in alike."""
+"""The fields that the chat and completions routes read alike."""
 
-import secrets
-from collections.abc import Mapping
-from typing import Any
+import msgspec
 
+from tokenmill.api.prompts import Tokenization
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.server.apis.openai.requests import GenerationRequest, Sampling
-from tokenmill.server.http.endpoint import Headers
-from tokenmill.server.limits import MAX_REQUEST_ID_CHARS
-from tokenmill.utils import checks
+from tokenmill.server.apis.fields import given, read_options
+from tokenmill.server.apis.openai.requests import GenerationRequest, ResponseFormat
+from tokenmill.server.http.endpoint import RequestHead
+from tokenmill.server.jobs.request import JsonObject, Options
 
-_MAX_BIAS = 100.0
+_GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 
 
-def check_shared(wire: GenerationRequest) -> None:
+def options_of(
+    wire: GenerationRequest, head: RequestHead, id_prefix: str, *, add_special_tokens: bool
+) -> Options:
+    """`add_special_tokens` is the route's default."""
+    _check(wire)
+    options = read_options(wire, head, id_prefix, _formats(wire))
+    if options.constraint and wire.guided_whitespace_pattern is not None:
+        options.constraint.options.setdefault("whitespace_pattern", wire.guided_whitespace_pattern)
+    options.tokenization = Tokenization(
+        add_special_tokens if wire.add_special_tokens is None else wire.add_special_tokens,
+        wire.truncate_prompt_tokens,
+        wire.truncation_side,
+    )
+    return options
+
+
+def _check(wire: GenerationRequest) -> None:
     if wire.use_beam_search:
         raise UnsupportedError("use_beam_search is not supported.", parameter="use_beam_search")
     if wire.stream_options is not None and not wire.stream:
@@ -23,35 +38,22 @@ def check_shared(wire: GenerationRequest) -> None:
         raise VLLMValidationError(message, parameter="prompt_logprobs")
 
 
-def label_of(prefix: str, wire: GenerationRequest, headers: Headers) -> str:
-    # ASGI gives header bytes as Latin-1, but clients that send other scripts send UTF-8.
-    from_header = headers.get("x-request-id", "").encode("latin-1").decode(errors="replace")
-    if len(from_header) > MAX_REQUEST_ID_CHARS:
-        checks.refuse("X-Request-Id", f"at most {MAX_REQUEST_ID_CHARS} characters", from_header)
-    return prefix + (from_header or wire.request_id or secrets.token_hex(8))
+def _formats(wire: GenerationRequest) -> dict[str, JsonObject]:
+    formats = {"response_format": _from_format(wire.response_format)}
+    for kind in _GUIDED_KINDS:
+        formats[f"guided_{kind}"] = given({kind: getattr(wire, f"guided_{kind}")})
+    return formats
 
 
-def priority_of(wire: GenerationRequest, headers: Headers) -> int:
-    header = headers.get("x-vllm-priority")
-    if header is None:
-        return wire.priority or 0
-    try:
-        return int(header)
-    except ValueError:
-        checks.refuse("X-Vllm-Priority", "an integer", header)
-
-
-def sampling_fields(wire: GenerationRequest) -> dict[str, Any]:
-    fields = {name: getattr(wire, name) for name in Sampling.__struct_fields__}
-    return fields | {"logit_bias": _clamped(wire.logit_bias) if wire.logit_bias else None}
-
-
-def tokenization_of(wire: GenerationRequest, *, add_special_tokens: bool) -> dict[str, Any]:
-    """`add_special_tokens` is the route's default."""
-    names = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
-    given = {name: value for name in names if (value := getattr(wire, name)) is not None}
-    return {"add_special_tokens": add_special_tokens, **given}
-
-
-def _clamped(biases: Mapping[int, float]) -> dict[int, float]:
-    return {token: min(max(bias, -_MAX_BIAS), _MAX_BIAS) for token, bias in biases.items()}
+def _from_format(response_format: ResponseFormat | None) -> JsonObject:
+    if response_format is None or response_format.type == "text":
+        return {}
+    if response_format.type == "json_object":
+        return {"json_object": True}
+    if response_format.type == "structural_tag":
+        tag = given(msgspec.to_builtins(response_format))
+        return {"structural_tag": msgspec.json.encode(tag).decode()}
+    if response_format.json_schema is None:
+        message = "A response_format of type json_schema needs json_schema.schema."
+        raise VLLMValidationError(message, parameter="response_format")
+    return {"json": response_format.json_schema.schema}

@@ -2,32 +2,33 @@
 
 import time
 from abc import abstractmethod
-from typing import Any
-
-import msgspec
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar, cast
 
 from tokenmill.logprobs import Logprob, PromptLogprobs
 from tokenmill.server.apis.openai import replies
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.requests import GenerationRequest, StreamOptions
+from tokenmill.server.apis.serializing import serialize
 from tokenmill.server.errors import ApiError
-from tokenmill.server.jobs.job import Tally, Writer
+from tokenmill.server.jobs.job import TokenCounts, Writer
 from tokenmill.server.service import Service
+
+T = TypeVar("T")
 
 _DONE = b"data: [DONE]\n\n"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
-_encode = msgspec.json.Encoder().encode
+
+def event(data: object) -> Iterator[bytes]:
+    yield b"data: "
+    yield from serialize(data)
+    yield b"\n\n"
 
 
-def event(data: object) -> bytes:
-    return b"data: %b\n\n" % _encode(data)
-
-
-def whole_body(reply: replies.Completion | replies.ChatCompletion) -> bytes:
-    """Encodes choice by choice, because the encoder holds the GIL for as long as a call lasts."""
-    choices = [msgspec.Raw(_encode(choice)) for choice in reply.choices]
-    return _encode(msgspec.structs.replace(reply, choices=choices))
+def lazily(items: Iterable[T]) -> list[T]:
+    """Stands in for a list in a reply. `serialize` makes each item just before it is written."""
+    return cast(list[T], iter(items))
 
 
 def finite(entry: Logprob) -> float:
@@ -37,7 +38,7 @@ def finite(entry: Logprob) -> float:
 def ranked(positions: PromptLogprobs | None) -> replies.PromptLogprobs | None:
     if positions is None:
         return None
-    return [
+    return lazily(
         None
         if position is None
         else {
@@ -45,7 +46,7 @@ def ranked(positions: PromptLogprobs | None) -> replies.PromptLogprobs | None:
             for token, entry in position.items()
         }
         for position in positions
-    ]
+    )
 
 
 class OpenAIWriter(Writer):
@@ -71,27 +72,27 @@ class OpenAIWriter(Writer):
             else wire.return_tokens_as_token_ids
         )
 
-    def end(self, tally: Tally) -> bytes:
+    def end(self, counts: TokenCounts) -> bytes:
         if not self._ends_with_usage:
             return _DONE
-        return event(self._chunk([], self._usage(tally))) + _DONE
+        return b"".join(event(self._chunk([], self._usage(counts)))) + _DONE
 
     def fail(self, error: ApiError) -> bytes:
-        return event(OPENAI_ERRORS.describe(error)) + _DONE
+        return b"".join(event(OPENAI_ERRORS.describe(error))) + _DONE
 
     @abstractmethod
     def _chunk(self, choices: list[Any], usage: replies.Usage | None) -> object: ...
 
-    def _running_usage(self, tally: Tally) -> replies.Usage | None:
-        return self._usage(tally) if self._has_running_usage else None
+    def _running_usage(self, counts: TokenCounts) -> replies.Usage | None:
+        return self._usage(counts) if self._has_running_usage else None
 
-    def _usage(self, tally: Tally) -> replies.Usage:
-        total = tally.prompt_tokens + tally.completion_tokens
-        usage = replies.Usage(tally.prompt_tokens, tally.completion_tokens, total)
+    def _usage(self, counts: TokenCounts) -> replies.Usage:
+        total = counts.prompt_tokens + counts.completion_tokens
+        usage = replies.Usage(counts.prompt_tokens, counts.completion_tokens, total)
         if self._has_cache_details:
-            usage.prompt_tokens_details = replies.PromptTokensDetails(tally.cached_tokens)
-        if tally.reasoning_tokens is not None:
-            details = replies.CompletionTokensDetails(tally.reasoning_tokens)
+            usage.prompt_tokens_details = replies.PromptTokensDetails(counts.cached_tokens)
+        if counts.reasoning_tokens is not None:
+            details = replies.CompletionTokensDetails(counts.reasoning_tokens)
             usage.completion_tokens_details = details
         return usage
 

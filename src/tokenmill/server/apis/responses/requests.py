@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tokenmill.server.apis.openai.requests import Int64, JsonObject
-from tokenmill.server.apis.restating import ChatFields, Refused
+from tokenmill.server.apis.fields import CommonFields, Int64, Refused
+from tokenmill.server.jobs.request import JsonObject
 
 
 class InputPart(Struct):
@@ -67,7 +67,7 @@ class ReasoningOptions(Struct):
     effort: str | None = None
 
 
-class ResponsesRequest(ChatFields, kw_only=True):
+class ResponsesRequest(CommonFields, kw_only=True):
     model: str | None = None
     input: str | Annotated[list[InputItem], Meta(min_length=1)]
     instructions: str | None = None
@@ -78,6 +78,7 @@ class ResponsesRequest(ChatFields, kw_only=True):
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
+    chat_template_kwargs: JsonObject | None = None
     metadata: dict[str, str] | None = None
 
     include: Annotated[list[str], Meta(description="Logprobs are refused.")] | None = None

@@ -1,19 +1,16 @@
-"""A Responses request, restated as a chat request."""
+"""A Responses request, as a chat request."""
 
 from typing import TypeVar
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.server.apis.openai import requests as chat
+from tokenmill.server.apis.conversation import Conversation, chat_tool, named_choice
+from tokenmill.server.apis.fields import read_options, refuse_if_set
 from tokenmill.server.apis.responses import requests
-from tokenmill.server.apis.restating import Conversation, chat_tool, refuse_if_set
+from tokenmill.server.http.endpoint import RequestHead
+from tokenmill.server.jobs.request import ChatRequest, JsonObject
 
 T = TypeVar("T")
 
-SPELLINGS = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "response_format": "text.format",
-}
 _NOTHING_IS_STORED = "this server stores nothing, so send the whole conversation as input"
 _USE_CHAT = "/v1/chat/completions gives logprobs"
 _REFUSALS = {
@@ -28,22 +25,22 @@ _REFUSALS = {
 _LOGPROBS = "message.output_text.logprobs"
 
 
-def as_chat(wire: requests.ResponsesRequest) -> chat.ChatRequest:
+def as_chat(wire: requests.ResponsesRequest, head: RequestHead) -> ChatRequest:
     _check(wire)
+    options = read_options(wire, head, "resp_", {"text.format": _constraint(wire.text)})
+    options.sampling["max_tokens"] = wire.max_output_tokens
+    options.wire_names |= {"messages": "input", "max_tokens": "max_output_tokens"}
     choice = wire.tool_choice
-    return chat.ChatRequest(
-        model=wire.model,
+    return ChatRequest(
         messages=_messages(wire),
-        max_tokens=wire.max_output_tokens,
-        stop=wire.stop,
-        tools=[chat_tool(t.name, t.description, t.parameters) for t in wire.tools or ()] or None,
-        tool_choice=chat.NamedToolChoice(chat.FunctionName(choice.name))
+        tools=[chat_tool(t.name, t.description, t.parameters) for t in wire.tools or ()],
+        tool_choice=named_choice(choice.name)
         if isinstance(choice, requests.FunctionChoice)
         else choice,
-        parallel_tool_calls=wire.parallel_tool_calls,
-        response_format=_response_format(wire.text),
+        parallel_tool_calls=wire.parallel_tool_calls is not False,
         reasoning_effort=wire.reasoning.effort if wire.reasoning else None,
-        **wire.chat_fields(),
+        template_kwargs=wire.chat_template_kwargs,
+        options=options,
     )
 
 
@@ -57,7 +54,7 @@ def _check(wire: requests.ResponsesRequest) -> None:
         raise UnsupportedError(message, parameter="truncation")
 
 
-def _messages(wire: requests.ResponsesRequest) -> list[chat.JsonObject]:
+def _messages(wire: requests.ResponsesRequest) -> list[JsonObject]:
     conversation = Conversation()
     if wire.instructions:
         conversation.begin_turn("system", [wire.instructions])
@@ -97,10 +94,10 @@ def _texts(content: str | list[requests.InputPart]) -> list[str]:
     return [content] if isinstance(content, str) else [part.text for part in content]
 
 
-def _response_format(text: requests.TextOptions | None) -> chat.ResponseFormat | None:
+def _constraint(text: requests.TextOptions | None) -> JsonObject:
     match text and text.format:
         case requests.SchemaFormat(schema):
-            return chat.ResponseFormat("json_schema", chat.JsonSchemaFormat(schema))
+            return {"json": schema}
         case requests.ObjectFormat():
-            return chat.ResponseFormat("json_object")
-    return None
+            return {"json_object": True}
+    return {}

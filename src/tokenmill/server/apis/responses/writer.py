@@ -1,4 +1,4 @@
-"""Spells a reply as a response and its events."""
+"""Serializes a reply as a response and its events."""
 
 import secrets
 import time
@@ -13,9 +13,9 @@ from tokenmill.server.apis.openai.errors import error_detail
 from tokenmill.server.apis.responses import replies
 from tokenmill.server.apis.responses.replies import ResponseEvent
 from tokenmill.server.apis.responses.requests import ResponsesRequest, TextFormat, TextOptions
+from tokenmill.server.apis.segments import Kind, Segment, SegmentWriter
 from tokenmill.server.errors import ApiError
-from tokenmill.server.jobs.job import Tally
-from tokenmill.server.jobs.segments import Kind, Segment, SegmentWriter
+from tokenmill.server.jobs.job import TokenCounts
 
 _ID_PREFIXES = {Kind.THOUGHT: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
 _TEXT_EVENTS = {
@@ -48,16 +48,16 @@ class ResponsesWriter(SegmentWriter):
             metadata=wire.metadata or {},
         )
 
-    def _reply(self, tally: Tally) -> replies.Response:
+    def _reply(self, counts: TokenCounts) -> replies.Response:
         return replace(
             self._empty,
             status="incomplete" if self._is_cut_off else "completed",
             incomplete_details=replies.IncompleteDetails() if self._is_cut_off else None,
             output=list(map(self._closed_item, self._segments)),
-            usage=_usage(tally),
+            usage=_usage(counts),
         )
 
-    def _on_start(self, tally: Tally) -> Iterator[ResponseEvent]:
+    def _on_start(self, counts: TokenCounts) -> Iterator[ResponseEvent]:
         yield self._event("response.created", response=self._empty)
         yield self._event("response.in_progress", response=self._empty)
 
@@ -79,13 +79,13 @@ class ResponsesWriter(SegmentWriter):
         item = self._closed_item(segment)
         yield self._event("response.output_item.done", output_index=segment.index, item=item)
 
-    def _on_end(self, tally: Tally) -> Iterator[ResponseEvent]:
-        response = self._reply(tally)
+    def _on_end(self, counts: TokenCounts) -> Iterator[ResponseEvent]:
+        response = self._reply(counts)
         yield self._event(f"response.{response.status}", response=response)
 
     def _on_failure(self, error: ApiError) -> Iterator[ResponseEvent]:
         if not self._num_events:
-            yield from self._on_start(Tally())
+            yield from self._on_start(TokenCounts())
         is_ours = error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
         cause = replies.ResponseError(
             "server_error" if is_ours else "invalid_prompt", error.message
@@ -136,11 +136,11 @@ class ResponsesWriter(SegmentWriter):
         return ResponseEvent(kind, self._num_events - 1, **fields)
 
 
-def _usage(tally: Tally) -> replies.ResponseUsage:
+def _usage(counts: TokenCounts) -> replies.ResponseUsage:
     return replies.ResponseUsage(
-        tally.prompt_tokens,
-        replies.InputDetails(tally.cached_tokens, tally.cache_creation_tokens),
-        tally.completion_tokens,
-        replies.OutputDetails(tally.reasoning_tokens or 0),
-        tally.prompt_tokens + tally.completion_tokens,
+        counts.prompt_tokens,
+        replies.InputDetails(counts.cached_tokens, counts.cache_creation_tokens),
+        counts.completion_tokens,
+        replies.OutputDetails(counts.reasoning_tokens or 0),
+        counts.prompt_tokens + counts.completion_tokens,
     )

@@ -1,34 +1,6 @@
-"""The tools with which another API's request is restated as a chat request."""
+"""Builds the messages and tools of a chat request from those of another API."""
 
-from typing import Annotated, Any
-
-from msgspec import Meta, Struct
-
-from tokenmill.exceptions import UnsupportedError
-from tokenmill.server.apis.openai.requests import (
-    CommonSampling,
-    Int64,
-    JsonObject,
-    StructuredOutputs,
-)
-from tokenmill.server.limits import MAX_REQUEST_ID_CHARS
-
-Refused = Annotated[Any, Meta(description="Refused unless null, false, zero or empty.")]
-
-
-class ChatFields(CommonSampling, kw_only=True):
-    """Fields that go to the chat request as they are. Most are vLLM's additions."""
-
-    stream: bool | None = None
-    logit_bias: dict[Int64, float] | None = None
-    structured_outputs: StructuredOutputs | None = None
-    chat_template_kwargs: JsonObject | None = None
-    request_id: Annotated[str, Meta(max_length=MAX_REQUEST_ID_CHARS)] | None = None
-    priority: Int64 | None = None
-    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
-
-    def chat_fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ChatFields.__struct_fields__}
+from tokenmill.server.jobs.request import JsonObject
 
 
 class Conversation:
@@ -68,8 +40,6 @@ def chat_tool(name: str, description: str | None, parameters: JsonObject | None)
     return {"type": "function", "function": given}
 
 
-def refuse_if_set(wire: Struct, reasons: dict[str, str]) -> None:
-    """`reasons` says, for each field that is not implemented, why or what to do instead."""
-    for name, reason in reasons.items():
-        if getattr(wire, name):
-            raise UnsupportedError(f"{name} is not supported: {reason}.", parameter=name)
+def named_choice(name: str) -> JsonObject:
+    """The tool choice that forces a call of that function."""
+    return {"type": "function", "function": {"name": name}}

@@ -1,7 +1,7 @@
-"""A reply as a list of thoughts, texts and calls, which is how Responses and Messages spell it."""
+"""A reply as a list of thoughts, texts and calls, as Responses and Messages have it."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
@@ -9,7 +9,7 @@ from typing import Protocol
 import msgspec
 
 from tokenmill.server.errors import ApiError
-from tokenmill.server.jobs.job import Advance, Tally, Writer
+from tokenmill.server.jobs.job import Progress, TokenCounts, Writer
 from tokenmill.text.reply.parser import (
     ArgumentsDelta,
     CallStart,
@@ -64,28 +64,35 @@ class SegmentWriter(Writer):
     def __init__(self) -> None:
         self._segments: list[Segment] = []
         self._is_cut_off = False
+        self._is_context_full = False  # Whether that, and not `max_tokens`, cut it off.
         self._stop_string: str | None = None
 
-    def whole(self, choices: list[Advance], tally: Tally) -> bytes:
+    def whole(self, choices: list[Progress], counts: TokenCounts) -> Iterator[bytes]:
         (only,) = choices
-        for _ in self._absorb(only, tally):
+        for _ in self._absorb(only):
             pass
-        return _encode(self._reply(tally))
+        yield _encode(self._reply(counts))
 
-    def events(self, advance: Advance, tally: Tally) -> bytes:
-        return _framed(self._absorb(advance, tally))
+    def start(self, prompts: Sequence[list[int]], counts: TokenCounts) -> Iterator[bytes]:
+        yield _framed(self._on_start(counts))
 
-    def end(self, tally: Tally) -> bytes:
-        return _framed(self._on_end(tally))
+    def events(self, progress: Progress, counts: TokenCounts) -> Iterator[bytes]:
+        yield _framed(self._absorb(progress))
+
+    def keep_alive(self) -> bytes:
+        return _framed(self._on_silence()) or super().keep_alive()
+
+    def end(self, counts: TokenCounts) -> bytes:
+        return _framed(self._on_end(counts))
 
     def fail(self, error: ApiError) -> bytes:
         return _framed(self._on_failure(error))
 
     @abstractmethod
-    def _reply(self, tally: Tally) -> object: ...
+    def _reply(self, counts: TokenCounts) -> object: ...
 
     @abstractmethod
-    def _on_start(self, tally: Tally) -> Iterator[Event]: ...
+    def _on_start(self, counts: TokenCounts) -> Iterator[Event]: ...
 
     @abstractmethod
     def _on_open(self, segment: Segment) -> Iterator[Event]: ...
@@ -97,20 +104,23 @@ class SegmentWriter(Writer):
     def _on_close(self, segment: Segment) -> Iterator[Event]: ...
 
     @abstractmethod
-    def _on_end(self, tally: Tally) -> Iterator[Event]: ...
+    def _on_end(self, counts: TokenCounts) -> Iterator[Event]: ...
 
     @abstractmethod
     def _on_failure(self, error: ApiError) -> Iterator[Event]: ...
 
-    def _absorb(self, advance: Advance, tally: Tally) -> Iterator[Event]:
-        if advance.is_first:
-            yield from self._on_start(tally)
-        for part in advance.parts:
+    def _on_silence(self) -> Iterator[Event]:
+        """The API's own keep-alive, if it has one."""
+        return iter(())
+
+    def _absorb(self, progress: Progress) -> Iterator[Event]:
+        for part in progress.parts:
             yield from self._add(part)
-        if advance.finish_reason:
-            self._is_cut_off = advance.finish_reason not in ("stop", "tool_calls")
-            if isinstance(advance.stop_reason, str):
-                self._stop_string = advance.stop_reason
+        if progress.finish_reason:
+            self._is_cut_off = progress.finish_reason not in ("stop", "tool_calls")
+            self._is_context_full = progress.is_context_full
+            if isinstance(progress.stop_reason, str):
+                self._stop_string = progress.stop_reason
             if not self._segments:  # Clients read the first segment without looking for one.
                 yield from self._open(Kind.TEXT)
             yield from self._close(is_complete=not self._is_cut_off)

@@ -8,6 +8,7 @@ import pytest
 from tests.server.replies import GREEDY, answer, joined
 from tests.support.http_client import CHAT, COMPLETIONS, wait_until
 from tests.support.steered_runner import PATIENCE_SECONDS
+from tokenmill.api.workers import BULK_SIZE
 from tokenmill.server import limits
 from tokenmill.text.dialect import Dialect
 from tokenmill.text.grammar.compiler import GrammarCompiler
@@ -96,7 +97,6 @@ ON_CHAT = [
     ("top_logprobs", {"top_logprobs": 2}),
     ("top_logprobs", {"logprobs": True, "top_logprobs": 21}),
     ("max_completion_tokens", {"max_completion_tokens": 0}),
-    ("tools", {"tools": []}),
     ("tool_choice", {"tool_choice": "required"}),
     ("tool_choice", {"tools": [TOOL], "tool_choice": {"function": {"name": "later"}}}),
     ("chat_template", {"chat_template": "{{ 1 }}"}),
@@ -178,6 +178,7 @@ def test_a_long_prompt_gets_the_wording_that_clients_match(server, num_words):
     for call, field in ((server.complete(text), "prompt"), (server.chat(text), "messages")):
         error = call.error()
         assert "This model's maximum context length is 2048" in error["message"]
+        assert "context_length_exceeded" in error["message"]
         assert (error["type"], error["param"]) == ("BadRequestError", field)
 
 
@@ -258,13 +259,13 @@ def test_large_bodies_hold_up_no_small_one(start_server, monkeypatch):
     may_go_on, real = threading.Event(), Tokenizer.encode
 
     def slow(self, text, *args):
-        if len(text) > limits.LARGE_BODY_BYTES:
+        if len(text) > BULK_SIZE:
             may_go_on.wait()
         return real(self, text[:10], *args)
 
     monkeypatch.setattr(Tokenizer, "encode", slow)
     try:  # asyncio's own pool has at most 32 threads.
-        body = {"prompt": "x" * (limits.LARGE_BODY_BYTES + 1)}
+        body = {"prompt": "x" * (BULK_SIZE + 1)}
         large = [server.post("/tokenize", body) for _ in range(33)]
         server.wait_for_handlers(len(large))
         assert answer(server.complete("Hi", max_tokens=1))

@@ -1,11 +1,9 @@
-import threading
 from types import SimpleNamespace
 
 import pytest
 
 from tests.server.replies import GREEDY, WITH_USAGE, answer, answers, joined
 from tokenmill.api.stream import Mailbox
-from tokenmill.server.apis.openai.completions import _CompletionWriter
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of this route.
@@ -73,7 +71,7 @@ def test_prompt_and_text_join_into_the_decode_of_all_ids(server, prompt, stream)
     assert prompt + text == server.tokenizer.decode(ids, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("length", [6, 300], ids=["short", "spelt off the loop"])
+@pytest.mark.parametrize("length", [6, 300])
 def test_echo_scores_every_token_as_evaluators_expect(server, length):
     prompt = list(range(500, 500 + length))
     fields = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0, "seed": 1234}
@@ -190,22 +188,3 @@ def test_a_plain_request_does_not_wake_the_loop_at_each_step(server, monkeypatch
     monkeypatch.setattr(Mailbox, "put", lambda *args: (deliveries.append(1), put(*args)))
     assert answer(server.complete("Hi", max_tokens=50, **GREEDY))["finish_reason"] == "length"
     assert len(deliveries) == 1
-
-
-def test_a_long_echo_is_spelt_off_the_event_loop_for_late_choices_too(start_server, monkeypatch):
-    server = start_server(max_num_seqs=1)
-    threads, real = [], _CompletionWriter._echo
-
-    def watched(self, prompt):
-        threads.append(threading.current_thread())
-        return real(self, prompt)
-
-    monkeypatch.setattr(_CompletionWriter, "_echo", watched)
-    server.runner.hold()
-    call = server.complete([5] * 300, echo=True, n=2, max_tokens=3, ignore_eos=True, stream=True)
-    while not server.llm.stats().counters.generation_tokens:
-        server.runner.advance()
-    first = call.next_event()
-    server.runner.release()
-    assert len(joined([first, *call.events()])) == len(threads) == 2
-    assert server.thread not in threads

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from types import SimpleNamespace
 
 import anthropic
 import pydantic
@@ -13,9 +12,6 @@ from tests.server import scripts
 from tests.server.replies import hermes
 from tests.server.scripts import EVERY_KIND, THOUGHT, Trip, fail_after, prompt_of
 from tests.support.http_client import MESSAGES
-from tokenmill.sampling_params import SamplingParams
-from tokenmill.server.jobs.job import Job
-from tokenmill.server.jobs.transcript import Transcript
 
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 HI = {"model": "tiny", "max_tokens": 200, "messages": [{"role": "user", "content": "Hi"}]}
@@ -184,6 +180,24 @@ def test_input_is_streamed_early_only_on_request(server, is_eager):
 
 
 @either_way
+def test_max_tokens_is_a_ceiling(server, stream):
+    messages = [{"role": "user", "content": "word " * 2000}]
+    full = create(server, stream, messages=messages, max_tokens=32_000, ignore_eos=True)
+    assert full.stop_reason == "model_context_window_exceeded"
+    room = full.usage.output_tokens
+    exact = create(server, stream, messages=messages, max_tokens=room, ignore_eos=True)
+    assert (exact.stop_reason, exact.usage.output_tokens) == ("max_tokens", room)
+
+
+@either_way
+def test_max_tokens_of_zero_warms_the_cache(server, stream):
+    warming = create(server, stream, max_tokens=0, cache_salt=f"warm {stream}")
+    assert (warming.stop_reason, warming.usage.output_tokens) == ("max_tokens", 0)
+    usage = create(server, stream, max_tokens=1, cache_salt=f"warm {stream}").usage
+    assert usage.cache_read_input_tokens == warming.usage.cache_creation_input_tokens > 0
+
+
+@either_way
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "plan"}], ids=str)
 def test_a_call_can_be_forced(server, stream, choice):
     tools = [{"name": "plan", "input_schema": Trip.model_json_schema()}]
@@ -275,7 +289,7 @@ BAD_FORMAT = {"format": {"type": "json_schema", "schema": scripts.BAD_SCHEMA}}
         ({"mcp_servers": [{"name": "x"}]}, "mcp_servers is not supported"),
         ({"container": "x"}, "container is not supported"),
         ({"max_tokens": None}, "max_tokens"),
-        ({"max_tokens": 10**6}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"stop_sequences": [""]}, "stop_sequences"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ({"tool_choice": {"type": "any"}}, "no tools"),
@@ -315,7 +329,7 @@ def test_a_failing_engine_ends_the_stream_with_an_error(start_server, num_steps)
     server = start_server()
     call = fail_after(server, num_steps, lambda: post(server, stream=True, ignore_eos=True))
     error = checked_events(call)[-1]["error"]
-    assert error["type"] == "api_error" and "planted" in error["message"]
+    assert error["type"] == "api_error" and "planted" not in error["message"]
 
 
 def test_the_sdk_raises_for_an_error_in_mid_stream(server):
@@ -323,14 +337,3 @@ def test_the_sdk_raises_for_an_error_in_mid_stream(server):
     config = {"format": {"type": "json_schema", "schema": scripts.ADD_SCHEMA}}
     with pytest.raises(anthropic.APIStatusError, match="schema or grammar"):
         create(server, True, output_config=config)
-
-
-def test_blocks_that_a_preempted_prompt_wrote_twice_count_once():
-    job = Job(label="", prompts=[], params=SamplingParams(), writer=None)
-    output = SimpleNamespace(
-        prompt=None, prompt_token_ids=[1] * 40, prompt_logprobs=None, outputs=[]
-    )
-    output.num_cached_tokens, output.num_cache_creation_tokens = 16, 48
-    transcript = Transcript(job)
-    assert list(transcript.absorb(0, output)) == []
-    assert transcript.tally.cached_tokens + transcript.tally.cache_creation_tokens == 40

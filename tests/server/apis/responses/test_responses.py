@@ -250,7 +250,7 @@ def test_a_failing_engine_ends_the_stream_with_an_error(start_server, num_steps)
     *_, error, failed = checked_events(call)
     assert (error["type"], failed["type"]) == ("error", "response.failed")
     assert error["code"] == failed["response"]["error"]["code"] == "server_error"
-    assert "planted" in error["message"]
+    assert "planted" not in error["message"]
 
 
 def test_the_sdk_raises_for_an_error_in_mid_stream(server):

@@ -1,0 +1,133 @@
+"""The request fields that every API takes, and the options that they stand for."""
+
+import dataclasses
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.sampling_params import SamplingParams
+from tokenmill.server.http.endpoint import RequestHead
+from tokenmill.server.jobs.build import CONSTRAINT_KINDS
+from tokenmill.server.jobs.request import Constraint, JsonObject, Options
+from tokenmill.server.limits import MAX_REQUEST_ID_CHARS
+from tokenmill.utils import checks
+
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Refused = Annotated[Any, Meta(description="Refused unless null, false, zero or empty.")]
+
+_MAX_BIAS = 100.0
+_SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)}
+_SAMPLING_NAMES.remove("structured_outputs")  # It is one of several ways to give a constraint.
+
+
+class StructuredOutputs(Struct):
+    json: str | JsonObject | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    structural_tag: str | None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+    whitespace_pattern: str | None = None
+
+
+class CommonFields(Struct, kw_only=True):
+    """Null means the same as a missing field. Most of these are vLLM's additions.
+
+    Here and in subclasses, a field that SamplingParams also has is passed on, and checked there.
+    """
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Int64 | None = None
+    min_p: float | None = None
+    seed: Int64 | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[Int64, float] | None = None
+    min_tokens: Int64 | None = None
+    stop_token_ids: list[Int64] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+    stream: bool | None = None
+    structured_outputs: StructuredOutputs | None = None
+    request_id: Annotated[str, Meta(max_length=MAX_REQUEST_ID_CHARS)] | None = None
+    priority: Int64 | None = None
+    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
+
+
+def read_options(
+    wire: CommonFields, head: RequestHead, id_prefix: str, formats: Mapping[str, JsonObject]
+) -> Options:
+    """`formats` has what each of the API's own fields asks for as structured output, if any."""
+    sampling = {n: getattr(wire, n) for n in wire.__struct_fields__ if n in _SAMPLING_NAMES}
+    sampling["logit_bias"] = _clamped(wire.logit_bias) if wire.logit_bias else None
+    return Options(
+        label=id_prefix + _request_id(wire, head),
+        sampling=sampling,
+        constraint=_constraint(wire.structured_outputs, formats),
+        is_streamed=bool(wire.stream),
+        priority=_priority(wire, head),
+        cache_salt=wire.cache_salt,
+    )
+
+
+def refuse_if_set(wire: Struct, reasons: Mapping[str, str]) -> None:
+    """`reasons` says, for each field that is not implemented, why or what to do instead."""
+    for name, reason in reasons.items():
+        if getattr(wire, name):
+            raise UnsupportedError(f"{name} is not supported: {reason}.", parameter=name)
+
+
+def given(fields: Mapping[str, Any]) -> JsonObject:
+    """Without the fields that are null or false."""
+    return {key: value for key, value in fields.items() if value is not None and value is not False}
+
+
+def _request_id(wire: CommonFields, head: RequestHead) -> str:
+    # ASGI gives header bytes as Latin-1, but clients that send other scripts send UTF-8.
+    from_header = head.headers.get("x-request-id", "").encode("latin-1").decode(errors="replace")
+    if len(from_header) > MAX_REQUEST_ID_CHARS:
+        checks.refuse("X-Request-Id", f"at most {MAX_REQUEST_ID_CHARS} characters", from_header)
+    return from_header or wire.request_id or secrets.token_hex(8)
+
+
+def _priority(wire: CommonFields, head: RequestHead) -> int:
+    header = head.headers.get("x-vllm-priority")
+    if header is None:
+        return wire.priority or 0
+    try:
+        priority = int(header)
+    except ValueError:
+        checks.refuse("X-Vllm-Priority", "an integer", header)
+    return checks.integer("X-Vllm-Priority", priority)
+
+
+def _constraint(
+    structured: StructuredOutputs | None, formats: Mapping[str, JsonObject]
+) -> Constraint | None:
+    """The options in `structured_outputs` apply whichever field holds the constraint."""
+    style = given(msgspec.structs.asdict(structured)) if structured else {}
+    own = {kind: style.pop(kind) for kind in CONSTRAINT_KINDS if kind in style}
+    asked = {name: kinds for name, kinds in {**formats, "structured_outputs": own}.items() if kinds}
+    if len(asked) > 1:
+        message = f"{' and '.join(asked)} each constrain the output; give only one."
+        raise VLLMValidationError(message, parameter=list(asked)[-1])
+    for name, kinds in asked.items():
+        return Constraint(kinds | style, name)
+    if structured is not None:  # A misspelt key must not leave the output free.
+        message = f"structured_outputs needs one of {', '.join(CONSTRAINT_KINDS)}."
+        raise VLLMValidationError(message, parameter="structured_outputs")
+    return None
+
+
+def _clamped(biases: Mapping[int, float]) -> dict[int, float]:
+    return {token: min(max(bias, -_MAX_BIAS), _MAX_BIAS) for token, bias in biases.items()}

@@ -1,0 +1,132 @@
+"""Makes a job of a request, with the server's settings and the model's defaults."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tokenmill.api.prepare import Submission
+from tokenmill.exceptions import VLLMValidationError
+from tokenmill.inputs import TextPrompt, TokensPrompt
+from tokenmill.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from tokenmill.server.errors import renaming
+from tokenmill.server.jobs.job import Job, Writer
+from tokenmill.server.jobs.request import ChatRequest, Options
+from tokenmill.server.service import Service
+from tokenmill.text.dialect import Turn
+from tokenmill.utils import checks
+
+CONSTRAINT_KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+_TOKEN_COLLECTIONS = ("allowed_token_ids", "stop_token_ids", "logit_bias")
+
+NewWriter = Callable[[SamplingParams], Writer]
+
+
+def chat_job(service: Service, request: ChatRequest, new_writer: NewWriter) -> Job:
+    options = request.options
+    turn = chat_turn(service, request)
+    wire_names = {"prompt": options.wire_names.get("messages", "messages"), **_wire_names(options)}
+    if turn.offer.choice in ("required", "named"):  # The tools' schemas are then the constraint.
+        wire_names |= _blaming("tools")
+    return _job(service, [turn.prompt], options, new_writer, wire_names, turn)
+
+
+def completion_job(
+    service: Service, prompts: Sequence[str | list[int]], options: Options, new_writer: NewWriter
+) -> Job:
+    return _job(service, prompts, options, new_writer, _wire_names(options), None)
+
+
+def chat_turn(service: Service, request: ChatRequest) -> Turn:
+    """Renders the prompt."""
+    settings, constraint = service.settings, request.options.constraint
+    if request.chat_template is not None and not settings.trust_request_chat_template:
+        raise VLLMValidationError(
+            "A request may bring a chat_template only if the server was started with "
+            "--trust-request-chat-template.",
+            parameter="chat_template",
+        )
+    template_kwargs = dict(settings.default_chat_template_kwargs)
+    if effort := request.reasoning_effort:
+        template_kwargs |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    hides_tools = request.tool_choice == "none" and settings.exclude_tools_when_tool_choice_none
+    add_generation_prompt = request.add_generation_prompt
+    if add_generation_prompt is None:
+        add_generation_prompt = not request.continue_final_message
+    with renaming(_wire_names(request.options)):
+        return service.dialect.prepare(
+            request.messages,
+            tools=None if hides_tools else request.tools or None,
+            tool_choice=request.tool_choice,
+            parallel_tool_calls=request.parallel_tool_calls,
+            constraint=constraint.options if constraint else None,
+            chat_template=request.chat_template,
+            documents=request.documents,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=request.continue_final_message,
+            template_kwargs=template_kwargs | (request.template_kwargs or {}),
+        )
+
+
+def _job(
+    service: Service,
+    prompts: Sequence[str | list[int]],
+    options: Options,
+    new_writer: NewWriter,
+    wire_names: Mapping[str, str],
+    turn: Turn | None,
+) -> Job:
+    score_only = options.max_tokens_is_ceiling and options.sampling.get("max_tokens") == 0
+    with renaming(wire_names):
+        params = _sampling_params(service, options, turn, score_only)
+    submissions = [
+        Submission(
+            TextPrompt(prompt=prompt, cache_salt=options.cache_salt)
+            if isinstance(prompt, str)
+            else TokensPrompt(prompt_token_ids=prompt, cache_salt=options.cache_salt),
+            params,
+            options.label,
+            options.priority,
+            options.tokenization,
+            score_only,
+        )
+        for prompt in prompts
+    ]
+    return Job(submissions=submissions, writer=new_writer(params), turn=turn, wire_names=wire_names)
+
+
+def _sampling_params(
+    service: Service, options: Options, turn: Turn | None, score_only: bool
+) -> SamplingParams:
+    """With no `max_tokens` from the request or the model, a reply may fill the context."""
+    model = service.llm.model_config
+    given = {name: value for name, value in options.sampling.items() if value is not None}
+    if given.get("max_tokens", 0) > model.max_model_len and not options.max_tokens_is_ceiling:
+        expected = f"at most the model's context of {model.max_model_len} tokens"
+        checks.refuse("max_tokens", expected, given["max_tokens"])
+    for name in _TOKEN_COLLECTIONS:  # Checking a million entries one by one would take seconds.
+        if (size := len(given.get(name, ()))) > model.vocab_size:
+            checks.refuse(name, f"at most {model.vocab_size} entries long", size)
+    chosen: dict[str, Any] = {"max_tokens": None, **model.default_sampling, **given}
+    if score_only:
+        chosen["max_tokens"] = 1  # SamplingParams refuses 0, and the engine does not read this.
+    constraint = options.constraint.options if options.constraint else None
+    if turn is not None:
+        constraint = turn.constraint
+        if turn.keep_special_tokens:
+            chosen["skip_special_tokens"] = False
+    kind = RequestOutputKind.DELTA if options.is_streamed else RequestOutputKind.FINAL_ONLY
+    return SamplingParams(
+        structured_outputs=StructuredOutputsParams(**constraint) if constraint else None,
+        output_kind=kind,
+        flat_logprobs=True,
+        **chosen,
+    )
+
+
+def _wire_names(options: Options) -> dict[str, str]:
+    constraint = options.constraint
+    return options.wire_names | (_blaming(constraint.wire_name) if constraint else {})
+
+
+def _blaming(wire_name: str) -> dict[str, str]:
+    """For errors of the grammar compiler, which names the kind of constraint."""
+    return dict.fromkeys(("structured_outputs", *CONSTRAINT_KINDS), wire_name)

@@ -1,0 +1,50 @@
+"""A request as the server thinks of it, whichever API it came by."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tokenmill.api.prompts import Tokenization
+
+JsonObject = dict[str, Any]
+
+
+class Constraint(NamedTuple):
+    """Structured output."""
+
+    options: JsonObject  # Keyword arguments for StructuredOutputsParams.
+    wire_name: str  # The field that held it, which is blamed if it does not compile.
+
+
+@dataclass(kw_only=True, slots=True)
+class Options:
+    """How to generate, from a conversation or from plain prompts."""
+
+    label: str = ""  # The caller's id. It is never a key: two requests may share it.
+    # Fields of SamplingParams. One that is missing or None takes the model's default.
+    sampling: JsonObject = field(default_factory=dict)
+    # If set, `max_tokens` may exceed the context, and 0 reads the prompt and generates nothing.
+    max_tokens_is_ceiling: bool = False
+    constraint: Constraint | None = None
+    is_streamed: bool = False
+    priority: int = 0
+    cache_salt: str | None = None
+    tokenization: Tokenization = field(default_factory=lambda: Tokenization(False))
+    # The client's name for each field that the engine names otherwise, for use in errors.
+    wire_names: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True, slots=True)
+class ChatRequest:
+    """Messages, tools and the tool choice have the shapes that chat templates read."""
+
+    messages: list[JsonObject]
+    tools: list[JsonObject] | None = None
+    tool_choice: str | JsonObject | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    documents: list[JsonObject] | None = None
+    chat_template: str | None = None
+    template_kwargs: JsonObject | None = None
+    add_generation_prompt: bool | None = None  # By default, unless the last message is continued.
+    continue_final_message: bool = False
+    options: Options = field(default_factory=Options)
