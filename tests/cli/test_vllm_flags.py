@@ -1,5 +1,6 @@
 """Every flag of vLLM is honoured, ignored with a line in the log, or refused by name."""
 
+import dataclasses
 import functools
 import importlib
 from pathlib import Path
@@ -65,3 +66,9 @@ def test_a_script_may_keep_the_words_that_the_engine_does_not_know():
     add_engine_flags(parser, positional_model=False)
     args, unknown = parser.parse_known_args(["--model", "m", "--max_num_seqs", "3", "--mine", "-t"])
     assert (EngineArgs(**vars(args)).max_num_seqs, unknown) == (3, ["--mine", "-t"])
+
+
+def test_options_compare_by_value_and_show_what_was_set_but_no_token():
+    args = EngineArgs("m", hf_token="secret", numa_bind=True)
+    assert repr(args) == "EngineArgs(numa_bind=True, model='m')"
+    assert args == dataclasses.replace(args) != dataclasses.replace(args, numa_bind=False)

@@ -27,7 +27,7 @@ _MAX_DRAFT_TOKENS = 15
 _JSON_OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class EngineArgs(UnusedArgs):
     """docs/python-api.md describes each option."""
 
@@ -192,7 +192,6 @@ class EngineArgs(UnusedArgs):
                 checks.integer(name, value, 1, 64)
 
 
-@dataclass
 class AsyncEngineArgs(EngineArgs):
     """The same options, under the name that vLLM has for `AsyncLLM`'s."""
 

@@ -343,6 +343,21 @@ _ADVICE = {
 
 @dataclass(kw_only=True, init=False, repr=False, eq=False)
 class UnusedArgs(IgnoredArgs, RefusedArgs):
+    """Generating `==` and `repr` for so many fields would slow launch, so they are written out."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._changed() == other._changed()
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{field.name}={value!r}" for field, value in self._changed().items() if field.repr
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _changed(self) -> dict[dataclasses.Field[Any], object]:
+        values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {field: value for field, value in values.items() if value != field.default}
+
     def ignored_options(self) -> list[str]:
         """The options that were given and have no effect."""
         names = [
