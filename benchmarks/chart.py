@@ -2,20 +2,20 @@
 
 from html import escape
 
+from tokenmill.bench.report.scales import Scale
+
 COLOURS = ["#1f6fb2", "#2a9d78", "#e08a1e", "#8a8f98"]
-WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 760, 320, 44, 64, 32
+WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 760, 320, 44, 72, 32
 
 
 def ratio_chart(title: str, ratios: dict[str, dict[str, float]]) -> str:
     """`ratios` maps each series to its value for each workload."""
     columns = list(next(iter(ratios.values())))
-    top = int(max(value for series in ratios.values() for value in series.values())) + 1
+    highest = max(1, *(value for series in ratios.values() for value in series.values()))
+    y = Scale.linear(highest, HEIGHT - BOTTOM, TOP)
     slot = (WIDTH - LEFT - 12) / len(columns)
     bar = slot * 0.8 / len(ratios)
     shapes = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>']
-
-    def y(value: float) -> float:
-        return HEIGHT - BOTTOM - value / top * (HEIGHT - TOP - BOTTOM)
 
     def text(x: float, y: float, words: str, style: str = 'text-anchor="middle"') -> None:
         shapes.append(f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words)}</text>')
@@ -25,9 +25,9 @@ def ratio_chart(title: str, ratios: dict[str, dict[str, float]]) -> str:
         shapes.append(f'<rect x="{x:.1f}" y="{y:.1f}" {size} fill="{colour}"/>')
 
     text(LEFT, 22, title, 'font-size="15" font-weight="bold"')
-    for level in range(top + 1):
+    for level in y.ticks:
         box(LEFT, y(level), WIDTH - LEFT - 12, 1, "#e2e4e8")
-        text(LEFT - 18, y(level) + 4, f"{level}\N{MULTIPLICATION SIGN}")
+        text(LEFT - 18, y(level) + 4, f"{level:g}\N{MULTIPLICATION SIGN}")
     for index, (name, series) in enumerate(ratios.items()):
         box(LEFT + index * 170, 36, 12, 12, COLOURS[index])
         text(LEFT + index * 170 + 17, 46, name, "")

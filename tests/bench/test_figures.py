@@ -5,20 +5,22 @@ from dataclasses import replace
 import pytest
 
 from tokenmill.bench.figures import FigureOptions, compute_figures, server_figures
-from tokenmill.bench.load import Exchange, Recording
-from tokenmill.bench.reply import Reply
+from tokenmill.bench.load import Recording, TimedRequest
+from tokenmill.bench.reply import ReceivedReply
 from tokenmill.bench.server_metrics import Scrape
-from tokenmill.bench.wire import Usage
-from tokenmill.bench.workload.samples import Request, Sample
+from tokenmill.bench.wire import ReceivedUsage
+from tokenmill.bench.workload.samples import BenchRequest, Sample
 
 ALL = FigureOptions(("ttft", "tpot", "itl", "e2el"), percentiles=(25, 99.9), detailed=True)
 
 
 def exchange(sent_at, output_times, usage=(None, None), text="", error=None):
-    reply = Reply(sent_at)
-    reply.output_times, reply.usage, reply.error = output_times, Usage(*usage), error
+    reply = ReceivedReply(sent_at)
+    reply.output_times, reply.usage, reply.error = output_times, ReceivedUsage(*usage), error
     reply.answers[0].text = text
-    return Exchange(Request(f"at-{sent_at}", Sample("", prompt_len=50, output_len=5)), 0.25, reply)
+    return TimedRequest(
+        BenchRequest(f"at-{sent_at}", Sample("", prompt_len=50, output_len=5)), 0.25, reply
+    )
 
 
 def figures_of(exchanges, options=ALL, **changes):
@@ -76,6 +78,13 @@ def test_a_failed_request_keeps_its_place_in_the_lists_and_has_no_latency():
 def test_goodput_counts_requests_that_meet_every_limit(limits, num_good):
     options = FigureOptions(goodput_limits_ms=limits)
     assert figures_of(RUN, options)["request_goodput"] == num_good / 4
+
+
+@pytest.mark.parametrize("duration", [0.5, 1.2])
+def test_the_peak_rate_of_a_short_run_is_not_below_its_mean(duration):
+    run = [exchange(100.0, [100.1, 100 + duration], usage=(10, 24))]
+    figures = figures_of(run, duration=duration)
+    assert figures["max_output_tokens_per_s"] == figures["output_throughput"] == 24 / duration
 
 
 def test_a_statistic_of_nothing_is_not_zero():

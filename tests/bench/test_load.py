@@ -19,14 +19,14 @@ from tests.bench.mock_server import (
 )
 from tokenmill.bench.client import Target, connect
 from tokenmill.bench.figures import FigureOptions, compute_figures
-from tokenmill.bench.load import Load, send_load
-from tokenmill.bench.workload.samples import Request, Sample, number_requests
+from tokenmill.bench.load import LoadPlan, send_load
+from tokenmill.bench.workload.samples import BenchRequest, Sample, number_requests
 from tokenmill.exceptions import TokenmillError
 
 
 def load_of(prompts, arrival_times=None, **options):
     requests = number_requests([Sample(prompt, 1, 3) for prompt in prompts], "id-")
-    return Load("mock", requests, arrival_times or [0.0] * len(requests), **options)
+    return LoadPlan("mock", requests, arrival_times or [0.0] * len(requests), **options)
 
 
 def measure(server, load, timeout=60, on_reply=lambda reply: None):
@@ -130,7 +130,9 @@ def test_a_client_that_cannot_keep_up_says_so():
 
 
 def test_duplicate_ids_are_refused_before_anything_is_sent():
-    server, twin = ScriptedServer(), Request("twin", Sample("a", 1, 1))
+    server, twin = ScriptedServer(), BenchRequest("twin", Sample("a", 1, 1))
     with pytest.raises(TokenmillError, match="2 requests have the id 'twin'"):
-        measure(server, Load("mock", [twin, Request("other", twin.sample), twin], [0.0] * 3))
+        measure(
+            server, LoadPlan("mock", [twin, BenchRequest("other", twin.sample), twin], [0.0] * 3)
+        )
     assert server.bodies == []

@@ -5,13 +5,13 @@ import random
 import pytest
 
 from tests.bench.mock_server import DONE, delta, event, token, usage
-from tokenmill.bench.reply import Reply
-from tokenmill.bench.sse import MAX_EVENT_BYTES, Event, EventDecoder, OversizedEventError
+from tokenmill.bench.reply import ReceivedReply
+from tokenmill.bench.sse import MAX_EVENT_BYTES, EventDecoder, OversizedEventError, ServerSentEvent
 
 
 def receive(*pieces):
     """Piece i arrives at time i + 1."""
-    reply, decoder = Reply(sent_at=0), EventDecoder()
+    reply, decoder = ReceivedReply(sent_at=0), EventDecoder()
     for now, piece in enumerate(pieces, 1):
         for found in decoder.feed(piece):
             reply.absorb(found, now)
@@ -38,7 +38,7 @@ def test_data_lines_are_joined_and_other_fields_are_ignored():
     stream = b"id: 1\r\nevent: x\r\ndata:a\r\ndata:  b\r\nretry: 5\r\n\r\nevent: y\n\ndata: c\n\n"
     decoder = EventDecoder()
     events = [found for byte in stream for found in decoder.feed(bytes([byte]))]
-    assert events == [Event(b"x", b"a\n b"), Event(b"", b"c")]
+    assert events == [ServerSentEvent(b"x", b"a\n b"), ServerSentEvent(b"", b"c")]
 
 
 def test_an_endless_event_is_refused():

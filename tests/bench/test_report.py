@@ -146,6 +146,35 @@ def test_runs_with_one_label_form_a_sweep_in_order_of_load(saved):
     assert len({entry.colour for entry in first + second}) == 4
 
 
+def test_a_run_that_the_cache_sped_up_says_so(saved):
+    ours = VLLM_SUMMARY | {"format_version": 1, "warnings": []}
+    cold, warm = read_runs(saved(*(ours | {"prefix_cache_hit_rate": rate} for rate in (0, 75))))
+    assert cold.warnings == [] and "served 75% of the prompt tokens" in warm.warnings[0]
+    text = Page(render_page([cold, warm], "")).text
+    assert "\n0%\n" in text and "\n75%\n" in text and text.count("see warning") == 1
+
+
+def test_runs_that_look_alike_are_told_apart(bench, tmp_path):
+    paths = [tmp_path / folder / "r.json" for folder in ("short", "long")]
+    for path, tokens in zip(paths, (64, 2048), strict=True):
+        path.parent.mkdir()
+        totals = {"total_input_tokens": tokens, "total_output_tokens": 16}
+        path.write_text(json.dumps(VLLM_SUMMARY | totals))
+    assert bench("report", *paths).status == 0
+    text = Page(Path("report.html").read_text()).text
+    assert "32 in, 8 out · short/r.json" in text and "1,024 in, 8 out · long/r.json" in text
+    assert str(tmp_path) not in text
+
+
+def test_twins_in_one_file_are_told_apart_by_their_lines(saved):
+    runs = read_runs(saved(VLLM_SUMMARY, VLLM_SUMMARY, VLLM_SUMMARY | {"label": "other"}))
+    assert [run.details for run in runs] == [
+        "all at once · result.json, line 1",
+        "all at once · result.json, line 2",
+        "all at once",
+    ]
+
+
 def test_a_long_run_makes_a_small_page(saved):
     count = 20_000
     lists = {"ttfts": [0.1], "itls": [[0.1]], "output_lens": [2], "errors": [""]}

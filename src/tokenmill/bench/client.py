@@ -11,8 +11,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from tokenmill.bench.reply import Reply
-from tokenmill.bench.sse import MAX_EVENT_BYTES, Event, EventDecoder, OversizedEventError
+from tokenmill.bench.reply import ReceivedReply
+from tokenmill.bench.sse import MAX_EVENT_BYTES, EventDecoder, OversizedEventError, ServerSentEvent
 from tokenmill.bench.wire import error_message
 from tokenmill.exceptions import TokenmillError
 
@@ -109,7 +109,7 @@ class Client:
 
     async def send(
         self, body: Mapping[str, Any], request_id: str | None, drop_after: int | None = None
-    ) -> Reply:
+    ) -> ReceivedReply:
         """Whatever goes wrong is recorded in the reply, not raised.
 
         With `drop_after`, hangs up once that many chunks with output have come.
@@ -118,7 +118,7 @@ class Client:
         headers = {"Content-Type": "application/json"}
         if request_id is not None:
             headers[REQUEST_ID_HEADER] = request_id
-        reply = Reply(sent_at=time.perf_counter())
+        reply = ReceivedReply(sent_at=time.perf_counter())
         try:
             async with (
                 asyncio.timeout(self.target.timeout),
@@ -131,7 +131,9 @@ class Client:
                     cause = error_message(await _read_bounded(response)) or response.reason
                     reply.fail(f"HTTP {response.status}: {cause}")
                 elif not body.get("stream"):
-                    reply.absorb(Event(b"", await _read_bounded(response)), time.perf_counter())
+                    reply.absorb(
+                        ServerSentEvent(b"", await _read_bounded(response)), time.perf_counter()
+                    )
                 elif response.content_type == "application/json":
                     reply.fail(f"not a stream: {error_message(await _read_bounded(response))}")
                 else:
@@ -166,7 +168,7 @@ async def connect(target: Target) -> AsyncIterator[Client]:
 
 
 async def _read_stream(
-    response: aiohttp.ClientResponse, reply: Reply, drop_after: int | None
+    response: aiohttp.ClientResponse, reply: ReceivedReply, drop_after: int | None
 ) -> None:
     decoder = EventDecoder()
     while not (reply.saw_done or reply.error):

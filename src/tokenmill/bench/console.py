@@ -37,7 +37,7 @@ _SPECULATION = {
 
 
 def printable(text: str) -> str:
-    """Text from a server, with whatever a terminal would obey, or cannot show, spelt out."""
+    """Escapes whatever in a server's text a terminal would obey or could not show."""
     inert = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "ascii"
     return inert.encode(encoding, "backslashreplace").decode(encoding)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.bench.load import Exchange, Recording
+from tokenmill.bench.load import Recording, TimedRequest
 from tokenmill.bench.server_metrics import Scrape
 
 METRIC_TITLES = {
@@ -21,6 +21,7 @@ METRIC_TITLES = {
 # The client is one thread: past this share of a core, chunks wait to be timed.
 _BUSY_CPU_SHARE = 0.75
 _LATE_SECONDS = 0.05
+_NOTABLE_HIT_RATE = 10  # In percent.
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ def compute_figures(
         "request_goodput": _count_within(limits, good) / duration if limits else None,
         "output_throughput": output_tokens / duration,
         "total_token_throughput": (input_tokens + output_tokens) / duration,
-        "max_output_tokens_per_s": _peak_token_rate(good),
+        # In a short run, even the busiest second may be a last one that is mostly empty.
+        "max_output_tokens_per_s": max(_peak_token_rate(good), output_tokens / duration),
         "max_concurrent_requests": _peak_concurrency(good),
         **_latency_statistics(good, options),
         "client_cpu_time": recording.client_cpu_time,
@@ -129,7 +131,17 @@ def server_figures(before: Scrape, after: Scrape) -> dict[str, Any]:
     return figures
 
 
-def _measure(exchange: Exchange, count_tokens: Callable[[str], int]) -> _Measured:
+def cache_warnings(hit_rate: float | None) -> list[str]:
+    """This is not saved with a result: the report derives it, so that older files get it too."""
+    if hit_rate is None or hit_rate < _NOTABLE_HIT_RATE:
+        return []
+    return [
+        f"The prefix cache served {hit_rate:.0f}% of the prompt tokens, which makes the run look "
+        "faster. Unless the prompts are meant to share that much, change --seed between runs."
+    ]
+
+
+def _measure(exchange: TimedRequest, count_tokens: Callable[[str], int]) -> _Measured:
     reply = exchange.reply
     input_len = reply.usage.prompt_tokens or exchange.request.sample.prompt_len
     if reply.error:

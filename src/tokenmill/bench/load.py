@@ -8,31 +8,31 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill.bench.client import Client
-from tokenmill.bench.reply import Reply
-from tokenmill.bench.workload.samples import Request, require_distinct_ids
+from tokenmill.bench.reply import ReceivedReply
+from tokenmill.bench.workload.samples import BenchRequest, require_distinct_ids
 
 _LAG_PROBE_INTERVAL = 0.05
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadPlan:
     model: str
-    requests: Sequence[Request]
+    requests: Sequence[BenchRequest]
     arrival_times: Sequence[float]
     max_concurrency: int | None = None
     extra_body: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Exchange:
-    request: Request
+class TimedRequest:
+    request: BenchRequest
     queue_time: float  # From when it was due to when it was sent.
-    reply: Reply
+    reply: ReceivedReply
 
 
 @dataclass(frozen=True)
 class Recording:
-    exchanges: list[Exchange]  # Those that ended, well or badly, in the order of the workload.
+    exchanges: list[TimedRequest]  # Those that ended, well or badly, in the order of the workload.
     num_unfinished: int  # Unsent or in flight when the run was stopped.
     started_at: float
     duration: float
@@ -41,22 +41,22 @@ class Recording:
 
 
 async def send_load(
-    client: Client, load: Load, stop: asyncio.Event, on_reply: Callable[[Reply], None]
+    client: Client, load: LoadPlan, stop: asyncio.Event, on_reply: Callable[[ReceivedReply], None]
 ) -> Recording:
     """Returns when every request has ended, or as soon as `stop` is set."""
     require_distinct_ids(load.requests)
     slots: AbstractAsyncContextManager[None] = (
         asyncio.Semaphore(load.max_concurrency) if load.max_concurrency else nullcontext()
     )
-    ended: dict[str, Exchange] = {}
+    ended: dict[str, TimedRequest] = {}
     lags: list[float] = []
     started_at, cpu_at_start = time.perf_counter(), time.thread_time()
 
-    async def send(request: Request, due_at: float) -> None:
+    async def send(request: BenchRequest, due_at: float) -> None:
         body = client.target.body(load.model, request.sample.prompt, request.sample.output_len)
         async with slots:
             reply = await client.send({**body, **load.extra_body}, request.id)
-        ended[request.id] = Exchange(request, max(0.0, reply.sent_at - due_at), reply)
+        ended[request.id] = TimedRequest(request, max(0.0, reply.sent_at - due_at), reply)
         on_reply(reply)
 
     async def send_all() -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _LATENCY_PERCENTILES = (10, 25, 50, 75, 90, 99)
 
 
-class Batch:
+class OfflineBatch:
     """Samples to be generated in full, at temperature 1, as vLLM's benchmarks do."""
 
     def __init__(self, llm: "LLM", samples: Sequence[Sample], n: int, detokenize: bool) -> None:
@@ -45,10 +45,9 @@ class Batch:
         return time.perf_counter() - started_at, outputs
 
 
-def measure_throughput(batch: Batch, show_progress: bool) -> dict[str, Any]:
+def measure_throughput(batch: OfflineBatch, show_progress: bool) -> dict[str, Any]:
     elapsed, outputs = batch.run(show_progress)
-    input_tokens = sum(len(output.prompt_token_ids) for output in outputs)
-    output_tokens = sum(len(choice.token_ids) for output in outputs for choice in output.outputs)
+    input_tokens, output_tokens = _count_tokens(outputs)
     return {
         "elapsed_time": elapsed,
         "num_requests": len(outputs),
@@ -62,7 +61,7 @@ def measure_throughput(batch: Batch, show_progress: bool) -> dict[str, Any]:
 
 
 def measure_latency(
-    batch: Batch, num_warmups: int, num_iterations: int, show_progress: bool
+    batch: OfflineBatch, num_warmups: int, num_iterations: int, show_progress: bool
 ) -> dict[str, Any]:
     """After Ctrl-C, the figures cover the iterations that had ended."""
     for _ in trange(num_warmups, desc="Warming up", disable=not (show_progress and num_warmups)):
@@ -70,13 +69,25 @@ def measure_latency(
     latencies = []
     with suppress(KeyboardInterrupt):
         for _ in trange(num_iterations, desc="Iterations", disable=not show_progress):
-            latencies.append(batch.run()[0])
+            elapsed, outputs = batch.run()
+            latencies.append(elapsed)
     if not latencies:
         raise KeyboardInterrupt
+    input_tokens, output_tokens = _count_tokens(outputs)
     return {
+        "num_requests": len(outputs),  # This and the two totals are of one iteration.
+        "total_input_tokens": input_tokens,
+        "total_output_tokens": output_tokens,
         "avg_latency": float(np.mean(latencies)),
         "std_latency": float(np.std(latencies)),
         "latencies": latencies,
         "percentiles": {str(p): float(np.percentile(latencies, p)) for p in _LATENCY_PERCENTILES},
         "unfinished": num_iterations - len(latencies),
     }
+
+
+def _count_tokens(outputs: list[RequestOutput]) -> tuple[int, int]:
+    return (
+        sum(len(output.prompt_token_ids) for output in outputs),
+        sum(len(choice.token_ids) for output in outputs for choice in output.outputs),
+    )

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tokenmill.bench.sse import Event
-from tokenmill.bench.wire import Choice, Usage, decode_chunk, error_message
+from tokenmill.bench.sse import ServerSentEvent
+from tokenmill.bench.wire import ReceivedChoice, ReceivedUsage, decode_chunk, error_message
 
 _FAILED_FINISH_REASONS = ("abort", "error")
 
@@ -18,13 +18,13 @@ class Answer:
     finish_reasons: list[str] = field(default_factory=list)  # One, if the server is right.
 
 
-class Reply:
+class ReceivedReply:
     def __init__(self, sent_at: float) -> None:
         self.sent_at = sent_at
         self.status: int | None = None
         self.output_times: list[float] = []  # One for each chunk with output.
         self.answers: defaultdict[int, Answer] = defaultdict(Answer)
-        self.usage = Usage()
+        self.usage = ReceivedUsage()
         self.error: str | None = None
         self.saw_done = False
         self.dropped = False  # We hung up on purpose, before the end.
@@ -39,10 +39,10 @@ class Reply:
         return self.status is not None and 400 <= self.status < 500
 
     def fail(self, cause: str) -> None:
-        """The first cause stands: later ones are its consequences."""
+        """Keeps the first cause, since later ones follow from it."""
         self.error = self.error or cause
 
-    def absorb(self, event: Event, now: float) -> None:
+    def absorb(self, event: ServerSentEvent, now: float) -> None:
         if event.data.strip() == b"[DONE]":
             self.saw_done = True
         elif event.name == b"error":
@@ -55,13 +55,13 @@ class Reply:
         finished = self.answers and all(answer.finish_reasons for answer in self.answers.values())
         if self.answers and not (finished or self.saw_done):
             self.fail("the stream was cut before its end")
-        # An ending without text is either a token (the end-of-text one) or a mere notice.
+        # A closing chunk without text is the end-of-text token if usage counts one more token.
         uncounted = max(0, (self.usage.completion_tokens or 0) - len(self.output_times))
         self.output_times = sorted(self.output_times + self._silent_ending_times[:uncounted])
         if not self.output_times or not (self.text or self.usage.completion_tokens):
             self.fail("the reply had no output")
 
-    def _absorb_chunk(self, event: Event, now: float) -> None:
+    def _absorb_chunk(self, event: ServerSentEvent, now: float) -> None:
         try:
             chunk = decode_chunk(event.data)
         except (ValueError, RecursionError) as error:
@@ -73,7 +73,7 @@ class Reply:
         for choice in chunk.choices or ():
             self._absorb_choice(choice, now)
 
-    def _absorb_choice(self, choice: Choice, now: float) -> None:
+    def _absorb_choice(self, choice: ReceivedChoice, now: float) -> None:
         answer = self.answers[choice.index]
         output = choice.output()
         answer.text += output or ""
@@ -88,5 +88,5 @@ class Reply:
         elif output is not None:
             self.output_times.append(now)
 
-    def _fail_with_event(self, event: Event) -> None:
+    def _fail_with_event(self, event: ServerSentEvent) -> None:
         self.fail(f"error event: {error_message(event.data)}")

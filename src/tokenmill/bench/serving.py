@@ -14,8 +14,8 @@ from tqdm import tqdm
 from tokenmill.bench.client import Client
 from tokenmill.bench.console import printable
 from tokenmill.bench.figures import FigureOptions, compute_figures, server_figures
-from tokenmill.bench.load import Load, Recording, send_load
-from tokenmill.bench.reply import Reply
+from tokenmill.bench.load import LoadPlan, Recording, send_load
+from tokenmill.bench.reply import ReceivedReply
 from tokenmill.bench.server_metrics import scrape
 from tokenmill.bench.workload.samples import number_requests
 from tokenmill.exceptions import TokenmillError
@@ -27,7 +27,7 @@ _SPARE_FILE_DESCRIPTORS = 256
 
 async def measure_serving(
     client: Client,
-    load: Load,
+    load: LoadPlan,
     options: FigureOptions,
     tokenizer: Tokenizer,
     *,
@@ -53,7 +53,7 @@ async def measure_serving(
     return figures
 
 
-def _warmup_for(load: Load, count: int) -> Load:
+def _warmup_for(load: LoadPlan, count: int) -> LoadPlan:
     """The first request again and again, salted so that the real one misses the prefix cache."""
     first = load.requests[0]
     return replace(
@@ -65,11 +65,11 @@ def _warmup_for(load: Load, count: int) -> Load:
 
 
 async def _send(
-    client: Client, load: Load, stop: asyncio.Event, title: str, show_progress: bool
+    client: Client, load: LoadPlan, stop: asyncio.Event, title: str, show_progress: bool
 ) -> Recording:
     num_failed = 0
 
-    def advance(reply: Reply) -> None:
+    def advance(reply: ReceivedReply) -> None:
         nonlocal num_failed
         if reply.error:
             num_failed += 1

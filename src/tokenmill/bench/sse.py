@@ -12,7 +12,7 @@ class OversizedEventError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
+class ServerSentEvent:
     name: bytes
     data: bytes
 
@@ -26,7 +26,7 @@ class EventDecoder:
         self._name = b""
         self._data = bytearray()
 
-    def feed(self, piece: bytes) -> list[Event]:
+    def feed(self, piece: bytes) -> list[ServerSentEvent]:
         """The events that this piece completes."""
         if self._after_carriage_return:
             piece = piece.removeprefix(b"\n")
@@ -40,15 +40,15 @@ class EventDecoder:
                 events.append(event)
         return events
 
-    def close(self) -> list[Event]:
+    def close(self) -> list[ServerSentEvent]:
         """The last event, if the server left out the blank line after it."""
         return self.feed(b"\r\r")
 
-    def _end_line(self) -> Event | None:
+    def _end_line(self) -> ServerSentEvent | None:
         line = bytes(self._line).rstrip(b"\r\n").removeprefix(_BYTE_ORDER_MARK)
         self._line.clear()
         if not line:
-            event = Event(self._name, bytes(self._data[:-1]))
+            event = ServerSentEvent(self._name, bytes(self._data[:-1]))
             self._name = b""
             self._data.clear()
             return event if event.data else None

@@ -35,14 +35,14 @@ class _TokenLogprob(msgspec.Struct):
 
 
 class _Logprobs(msgspec.Struct):
-    token_logprobs: list[float | None] | None = None  # Completions.
-    content: list[_TokenLogprob] | None = None  # Chat, and llama.cpp's completions.
+    token_logprobs: list[float | None] | None = None  # Completions use this.
+    content: list[_TokenLogprob] | None = None  # Chat and llama.cpp's completions use this.
 
     def values(self) -> list[float | None]:
         return self.token_logprobs or [token.logprob for token in self.content or ()]
 
 
-class Choice(msgspec.Struct):
+class ReceivedChoice(msgspec.Struct):
     index: int = 0
     text: str | None = None
     delta: _Message | None = None
@@ -64,14 +64,14 @@ class Choice(msgspec.Struct):
         return "" if is_token else None
 
 
-class Usage(msgspec.Struct):
+class ReceivedUsage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
 
-class Chunk(msgspec.Struct):
-    choices: list[Choice] | None = None
-    usage: Usage | None = None
+class ReceivedChunk(msgspec.Struct):
+    choices: list[ReceivedChoice] | None = None
+    usage: ReceivedUsage | None = None
     error: Any = None
     object: str | None = None
 
@@ -79,7 +79,7 @@ class Chunk(msgspec.Struct):
         return bool(self.error) or self.object == "error"
 
 
-decode_chunk = msgspec.json.Decoder(Chunk).decode
+decode_chunk = msgspec.json.Decoder(ReceivedChunk).decode
 
 
 def error_message(body: bytes) -> str:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +10,6 @@ import yaml
 from tokenmill.exceptions import TokenmillError
 from tokenmill.utils.flag_parser import FlagParser
 from tokenmill.utils.textfile import read_text
-
-
-def add_config_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of flags")
-
-
-def with_config(
-    args: argparse.Namespace, add_arguments: Callable[[argparse.ArgumentParser], None]
-) -> argparse.Namespace:
-    """`args`, with the file's values for the flags that were not given."""
-    if args.config is None:
-        return args
-    parser = FlagParser(prog="tokenmill", exit_on_error=False)
-    add_arguments(parser)
-    try:
-        from_file = parser.parse_args(_command_line(args.config, parser))
-    except argparse.ArgumentError as error:
-        raise TokenmillError(f"{args.config}: {error}") from None
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    return argparse.Namespace(**vars(from_file) | given)
 
 
 class _UniqueKeyLoader(yaml.BaseLoader):
@@ -46,7 +25,7 @@ class _UniqueKeyLoader(yaml.BaseLoader):
         return mapping
 
 
-def _command_line(path: Path, parser: FlagParser) -> list[str]:
+def config_words(path: Path, parser: FlagParser) -> list[str]:
     """The words that the file stands for, so that it passes the same checks as a command line."""
     words = []
     keys: dict[tuple[str, str], object] = {}  # By what they set: a flag, or a dotted key of one.

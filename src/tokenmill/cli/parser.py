@@ -1,9 +1,11 @@
-"""The parser of every subcommand. It knows what to say to someone who types llama.cpp's flags."""
+"""The parser of every subcommand, with its advice for llama.cpp's flags, and `--config`."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+from tokenmill.exceptions import TokenmillError
 from tokenmill.utils.flag_parser import FlagParser
 
 _SAMPLING = "set it in each request, or for all in --override-generation-config"
@@ -50,3 +52,25 @@ class CommandParser(FlagParser):
         """Keeps -ngl from being read as -n with the value "gl"."""
         is_foreign = option_string.partition("=")[0] in _ADVICE
         return [] if is_foreign else super()._get_option_tuples(option_string)
+
+
+def add_config_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of flags")
+
+
+def with_config(
+    args: argparse.Namespace, add_arguments: Callable[[argparse.ArgumentParser], None]
+) -> argparse.Namespace:
+    """`args`, with the file's values for the flags that were not given."""
+    if args.config is None:
+        return args
+    from tokenmill.cli.config_file import config_words  # Importing YAML would slow every launch.
+
+    parser = FlagParser(prog="tokenmill", exit_on_error=False)
+    add_arguments(parser)
+    try:
+        from_file = parser.parse_args(config_words(args.config, parser))
+    except argparse.ArgumentError as error:
+        raise TokenmillError(f"{args.config}: {error}") from None
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    return argparse.Namespace(**vars(from_file) | given)

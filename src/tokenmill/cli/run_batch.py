@@ -15,7 +15,7 @@ from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.batch.input import BatchInput
 from tokenmill.batch.output import BatchOutput
 from tokenmill.batch.run import answer_the_rest
-from tokenmill.cli.config_file import add_config_flag, with_config
+from tokenmill.cli.parser import add_config_flag, with_config
 from tokenmill.cli.server_flags import NOT_THE_ENGINES, above_zero, add_api_flags, filled
 from tokenmill.cli.unused_flags import IN_RUN_BATCH
 from tokenmill.config import AsyncEngineArgs

@@ -6,7 +6,7 @@ import os
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.environment import listed_cores
-from tokenmill.cli.config_file import add_config_flag, with_config
+from tokenmill.cli.parser import add_config_flag, with_config
 from tokenmill.cli.server_flags import (
     DEFAULT_HOST,
     DEFAULT_PORT,

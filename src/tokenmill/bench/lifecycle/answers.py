@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tokenmill.bench.console import printable
 from tokenmill.bench.lifecycle.findings import NOTHING_DROPPED, Finding, failed, held, unobserved
 from tokenmill.bench.lifecycle.probes import Probe, Prober
-from tokenmill.bench.reply import Reply
+from tokenmill.bench.reply import ReceivedReply
 from tokenmill.exceptions import TokenmillError
 
 NUM_CHOICES = 3
@@ -24,8 +24,8 @@ _TELLING_CHARS = 24  # Two answers seldom start alike for this long by chance.
 @dataclass
 class _Reference:
     probe: Probe
-    alone: Reply
-    again: Reply | None = None  # Alone once more, so perhaps from the prefix cache.
+    alone: ReceivedReply
+    again: ReceivedReply | None = None  # A second answer alone, maybe from the prefix cache.
 
     @property
     def seeded(self) -> bool:
@@ -35,10 +35,10 @@ class _Reference:
 class _Trial(NamedTuple):
     reference: _Reference
     probe: Probe
-    reply: Reply
+    reply: ReceivedReply
 
     def change(self) -> str | None:
-        """A crowd is not blamed for an answer that the server also gave alone."""
+        """An answer that the server also gave alone does not count as changed by load."""
         again = self.reference.again
         if self.reply.error or (again and not _difference(again, self.reply)):
             return self.reply.error
@@ -159,7 +159,7 @@ class AnswerChecks:
         compared = "text and logprobs" if _logprobs(trials[0].reply) else "text (no logprobs given)"
         return held(f"{len(trials)} of {len(trials)} have the same {compared}")
 
-    def _ownership_fault(self, reference: _Reference, reply: Reply) -> str | None:
+    def _ownership_fault(self, reference: _Reference, reply: ReceivedReply) -> str | None:
         alone = reference.alone
         if reply.error:
             return reply.error
@@ -178,7 +178,7 @@ class AnswerChecks:
         return _difference(alone, reply) if self._repeatable else None
 
 
-def _difference(alone: Reply, reply: Reply) -> str | None:
+def _difference(alone: ReceivedReply, reply: ReceivedReply) -> str | None:
     if reply.text != alone.text:
         start = _num_common(reply.text, alone.text)
         now, before = (text[start : start + _TELLING_CHARS] for text in (reply.text, alone.text))
@@ -191,13 +191,13 @@ def _difference(alone: Reply, reply: Reply) -> str | None:
 
 
 def _num_common(text: str, other: str) -> int:
-    """For how many characters the two start alike."""
+    """The length of their common prefix."""
     return sum(takewhile(bool, map(str.__eq__, text, other)))
 
 
-def _logprobs(reply: Reply) -> list[float | None]:
+def _logprobs(reply: ReceivedReply) -> list[float | None]:
     return [logprob for answer in reply.answers.values() for logprob in answer.logprobs]
 
 
-def _finish_reasons(reply: Reply) -> list[str]:
+def _finish_reasons(reply: ReceivedReply) -> list[str]:
     return [reason for answer in reply.answers.values() for reason in answer.finish_reasons]

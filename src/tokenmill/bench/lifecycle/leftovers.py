@@ -14,7 +14,7 @@ from tokenmill.bench.lifecycle.findings import (
     unobserved,
 )
 from tokenmill.bench.lifecycle.probes import Probe, Prober
-from tokenmill.bench.reply import Reply
+from tokenmill.bench.reply import ReceivedReply
 from tokenmill.bench.server_metrics import Scrape, scrape
 
 GAUGES = {
@@ -36,7 +36,7 @@ _TOKEN_COUNTERS = ("vllm:generation_tokens_total", "llamacpp:tokens_predicted_to
 _LONG_TOKENS = 512
 _LATEST_DROP_CHUNK = 24
 _LATEST_DROP_SECONDS = 0.05
-_MOST_WASTED_SHARE = 0.25  # Below the third that the early drops alone ask for.
+_MOST_WASTED_SHARE = 0.25  # A server that ignores the early drops wastes a third.
 _RISING_POLL_INTERVAL = 0.02
 _SETTLING_POLL_INTERVAL = 0.5
 
@@ -140,7 +140,7 @@ class LeftoverChecks:
     def _long_probe(self) -> Probe:
         return self._prober.sampled(self._prober.rng.randint(1, 6), _LONG_TOKENS)
 
-    async def _drop(self, probe: Probe, early: bool) -> Reply | None:
+    async def _drop(self, probe: Probe, early: bool) -> ReceivedReply | None:
         """An early drop goes by the clock, to catch a request that is queued or in prefill."""
         rng = self._prober.rng
         if not early:

@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any
 
 from tokenmill.bench.client import Client
-from tokenmill.bench.reply import Reply
+from tokenmill.bench.reply import ReceivedReply
 from tokenmill.bench.workload.samples import new_id_prefix
 
 _PEOPLE = ("miller", "ferryman", "teacher", "captain", "baker", "doctor", "weaver", "shepherd")
@@ -38,7 +38,7 @@ class Probe:
         return self.changed(stream=None, stream_options=None)
 
     def uncached(self) -> "Probe":
-        """Misses the prefix cache, on a server that knows `cache_salt`."""
+        """A copy that misses the prefix cache, on a server that knows `cache_salt`."""
         return self.changed(cache_salt=secrets.token_hex(4))
 
 
@@ -65,10 +65,10 @@ class Prober:
         seed = self.rng.randrange(2**31)
         return self.greedy(num_sentences, max_tokens).changed(temperature=1, seed=seed)
 
-    async def send(self, probe: Probe, drop_after: int | None = None) -> Reply:
+    async def send(self, probe: Probe, drop_after: int | None = None) -> ReceivedReply:
         return await self.client.send(probe.body, probe.header_id, drop_after)
 
-    async def send_together(self, probes: Iterable[Probe]) -> list[Reply]:
+    async def send_together(self, probes: Iterable[Probe]) -> list[ReceivedReply]:
         return await asyncio.gather(*map(self.send, probes))
 
     def _sentence(self) -> str:

@@ -1,7 +1,9 @@
 """Reads result files, ours and vLLM's, into the one shape that the page shows."""
 
 import math
+import os
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -11,7 +13,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from tokenmill.bench.figures import METRIC_TITLES, time_per_output_token
+from tokenmill.bench.figures import METRIC_TITLES, cache_warnings, time_per_output_token
 from tokenmill.bench.results import DATE_FORMAT, FORMAT_VERSION
 from tokenmill.utils.json_rows import JsonRow, read_rows
 
@@ -27,6 +29,8 @@ class _Setup(msgspec.Struct, kw_only=True):
     label: str | None = None
     model_id: str | None = None
     date: str | None = None
+    total_input_tokens: Count | None = None
+    total_output_tokens: Count | None = None
 
 
 class _ServeResult(_Setup):
@@ -58,11 +62,13 @@ class _ThroughputResult(_Setup):
 
 class _LatencyResult(_Setup):
     latencies: list[Amount]
+    num_requests: Count = 0
 
 
 class _Remarks(msgspec.Struct):
     """Read from our files only: in vLLM's, these names can only be a user's metadata."""
 
+    prefix_cache_hit_rate: Amount | None = None
     warnings: list[str] = []
     failure_causes: dict[str, Count] = {}
     metadata: dict[str, str] = {}
@@ -89,11 +95,15 @@ class Span:
 
 @dataclass
 class Run:
-    source: str
     label: str | None
     model: str | None
     date: str | None
+    file: str = ""  # From the folder that all the files share.
+    line: int | None = None  # None if the file has no other run.
     load: str = ""
+    lengths: str = ""  # The mean tokens of a request, in words.
+    has_twin: bool = False  # Another run has the same name and load.
+    hit_rate: float | None = None  # Of the prefix cache, in percent.
     pressure: tuple[float, float] = (math.inf, math.inf)  # Orders the runs of a sweep.
     completed: int = 0
     failed: int = 0
@@ -109,7 +119,17 @@ class Run:
 
     @property
     def name(self) -> str:
-        return self.label or Path(self.model or "").name or self.source
+        return self.label or Path(self.model or "").name or self.file
+
+    @property
+    def source(self) -> str:
+        return self.file if self.line is None else f"{self.file}, line {self.line}"
+
+    @property
+    def details(self) -> str:
+        """What is shown beside the name."""
+        parts = [self.load, self.lengths, self.source if self.has_twin else ""]
+        return " · ".join(filter(None, parts))
 
     def add_samples(self, metric: str, seconds: list[float]) -> None:
         if seconds:
@@ -117,9 +137,20 @@ class Run:
             self.spreads[metric] = Spread(float(np.median(ms)), float(np.percentile(ms, 99)))
 
 
-def read_runs(path: Path) -> list[Run]:
-    """One run for each result in the file; `--append-result` leaves several."""
-    return [_read_run(row) for row in read_rows(path)]
+def read_runs(*paths: Path) -> list[Run]:
+    """One run for each result in the files; `--append-result` leaves several in one."""
+    folder = os.path.commonpath([Path(os.path.abspath(path)).parent for path in paths])
+    runs = []
+    for path in paths:
+        in_file = [(row.line, _read_run(row)) for row in read_rows(path)]
+        for line, run in in_file:
+            run.file = os.path.relpath(path, folder)
+            run.line = line if len(in_file) > 1 else None
+            runs.append(run)
+    looks = Counter((run.name, run.load) for run in runs)
+    for run in runs:
+        run.has_twin = looks[run.name, run.load] > 1
+    return runs
 
 
 def _read_run(row: JsonRow) -> Run:
@@ -136,21 +167,26 @@ def _read_run(row: JsonRow) -> Run:
         raise row.error("not a result of bench serve, bench throughput or bench latency")
     if version is not None:
         remarks = row.to(_Remarks)
-        run.warnings, run.metadata = remarks.warnings, remarks.metadata
+        run.hit_rate, run.metadata = remarks.prefix_cache_hit_rate, remarks.metadata
+        run.warnings = remarks.warnings + cache_warnings(run.hit_rate)
         run.failure_causes = remarks.failure_causes
     return run
 
 
-def _new_run(row: JsonRow, setup: _Setup) -> Run:
+def _new_run(setup: _Setup, num_requests: int) -> Run:
     date = setup.date
     with suppress(ValueError):
         date = datetime.strptime(date or "", DATE_FORMAT).strftime("%Y-%m-%d %H:%M")
-    return Run(row.path.name, setup.label, setup.model_id, date)
+    run = Run(setup.label, setup.model_id, date)
+    if num_requests and setup.total_input_tokens and setup.total_output_tokens:
+        totals = (setup.total_input_tokens, setup.total_output_tokens)
+        run.lengths = "{:,.0f} in, {:,.0f} out".format(*(total / num_requests for total in totals))
+    return run
 
 
 def _throughput_run(row: JsonRow) -> Run:
     saved = row.to(_ThroughputResult)
-    run = _new_run(row, saved)
+    run = _new_run(saved, saved.num_requests)
     run.load, run.completed = "in process, one batch", saved.num_requests
     run.request_throughput, run.total_throughput = (
         saved.requests_per_second,
@@ -162,7 +198,7 @@ def _throughput_run(row: JsonRow) -> Run:
 
 def _latency_run(row: JsonRow) -> Run:
     saved = row.to(_LatencyResult)
-    run = _new_run(row, saved)
+    run = _new_run(saved, saved.num_requests)
     run.load, run.completed = "in process, repeated batch", len(saved.latencies)
     run.add_samples("e2el", saved.latencies)
     return run
@@ -170,7 +206,7 @@ def _latency_run(row: JsonRow) -> Run:
 
 def _serve_run(row: JsonRow) -> Run:
     saved = row.to(_ServeResult)
-    run = _new_run(row, saved)
+    run = _new_run(saved, saved.completed)
     run.load = _describe_load(saved)
     run.pressure = (saved.max_concurrency or math.inf, saved.request_rate)
     run.completed = saved.completed
@@ -182,7 +218,7 @@ def _serve_run(row: JsonRow) -> Run:
         saved.output_throughput,
     )
     run.total_throughput = saved.total_token_throughput
-    if saved.completed:  # Or else vLLM saves zeros.
+    if saved.completed:  # vLLM saves zeros for a run with no success.
         run.spreads = {m: spread for m in METRIC_TITLES if (spread := _saved_spread(row, m))}
     if saved.ttfts:
         _add_requests(run, saved, row)

@@ -19,7 +19,7 @@ class Sample:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class BenchRequest:
     id: str
     sample: Sample
 
@@ -34,12 +34,12 @@ def new_id_prefix() -> str:
     return f"bench-{secrets.token_hex(4)}-"
 
 
-def number_requests(samples: Iterable[Sample], id_prefix: str) -> list[Request]:
+def number_requests(samples: Iterable[Sample], id_prefix: str) -> list[BenchRequest]:
     """The last step of every workload, after filtering, shuffling and oversampling."""
-    return [Request(f"{id_prefix}{number}", sample) for number, sample in enumerate(samples)]
+    return [BenchRequest(f"{id_prefix}{number}", sample) for number, sample in enumerate(samples)]
 
 
-def require_distinct_ids(requests: Iterable[Request]) -> None:
+def require_distinct_ids(requests: Iterable[BenchRequest]) -> None:
     for request_id, count in Counter(request.id for request in requests).most_common(1):
         if count > 1:
             raise TokenmillError(f"{count} requests have the id {request_id!r}")

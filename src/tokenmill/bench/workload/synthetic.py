@@ -90,7 +90,7 @@ class _RandomWriter:
 
 
 def _is_whole_text(token: bytes) -> bool:
-    """Part of a character would be sent as U+FFFD, which is other tokens."""
+    """A token that holds part of a character would be sent as U+FFFD, and read back as others."""
     try:
         return bool(token.decode())
     except UnicodeDecodeError:

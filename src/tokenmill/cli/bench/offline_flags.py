@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from tokenmill.bench.offline import Batch
+from tokenmill.bench.offline import OfflineBatch
 from tokenmill.bench.results import new_result, require_writable, save_result
 from tokenmill.cli.bench import values
 from tokenmill.cli.bench.workload_flags import (
@@ -28,7 +28,7 @@ def add_offline_flags(parser: argparse.ArgumentParser, random_input_len: int) ->
     add_engine_flags(parser)
 
 
-def load_batch(args: argparse.Namespace, num_prompts: int) -> Batch:
+def load_batch(args: argparse.Namespace, num_prompts: int) -> OfflineBatch:
     from tokenmill.api.llm import LLM  # The other commands run without the engine.
 
     dataset = dataset_from(args)
@@ -36,7 +36,7 @@ def load_batch(args: argparse.Namespace, num_prompts: int) -> Batch:
         require_writable(args.output_json)
     llm = LLM.from_engine_args(engine_args_from(args))
     samples = draw_samples(dataset, llm.get_tokenizer(), num_prompts, args)
-    return Batch(llm, samples, args.n, detokenize=not args.disable_detokenize)
+    return OfflineBatch(llm, samples, args.n, detokenize=not args.disable_detokenize)
 
 
 def save_offline_result(args: argparse.Namespace, figures: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         Path.resolve, args.results
     ):
         raise TokenmillError(f"the page would replace a result, {args.output}; choose another -o")
-    runs = [run for path in args.results for run in read_runs(path)]
+    runs = read_runs(*args.results)
     require_writable(args.output)
     write_text(args.output, render_page(runs, args.title))
     print(f"Wrote {args.output}, with {len(runs)} run{'s' * (len(runs) != 1)}")

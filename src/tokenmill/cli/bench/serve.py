@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenmill.bench.client import ServedModel, Target, connect
 from tokenmill.bench.console import printable, result_lines
-from tokenmill.bench.figures import METRIC_TITLES, FigureOptions
-from tokenmill.bench.load import Load
+from tokenmill.bench.figures import METRIC_TITLES, FigureOptions, cache_warnings
+from tokenmill.bench.load import LoadPlan
 from tokenmill.bench.results import new_result, require_writable, save_result, unused_result_path
 from tokenmill.bench.serving import measure_serving
 from tokenmill.bench.workload.arrivals import Ramp, arrival_times
@@ -137,7 +137,7 @@ def run(args: argparse.Namespace) -> int:
     tokenizer_id = args.tokenizer or model.root or model_id
     tokenizer = _load_tokenizer(tokenizer_id)
     samples = draw_samples(dataset, tokenizer, args.num_prompts, args)
-    load = Load(
+    load = LoadPlan(
         model=model.id,
         requests=number_requests(samples, args.request_id_prefix or new_id_prefix()),
         arrival_times=arrival_times(len(samples), rate, args.burstiness, args.seed),
@@ -159,7 +159,7 @@ def run(args: argparse.Namespace) -> int:
     finally:  # A closed pipe must not cost the result.
         if saving:
             _save(result, args)
-    for warning in result["warnings"]:
+    for warning in result["warnings"] + cache_warnings(result.get("prefix_cache_hit_rate")):
         logger.warning("%s", warning)
     if result["unfinished"]:
         return 128 + signal.SIGINT
@@ -174,7 +174,7 @@ async def _find_model(target: Target, args: argparse.Namespace) -> ServedModel:
 
 async def _measure(
     target: Target,
-    load: Load,
+    load: LoadPlan,
     options: FigureOptions,
     tokenizer: Tokenizer,
     args: argparse.Namespace,

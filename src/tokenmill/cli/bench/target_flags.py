@@ -46,7 +46,7 @@ def target_from(args: argparse.Namespace) -> Target:
         raise TokenmillError(f"--backend {args.backend} cannot use {endpoint}")
     base_url = _base_url(args)
     if endpoint.startswith("/v1/"):
-        base_url = base_url.removesuffix("/v1")  # As OpenAI's clients are given it.
+        base_url = base_url.removesuffix("/v1")  # OpenAI's clients take a URL that ends so.
     headers = {name.title(): value for name, value in args.header}
     if key := os.environ.get("OPENAI_API_KEY", "").strip():
         if not key.isprintable():
@@ -81,6 +81,6 @@ def _base_url(args: argparse.Namespace) -> str:
         is_valid = False
     if not is_valid:
         raise TokenmillError(f"{url!r} is not a URL like http://127.0.0.1:8000")
-    if parts.username is not None:  # They would be printed with the URL.
+    if parts.username is not None:  # A password would be printed with the URL.
         raise TokenmillError("give credentials by --header or OPENAI_API_KEY, not in the URL")
     return url.rstrip("/")
