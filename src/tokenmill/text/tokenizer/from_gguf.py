@@ -1,9 +1,11 @@
 """Builds the tokenizer that a GGUF file describes."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -22,6 +24,7 @@ from tokenmill.text.tokenizer.tokenizer import Tokenizer
 _SPACE = "▁"
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _MAX_PIECE_LENGTH = 512  # SentencePiece's own limit. Finding a piece's merges is quadratic in it.
+_MAX_REASON_LENGTH = 300
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 
@@ -31,19 +34,25 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], file_name: str) -> Tokenize
         backend = _backend(vocabulary)
         is_phi3 = metadata.get("general.architecture") == "phi3" and vocabulary.model == "llama"
         backend.add_tokens(_added_tokens(vocabulary, strips_space=is_phi3))
-        return Tokenizer(backend, _special_tokens(vocabulary), _chat_templates(metadata))
-    except Exception as error:  # The library raises plain Exception.
+        tokenizer = Tokenizer(backend, _special_tokens(vocabulary), _chat_templates(metadata))
+        tokenizer.encode("Some damage shows only in use.")
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # The library's panics are not an Exception.
+        reason = "".join(filter(str.isprintable, str(error)[:_MAX_REASON_LENGTH]))
         raise ModelLoadError(
-            f"Cannot use the tokenizer in {file_name}: {error}. "
+            f"Cannot use the tokenizer in {file_name}: {reason}. "
             "Name the original model with --tokenizer or tokenizer=."
         ) from error
+    tokenizer.digest = hashlib.sha256(msgspec.msgpack.encode((vocabulary, is_phi3))).hexdigest()
+    return tokenizer
 
 
 def _backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
     if not vocabulary.tokens:
         raise ValueError("it has no tokens")
     if vocabulary.model not in _BUILDERS:
-        raise ValueError(f"its kind, {vocabulary.model!r:.80}, is not supported")
+        raise ValueError(f"its kind, {vocabulary.model!r}, is not supported")
     return _BUILDERS[vocabulary.model](vocabulary, _token_ids(vocabulary))
 
 
@@ -57,7 +66,7 @@ def _token_ids(vocabulary: Vocabulary) -> dict[str, int]:
     ids = dict(zip(tokens, range(count), strict=True))
     if len(ids) < count:
         [(token, _)] = Counter(tokens).most_common(1)
-        raise ValueError(f"the token {token!r:.80} appears twice")
+        raise ValueError(f"the token {token!r} appears twice")
     return ids
 
 
@@ -66,16 +75,10 @@ def _byte_level_bpe(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.T
     if not vocabulary.pre or vocabulary.pre == "default":
         raise ValueError("it does not name its pre-tokenizer in tokenizer.ggml.pre")
     if rule is None:
-        raise ValueError(f"its pre-tokenizer, {vocabulary.pre!r:.80}, is not one that is known")
+        raise ValueError(f"its pre-tokenizer, {vocabulary.pre!r}, is not one that is known")
     if not vocabulary.merges:
         raise ValueError("it has no merges")
-    merges = []
-    for merge in vocabulary.merges:
-        left, _, right = merge.partition(" ")
-        # llama.cpp accepts a merge that can make no token. The library would abort on it.
-        if left in ids and right in ids and left + right in ids:
-            merges.append((left, right))
-
+    merges = [merge.partition(" ")[::2] for merge in vocabulary.merges]
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
     if rule.nfc:
         backend.normalizer = normalizers.NFC()
@@ -189,9 +192,9 @@ def _wrapping(
     vocabulary: Vocabulary, before: list[int | None], after: list[int | None]
 ) -> processors.PostProcessor:
     # The template names tokens by their role, since their own text may hold its syntax.
-    roles = [("first", id_) for id_ in before] + [("last", id_) for id_ in after]
+    roles = [("BOS", id_) for id_ in before] + [("EOS", id_) for id_ in after]
     return processors.TemplateProcessing(
-        single=["first"] * len(before) + ["$A"] + ["last"] * len(after),
+        single=["BOS"] * len(before) + ["$A"] + ["EOS"] * len(after),
         special_tokens=[
             {"id": role, "ids": [id_], "tokens": [_required(vocabulary, id_, role)]}
             for role, id_ in roles
@@ -202,7 +205,7 @@ def _wrapping(
 def _required(vocabulary: Vocabulary, token_id: int | None, role: str) -> str:
     token = vocabulary.token(token_id)
     if not token:
-        raise ValueError(f"it needs a special token as a text's {role} token, and has none")
+        raise ValueError(f"it has no {role} token, and needs one")
     return token
 
 
@@ -239,7 +242,7 @@ def _chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
     for key, text in metadata.items():
         if key == _TEMPLATE_KEY or key.startswith(_TEMPLATE_KEY + "."):
             if not isinstance(text, str):
-                raise ValueError(f"{key!r:.80} is not text")
+                raise ValueError(f"{key!r} is not text")
             if text:
                 templates[key[len(_TEMPLATE_KEY) + 1 :] or "default"] = text
     return templates
