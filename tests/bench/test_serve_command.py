@@ -259,7 +259,7 @@ def test_the_ready_check_waits_for_a_server_that_is_loading(bench, smol_tokenize
         ("--dataset-name custom", "needs --dataset-path"),
         ("--dataset-name random --dataset-path x", "reads no file"),
         ("--dataset-path missing.json", "Cannot read missing.json"),
-        ("--model Q8_0.gguf", "name the Hugging Face tokenizer"),
+        ("--model Q8_0.gguf", "name one with --tokenizer"),
         ("--tokenizer ./nowhere", "name one with --tokenizer"),
         ("--save-result --result-filename .", "it is a folder"),
     ],

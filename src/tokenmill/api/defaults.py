@@ -59,7 +59,7 @@ def generation_defaults(args: EngineArgs, model: Model) -> GenerationDefaults:
     if args.generation_config == "vllm":
         published = {}
     elif args.generation_config != "auto":
-        published = ModelSource(args.generation_config).generation_config()
+        published = ModelSource(args.generation_config, prefer="settings").generation_config()
         eos_ids = _eos_token_ids("generation_config", published, model.vocab_size, eos_ids)
     overrides = args.override_generation_config or {}
     return GenerationDefaults(

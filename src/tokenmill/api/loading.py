@@ -64,17 +64,15 @@ def load_model(args: EngineArgs) -> LoadedModel:
     if ignored := args.ignored_options():
         logger.warning("Ignoring options that have no effect here: %s.", ", ".join(ignored))
     environment.bind_to_cores()
-    source = _source(args, args.model, args.revision)
+    source = model_source(args)
     model = open_model(source, args.hf_overrides)
     defaults = generation_defaults(args, model)
     options = _runner_options(args, model)
     tokenizer_source = _tokenizer_source(args, source)
-    folder = None if args.skip_tokenizer_init else tokenizer_source.folder()
+    build_tokenizer = None if args.skip_tokenizer_init else tokenizer_source.tokenizer_loader()
 
     with ThreadPoolExecutor(1, "tokenmill-tokenizer") as pool:  # Packing releases the GIL.
-        loading = pool.submit(
-            lambda: None if folder is None else Tokenizer.load(folder, args.chat_template)
-        )
+        loading = pool.submit(_tokenizer, build_tokenizer, args.chat_template)
 
         def vocab_size() -> int:
             tokenizer = loading.result()
@@ -124,14 +122,34 @@ def load_model(args: EngineArgs) -> LoadedModel:
     )
 
 
-def _source(args: EngineArgs, name: str, revision: str | None) -> ModelSource:
-    return ModelSource(name, revision, args.download_dir, args.hf_token)
+def model_source(args: EngineArgs) -> ModelSource:
+    return ModelSource(
+        args.model,
+        args.revision,
+        args.download_dir,
+        args.hf_token,
+        prefer="gguf" if "gguf" in (args.load_format, args.quantization) else "safetensors",
+        config_from=_settings_source(args, args.hf_config_path) if args.hf_config_path else None,
+    )
 
 
-def _tokenizer_source(args: EngineArgs, model_source: ModelSource) -> ModelSource:
+def _settings_source(args: EngineArgs, name: str, revision: str | None = None) -> ModelSource:
+    return ModelSource(name, revision, args.download_dir, args.hf_token, prefer="settings")
+
+
+def _tokenizer_source(args: EngineArgs, source: ModelSource) -> ModelSource:
     if args.tokenizer in (None, args.model) and args.tokenizer_revision is None:
-        return model_source
-    return _source(args, args.tokenizer or args.model, args.tokenizer_revision)
+        return source
+    return _settings_source(args, args.tokenizer or args.model, args.tokenizer_revision)
+
+
+def _tokenizer(build: Callable[[], Tokenizer] | None, template: str | None) -> Tokenizer | None:
+    if build is None:
+        return None
+    tokenizer = build()
+    if template is not None:
+        tokenizer.use_chat_template(template)
+    return tokenizer
 
 
 def _runner_options(args: EngineArgs, model: Model) -> RunnerOptions:
@@ -148,7 +166,7 @@ def _runner_options(args: EngineArgs, model: Model) -> RunnerOptions:
         max_num_seqs=args.max_num_seqs,
         threads=args.threads,
         dtype=args.dtype,
-        quantization=args.quantization,
+        quantization=None if args.quantization == "gguf" else args.quantization,
         kv_cache_memory_bytes=int(args.kv_cache_memory_bytes or 0) or environment.kv_cache_bytes(),
         num_blocks=args.num_gpu_blocks_override,
         memory_share=args.gpu_memory_utilization,

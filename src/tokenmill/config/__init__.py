@@ -37,6 +37,7 @@ class EngineArgs(UnusedArgs):
     download_dir: str | None = None
     hf_token: str | bool | None = dataclasses.field(default=None, repr=False)
     hf_overrides: dict[str, Any] | None = None
+    hf_config_path: str | None = None  # A name or a folder whose config.json replaces the model's.
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     skip_tokenizer_init: bool = False
@@ -132,19 +133,21 @@ class EngineArgs(UnusedArgs):
 
     def _check_support(self) -> None:
         self._refuse_unsupported()
-        if self.quantization not in (None, *QUANTIZATIONS):
+        if self.quantization not in (None, "gguf", *QUANTIZATIONS):
             raise UnsupportedError(
                 f"quantization={self.quantization!r} is not supported. Use "
-                f"{' or '.join(QUANTIZATIONS)}, which are made at load from an unquantised model.",
+                f"{' or '.join(QUANTIZATIONS)}, which are made at load from an unquantised "
+                "model, or name a GGUF file.",
                 parameter="quantization",
             )
 
     def _check_model(self) -> None:
-        for name in ("model", "tokenizer", "download_dir", "chat_template", "generation_config"):
+        paths = ("model", "tokenizer", "hf_config_path", "download_dir", "chat_template")
+        for name in (*paths, "generation_config"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(path))
         if not checks.text("model", self.model):
-            checks.refuse("model", "a Hugging Face name or a folder", self.model)
+            checks.refuse("model", "a Hugging Face name, a folder or a GGUF file", self.model)
         self.dtype = DTYPES[checks.one_of("dtype", str(self.dtype).removeprefix("torch."), DTYPES)]
         for name in (
             "hf_overrides",

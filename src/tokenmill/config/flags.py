@@ -61,7 +61,7 @@ def add_engine_flags(
     `besides` names options that the engine has no use for, and that the command defines itself.
     """
     if positional_model:
-        summary = "a Hugging Face name, or a folder"
+        summary = "a Hugging Face name, a folder, a GGUF file, or REPOSITORY:Q4_K_M"
         parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=summary)
     _add_model_flags(_group(parser, "model"))
     _add_capacity_flags(_group(parser, "capacity"))
@@ -99,7 +99,7 @@ def _group(parser: argparse.ArgumentParser, title: str, description: str | None 
 
 
 def _add_model_flags(add: AddFlag) -> None:
-    add("model", "a Hugging Face name, or a folder")
+    add("model", "a Hugging Face name, a folder, a GGUF file, or REPOSITORY:Q4_K_M")
     add("served_model_name", "names to answer to; the first is reported", nargs="+", metavar="NAME")
     add("revision", "a branch, tag or commit of the model")
     add("tokenizer", "take the tokenizer from another name or folder", metavar="MODEL")
@@ -109,6 +109,7 @@ def _add_model_flags(add: AddFlag) -> None:
     add("download_dir", "where downloads are kept", metavar="FOLDER")
     add("hf_token", "a token for gated models", nargs="?", const=True, metavar="TOKEN")
     add("hf_overrides", "values to replace in config.json", **_JSON)
+    add("hf_config_path", "take config.json from another name or folder", metavar="MODEL")
     add("dtype", f"the weights' type: {', '.join(DTYPES)}")
     add("quantization", f"quantise at load: {' or '.join(QUANTIZATIONS)}", metavar="FORMAT")
 

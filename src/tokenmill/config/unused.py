@@ -270,7 +270,6 @@ class RefusedArgs:
     load_format: Any = None
     config_format: Any = None
     model_weights: Any = None
-    hf_config_path: Any = None
     model_class_overrides: Any = None
     quantization_config: Any = None
     disable_sliding_window: Switch = None
@@ -333,7 +332,6 @@ _USED_INSTEAD = {
 _ADVICE = {
     "rope_scaling": " Put it in hf_overrides.",
     "rope_theta": " Put it in hf_overrides.",
-    "hf_config_path": " Put the values that differ in hf_overrides.",
     "reasoning_parser": " Only `serve` and `run-batch` parse replies.",
     "guided_decoding_disable_any_whitespace": " Use structured_outputs_config.",
     "guided_decoding_disable_additional_properties": " Use structured_outputs_config.",
@@ -365,8 +363,9 @@ class UnusedArgs(IgnoredArgs, RefusedArgs):
             for field in dataclasses.fields(IgnoredArgs)
             if getattr(self, field.name) is not None
         ]
-        formats = ("load_format", "config_format")  # The files themselves decide.
-        return names + [name for name in formats if getattr(self, name) not in (None, "auto")]
+        # The files themselves decide, except that "gguf" passes over safetensors beside them.
+        formats = {"load_format": (None, "auto", "gguf"), "config_format": (None, "auto")}
+        return names + [name for name, used in formats.items() if getattr(self, name) not in used]
 
     def _refuse_unsupported(self) -> None:
         for field in dataclasses.fields(RefusedArgs):

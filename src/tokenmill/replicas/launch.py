@@ -2,7 +2,7 @@
 
 import contextlib
 
-from tokenmill.checkpoint.source import ModelSource
+from tokenmill.api.loading import model_source
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.models import open_model
 from tokenmill.replicas import cluster
@@ -27,7 +27,6 @@ def _ray(args: AsyncEngineArgs, fleet: Fleet) -> contextlib.AbstractContextManag
     if fleet.ray_address is not None:
         return cluster.joined(fleet.ray_address)
     # A misspelt or unsupported model need not wait for Ray to start.
-    source = ModelSource(args.model, args.revision, args.download_dir, args.hf_token)
-    open_model(source, args.hf_overrides)
+    open_model(model_source(args), args.hf_overrides)
     threads = args.threads or max(1, usable_cores() // fleet.replicas)
     return cluster.embedded(num_cpus=threads * fleet.replicas)

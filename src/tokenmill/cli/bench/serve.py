@@ -201,10 +201,8 @@ def _save(result: dict[str, Any], args: argparse.Namespace) -> None:
 
 
 def _load_tokenizer(name: str) -> Tokenizer:
-    if name.endswith(".gguf"):
-        raise TokenmillError(f"name the Hugging Face tokenizer of {name!r} with --tokenizer")
     try:
-        return Tokenizer.load(ModelSource(name).folder())
+        return ModelSource(name, prefer="settings").tokenizer_loader()()
     except ModelLoadError as error:
         raise TokenmillError(
             f"cannot load a tokenizer; name one with --tokenizer. {printable(str(error))}"
