@@ -17,13 +17,14 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
-add_library(core STATIC
-  csrc/dispatch.cc csrc/executor.cc csrc/machine_limits.cc csrc/memory.cc csrc/multiplier.cc
-  csrc/paged_attention.cc csrc/pool.cc csrc/program.cc csrc/sampler.cc csrc/source_file.cc
-  csrc/step.cc csrc/weights.cc csrc/targets/portable.cc)
+# An object library, or the linker would drop the ops, which only register themselves.
+file(GLOB sources CONFIGURE_DEPENDS
+  csrc/cache/*.cc csrc/executor/*.cc csrc/ops/*.cc csrc/runtime/*.cc csrc/step/*.cc
+  csrc/weights/*.cc)
+add_library(core OBJECT ${sources} csrc/targets/dispatch.cc csrc/targets/portable.cc)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
-# The same answer needs every rounding to be the one that the source spells out. These flags
+# The same answer needs every rounding to be the one that the source states. These flags
 # come after the user's own, and undo any fast-math among them.
 target_compile_options(core PUBLIC -fno-fast-math -ffp-contract=off -fno-math-errno)
 target_compile_options(core PRIVATE -Wall -Wextra -Wno-psabi)
@@ -37,8 +38,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   # With loop headers copied, GCC spills the sums of the integer tiles.
   add_target(avx2 -mavx2 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ch>)
   # GCC 12's own AVX-512 header trips its warnings about uninitialised values.
-  add_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
     -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_target(avx512bw ${avx512})
+  add_target(avx512 ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_target(neon -march=armv8.2-a+dotprod)
 endif()
@@ -49,7 +52,7 @@ if(TOKENMILL_SELFTEST)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE csrc/python/module.cc csrc/python/read_step.cc)
+  nanobind_add_module(_native NOMINSIZE csrc/python/module.cc csrc/python/records.cc)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION tokenmill)
 endif()

@@ -4,18 +4,19 @@ from benchmarks.workloads import STANDARD
 from tokenmill import _native
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import open_model
-from tokenmill.models.ops import Attention, Linear
+from tokenmill.models.ops import Attention, Linear, SelectRows
 from tokenmill.runner.formats import WeightPlan
-from tokenmill.runner.load import choose_target
+from tokenmill.runner.runtime import choose_target
 
 
 class Ceilings:
     def __init__(self, model: str, dtype: str, threads: int) -> None:
         program = open_model(ModelSource(model)).record(2048)
         self._threads = threads
-        self._weight_bytes = WeightPlan(program, dtype, None, choose_target()).num_bytes
+        prefers_int16 = _native.prefers_int16(choose_target())
+        self._weight_bytes = WeightPlan(program, dtype, None, prefers_int16).num_bytes
         # Only the work that is done: past the last cache write, a prompt's rows are dropped.
-        last = max(i for i, op in enumerate(program.ops) if isinstance(op, Attention))
+        last = next(i for i, op in enumerate(program.ops) if isinstance(op, SelectRows))
         mean_context = (STANDARD["prefill"].prompt + 1) / 2
         self._flops_per_token = 0.0
         for op in program.ops[:last]:

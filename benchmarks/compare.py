@@ -18,7 +18,7 @@ from benchmarks.chart import ratio_chart
 from benchmarks.sides import PAIRINGS, peer_side, tokenmill_side
 from tests.support.real_models import SMOLLM2_360M
 from tokenmill.runner import host
-from tokenmill.runner.load import choose_target
+from tokenmill.runner.runtime import choose_target
 
 # For each column, our figure and theirs in each round.
 Pairs = dict[str, list[tuple[float, float]]]

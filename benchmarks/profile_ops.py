@@ -45,8 +45,6 @@ def touch(runner: NativeRunner, step: Step) -> None:
 def phase_names(op: Op) -> tuple[str, str]:
     if isinstance(op, Linear):
         return "prepare rows", op.parts[0].name.removesuffix(".weight").rpartition(".")[2]
-    if isinstance(op, Attention):
-        return "rope and cache", "attention"
     if isinstance(op, Logits):
         return "head", "sampling"
     return (type(op).__name__.lower(),) * 2

@@ -3,20 +3,24 @@
 // Besides the types of registers.h, a target defines:
 //   kFloatTileHeight, kIntTileHeight   the most rows whose sums for one panel fit in registers
 //   kTwoPanelHeight                    the most rows whose sums for two panels do
-//   kPairsStrips                       whether a lone row reads two strips side by side
+//   kGemvStrips, kFreeRows, kPrefersInt16   as in Kernels
 //   fused_multiply_add, add_product, greater_of, lesser_of, swap_within
 //   widen_halves, narrow_to_halves, store_low_bytes, store_low_shorts, high_halves
-//   dot<kFormat>                       adds to each lane the products of its weights and codes
-//   int8_start                         start + dots is the sum for signed bytes
-//   int4_start, int4_finish            finish(start + dots) is the sum for nibbles
+//   look_up                            replaces each byte, which is below 16, by a table's entry
+//   dot<kDot>                          adds to each lane the products of its weights and codes
+//   bytes_start                        start + dots is the sum for Dot::kBytes
+//   small_start, small_finish          finish(start + dots) is the sum for Dot::kSmall
 
 // clang-format off
 #include "kernels/vector.h"
 #include "kernels/math.h"
-#include "kernels/linear_float.h"
-#include "kernels/quantize.h"
-#include "kernels/linear_int.h"
-#include "kernels/linear.h"
+#include "kernels/prepare_rows.h"
+#include "kernels/epilogue.h"
+#include "kernels/matmul_float.h"
+#include "kernels/matmul_int.h"
+#include "kernels/unpack.h"
+#include "kernels/matmul_imported.h"
+#include "kernels/matmul.h"
 #include "kernels/convert.h"
 #include "kernels/rowwise.h"
 #include "kernels/spans.h"
@@ -33,20 +37,22 @@ constexpr Kernels make_kernels(const char* name) {
       .name = name,
       .float_tile_height = kFloatTileHeight,
       .int_tile_height = kIntTileHeight,
-      .pairs_strips = kPairsStrips,
+      .gemv_strips = kGemvStrips,
+      .free_rows = kFreeRows,
+      .prefers_int16 = kPrefersInt16,
       .measure_inputs = measure_inputs,
       .convert_strip = convert_strip,
       .read_column = read_column,
-      .copy_row = copy_row,
-      .round_row = round_row,
-      .quantize_row = quantize_row,
-      .multiply = multiply,
+      .prepare_row = prepare_row,
+      .gemv = gemv,
+      .gemm = gemm,
       .norm = norm,
       .rotate = rotate,
       .cache_head = cache_head,
       .attend = attend,
       .attend_segment = attend_segment,
       .fold_segments = fold_segments,
+      .all_finite = all_finite,
       .argmax = argmax,
       .count_at_least = count_at_least,
       .sum_at_least = sum_at_least,

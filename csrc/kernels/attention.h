@@ -1,4 +1,4 @@
-// Paged attention for the queries of one KV head.
+// Paged flash attention for the queries of one KV head.
 //
 // Order, for one query: within a segment, a weight is exp(score - the segment's exact maximum).
 // Position p adds its weight to lane p % 16 of the total, ascending. The weights, times their

@@ -23,8 +23,12 @@ INLINE Floats scales_of(const uint8_t* half, size_t head_size) {
 
 void cache_head(const float* key, const float* value, int head_size, uint8_t* keys, int slot) {
   uint8_t* values = keys + half_bytes(head_size);
-  const float key_scale = short_scale(key, head_size, kHeadLength);
-  const float value_scale = short_scale(value, head_size, kInfinity);
+  float key_scale = short_scale(key, head_size, kHeadLength);
+  float value_scale = short_scale(value, head_size, kInfinity);
+  // An overflow is recorded in the key alone. A query that does not see this position drops its
+  // score, but multiplies its value's scale by zero, and NaN would survive that.
+  key_scale += nan_unless_finite(value_scale);
+  if (key_scale != key_scale) value_scale = 1;
   int16_t codes[kMaxHeadSize];
   store_shorts(codes, key, head_size, key_scale);
   for (int d = 0; d < head_size; d += 2)
@@ -65,7 +69,7 @@ NOINLINE void score_blocks(const AttentionTask& task, int first, int block,
       fetch_ahead(keys[b] + at, next_keys[b] + at, head_size);
       key[b] = load_words(keys[b] + at);
     }
-    add_dots<Format::kInt16>(sums, q, sizeof(scratch.q[0]), key);
+    add_dots<Dot::kShorts>(sums, q, sizeof(scratch.q[0]), key);
   }
   float* scores =
       scratch.scores[first % kIntTileHeight] + unsigned(block) * kBlockSize % kSegmentSize;
@@ -100,7 +104,7 @@ NOINLINE void weigh_values(const AttentionTask& task, int first, int vector, int
         fetch_ahead(values + v * sizeof(Words), next + v * sizeof(Words), head_size);
         value[v] = load_words(values + v * sizeof(Words));
       }
-      add_dots<Format::kInt16>(sums, weights, sizeof(scratch.weights[0]), value);
+      add_dots<Dot::kShorts>(sums, weights, sizeof(scratch.weights[0]), value);
       values += head_size * sizeof(uint32_t);
       next += head_size * sizeof(uint32_t);
     }

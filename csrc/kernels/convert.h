@@ -93,14 +93,15 @@ void quantize_strip(Format from, const uint8_t* strip, Format to, uint8_t* out, 
       }
     }
     store(out, scales);
-    out += nibbles ? kInt4GroupBytes : kInt8GroupBytes;
+    out += nibbles ? kInfo<Format::kInt4>.block_bytes : kInfo<Format::kInt8>.block_bytes;
   }
 }
 
 // Scales are powers of two, so a bf16 weight is kept exactly unless it is under about a twentieth
 // of its group's typical size.
 void round_strip(Format from, const uint8_t* strip, uint8_t* out, int depth) {
-  for (int first = 0; first < depth; first += kGroupSize, out += kInt16GroupBytes) {
+  for (int first = 0; first < depth;
+       first += kGroupSize, out += kInfo<Format::kInt16>.block_bytes) {
     Words scales = splat_word(0);
     for (int panel = 0; panel < 2; ++panel) {
       Floats w[kGroupSize], squares = splat(1e-24f);
@@ -118,8 +119,8 @@ void round_strip(Format from, const uint8_t* strip, uint8_t* out, int depth) {
         const auto code = [&](int input) {
           return bits_of(fma(w[input], inverse, splat(kRounder)));
         };
-        store(out + kScaleBytes + (k + panel) * sizeof(Words), (code(k) & 0xffff) | code(k + 1)
-                                                                                        << 16);
+        const Words pair = (code(k) & 0xffff) | code(k + 1) << 16;
+        store(out + kScaleBytes + (k + panel) * sizeof(Words), pair);
       }
     }
     store(out, scales);
@@ -128,10 +129,9 @@ void round_strip(Format from, const uint8_t* strip, uint8_t* out, int depth) {
 
 void convert_strip(Format from, const uint8_t* strip, Format to, uint8_t* out, int depth,
                    const float* balance) {
-  if (to == Format::kInt16) return round_strip(from, strip, out, depth);
-  if (to == Format::kInt8 || to == Format::kInt4) {
-    return quantize_strip(from, strip, to, out, depth, balance);
-  }
+  const RowType rows = kFormats[int(to)].rows;
+  if (rows == RowType::kShorts) return round_strip(from, strip, out, depth);
+  if (rows == RowType::kRotatedBytes) return quantize_strip(from, strip, to, out, depth, balance);
   for (int k = 0; k < depth; k += 2) {
     for (int panel = 0; panel < 2; ++panel) {
       const Floats even = load_any_weights(from, strip, k, panel);
@@ -153,12 +153,21 @@ void convert_strip(Format from, const uint8_t* strip, Format to, uint8_t* out, i
 void read_column(Format format, const uint8_t* strip, int column, int depth,
                  const float* input_scales, float* out) {
   const int panel = column / kLanes, index = column % kLanes;
-  if (format < Format::kInt16) {
+  const RowType rows = kFormats[int(format)].rows;
+  if (rows == RowType::kBytes) {
+    return with_format(format, [&]<Format kFormat>() {
+      if constexpr (kInfo<kFormat>.rows == RowType::kBytes) {
+        read_imported_column<kFormat>(strip, panel, index, depth, out);
+      }
+    });
+  }
+  if (rows == RowType::kFloats) {
     for (int k = 0; k < depth; ++k) out[k] = lane(load_any_weights(format, strip, k, panel), index);
     return;
   }
-  if (format == Format::kInt16) {
-    for (int first = 0; first < depth; first += kGroupSize, strip += kInt16GroupBytes) {
+  if (rows == RowType::kShorts) {
+    for (int first = 0; first < depth;
+         first += kGroupSize, strip += kInfo<Format::kInt16>.block_bytes) {
       const float scale = lane(load_weights<Format::kBf16>(strip, panel, 0), index);
       const uint8_t* codes = strip + kScaleBytes + 4 * column;
       for (int k = 0; k < kGroupSize; ++k) {
@@ -181,6 +190,6 @@ void read_column(Format format, const uint8_t* strip, int column, int depth,
     for (int v = 0; v < kGroupVectors; ++v) {
       store(out + first + v * kLanes, group[v] * load(input_scales + first + v * kLanes));
     }
-    strip += nibbles ? kInt4GroupBytes : kInt8GroupBytes;
+    strip += nibbles ? kInfo<Format::kInt4>.block_bytes : kInfo<Format::kInt8>.block_bytes;
   }
 }

@@ -30,9 +30,9 @@ INLINE Floats exp(Floats x) {
   return one[0];
 }
 
-// x / (1 + e^y)
+// x / (1 + e^y). NaN passes through.
 INLINE Floats over_one_plus_exp(Floats x, Floats y) {
-  return x / (splat(1) + exp(min(y, splat(87))));
+  return x / (splat(1) + exp(min(splat(87), y)));
 }
 
 INLINE Floats silu(Floats x) { return over_one_plus_exp(x, splat(0) - x); }

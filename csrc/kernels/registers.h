@@ -19,3 +19,10 @@ constexpr int kRegisters = kLanes / kRegisterLanes;  // In one logical vector.
 typedef float FloatRegister __attribute__((vector_size(kRegisterBytes)));
 typedef int32_t IntRegister __attribute__((vector_size(kRegisterBytes)));
 typedef uint32_t WordRegister __attribute__((vector_size(kRegisterBytes)));
+
+// The integer products that a target's `dot` adds to each lane.
+enum class Dot {
+  kShorts,  // Two pairs of signed 16-bit values.
+  kBytes,   // Four pairs of signed bytes.
+  kSmall,   // Four small unsigned weights times signed bytes. See FormatInfo::center.
+};

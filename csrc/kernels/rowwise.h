@@ -16,7 +16,8 @@ void norm(const NormWeights& weights, const float* x, float* out) {
     squares = fma(deviation, deviation, squares);
   }
   const float variance = lane(sum_of_lanes(squares) / count, 0);
-  const Floats inverse = splat(1 / __builtin_sqrtf(variance + weights.eps));
+  const Floats inverse =
+      splat(1 / __builtin_sqrtf(variance + weights.eps) + nan_unless_finite(variance));
   for (int i = 0; i < length; i += kLanes) {
     Floats y = (load(x + i) - mean) * inverse * load(weights.weight + i);
     if (weights.bias) y = y + load(weights.bias + i);

@@ -147,6 +147,19 @@ INLINE void with_constant(int count, const Body& body) {
   body.template operator()<kMax>();
 }
 
+// Calls body<format>().
+template <int kFirst = 0, class Body>
+INLINE void with_format(Format format, const Body& body) {
+  if constexpr (kFirst + 1 < kNumFormats) {
+    if (int(format) != kFirst) return with_format<kFirst + 1>(format, body);
+  }
+  body.template operator()<Format(kFirst)>();
+}
+
+// Zero if x is finite, and otherwise NaN. Rounding to integers would hide an overflow, so this is
+// added to the scale.
+INLINE float nan_unless_finite(float x) { return x - x; }
+
 // Makes the compiler load a value again instead of keeping it in a register that a tile needs.
 INLINE void forget_memory() { asm volatile("" ::: "memory"); }
 

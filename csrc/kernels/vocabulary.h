@@ -33,6 +33,10 @@ INLINE float sum_terms(const float* x, int count, const Term& term) {
   return lane(sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])), 0);
 }
 
+bool all_finite(const float* x, int count) {
+  return sum_terms(x, count, [](Floats a) { return a - a; }) == 0;
+}
+
 // Exact, since a vocabulary has fewer than 2^24 tokens.
 int count_at_least(const float* x, int count, float threshold) {
   return int(sum_terms(x, count,

@@ -1,21 +1,18 @@
 // The extension tokenmill._native. Its types are described in _native.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
-#include <functional>
-
-#include "check.h"
-#include "dispatch.h"
-#include "executor.h"
-#include "float_mode.h"
-#include "machine_limits.h"
-#include "python/read_step.h"
+#include "executor/executor.h"
+#include "executor/machine_limits.h"
+#include "python/records.h"
+#include "runtime/runtime.h"
+#include "targets/dispatch.h"
 
 namespace tokenmill {
 namespace {
@@ -43,43 +40,34 @@ class WithoutGil {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
-// Ops are added, then `start` makes the executor, then steps run: one call at a time.
+using Fields = std::map<std::string, Record::Value>;
+
+// Matrices are packed, then `start` builds the ops, then steps run.
 class Model {
  public:
-  Model(const std::string& target, int num_threads, const std::vector<int>& buffer_widths)
-      : kernels_(kernels_named(target)),
-        pool_(std::make_unique<Pool>(checked_threads(num_threads))),
-        program_(kernels_, *pool_, buffer_widths) {}
+  Model(const std::string& target, int num_threads)
+      : kernels_(kernels_named(target)), num_threads_(checked_threads(num_threads)) {}
 
-  // A forked child has none of the workers, and would wait for ever to join them.
-  ~Model() {
-    if (getpid() != owner_) (void)pool_.release();
-  }
-
-  template <class Result, class... Arguments>
-  static auto builder(Result (Program::*add)(Arguments...)) {
-    return [add](Model& model, Arguments... arguments) {
-      return model.exclusively([&] {
-        require(!model.executor_, "the model has started");
-        return (model.program_.*add)(std::forward<Arguments>(arguments)...);
-      });
-    };
-  }
-
-  void start(int vocab_size, int num_blocks) {
-    exclusively([&] {
-      require(!executor_, "the model has started");
-      executor_.emplace(kernels_, *pool_, program_, vocab_size, num_blocks);
+  uint64_t pack(nb::handle from) {
+    const Packing packing = read_packing(from);
+    return in_turn([&](ThreadPool& pool) {
+      return matrices_.emplace_back(packing, kernels_, pool, weight_memory_).digest();
     });
   }
 
-  nb::list run(nb::handle from) {
+  void start(std::vector<std::pair<std::string, Fields>> ops, std::vector<int> buffer_widths,
+             int vocab_size, int num_blocks) {
+    Program program{{}, std::move(buffer_widths)};
+    for (auto& [type, fields] : ops) program.ops.push_back({std::move(type), std::move(fields)});
+    in_turn([&](ThreadPool&) {
+      require(!executor_, "the model has started");
+      executor_.emplace(kernels_, num_threads_, matrices_, program, vocab_size, num_blocks);
+    });
+  }
+
+  nb::object run(nb::handle from) {
     const Step step = read_step(from);
-    nb::list results;
-    for (const Drawn& drawn : exclusively([&] { return executor().run(step); })) {
-      results.append(nb::make_tuple(drawn.token, drawn.logprob, drawn.rank, drawn.top));
-    }
-    return results;
+    return write_results(in_turn([&](ThreadPool& pool) { return executor().run(pool, step); }));
   }
 
   void compute_logits(nb::handle from,
@@ -87,19 +75,21 @@ class Model {
     const Step step = read_step(from);
     size_t num_draws = 0;
     for (const Chunk& chunk : step.chunks) num_draws += chunk.draws.size();
-    exclusively([&] {
+    in_turn([&](ThreadPool& pool) {
       require(out.shape(0) == num_draws && out.shape(1) == size_t(executor().vocab_size()),
               "the array needs a row per draw and a column per token");
-      executor().run(step, out.data());
+      executor().run(pool, step, out.data());
     });
   }
 
+  size_t touched_blocks() const { return executor_ ? executor_->touched_blocks() : 0; }
+
   void start_profile() {
-    exclusively([&] { executor().start_profile(); });
+    in_turn([&](ThreadPool&) { executor().start_profile(); });
   }
 
   std::vector<std::pair<double, double>> profile() {
-    return exclusively([&] {
+    return in_turn([&](ThreadPool&) {
       std::vector<std::pair<double, double>> seconds;
       for (const auto& [first, second] : executor().profile()) seconds.emplace_back(first, second);
       return seconds;
@@ -108,12 +98,10 @@ class Model {
 
  private:
   template <class Work>
-  std::invoke_result_t<Work> exclusively(const Work& work) {
-    if (getpid() != owner_) throw std::runtime_error("a model cannot be used after fork()");
+  std::invoke_result_t<Work, ThreadPool&> in_turn(const Work& work) {
     const WithoutGil unlocked;
-    const std::lock_guard lock(mutex_);
-    const FloatMode mode;
-    return work();
+    Runtime::Turn turn(*runtime_, num_threads_);
+    return work(turn.pool());
   }
 
   Executor& executor() {
@@ -121,52 +109,37 @@ class Model {
     return *executor_;
   }
 
-  const pid_t owner_ = getpid();
-  std::mutex mutex_;
   const Kernels& kernels_;
-  std::unique_ptr<Pool> pool_;
-  Program program_;
+  const int num_threads_;
+  const std::shared_ptr<Runtime> runtime_ = Runtime::of_process();
+  Arena weight_memory_;
+  std::deque<PackedMatrix> matrices_;
   std::optional<Executor> executor_;
 };
-
-void bind_records(nb::module_& module) {
-  nb::enum_<Format>(module, "Format")
-      .value("F32", Format::kF32)
-      .value("F16", Format::kF16)
-      .value("BF16", Format::kBf16)
-      .value("INT16", Format::kInt16)
-      .value("INT8", Format::kInt8)
-      .value("INT4", Format::kInt4);
-  nb::enum_<Activation>(module, "Activation")
-      .value("NONE", Activation::kNone)
-      .value("SILU", Activation::kSilu)
-      .value("GELU_TANH", Activation::kGeluTanh);
-  nb::class_<Source>(module, "Source")
-      .def("__init__", [](Source* self, std::string name, const nb::bytes& path, int64_t offset,
-                          Format format, int outputs, int inputs, bool transposed) {
-        new (self)
-            Source{std::move(name), path.c_str(), offset, format, outputs, inputs, transposed};
-      });
-  nb::class_<WeightSpec>(module, "WeightSpec")
-      .def(nb::init<std::vector<Source>, bool, Format, int, bool>())
-      .def_prop_ro("num_bytes", &Weights::bytes_needed);
-  nb::class_<Columns>(module, "Columns").def(nb::init<int, int, int>());
-  nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<float>, float>());
-}
 
 }  // namespace
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A daemon thread may still hold a model at exit.
-  bind_records(module);
   module.attr("BLOCK_SIZE") = kBlockSize;
+  module.attr("STRIP_WIDTH") = kStripWidth;
   module.def("targets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
     return names;
   });
-  module.def("block_bytes", [](uint16_t num_layers, uint16_t num_kv_heads, uint16_t head_size) {
-    return PagedAttention::block_bytes({0, num_kv_heads, head_size}, num_layers);
+  module.def("free_rows",
+             [](const std::string& target) { return kernels_named(target).free_rows; });
+  module.def("prefers_int16",
+             [](const std::string& target) { return kernels_named(target).prefers_int16; });
+  module.def("format_read_from",
+             [](const std::string& dtype) { return kFormats[int(format_read_from(dtype))].name; });
+  module.def("packed_bytes",
+             [](nb::handle packing) { return PackedMatrix::bytes_needed(read_packing(packing)); });
+  module.def("block_bytes", [](const std::vector<std::pair<uint16_t, uint16_t>>& layers) {
+    std::vector<KvShape> shapes;
+    for (const auto& [num_heads, head_size] : layers) shapes.push_back({num_heads, head_size});
+    return KvCache::block_bytes(shapes);
   });
   module.def(
       "measure_read_bandwidth",
@@ -182,17 +155,12 @@ NB_MODULE(_native, module) {
       nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Model>(module, "Model")
-      .def(nb::init<const std::string&, int, const std::vector<int>&>())
-      .def("add_weights", Model::builder(&Program::add_weights))
-      .def("add_rope", Model::builder(&Program::add_rope))
-      .def("add_embed", Model::builder(&Program::add_embed))
-      .def("add_norm", Model::builder(&Program::add_norm))
-      .def("add_linear", Model::builder(&Program::add_linear))
-      .def("add_attention", Model::builder(&Program::add_attention))
-      .def("add_logits", Model::builder(&Program::add_logits))
+      .def(nb::init<const std::string&, int>())
+      .def("pack", &Model::pack)
       .def("start", &Model::start)
       .def("run", &Model::run)
       .def("compute_logits", &Model::compute_logits, nb::arg(), nb::arg().noconvert())
+      .def("touched_blocks", &Model::touched_blocks)
       .def("start_profile", &Model::start_profile)
       .def("profile", &Model::profile);
 }

@@ -1,7 +1,7 @@
 // AVX2 with FMA and F16C: Haswell, Zen and later.
 #include <immintrin.h>
 
-#include "kernels.h"
+#include "targets/kernels.h"
 
 namespace tokenmill {
 namespace {
@@ -11,7 +11,8 @@ constexpr int kRegisterBytes = 32;
 
 // 6 rows x 1 panel: 12 sums, 2 weights, a broadcast and an integer product, in 16 registers.
 constexpr int kFloatTileHeight = 6, kIntTileHeight = 6, kTwoPanelHeight = 2;
-constexpr bool kPairsStrips = true;
+constexpr int kGemvStrips = 2, kFreeRows = 5;
+constexpr bool kPrefersInt16 = true;
 
 INLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
   return _mm256_fmadd_ps(a, b, c);
@@ -43,6 +44,10 @@ INLINE WordRegister high_halves(WordRegister a) {
   asm("vpand %1, %0, %0" : "+x"(a) : "m"(kMask));
   return a;
 }
+INLINE WordRegister look_up(const int8_t* table, WordRegister codes) {
+  const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+  return (WordRegister)_mm256_shuffle_epi8(entries, (__m256i)codes);
+}
 INLINE void store_low_shorts(int16_t* to, WordRegister a) {
   const __m256i low = (__m256i)(a & 0xffff);
   _mm_storeu_si128((__m128i*)to,
@@ -58,23 +63,23 @@ INLINE WordRegister add_pairs(__m256i shorts) {
   return (WordRegister)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
 }
 
-INLINE uint32_t int8_start(uint32_t) { return 0; }
+INLINE uint32_t bytes_start(uint32_t) { return 0; }
 
-// A lane holds two 16-bit sums of 32 products each. They may wrap on the way, but with the
-// offset cancelled they end within 32 * 8 * 127, so a group is widened only once.
-INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
-  return (-8u * first_pairs & 0xffff) | (-8u * second_pairs) << 16;
+// A lane holds two 16-bit sums, each over half of a group. They may wrap on the way, but with the
+// center cancelled they end within 256 * 127 in every format, so a group is widened only once.
+INLINE uint32_t small_start(uint32_t center, uint32_t first_pairs, uint32_t second_pairs) {
+  return (-center * first_pairs & 0xffff) | (-center * second_pairs) << 16;
 }
-INLINE WordRegister int4_finish(WordRegister sum) { return add_pairs((__m256i)sum); }
+INLINE WordRegister small_finish(WordRegister sum) { return add_pairs((__m256i)sum); }
 
 // The additions are in assembly, or GCC would regroup them and spill.
-template <Format kFormat>
+template <Dot kDot>
 INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
   const __m256i w = (__m256i)weights, x = (__m256i)codes;
-  if (kFormat == Format::kInt16) {
+  if (kDot == Dot::kShorts) {
     asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(w, x)));
-  } else if (kFormat == Format::kInt8) {
-    // The sign moves to the codes. Neither side holds -128, so two products cannot saturate.
+  } else if (kDot == Dot::kBytes) {
+    // The sign moves to the codes. They never hold -128, so two products cannot saturate.
     const __m256i products = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
     asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(add_pairs(products)));
   } else {

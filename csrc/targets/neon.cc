@@ -1,7 +1,7 @@
 // NEON with the dot-product extension: Graviton 2, Apple M1 and later.
 #include <arm_neon.h>
 
-#include "kernels.h"
+#include "targets/kernels.h"
 
 namespace tokenmill {
 namespace {
@@ -11,7 +11,8 @@ constexpr int kRegisterBytes = 16;
 
 // 6 rows x 1 panel: 24 sums, 4 weights and a broadcast, of 32 registers.
 constexpr int kFloatTileHeight = 6, kIntTileHeight = 6, kTwoPanelHeight = 2;
-constexpr bool kPairsStrips = false;
+constexpr int kGemvStrips = 1, kFreeRows = 4;
+constexpr bool kPrefersInt16 = false;
 
 INLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
   return vfmaq_f32(c, a, b);
@@ -35,6 +36,9 @@ INLINE void narrow_to_halves(uint16_t* to, FloatRegister a) {
   vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(a)));
 }
 INLINE WordRegister high_halves(WordRegister a) { return a & 0xffff0000; }
+INLINE WordRegister look_up(const int8_t* table, WordRegister codes) {
+  return (WordRegister)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)codes);
+}
 INLINE void store_low_shorts(int16_t* to, WordRegister a) { vst1_s16(to, vmovn_s32((int32x4_t)a)); }
 INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   const uint16x4_t shorts = vmovn_u32(a);
@@ -42,15 +46,15 @@ INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   __builtin_memcpy(to, &bytes, kRegisterLanes);
 }
 
-INLINE uint32_t int8_start(uint32_t) { return 0; }
-INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
-  return -8u * (first_pairs + second_pairs);
+INLINE uint32_t bytes_start(uint32_t) { return 0; }
+INLINE uint32_t small_start(uint32_t center, uint32_t first_pairs, uint32_t second_pairs) {
+  return -center * (first_pairs + second_pairs);
 }
-INLINE WordRegister int4_finish(WordRegister sum) { return sum; }
+INLINE WordRegister small_finish(WordRegister sum) { return sum; }
 
-template <Format kFormat>
+template <Dot kDot>
 INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  if (kFormat == Format::kInt16) {
+  if (kDot == Dot::kShorts) {
     const int16x8_t w = (int16x8_t)weights, x = (int16x8_t)codes;
     return sum + (WordRegister)vpaddq_s32(vmull_s16(vget_low_s16(w), vget_low_s16(x)),
                                           vmull_high_s16(w, x));

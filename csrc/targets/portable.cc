@@ -1,6 +1,6 @@
 // Any little-endian CPU. It gives the same bits as the other targets, slowly: without a fused
 // multiply-add in hardware, each one is a library call.
-#include "kernels.h"
+#include "targets/kernels.h"
 
 namespace tokenmill {
 namespace {
@@ -9,7 +9,8 @@ constexpr int kRegisterBytes = 16;
 #include "kernels/registers.h"
 
 constexpr int kFloatTileHeight = 2, kIntTileHeight = 2, kTwoPanelHeight = 1;
-constexpr bool kPairsStrips = false;
+constexpr int kGemvStrips = 1, kFreeRows = 1;
+constexpr bool kPrefersInt16 = true;
 
 NOINLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
   for (int i = 0; i < kRegisterLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
@@ -51,6 +52,14 @@ NOINLINE void narrow_to_halves(uint16_t* to, FloatRegister a) {
 }
 
 INLINE WordRegister high_halves(WordRegister a) { return a & 0xffff0000; }
+NOINLINE WordRegister look_up(const int8_t* table, WordRegister codes) {
+  WordRegister values{};
+  for (int i = 0; i < kRegisterLanes; ++i) {
+    for (int shift = 0; shift < 32; shift += 8)
+      values[i] |= uint32_t(uint8_t(table[codes[i] >> shift & 15])) << shift;
+  }
+  return values;
+}
 INLINE void store_low_shorts(int16_t* to, WordRegister a) {
   for (int i = 0; i < kRegisterLanes; ++i) to[i] = int16_t(a[i]);
 }
@@ -58,15 +67,15 @@ INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   for (int i = 0; i < kRegisterLanes; ++i) to[i] = int8_t(a[i]);
 }
 
-INLINE uint32_t int8_start(uint32_t) { return 0; }
-INLINE uint32_t int4_start(uint32_t first_pairs, uint32_t second_pairs) {
-  return -8u * (first_pairs + second_pairs);
+INLINE uint32_t bytes_start(uint32_t) { return 0; }
+INLINE uint32_t small_start(uint32_t center, uint32_t first_pairs, uint32_t second_pairs) {
+  return -center * (first_pairs + second_pairs);
 }
-INLINE WordRegister int4_finish(WordRegister sum) { return sum; }
+INLINE WordRegister small_finish(WordRegister sum) { return sum; }
 
-template <Format kFormat>
+template <Dot kDot>
 NOINLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  constexpr int kBits = kFormat == Format::kInt16 ? 16 : 8;
+  constexpr int kBits = kDot == Dot::kShorts ? 16 : 8;
   for (int shift = 0; shift < 32; shift += kBits) {
     const auto part = [&](WordRegister a) { return (IntRegister)(a << shift) >> (32 - kBits); };
     sum += (WordRegister)(part(weights) * part(codes));

@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.support.safetensors_file import stored_bytes
 from tokenmill.checkpoint.tensors import Matrix
-from tokenmill.engine.step import Chunk, Draw, Sampling
+from tokenmill.engine.step import Chunk, Draw, Sampling, Step
 from tokenmill.models import ops
 from tokenmill.runner.load import RunnerOptions, load_runner
 
@@ -17,10 +17,19 @@ class WeightFile:
         self.path.write_bytes(b"x")  # Nothing that follows is aligned.
         self.random = np.random.default_rng(seed)
 
-    def store(self, values, dtype="BF16", transposed=False):
+    def append(self, data):
+        """Returns its offset."""
         offset = self.path.stat().st_size
         with self.path.open("ab") as file:
-            file.write(stored_bytes(values.T if transposed else values, dtype))
+            file.write(data)
+        return offset
+
+    def store_blocks(self, blocks):
+        offset = self.append(blocks.data.tobytes())
+        return Matrix(f"at-{offset}", self.path, offset, blocks.dtype, *blocks.values().shape)
+
+    def store(self, values, dtype="BF16", transposed=False):
+        offset = self.append(stored_bytes(values.T if transposed else values, dtype))
         return Matrix(f"at-{offset}", self.path, offset, dtype, *values.shape, transposed)
 
     def matrix(self, outputs, inputs, dtype="BF16", transposed=False):
@@ -65,32 +74,25 @@ def random_program(folder, seed, dtypes=("BF16",)):
 
     table = matrix(vocab, width)
     program = [ops.Embed(x, table, width**0.5), ops.Embed(x, matrix(640, width), 2.0, True)]
-    for window in None, pick(1, 20, 270):
+    for layer, window in enumerate([None, pick(1, 20, 270)]):
         gated = pick(False, True)
         activation = pick(ops.Activation.SILU, ops.Activation.GELU_TANH)
         program += [
             norm(x, h, width),
             linear(h, qkv, q_width, kv_width, kv_width),
             norm(k, k, head_size),
-            ops.Attention(
-                q,
-                k,
-                v,
-                heads,
-                head_size,
-                head_size**-0.5,
-                pick(rope, rope, None),
-                window,
-                pick(None, 2.0),
-            ),
+            *pick(*[[ops.Rotate(q, k, head_size, rope)]] * 2, []),
+            ops.CacheKv(k, v, head_size),
+            *[ops.SelectRows()] * layer,
+            ops.Attention(q, heads, layer, head_size**-0.5, window, pick(None, 2.0)),
             linear(heads, h, width),
             norm(h, x, width, accumulate=True),
             linear(x, hidden, *[inner] * (1 + gated), activation=activation, gated=gated),
-            linear(hidden, x, width, accumulate=True),
+            linear(hidden, x, width, accumulate=True, scale=0.75 if seed % 2 else 1.0),
         ]
     program += [
         norm(x, h, width),
-        ops.Logits(h, pick(table, matrix(vocab, width)), pick(None, 4.0)),
+        ops.Logits(h, pick(table, matrix(vocab, width)), pick(None, 4.0), 0.5 if seed % 3 else 1.0),
     ]
     return ops.Program(tuple(program), widths)
 
@@ -102,7 +104,7 @@ def program_with_logits(folder, table):
     x, unused = ops.Columns(0, count), ops.Columns(1, 16)
     program = (
         ops.Embed(x, file.store(np.eye(len(table[0]), count), "F32")),
-        ops.Attention(unused, unused, unused, unused, 16, 1.0),
+        ops.CacheKv(unused, unused, 16),
         ops.Logits(x, file.store(np.array(table).T, "F32")),
     )
     return ops.Program(program, (count, 16))
@@ -113,6 +115,16 @@ def load(program, vocab_size=None, **options):
     return load_runner(
         program, vocab_size or program.ops[-1].head.outputs, RunnerOptions(**options)
     )
+
+
+def step_logits(runner, *chunks, copies=()):
+    out = np.empty((sum(len(c.draws) for c in chunks), runner.vocab_size), np.float32)
+    runner.model.compute_logits(Step(list(chunks), list(copies)), out)
+    return out
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def chunk(tokens, start, end, blocks):

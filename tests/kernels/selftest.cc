@@ -1,20 +1,23 @@
 // Checks every target of this CPU without Python, so that it can run under the sanitisers and
 // under emulation. A small model of awkward shapes is compared with a plain forward pass, and
-// with itself when chunked, batched and threaded differently. Prints a digest of the bits for
+// with itself when chunked, batched and threaded differently. Each imported format's matmul is
+// compared with its own unpacked weights. Prints a digest of the bits for
 // each target and format, which must be the same on every machine.
 //
 //   selftest SCRATCH_FILE [TARGET]
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdio>
 #include <fstream>
 #include <numeric>
+#include <tuple>
 
-#include "check.h"
-#include "dispatch.h"
-#include "executor.h"
-#include "float_mode.h"
+#include "executor/executor.h"
+#include "runtime/float_mode.h"
+#include "targets/dispatch.h"
+#include "weights/repack.h"
 
 using namespace tokenmill;
 
@@ -34,11 +37,11 @@ int next_random(int limit) {
 }
 
 struct Matrix {
-  Source source;
+  StoredMatrix source;
   std::vector<float> values;  // Of eight bits, so every float format holds them exactly.
 
   Matrix(std::ofstream& file, const char* path, int outputs, int inputs)
-      : source{"matrix", path, file.tellp(), Format::kF32, outputs, inputs, false} {
+      : source{"matrix", path, file.tellp(), "F32", outputs, inputs} {
     for (int i = 0; i < outputs * inputs; ++i)
       values.push_back(float(next_random(255) - 127) / 1024);
     file.write(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
@@ -128,31 +131,78 @@ Values plain_logits(const Fixture& f) {
   return logits;
 }
 
-void record(const Fixture& f, Format format, Program& program) {
-  const Columns x{0, kWidth, 0}, h{1, kWidth, 0}, qkv{2, kStacked, 0}, heads{3, kQueries, 0},
-      hidden{4, kHidden, 0};
-  const auto pack = [&](std::vector<Source> parts, int int8_from = kMaxWidth) {
-    return program.add_weights({parts, parts.size() == 2, format, int8_from, int8_from > 0});
+struct Columns {
+  int buffer, width, offset = 0;
+};
+
+struct Model {
+  const Kernels& kernels;
+  ThreadPool pool;
+  Program program;
+  Arena memory;
+  std::deque<PackedMatrix> matrices;
+
+  Model(const Kernels& kernels, int threads, std::vector<int> widths)
+      : kernels(kernels), pool(threads), program{{}, widths} {}
+
+  double pack(const Packing& packing) {
+    matrices.emplace_back(packing, kernels, pool, memory);
+    return matrices.size() - 1;
+  }
+
+  void add(const char* type, std::map<std::string, Columns> columns,
+           std::map<std::string, Record::Value> fields = {}) {
+    for (const auto& [name, each] : columns) {
+      fields[name + ".buffer"] = double(each.buffer);
+      fields[name + ".width"] = double(each.width);
+      fields[name + ".offset"] = double(each.offset);
+    }
+    fields.insert({{"scale", 1.0}, {"activation", "NONE"}});
+    for (const char* flag : {"accumulate", "multiply", "centered", "by_position"}) {
+      fields.insert({flag, 0.0});
+    }
+    program.ops.push_back({type, fields});
+  }
+};
+
+void record(const Fixture& f, Format format, Model& model) {
+  const Columns x{0, kWidth}, h{1, kWidth}, qkv{2, kStacked}, heads{3, kQueries},
+      hidden{4, kHidden}, q{2, kQueries}, k{2, kHeadSize, kQueries},
+      v{2, kHeadSize, kQueries + kHeadSize};
+  const Format sensitive = format == Format::kInt4 ? Format::kInt8 : format;
+  const auto linear = [&](Columns from, Columns to, std::vector<StoredMatrix> parts) {
+    Packing packing{parts, parts.size() == 2, {{0, format}}, true};
+    if (to.buffer == qkv.buffer) packing.bands.emplace_back(v.offset, sensitive);
+    model.add("Linear", {{"x", from}, {"out", to}},
+              {{"parts", model.pack(packing)},
+               {"activation", packing.gated ? "SILU" : "NONE"},
+               {"accumulate", double(to.buffer == x.buffer)}});
   };
-  const auto linear = [&](Columns from, Columns to, int weights, Activation activation) {
-    program.add_linear(from, to, weights, {}, activation, to.buffer == x.buffer);
+  const auto norm = [&] {
+    model.add("Norm", {{"x", x}, {"out", h}}, {{"weight", f.norm}, {"eps", double(kEps)}});
   };
-  const auto norm = [&] { program.add_norm(x, h, f.norm, {}, kEps, false, false); };
-  const int table = pack({f.table.source}, 0), rope = program.add_rope({f.frequencies, 1});
-  program.add_embed(x, table, 1, false);
+  const double table = model.pack({{f.table.source}, false, {{0, sensitive}}, false});
+  const std::pair<std::string, double> head_size{"head_size", kHeadSize};
+  model.add("Embed", {{"out", x}}, {{"table", table}});
   for (int layer = 0; layer < 2; ++layer) {
     norm();
-    linear(h, qkv, pack({f.qkv.source}, kQueries + kHeadSize), Activation::kNone);
-    program.add_attention({2, kQueries, 0}, {2, kHeadSize, kQueries},
-                          {2, kHeadSize, kQueries + kHeadSize}, heads, kHeadSize, kScale, rope,
-                          layer ? kWindow : kTokens, layer ? kCap : 0);
-    linear(heads, x, pack({f.output.source}), Activation::kNone);
+    linear(h, qkv, {f.qkv.source});
+    model.add("Rotate", {{"q", q}, {"k", k}},
+              {head_size, {"rope.frequencies", f.frequencies}, {"rope.magnitude", 1.0}});
+    model.add("CacheKv", {{"k", k}, {"v", v}}, {head_size});
+    if (layer) model.add("SelectRows", {});
+    model.add("Attention", {{"q", q}, {"out", heads}},
+              {{"layer", double(layer)},
+               {"scale", double(kScale)},
+               {"window", double(layer ? kWindow : kTokens)},
+               {"soft_cap", double(layer ? kCap : 0)}});
+    linear(heads, x, {f.output.source});
     norm();
-    linear(h, hidden, pack({f.gate.source, f.up.source}), Activation::kSilu);
-    linear(hidden, x, pack({f.down.source}), Activation::kNone);
+    linear(h, hidden, {f.gate.source, f.up.source});
+    linear(hidden, x, {f.down.source});
   }
   norm();
-  program.add_logits(h, table, {});
+  model.add("Logits", {{"x", h}}, {{"head", table}});
 }
 
 std::shared_ptr<const Sampling> every_rule() {
@@ -173,10 +223,9 @@ template <class Size>
 Result run(const Fixture& f, const Kernels& kernels, Format format, int threads, bool twin,
            const Size& chunk_size) {
   constexpr int kSharedBlocks = 9;
-  Pool pool(threads);
-  Program program(kernels, pool, {kWidth, kWidth, kStacked, kQueries, kHidden});
-  record(f, format, program);
-  Executor executor(kernels, pool, program, kVocab, 2 * kBlocks);
+  Model model{kernels, threads, {kWidth, kWidth, kStacked, kQueries, kHidden}};
+  record(f, format, model);
+  Executor executor(kernels, threads, model.matrices, model.program, kVocab, 2 * kBlocks);
   Result result;
   for (int start = 0, index = 0, end; start < kTokens; start = end) {
     end = std::min(kTokens, start + chunk_size(index++));
@@ -195,7 +244,7 @@ Result run(const Fixture& f, const Kernels& kernels, Format format, int threads,
       step.chunks.push_back(chunk);
     }
     std::vector<float> logits((end - start + with_twin) * kVocab);
-    const std::vector<Drawn> drawn = executor.run(step, logits.data());
+    const std::vector<Drawn> drawn = executor.run(model.pool, step, logits.data());
     const auto own_end = logits.begin() + (end - start) * kVocab;
     require(std::equal(own_end, logits.end(), own_end - kVocab), "the twin's logits differ");
     result.logits.insert(result.logits.end(), logits.begin(), own_end);
@@ -224,32 +273,98 @@ double relative_error(const std::vector<float>& actual, const Values& expected) 
   return std::sqrt(error / size);
 }
 
+// Random blocks of an imported format, times rows that are the first of those same weights.
+class ImportedFixture {
+ public:
+  static constexpr int kOutputs = 100, kInputs = 768, kRows = 15;
+
+  ImportedFixture(const std::string& path, Format format)
+      : format_(format),
+        matrix_{"blocks", path, 0, kFormats[int(format)].name, kOutputs, kInputs} {
+    const size_t block_bytes = stored_block_bytes(format);
+    const int block_size = kFormats[int(format)].block_size;
+    std::ofstream file(path, std::ios::binary);
+    std::vector<uint8_t> block(block_bytes), strip(kFormats[int(format)].block_bytes);
+    for (int count = 0; count < kOutputs * kInputs / block_size;) {
+      for (uint8_t& byte : block) byte = next_random(256);
+      if (format == Format::kMxfp4) block[0] = 120 + block[0] % 8;
+      if (!repack_rows(format, block.data(), 1, block_size, strip.data(), 0)) continue;
+      file.write(reinterpret_cast<const char*>(block.data()), block_bytes);
+      ++count;
+    }
+  }
+
+  // `rows_at_once` is 1 for GEMV. If `expected` is not null, it receives the plain product.
+  Result run(const Kernels& kernels, int threads, int rows_at_once, Values* expected) const {
+    Model model{kernels, threads, {kInputs, kLanes}};
+    const double matrix = model.pack({{matrix_}, false, {{0, format_}}, false});
+    model.add("Embed", {{"out", {0, kInputs}}}, {{"table", matrix}});
+    model.add("CacheKv", {{"k", {1, kLanes}}, {"v", {1, kLanes}}}, {{"head_size", double(kLanes)}});
+    model.add("Logits", {{"x", {0, kInputs}}}, {{"head", matrix}});
+    Executor executor(kernels, threads, model.matrices, model.program, kOutputs, 1);
+    Result result{std::vector<float>(kRows * kOutputs), {}};
+    for (int start = 0; start < kRows; start += rows_at_once) {
+      Chunk chunk{start, start + rows_at_once, 0, start, {}, {0}, {}};
+      for (int at = chunk.start; at < chunk.end; ++at) {
+        chunk.tokens.push_back(at);
+        chunk.draws.push_back({at, std::make_shared<Sampling>(), 0, {}, {}, {}});
+      }
+      executor.run(model.pool, {{chunk}, {}}, &result.logits[start * kOutputs]);
+    }
+    if (!expected) return result;
+    std::vector<std::array<float, kInputs>> rows(kOutputs);
+    for (int i = 0; i < kOutputs; ++i) model.matrices[0].read_row(kernels, i, rows[i].data());
+    for (int row = 0; row < kRows; ++row) {
+      for (const auto& weights : rows) {
+        expected->push_back(std::inner_product(weights.begin(), weights.end(), rows[row].begin(), 0.0));
+      }
+    }
+    return result;
+  }
+
+ private:
+  Format format_;
+  StoredMatrix matrix_;
+};
+
 }  // namespace
 
 int main(int argc, char** argv) {
   require(argc == 2 || argc == 3, "usage: selftest SCRATCH_FILE [TARGET]");
+  const std::vector<const Kernels*> targets =
+      argc == 3 ? std::vector{&kernels_named(argv[2])} : supported_kernels();
   const Fixture fixture(argv[1]);
   const Values expected = plain_logits(fixture);
   const FloatMode mode;
-  // One rounding errs by about 2^-13 in int16, 1/170 in int8 and 1/14 in int4, and a
-  // pass has a dozen of them.
-  const std::tuple<const char*, Format, double> cases[] = {
-      {"f32", Format::kF32, 0.001},   {"f16", Format::kF16, 0.001},
-      {"bf16", Format::kBf16, 0.001}, {"int16", Format::kInt16, 0.001},
-      {"int8", Format::kInt8, 0.04},  {"int4", Format::kInt4, 0.3},
-  };
   int failures = 0;
-  for (const Kernels* kernels :
-       argc == 3 ? std::vector{&kernels_named(argv[2])} : supported_kernels()) {
-    for (const auto& [name, format, tolerance] : cases) {
+  const auto report = [&](const Kernels& kernels, Format format, const Result& whole,
+                          const Result& pieces, const Values& expected, double tolerance) {
+    const double error = relative_error(whole.logits, expected);
+    const bool passed = error < tolerance && digest(whole) == digest(pieces);
+    std::printf("%s %s %016llx %.5f %s\n", kernels.name, kFormats[int(format)].name,
+                static_cast<unsigned long long>(digest(whole)), error, passed ? "ok" : "FAILED");
+    failures += !passed;
+  };
+
+  for (int index = 0; index < kNumFormats; ++index) {
+    const Format format = Format(index);
+    if (kFormats[index].rows == RowType::kBytes) {
+      const ImportedFixture imported(std::string(argv[1]) + ".blocks", format);
+      for (const Kernels* kernels : targets) {
+        Values product;
+        const Result whole = imported.run(*kernels, 1, imported.kRows, &product);
+        report(*kernels, format, whole, imported.run(*kernels, 3, 1, nullptr), product, 0.01);
+      }
+      continue;
+    }
+    // One rounding errs by about 2^-13 in int16, 1/170 in int8 and 1/14 in int4, and a
+    // pass has a dozen of them.
+    const double tolerance = format == Format::kInt4 ? 0.3 : format == Format::kInt8 ? 0.04 : 0.001;
+    for (const Kernels* kernels : targets) {
       const Result whole = run(fixture, *kernels, format, 1, false, [](int) { return kTokens; });
       const Result pieces =
           run(fixture, *kernels, format, 3, true, [](int index) { return index % 14 + 1; });
-      const double error = relative_error(whole.logits, expected);
-      const bool passed = error < tolerance && digest(whole) == digest(pieces);
-      std::printf("%s %s %016llx %.5f %s\n", kernels->name, name,
-                  static_cast<unsigned long long>(digest(whole)), error, passed ? "ok" : "FAILED");
-      failures += !passed;
+      report(*kernels, format, whole, pieces, expected, tolerance);
     }
   }
   return failures > 0;

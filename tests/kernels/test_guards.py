@@ -17,7 +17,6 @@ from tokenmill.runner.options import RunnerOptions
 from tokenmill.runner.sizing import size_cache
 
 GOOD = Chunk([1, 2, 3], 3, 0, 3, [0], [Draw(2, GREEDY)])
-MIB, GIB = 2**20, 2**30
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +84,10 @@ def test_a_copy_outside_the_pool_is_refused(runner):
         (ops.Linear, {"gated": True}, "two parts"),
         (ops.Norm, {"x": ops.Columns(9, 16)}, "no such buffer"),
         (ops.Norm, {"weight": np.ones(7, np.float32)}, "norm does not fit"),
-        (ops.Attention, {"k": ops.Columns(2, 16, 10**6)}, "outside their buffer"),
-        (ops.Attention, {"head_size": 24}, "multiple of 16"),
-        (ops.Attention, {"rope": ops.Rope(np.ones(200, np.float32))}, "rotary"),
+        (ops.CacheKv, {"k": ops.Columns(2, 16, 10**6)}, "outside their buffer"),
+        (ops.CacheKv, {"head_size": 24}, "multiple of 16"),
+        (ops.Rotate, {"rope": ops.Rope(np.ones(200, np.float32))}, "rotary"),
+        (ops.Attention, {"layer": 1}, "no earlier op caches"),
         (ops.Attention, {"window": 0}, "window"),
     ],
 )
@@ -141,39 +141,6 @@ def test_a_forked_child_gets_an_error_and_can_let_go_of_the_model(program):
         runner.close()
         os._exit(0 if refused else 1)
     assert os.waitpid(child, 0)[1] == 0
-
-
-def sized(available, **options):
-    return size_cache(RunnerOptions(**{"max_model_len": 8192} | options), GIB, MIB, available)
-
-
-@pytest.mark.parametrize(
-    ("available", "options", "expected"),
-    [
-        (64 * GIB, {}, (4096, 8192)),
-        (64 * GIB, {"max_num_seqs": 2}, (1024, 8192)),
-        (64 * GIB, {"max_model_len": 131072}, (8192, 131072)),
-        (64 * GIB, {"kv_cache_memory_bytes": 10 * GIB}, (10240, 8192)),
-        (4 * GIB, {"memory_share": 0.5}, (768, 8192)),
-        (3 * GIB, {"memory_share": 0.5, "shrink_context": True}, (256, 4096)),
-    ],
-)
-def test_the_cache_sizes_itself(available, options, expected):
-    assert sized(available, **options) == expected
-
-
-@pytest.mark.parametrize(
-    ("available", "options", "cause"),
-    [
-        (GIB, {}, "needs 1.2 GiB of memory.*int8 or int4"),
-        (3 * GIB, {"memory_share": 0.5}, "8192 tokens needs 512.0 MiB.*holds 4096 tokens"),
-        (4 * GIB, {"kv_cache_memory_bytes": 3 * GIB}, "KV cache of 3.0 GiB does not fit"),
-        (4 * GIB, {"kv_cache_memory_bytes": 1, "shrink_context": True}, "holds 0 tokens"),
-    ],
-)
-def test_what_cannot_fit_is_refused_with_what_would(available, options, cause):
-    with pytest.raises(ModelLoadError, match=cause):
-        sized(available, **options)
 
 
 def test_the_process_exits_cleanly_while_a_daemon_thread_is_in_a_step(tmp_path):

@@ -5,12 +5,11 @@ import random
 import numpy as np
 import pytest
 
-from tests.kernels.programs import WeightFile, chunk, load, random_program
+from tests.kernels.programs import WeightFile, chunk, load, random_program, relative_error, step_logits
 from tests.models.reference import run_program
 from tokenmill import _native
-from tokenmill.engine.step import Step
+from tokenmill.engine.step import NOT_FINITE, Step
 from tokenmill.models import ops
-from tokenmill.runner.formats import WeightPlan
 
 TARGETS = _native.targets()
 ALL_DTYPES = ("BF16", "F16", "F32")
@@ -21,16 +20,6 @@ TOLERANCES = {None: 0.001, "int8": 0.04, "int4": 0.35}
 
 def random_tokens(program, count, seed=0):
     return random.Random(seed).choices(range(program.ops[-1].head.outputs), k=count)
-
-
-def relative_error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-
-
-def step_logits(runner, *chunks, copies=()):
-    out = np.empty((sum(len(c.draws) for c in chunks), runner.vocab_size), np.float32)
-    runner.model.compute_logits(Step(list(chunks), list(copies)), out)
-    return out
 
 
 @pytest.mark.parametrize("quantization", TOLERANCES)
@@ -115,7 +104,7 @@ def product_of(folder, rows, weights, **options):
     x, out, unused = ops.Columns(0, rows.shape[1]), ops.Columns(1, len(weights)), ops.Columns(2, 16)
     program = (
         ops.Embed(x, file.store(rows, "F32")),
-        ops.Attention(unused, unused, unused, unused, 16, 1.0),
+        ops.CacheKv(unused, unused, 16),
         ops.Linear(x, out, (file.store(weights, "F32"),)),
         ops.Logits(out, file.store(np.eye(len(weights)), "F32")),
     )
@@ -154,23 +143,6 @@ def test_int16_sums_do_not_overflow_when_row_and_weights_are_parallel(
     )
 
 
-@pytest.mark.parametrize(
-    ("stored", "dtype", "target", "expected"),
-    [
-        ("BF16", "auto", "avx2", "int16"),
-        ("F16", "bfloat16", "avx512", "int16"),
-        ("BF16", "float32", "avx2", "bf16"),
-        ("F32", "auto", "avx2", "f32"),
-        ("F32", "half", "avx2", "int16"),
-        ("BF16", "half", "neon", "bf16"),
-        ("F32", "half", "neon", "f16"),
-    ],
-)
-def test_the_format_follows_the_checkpoint_and_dtype(tmp_path, stored, dtype, target, expected):
-    plan = WeightPlan(random_program(tmp_path, 0, [stored]), dtype, None, target)
-    assert plan.format_name == expected
-
-
 @pytest.mark.parametrize("head_size", [16, 64, 256])
 @pytest.mark.parametrize("target", TARGETS)
 def test_attention_sums_do_not_overflow(tmp_path, monkeypatch, target, head_size):
@@ -181,7 +153,8 @@ def test_attention_sums_do_not_overflow(tmp_path, monkeypatch, target, head_size
     program = ops.Program(
         (
             ops.Embed(x, file.store(np.ones((2, head_size)) * [[1], [-1]], "F32")),
-            ops.Attention(x, x, x, out, head_size, 1 / head_size),
+            ops.CacheKv(x, x, head_size),
+            ops.Attention(x, out, 0, 1 / head_size),
             ops.Logits(out, file.store(np.eye(2, head_size), "F32")),
         ),
         (head_size, head_size),
@@ -192,22 +165,41 @@ def test_attention_sums_do_not_overflow(tmp_path, monkeypatch, target, head_size
     )
 
 
-def test_an_overflow_keeps_to_its_mask_and_spoils_no_later_step(tmp_path):
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": "half"}, {"quantization": "int8"}, {"quantization": "int4"}]
+)
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_overflow_is_reported_for_its_sequence_alone(tmp_path, monkeypatch, target, options):
+    monkeypatch.setenv("TOKENMILL_KERNELS", target)
     file = WeightFile(tmp_path, 0)
-    x, shared, unused = ops.Columns(0, 48), ops.Columns(1, 48), ops.Columns(2, 16)
-    norm = ops.Norm(x, shared, file.vector(48, 1), 1e-5)
+    x, h, out = (ops.Columns(index, 48) for index in range(3))
     program = (
-        ops.Embed(x, file.store(np.vstack([np.ones((7, 48)), np.full(48, 3e38)]), "F32"), 4.0),
-        ops.Attention(unused, unused, unused, unused, 16, 1.0),
-        norm,
-        ops.Linear(shared, x, (file.matrix(48, 48, "F32"),), accumulate=True),
-        ops.Linear(x, shared, (file.matrix(48, 48, "F32"),)),
-        ops.Logits(shared, file.matrix(8, 48, "F32")),
+        ops.Embed(x, file.store(np.vstack([np.ones((7, 48)), np.full(48, 1e17)]), "F32"), 1e4),
+        ops.Norm(x, h, file.vector(48, 1), 1e-5),
+        ops.Linear(h, out, (file.matrix(48, 48, "F32"),), activation=ops.Activation.SILU),
+        ops.CacheKv(out, out, 16),
+        ops.SelectRows(),
+        ops.Attention(out, h, 0, 1.0, soft_cap=3.0),
+        ops.Logits(h, file.matrix(8, 48, "F32"), soft_cap=3.0),
     )
-    runner = load(ops.Program(program, (48, 48, 16)))
-    before = runner.logits([0])
-    assert np.isnan(runner.logits([7])).all()
-    overflowing = chunk([7], 0, 1, [0])
-    overflowing.draws[0].mask = bytes([1 << 5])
-    assert runner.run(Step([overflowing]))[0].token == 5
-    np.testing.assert_array_equal(runner.logits([0]), before)
+    runner = load(ops.Program(program, (48, 48, 48)), **options)
+    sound, overflowing = chunk([0, 1], 0, 2, [1]), [0, 0, 7, 0]
+    before = runner.run(Step([sound]))
+    assert NOT_FINITE not in [drawn.token for drawn in before]
+
+    drawn = runner.run(Step([chunk(overflowing, 0, 4, [0]), sound]))
+    assert [each.token == NOT_FINITE for each in drawn[:4]] == [False, False, True, True]
+    assert drawn[4:] == before
+    # The cache remembers it, so a prefix hit ends as the whole prompt did.
+    assert runner.run(Step([chunk(overflowing, 3, 4, [0])]))[0].token == NOT_FINITE
+    assert runner.run(Step([chunk([0, 1], 0, 2, [0])])) == before
+
+
+def test_rows_that_nobody_draws_from_change_no_other(tmp_path):
+    program = random_program(tmp_path, 4)
+    tokens, runner = random_tokens(program, 40), load(program)
+    expected = runner.logits(tokens)
+    chunks = [chunk(tokens, 0, 40, blocks) for blocks in ([0, 1, 2], [3, 4, 5], [6, 7, 8])]
+    for each, positions in zip(chunks, [[3, 3, 20, 39], [], [0, 17]], strict=True):
+        each.draws = [each.draws[position] for position in positions]
+    np.testing.assert_array_equal(step_logits(runner, *chunks), expected[[3, 3, 20, 39, 0, 17]])

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from tokenmill import _native
+from tokenmill.checkpoint.tensors import FLOAT_TYPES, GGUF_TYPES
 
 ROOT = Path(__file__).parents[2]
-FORMATS = {"f32", "f16", "bf16", "int16", "int8", "int4"}
+FORMATS = {*FLOAT_TYPES, "INT16", "INT8", "INT4", *GGUF_TYPES}
 
 
 def require_tools(*names):

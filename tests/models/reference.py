@@ -1,5 +1,6 @@
 """A plain interpreter of a program, in float64. It tells a model's mistakes from a kernel's."""
 
+import gguf
 import numpy as np
 
 from tokenmill.models import ops
@@ -13,17 +14,19 @@ def run_program(program, tokens, *, round_weights=None, round_inputs=None):
     positions = np.arange(len(tokens))
     buffers = [np.full((len(tokens), width), np.nan) for width in program.buffer_widths]
 
-    def view(rows):
-        return buffers[rows.buffer][:, rows.offset : rows.offset + rows.width]
+    cache = []  # Keys and values, as [heads, positions, head size], for each layer.
+
+    def view(x):
+        return buffers[x.buffer][:, x.offset : x.offset + x.width]
 
     def load(matrix):
         return round_weights(read_matrix(matrix)) if round_weights else read_matrix(matrix)
 
-    def product(rows, matrix):
-        return (round_inputs(view(rows)) if round_inputs else view(rows)) @ load(matrix).T
+    def product(x, matrix):
+        return (round_inputs(view(x)) if round_inputs else view(x)) @ load(matrix).T
 
-    def store(rows, values, accumulate=False):
-        view(rows)[:] = view(rows) + values if accumulate else values
+    def store(out, values, accumulate=False):
+        view(out)[:] = view(out) + values if accumulate else values
 
     for op in program.ops:
         match op:
@@ -34,22 +37,55 @@ def run_program(program, tokens, *, round_weights=None, round_inputs=None):
                 store(op.out, _norm(op, view(op.x)), op.accumulate)
             case ops.Linear():
                 sums = np.hstack([product(op.x, part) for part in op.parts])
-                store(op.out, _activate(op, sums), op.accumulate)
+                factor = view(op.out) if op.multiply else 1
+                store(op.out, _activate(op, sums) * factor, op.accumulate)
+            case ops.Rotate():
+                for x in op.q, op.k:
+                    store(x, _merge_heads(_rotate(_split_heads(view(x), op.head_size), op.rope)))
+            case ops.CacheKv():
+                cache.append([_split_heads(view(x).copy(), op.head_size) for x in (op.k, op.v)])
             case ops.Attention():
-                store(op.out, _attend(op, view(op.q), view(op.k), view(op.v)))
+                store(op.out, _attend(op, view(op.q), *cache[op.layer]))
             case ops.Logits():
-                return _soft_cap(product(op.x, op.head), op.soft_cap)
+                return _soft_cap(product(op.x, op.head) * op.scale, op.soft_cap)
     raise AssertionError("The program has no logits.")
 
 
 def read_matrix(matrix):
-    element = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}[matrix.dtype]
-    values = np.fromfile(matrix.path, element, matrix.outputs * matrix.inputs, offset=matrix.offset)
-    if matrix.dtype == "BF16":
-        values = (values.astype(np.uint32) << 16).view(np.float32)
+    data = np.fromfile(matrix.path, np.uint8, matrix.outputs * matrix.row_bytes, offset=matrix.offset)
+    values = _decode(data, matrix.dtype).astype(np.float64)
     if matrix.transposed:
-        return values.reshape(matrix.inputs, matrix.outputs).T.astype(np.float64)
-    return values.reshape(matrix.outputs, matrix.inputs).astype(np.float64)
+        return values.reshape(matrix.inputs, matrix.outputs).T
+    values = values.reshape(matrix.outputs, matrix.inputs)
+    if size := matrix.interleaved_heads:
+        values = values.reshape(-1, size // 2, 2, matrix.inputs).swapaxes(1, 2)
+        values = values.reshape(matrix.outputs, matrix.inputs)
+    if scales := matrix.scales:
+        rows = np.arange(matrix.outputs) // scales.rows
+        columns = np.arange(matrix.inputs) // scales.columns
+        shape = rows[-1] + 1, columns[-1] + 1
+        size = np.prod(shape) * {"E8M0": 1, "F32": 4}.get(scales.dtype, 2)
+        table = _decode(np.fromfile(scales.path, np.uint8, size, offset=scales.offset), scales.dtype)
+        values = values * table.reshape(shape)[np.ix_(rows, columns)]
+    return values
+
+
+def _decode(data, dtype):
+    if dtype == "E8M0":
+        return 2.0 ** (data.astype(int) - 127)
+    if dtype == "F8_E4M3":
+        return _small_floats(data.astype(int), exponent_bits=4, fraction_bits=3)
+    if dtype == "MXFP4_SPLIT":
+        codes = np.stack([data & 15, data >> 4], axis=-1).ravel().astype(int)
+        return _small_floats(codes, exponent_bits=2, fraction_bits=1)
+    return gguf.dequantize(data, gguf.GGMLQuantizationType[dtype])
+
+
+def _small_floats(codes, exponent_bits, fraction_bits):
+    sign = 1 - 2 * (codes >> (exponent_bits + fraction_bits))
+    exponent = (codes >> fraction_bits) % 2**exponent_bits
+    significand = (exponent > 0) + codes % 2**fraction_bits / 2**fraction_bits
+    return sign * significand * 2.0 ** (np.maximum(exponent, 1) - (2 ** (exponent_bits - 1) - 1))
 
 
 def _norm(op, x):
@@ -61,7 +97,7 @@ def _norm(op, x):
 
 
 def _activate(op, sums):
-    sums = sums if op.bias is None else sums + op.bias
+    sums = (sums if op.bias is None else sums + op.bias) * op.scale
     x, gate = np.hsplit(sums, 2) if op.gated else (sums, 1)
     if op.activation is ops.Activation.SILU:
         x = x / (1 + np.exp(-x))
@@ -72,20 +108,25 @@ def _activate(op, sums):
 
 def _attend(op, q, k, v):
     length = len(q)
-    q, k, v = (x.reshape(length, -1, op.head_size).swapaxes(0, 1) for x in (q, k, v))
-    q, k = _rotate(q, op.rope), _rotate(k, op.rope)  # [heads, positions, head size]
+    q = _split_heads(q, k.shape[-1])
     k, v = (x.repeat(len(q) // len(x), axis=0) for x in (k, v))
 
     scores = _soft_cap(q @ k.swapaxes(1, 2) * op.scale, op.soft_cap)
     distance = np.arange(length)[:, None] - np.arange(length)
     scores[:, (distance < 0) | (distance >= (op.window or length))] = -np.inf
     shares = np.exp(scores - scores.max(-1, keepdims=True))
-    return (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(length, -1)
+    return _merge_heads(shares / shares.sum(-1, keepdims=True) @ v)
+
+
+def _split_heads(x, head_size):
+    return x.reshape(len(x), -1, head_size).swapaxes(0, 1)
+
+
+def _merge_heads(x):
+    return x.swapaxes(0, 1).reshape(x.shape[1], -1)
 
 
 def _rotate(x, rope):
-    if rope is None:
-        return x
     n = len(rope.frequencies)
     turns = np.exp(1j * np.outer(np.arange(x.shape[1]), rope.frequencies)) * rope.magnitude
     pairs = (x[..., :n] + 1j * x[..., n : 2 * n]) * turns

@@ -15,7 +15,7 @@ def record_llama(folder, layers):
 def test_more_layers_need_no_more_buffers_or_rope_tables(tmp_path):
     shallow, deep = record_llama(tmp_path / "shallow", 1), record_llama(tmp_path / "deep", 9)
     assert deep.buffer_widths == shallow.buffer_widths
-    assert len({op.rope for op in deep.ops if isinstance(op, ops.Attention)}) == 1
+    assert len({op.rope for op in deep.ops if isinstance(op, ops.Rotate)}) == 1
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -27,7 +27,7 @@ def test_no_product_or_attention_writes_over_its_input(saved, case):
             assert op.x.buffer != op.out.buffer
             assert all(x.width == program.buffer_widths[x.buffer] for x in (op.x, op.out))
         elif isinstance(op, ops.Attention):
-            assert op.out.buffer not in (op.q.buffer, op.k.buffer, op.v.buffer)
+            assert op.out.buffer != op.q.buffer
 
 
 def test_a_program_prints_one_op_a_line(tmp_path):
@@ -38,8 +38,10 @@ def test_a_program_prints_one_op_a_line(tmp_path):
         "norm x=b0 out=b1 weight=[64] eps=1e-05",
         "linear x=b1 out=b2 parts=self_attn.q_proj.weight(256x64,BF16)"
         "+self_attn.k_proj.weight(128x64,BF16)+self_attn.v_proj.weight(128x64,BF16)",
-        "attention q=b2[0:256] k=b2[256:384] v=b2[384:512] out=b3 head_size=64 scale=0.125 "
-        "rope=[32]*1",
+        "rotate q=b2[0:256] k=b2[256:384] head_size=64 rope=[32]*1",
+        "cachekv k=b2[256:384] v=b2[384:512] head_size=64",
+        "selectrows",
+        "attention q=b2[0:256] out=b3 layer=0 scale=0.125",
         "linear x=b3 out=b0 parts=self_attn.o_proj.weight(64x256,BF16) accumulate=True",
         "norm x=b0 out=b1 weight=[64] eps=1e-05",
         "linear x=b1 out=b4 parts=mlp.gate_proj.weight(160x64,BF16)"

@@ -98,7 +98,7 @@ def test_logits_match_on_real_weights(real):
         ("mistral", ops.Attention, {"window": 18}, "int8"),
         ("llama2", ops.Attention, {"scale": 0.14}, "int8"),
         ("mistral", ops.Attention, {"window": None}, "int4"),
-        ("llama2", ops.Attention, {"rope": None}, "int4"),
+        ("llama2", ops.Rotate, {"rope": ops.Rope(np.zeros(1, np.float32))}, "int4"),
     ],
 )
 def test_the_tolerances_catch_a_mistake_in_one_op(saved, case, kind, mistake, quantization):

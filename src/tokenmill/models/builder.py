@@ -13,11 +13,12 @@ from tokenmill.models.ops import Activation, Columns, Op, Program, Rope
 
 
 class Builder:
-    """Each call records one op and returns its result: a new value, or `add_to` with it added."""
+    """Each call records ops and returns their result: a new value, or `add_to` with it added."""
 
     def __init__(self) -> None:
         self._ops: list[Op] = []
         self._widths: list[int] = []  # Of each value. Values share buffers only in `finish`.
+        self._num_kv_layers = 0
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Columns:
         out = self._new(table.inputs)
@@ -50,6 +51,7 @@ class Builder:
         activation: Activation = Activation.NONE,
         gated: bool = False,
         add_to: Columns | None = None,
+        scale: float = 1.0,
     ) -> Columns:
         """The parts side by side or, if `gated`, activation(first) * second."""
         matrices = tuple(part.matrix for part in parts)
@@ -58,7 +60,8 @@ class Builder:
         biases = [part.bias for part in parts if part.bias is not None]
         assert len(biases) in (0, len(parts))
         bias = np.concatenate(biases) if biases else None
-        self._ops.append(ops.Linear(x, out, matrices, bias, activation, gated, add_to is not None))
+        accumulate = add_to is not None
+        self._ops.append(ops.Linear(x, out, matrices, bias, activation, gated, accumulate, scale=scale))
         return out
 
     def attention(
@@ -73,32 +76,39 @@ class Builder:
         soft_cap: float | None = None,
     ) -> Columns:
         out = self._new(q.width)
-        self._ops.append(ops.Attention(q, k, v, out, head_size, scale, rope, window, soft_cap))
+        if rope is not None:
+            self._ops.append(ops.Rotate(q, k, head_size, rope))
+        self._ops.append(ops.CacheKv(k, v, head_size))
+        self._ops.append(ops.Attention(q, out, self._num_kv_layers, scale, window, soft_cap))
+        self._num_kv_layers += 1
         return out
 
-    def logits(self, x: Columns, head: Matrix, soft_cap: float | None = None) -> None:
-        self._ops.append(ops.Logits(x, head, soft_cap))
+    def logits(self, x: Columns, head: Matrix, soft_cap: float | None = None, scale: float = 1.0) -> None:
+        self._ops.append(ops.Logits(x, head, soft_cap, scale))
 
     def finish(self) -> Program:
         """Gives each value a buffer of its width that no live value holds."""
+        # Once the caches are complete, a row matters only if somebody draws from it.
+        last_write = max(i for i, op in enumerate(self._ops) if isinstance(op, ops.CacheWrite))
+        self._ops.insert(last_write + 1, ops.SelectRows())
         operands = [_operands(op) for op in self._ops]
-        last_use = {rows.buffer: i for i, named in enumerate(operands) for rows in named.values()}
+        last_use = {x.buffer: i for i, named in enumerate(operands) for x in named.values()}
         buffer_widths: list[int] = []
         free: defaultdict[int, list[int]] = defaultdict(list)  # By width.
         held: dict[int, int] = {}  # By value.
 
-        def place(rows: Columns) -> Columns:
-            if rows.buffer not in held:
-                width = self._widths[rows.buffer]
+        def place(x: Columns) -> Columns:
+            if x.buffer not in held:
+                width = self._widths[x.buffer]
                 if not free[width]:
                     free[width].append(len(buffer_widths))
                     buffer_widths.append(width)
-                held[rows.buffer] = free[width].pop()
-            return Columns(held[rows.buffer], rows.width, rows.offset)
+                held[x.buffer] = free[width].pop()
+            return Columns(held[x.buffer], x.width, x.offset)
 
         placed = []
         for index, (op, named) in enumerate(zip(self._ops, operands, strict=True)):
-            placed.append(_replaced(op, **{name: place(rows) for name, rows in named.items()}))
+            placed.append(_replaced(op, **{name: place(x) for name, x in named.items()}))
             # Only now, so that an op never writes over its own input.
             for value in [value for value in held if last_use[value] == index]:
                 free[self._widths[value]].append(held.pop(value))

@@ -1,6 +1,7 @@
 """The language between model definitions and the kernels: a flat list of ops over row buffers.
 
 Every buffer has one fp32 row per position of the step. The row count is the only variable.
+Each op has a file in csrc/ops/, which reads its record here by field name.
 """
 
 from dataclasses import dataclass
@@ -61,10 +62,11 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """out = activation(x @ W.T + bias), where W stacks `parts`. `x` and `out` are whole buffers.
+    """out = activation((x @ W.T + bias) * scale), where W stacks `parts`.
 
-    With `gated` there are two parts of one shape, and out = activation(first) * second.
-    With `accumulate`, the result is added to `out`.
+    `x` and `out` are whole buffers. With `gated` there are two parts of one shape, and
+    out = activation(first) * second. With `accumulate` the result is added to `out`, and with
+    `multiply` it multiplies `out`.
     """
 
     x: Columns
@@ -74,43 +76,70 @@ class Linear:
     activation: Activation = Activation.NONE
     gated: bool = False
     accumulate: bool = False
+    multiply: bool = False
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Rotate:
+    """Applies `rope` to each head of q and k, in place."""
+
+    q: Columns
+    k: Columns
+    head_size: int
+    rope: Rope
+
+
+@dataclass(frozen=True, eq=False)
+class CacheKv:
+    """Writes k and v, in 16 bits, to a new layer of the KV cache. Layers are numbered from 0.
+
+    Head sizes are multiples of 16, up to 256.
+    """
+
+    k: Columns
+    v: Columns
+    head_size: int
 
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """Rotates q and k in place, caches k and v in 16 bits, then attends causally.
+    """Attends causally over a layer of the KV cache.
 
     A score is q . k * scale, then soft_cap * tanh(score / soft_cap) if there is a cap. With a
-    window, position p sees the last `window` positions, p included. Head sizes are multiples of
-    16, up to 256, and every layer has the same heads.
+    window, position p sees the last `window` positions, p included.
     """
 
     q: Columns
-    k: Columns
-    v: Columns
     out: Columns
-    head_size: int
+    layer: int
     scale: float
-    rope: Rope | None = None
     window: int | None = None
     soft_cap: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
+class SelectRows:
+    """Drops the rows that nobody draws from. No later op may write to a cache."""
+
+
+@dataclass(frozen=True, eq=False)
 class Logits:
-    """The last op: logits = x @ head.T, soft-capped like attention scores."""
+    """The last op: logits = x @ head.T * scale, soft-capped like attention scores. It samples."""
 
     x: Columns
     head: Matrix
     soft_cap: float | None = None
+    scale: float = 1.0
 
 
-Op: TypeAlias = Embed | Norm | Linear | Attention | Logits
+Op: TypeAlias = Embed | Norm | Linear | Rotate | CacheKv | Attention | SelectRows | Logits
+
+# The ops that leave something for a sequence's later positions, and so must see every row.
+CacheWrite: TypeAlias = CacheKv
 
 
 @dataclass(frozen=True)
 class Program:
-    """After the last cache write, the runner drops the rows that nobody draws from."""
-
     ops: tuple[Op, ...]
     buffer_widths: tuple[int, ...]  # Layers reuse buffers, so a model needs only a handful.

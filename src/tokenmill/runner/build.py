@@ -1,70 +1,48 @@
-"""Hands a program to the native code, op by op. Weights are read and packed on the way."""
+"""Hands a program to the native code: first its weights, to be packed, and then its ops."""
 
-from functools import cache
-from typing import assert_never
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator
+from enum import Enum
+from typing import TypeAlias
+
+import numpy as np
 
 from tokenmill import _native
-from tokenmill.checkpoint.tensors import Vector
-from tokenmill.models.ops import Attention, Columns, Embed, Linear, Logits, Norm, Program, Rope
-from tokenmill.runner.formats import Stack, WeightPlan, stack_of
+from tokenmill.runner.formats import WeightPlan, stacks_of
+
+Field: TypeAlias = float | str | list[float]
+Progress: TypeAlias = Callable[[int, int], None]  # The bytes that are packed, and their total.
 
 
-def build_model(program: Program, plan: WeightPlan, target: str, threads: int) -> _native.Model:
-    model = _native.Model(target, threads, program.buffer_widths)
-
-    @cache
-    def weights(stack: Stack) -> int:
-        return model.add_weights(plan.specs[stack])
-
-    @cache
-    def rope(rope: Rope) -> int:
-        return model.add_rope(_native.Rope(rope.frequencies.tolist(), rope.magnitude))
-
-    for op in program.ops:
-        match op:
-            case Embed():
-                model.add_embed(_columns(op.out), weights(stack_of(op)), op.scale, op.by_position)
-            case Norm():
-                model.add_norm(
-                    _columns(op.x),
-                    _columns(op.out),
-                    op.weight.tolist(),
-                    _values(op.bias),
-                    op.eps,
-                    op.centered,
-                    op.accumulate,
-                )
-            case Linear():
-                model.add_linear(
-                    _columns(op.x),
-                    _columns(op.out),
-                    weights(stack_of(op)),
-                    _values(op.bias),
-                    _native.Activation[op.activation.name],
-                    op.accumulate,
-                )
-            case Attention():
-                model.add_attention(
-                    _columns(op.q),
-                    _columns(op.k),
-                    _columns(op.v),
-                    _columns(op.out),
-                    op.head_size,
-                    op.scale,
-                    None if op.rope is None else rope(op.rope),
-                    op.window,
-                    op.soft_cap,
-                )
-            case Logits():
-                model.add_logits(_columns(op.x), weights(stack_of(op)), op.soft_cap)
-            case _:
-                assert_never(op)
-    return model
+def pack_weights(model: _native.Model, plan: WeightPlan, on_progress: Progress | None) -> str:
+    """Returns a digest of every packed byte."""
+    digest, num_done = hashlib.sha256(), 0
+    for stack, packing in plan.packings.items():
+        digest.update(model.pack(packing).to_bytes(8))
+        num_done += plan.sizes[stack]
+        if on_progress is not None:
+            on_progress(num_done, plan.num_bytes)
+    return digest.hexdigest()
 
 
-def _columns(rows: Columns) -> _native.Columns:
-    return _native.Columns(rows.buffer, rows.width, rows.offset)
+def op_records(plan: WeightPlan) -> list[tuple[str, dict[str, Field]]]:
+    """Each op's class name and fields, as csrc/ops/record.h describes them."""
+    numbers = {stack: number for number, stack in enumerate(plan.packings)}
+    records = []
+    for op in plan.program.ops:
+        matrices = {name: numbers[stack] for name, stack in stacks_of(op).items()}
+        records.append((type(op).__name__, dict(_flatten(vars(op) | matrices))))
+    return records
 
 
-def _values(vector: Vector | None) -> list[float] | None:
-    return None if vector is None else vector.tolist()
+def _flatten(values: dict[str, object], prefix: str = "") -> Iterator[tuple[str, Field]]:
+    for name, value in values.items():
+        if dataclasses.is_dataclass(value):
+            yield from _flatten(vars(value), f"{prefix}{name}.")
+        elif isinstance(value, Enum):
+            yield prefix + name, value.name
+        elif isinstance(value, np.ndarray):
+            yield prefix + name, value.tolist()
+        elif isinstance(value, int | float | np.number):
+            yield prefix + name, float(value)

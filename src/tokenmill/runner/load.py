@@ -1,13 +1,12 @@
 """From a program to a runner."""
 
-import os
 from collections.abc import Callable
 
 from tokenmill import _native
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.models.ops import Attention, Program
-from tokenmill.runner import host
-from tokenmill.runner.build import build_model
+from tokenmill.models.ops import CacheKv, Program
+from tokenmill.runner import host, runtime
+from tokenmill.runner.build import Progress, op_records, pack_weights
 from tokenmill.runner.formats import WeightPlan
 from tokenmill.runner.options import RunnerOptions
 from tokenmill.runner.runner import NativeRunner
@@ -15,26 +14,32 @@ from tokenmill.runner.sizing import size_cache
 
 __all__ = ["RunnerOptions", "load_runner"]
 
-# Rows that two cores compute while they read 16-bit weights once. Fewer bits shorten both sides.
-_FREE_ROWS = {"avx512": 10, "avx2": 5, "neon": 4, "portable": 1}
-
 
 def load_runner(
-    program: Program, vocab_size: int | Callable[[], int], options: RunnerOptions
+    program: Program,
+    vocab_size: int | Callable[[], int],
+    options: RunnerOptions,
+    on_progress: Progress | None = None,
 ) -> NativeRunner:
     """A callable `vocab_size` is asked after packing, so the tokenizer can load meanwhile."""
-    target = choose_target()
+    target = runtime.choose_target()
     threads = options.threads or host.usable_cores()
-    layers = [op for op in program.ops if isinstance(op, Attention)]
-    head_size = layers[0].head_size
-    block_bytes = _native.block_bytes(len(layers), layers[0].k.width // head_size, head_size)
+    layers = [op for op in program.ops if isinstance(op, CacheKv)]
     try:
-        plan = WeightPlan(program, options.dtype, options.quantization, target)
-        cache = size_cache(options, plan.num_bytes, block_bytes, host.available_memory())
-        model = build_model(program, plan, target, threads)
+        block_bytes = _native.block_bytes(
+            [(layer.k.width // layer.head_size, layer.head_size) for layer in layers]
+        )
+        plan = WeightPlan(
+            program, options.dtype, options.quantization, _native.prefers_int16(target)
+        )
+        budget = runtime.memory_budget()
+        cache = size_cache(options, plan.num_bytes, block_bytes, budget, plan.is_imported)
+        model = _native.Model(target, threads)
+        weight_digest = pack_weights(model, plan, on_progress)
+        ops = op_records(plan)
         if callable(vocab_size):
             vocab_size = vocab_size()
-        model.start(vocab_size, cache.num_blocks)
+        model.start(ops, program.buffer_widths, vocab_size, cache.num_blocks)
     except ModelLoadError:
         raise
     except MemoryError:
@@ -43,26 +48,19 @@ def load_runner(
         ) from None
     except (ValueError, RuntimeError) as error:
         raise ModelLoadError(f"Cannot load the model: {error}.") from error
-    return NativeRunner(
+    runner = NativeRunner(
         _model=model,
         vocab_size=vocab_size,
         num_blocks=cache.num_blocks,
         max_rows=options.max_rows,
-        free_rows=_FREE_ROWS[target],
+        free_rows=_native.free_rows(target),
         max_model_len=cache.max_model_len,
         threads=threads,
         target=target,
         weight_format=plan.format_name,
         weight_bytes=plan.num_bytes,
+        weight_digest=weight_digest,
         block_bytes=block_bytes,
     )
-
-
-def choose_target() -> str:
-    supported = _native.targets()
-    target = os.environ.get("TOKENMILL_KERNELS") or supported[0]
-    if target not in supported:
-        raise ModelLoadError(
-            f"TOKENMILL_KERNELS is {target!r}, but this CPU runs only {', '.join(supported)}."
-        )
-    return target
+    runtime.add_runner(runner)
+    return runner

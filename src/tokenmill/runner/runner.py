@@ -23,6 +23,7 @@ class NativeRunner:
     target: str
     weight_format: str
     weight_bytes: int
+    weight_digest: str  # Of every packed byte.
     block_bytes: int
     block_size: int = _native.BLOCK_SIZE
 
@@ -45,6 +46,11 @@ class NativeRunner:
         self.model.compute_logits(Step([Chunk(list(tokens), count, 0, count, blocks, draws)]), out)
         return out
 
+    def untouched_cache_bytes(self) -> int:
+        """The cache's memory that the system has not had to supply yet."""
+        model = self._model
+        return 0 if model is None else (self.num_blocks - model.touched_blocks()) * self.block_bytes
+
     def close(self) -> None:
-        """Frees the weights, the cache and the threads, once any running step has ended."""
+        """Frees the weights and the cache, once any running step has ended."""
         self._model = None

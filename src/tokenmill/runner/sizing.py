@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tokenmill._native import BLOCK_SIZE
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.runner.options import RunnerOptions
+from tokenmill.runner.runtime import MemoryBudget
 
 # Finished prompts stay cached until the pool is full, so in time a server touches all of it.
 DEFAULT_CACHE_BYTES = 4 << 30
@@ -18,19 +19,20 @@ class CacheSize(NamedTuple):
 
 
 def size_cache(
-    options: RunnerOptions, weight_bytes: int, block_bytes: int, available: int
+    options: RunnerOptions,
+    weight_bytes: int,
+    block_bytes: int,
+    budget: MemoryBudget,
+    is_imported: bool = False,
 ) -> CacheSize:
+    available = budget.available
     room = available - WORKING_BYTES - weight_bytes
     if room < block_bytes:
-        advice = {None: "int8 or int4", "int8": "int4"}.get(options.quantization)
+        fewer_bits = {None: "quantization int8 or int4, or ", "int8": "quantization int4, or "}
+        advice = "a file of fewer bits, or " if is_imported else fewer_bits.get(options.quantization)
         raise ModelLoadError(
             f"The model needs {_size(weight_bytes + WORKING_BYTES)} of memory, but only "
-            f"{_size(available)} is available. "
-            + (
-                f"Try quantization {advice}, or a smaller model."
-                if advice
-                else "Try a smaller model."
-            )
+            f"{_size(available)} is available. Try {advice or ''}a smaller model."
         )
 
     context_blocks = -(-options.max_model_len // BLOCK_SIZE)
@@ -40,6 +42,8 @@ def size_cache(
     if num_blocks is None:
         wanted = min(DEFAULT_CACHE_BYTES // block_bytes, options.max_num_seqs * context_blocks)
         ceiling = max(0, room - int(available * (1 - options.memory_share))) // block_bytes
+        # Other models' caches come first, but never at the price of this model's context.
+        wanted = min(wanted, ceiling - budget.promised // block_bytes)
         num_blocks = min(max(wanted, context_blocks), ceiling)
         remedy = "free some memory or raise gpu_memory_utilization"
     elif num_blocks * block_bytes > room:

@@ -1,0 +1,101 @@
+#include "executor/executor.h"
+
+#include <algorithm>
+
+namespace tokenmill {
+namespace {
+
+constexpr int kMaxPositions = 1 << 24;  // Each is exact in a float.
+
+}  // namespace
+
+Executor::Executor(const Kernels& kernels, int num_workers,
+                   const std::deque<PackedMatrix>& matrices, const Program& program, int vocab_size,
+                   int num_blocks)
+    : context_{kernels, num_workers, matrices, {vocab_size, num_blocks, kMaxPositions}} {
+  require(vocab_size > 0, "the vocabulary is empty");
+  require(!program.ops.empty() && program.ops.back().type == "Logits",
+          "a program must end in logits");
+  for (const int width : program.buffer_widths) {
+    require(width > 0 && width <= kMaxWidth, "a buffer is empty or too wide");
+    // The extra vector keeps rows of a power-of-two width out of each other's cache sets.
+    const size_t stride = round_up(width, kGroupSize) + kLanes;
+    uint8_t* memory = buffer_memory_.allocate(kPassRows * stride * sizeof(float));
+    context_.buffers.push_back({reinterpret_cast<float*>(memory), stride, width});
+  }
+  for (const Record& record : program.ops) {
+    const auto factory = op_factories().find(record.type);
+    if (factory == op_factories().end())
+      throw std::invalid_argument("no op is named " + record.type);
+    ops_.push_back(factory->second(record, context_));
+  }
+  context_.cache.allocate(num_blocks);
+
+  for (size_t index = 0; index < ops_.size(); ++index) {
+    size_t next = index + 1;  // After the head comes the start of the next pass.
+    while (ops_[next % ops_.size()]->weights().empty()) ++next;
+    next_weights_.push_back(ops_[next % ops_.size()]->weights());
+  }
+}
+
+std::vector<Drawn> Executor::run(ThreadPool& pool, const Step& step, float* logits) {
+  check_step(step, context_.limits);
+  for (const auto& [source, target] : step.copies) context_.cache.copy_block(source, target);
+  int64_t rows_left = 0;
+  int touched = touched_blocks();
+  for (const Chunk& chunk : step.chunks) {
+    rows_left += chunk.end - chunk.start;
+    touched = std::max(touched, std::ranges::max(chunk.blocks) + 1);
+  }
+  touched_blocks_.store(touched, std::memory_order_relaxed);
+  const int pass_rows = rows_left ? divide_up(rows_left, int(divide_up(rows_left, kPassRows))) : 0;
+
+  pass_.pool = &pool;
+  pass_.logits = logits;
+  pass_.results.clear();
+  start_pass();
+  for (const Chunk& chunk : step.chunks) {
+    auto draw = chunk.draws.begin();
+    for (int position = chunk.start; position < chunk.end; ++position) {
+      const int row = pass_.num_rows();
+      if (row == 0 || position == chunk.start) pass_.runs.push_back({row, 0, chunk.blocks.data()});
+      ++pass_.runs.back().num_rows;
+      pass_.rows.push_back({chunk.tokens[position - chunk.tokens_from], position});
+      for (; draw != chunk.draws.end() && draw->position == position; ++draw) {
+        pass_.draws.push_back({row, &chunk, &*draw});
+      }
+      if (--rows_left == 0 || pass_.num_rows() == pass_rows) {
+        run_pass();
+        start_pass();
+      }
+    }
+  }
+  return std::move(pass_.results);
+}
+
+void Executor::start_pass() {
+  pass_.rows.clear();
+  pass_.runs.clear();
+  pass_.draws.clear();
+  ++pass_.rows_version;
+}
+
+void Executor::run_pass() {
+  if (!profile_.empty()) pass_.lap_start = std::chrono::steady_clock::now();
+  // An overflow in an earlier pass could have left NaN in the padding, which survives a weight of
+  // zero.
+  for (const View& buffer : context_.buffers) {
+    const int end = round_up(buffer.width, kGroupSize);
+    for (int row = 0; row < pass_.num_rows(); ++row) {
+      std::fill(buffer.row(row) + buffer.width, buffer.row(row) + end, 0);
+    }
+  }
+  for (size_t index = 0; index < ops_.size() && !pass_.rows.empty(); ++index) {
+    pass_.next_weights = next_weights_[index];
+    pass_.seconds = profile_.empty() ? nullptr : &profile_[index];
+    ops_[index]->run(pass_);
+    pass_.lap(&OpSeconds::second);
+  }
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,50 @@
+// Builds a program's ops, and runs steps through them, pass by pass.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "ops/op.h"
+
+namespace tokenmill {
+
+// tokenmill.models.ops.Program
+struct Program {
+  std::vector<Record> ops;
+  std::vector<int> buffer_widths;
+};
+
+class Executor {
+ public:
+  Executor(const Kernels& kernels, int num_workers, const std::deque<PackedMatrix>& matrices,
+           const Program& program, int vocab_size, int num_blocks);
+  Executor(const Executor&) = delete;  // The ops point into it.
+
+  // The pool has `num_workers` threads. If `logits` is not null, it receives the row of each draw.
+  std::vector<Drawn> run(ThreadPool& pool, const Step& step, float* logits = nullptr);
+
+  int vocab_size() const { return context_.limits.vocab_size; }
+
+  // One past the highest block that a step has named. Any thread may ask.
+  int touched_blocks() const { return touched_blocks_.load(std::memory_order_relaxed); }
+
+  // Times each op in later steps, from zero.
+  void start_profile() { profile_.assign(ops_.size(), {}); }
+  const std::vector<OpSeconds>& profile() const { return profile_; }
+
+ private:
+  void start_pass();
+  void run_pass();
+
+  Arena buffer_memory_;
+  OpContext context_;
+  std::vector<std::unique_ptr<Op>> ops_;
+  std::vector<std::span<const uint8_t>> next_weights_;  // For each op.
+  Pass pass_;
+  std::atomic<int> touched_blocks_{0};
+  std::vector<OpSeconds> profile_;
+};
+
+}  // namespace tokenmill

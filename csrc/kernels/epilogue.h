@@ -1,0 +1,61 @@
+// From a tile's sums to the output: bias, scale, activation and gate.
+
+INLINE Floats activate(Floats x, const Epilogue& epilogue) {
+  switch (epilogue.activation) {
+    case Activation::kSilu:
+      return silu(x);
+    case Activation::kGeluTanh:
+      return gelu_tanh(x);
+    case Activation::kSoftCap:
+      return soft_cap(x, epilogue.soft_cap);
+    default:
+      return x;
+  }
+}
+
+INLINE int outputs_per_strip(const MatmulTask& task) {
+  return task.epilogue.gated ? kLanes : kStripWidth;
+}
+
+INLINE float* output_of(const MatmulTask& task, int row, int strip) {
+  return task.out + row * task.out_stride + size_t(strip) * outputs_per_strip(task);
+}
+
+INLINE void prefetch_outputs(const MatmulTask& task, int first_row, int rows, int strip) {
+  const float* out = output_of(task, first_row, strip);
+  for (int r = 0; r < rows; ++r, out += task.out_stride) {
+    __builtin_prefetch(out, 1);
+    if (!task.epilogue.gated) __builtin_prefetch(out + kLanes, 1);
+  }
+}
+
+// `sums` is [rows][32].
+NOINLINE void finish_tile(const MatmulTask& task, int first_row, int rows, int strip,
+                          const float* sums) {
+  const Epilogue epilogue = task.epilogue;
+  const size_t stride = task.out_stride;
+  const bool has_second = strip * kStripWidth + kLanes < task.outputs;
+  const auto emit = [&](float* to, Floats x) {
+    if (epilogue.combine == Combine::kAdd) x = load(to) + x;
+    if (epilogue.combine == Combine::kMultiply) x = load(to) * x;
+    store(to, x);
+  };
+  float* out = output_of(task, first_row, strip);
+  for (int r = 0; r < rows; ++r, sums += kStripWidth, out += stride) {
+    Floats first = load(sums), second = load(sums + kLanes);
+    if (epilogue.bias) {
+      first = first + load(epilogue.bias + strip * kStripWidth);
+      second = second + load(epilogue.bias + strip * kStripWidth + kLanes);
+    }
+    if (epilogue.scale != 1) {
+      first = first * splat(epilogue.scale);
+      second = second * splat(epilogue.scale);
+    }
+    if (epilogue.gated) {
+      emit(out, activate(first, epilogue) * second);
+    } else {
+      emit(out, activate(first, epilogue));
+      if (has_second) emit(out + kLanes, activate(second, epilogue));
+    }
+  }
+}

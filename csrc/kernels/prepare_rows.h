@@ -1,0 +1,179 @@
+// Rows of activations to the RowType that a format multiplies. A scale belongs to one row and one
+// group, so other rows cannot change a bit. A tile of integers is [groups][rows], and a tile of
+// floats is [depth / 16][rows][16]. Either is one stream, read at constant offsets.
+//
+// For int8 and int4, rows and weights are both rotated by a Hadamard matrix within each group.
+// That leaves the product as it was and spreads an outlier over its whole group.
+
+constexpr int kGroupVectors = kGroupSize / kLanes;
+// A batch of groups goes through one stage, then the next. The two stages of one group form a
+// chain that is too long for the CPU to overlap with another.
+constexpr int kBatch = 16;
+
+template <int kDistance>
+INLINE Floats butterfly_lanes(Floats a) {
+  // The lanes whose number has this bit set take the difference.
+  const Words numbers = bits_of(lane_numbers() + splat(kRounder));
+  const Floats signs =
+      from_bits((numbers & kDistance) << (31 - __builtin_ctz(kDistance)) | bits_of(splat(1)));
+  return fma(a, signs, swap_lanes<kDistance>(a));
+}
+
+template <int kCount>
+INLINE void butterfly_vectors(Floats (&x)[kCount]) {
+  UNROLL for (int distance = 1; distance < kCount; distance *= 2) {
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      if (i & distance) continue;
+      const Floats a = x[i], b = x[i + distance];
+      x[i] = a + b;
+      x[i + distance] = a - b;
+    }
+  }
+}
+
+// Applied twice, it multiplies by 64.
+INLINE void rotate_group(Floats (&x)[kGroupVectors]) {
+  UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+    x[i] = butterfly_lanes<8>(butterfly_lanes<4>(butterfly_lanes<2>(butterfly_lanes<1>(x[i]))));
+  }
+  butterfly_vectors(x);
+}
+
+// Modulo 2^32: the sum of the codes at inputs 4i and 4i + 1, and of those at 4i + 2 and 4i + 3.
+struct CodeSums {
+  uint32_t first_pairs, second_pairs;
+  float all;  // NaN if an input was not finite.
+};
+
+// Rounds x so that `largest` becomes 127.
+template <int kVectors>
+INLINE CodeSums store_bytes(int8_t* codes, const Floats (&x)[kVectors], Floats largest) {
+  const Floats inverse = splat(127) / largest;
+  Floats total = splat(0);
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    const Floats shifted = fma(x[v], inverse, splat(kRounder));
+    UNROLL for (int i = 0; i < kRegisters; ++i) {
+      store_low_bytes(codes + v * kLanes + i * kRegisterLanes, bits_of(shifted).r[i]);
+    }
+    total = total + (shifted - splat(kRounder));
+  }
+  total = total + swap_lanes<8>(total);
+  total = total + swap_lanes<4>(total);
+  total = total + swap_lanes<1>(total);
+  const Words sums = bits_of(total + splat(kRounder)) + splat_word(0u - read<uint32_t>(&kRounder));
+  return {sums.r[0][0], sums.r[0][2], lane(total, 0) + lane(total, 2)};
+}
+
+template <int kVectors>
+INLINE Floats largest_of(const Floats (&x)[kVectors]) {
+  Floats top = splat(1e-30f);  // An all-zero group gets zero codes.
+  UNROLL for (int v = 0; v < kVectors; ++v) top = max(abs(x[v]), top);
+  return max_of_lanes(top);
+}
+
+void to_rotated_bytes(const RowTask& task) {
+  Floats rotated[kBatch][kGroupVectors], largest[kBatch];
+  RotatedGroup* out = reinterpret_cast<RotatedGroup*>(task.tile) + task.row;
+  const float *x = task.x, *input_scales = task.input_scales;
+  const int depth = task.depth, height = task.height;
+  for (int first = 0; first < depth; first += kBatch * kGroupSize) {
+    const int count = smaller(kBatch, (depth - first) / kGroupSize);
+    for (int g = 0; g < count; ++g) {
+      Floats group[kGroupVectors];
+      UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+        const int k = first + g * kGroupSize + v * kLanes;
+        group[v] = load(x + k) * load(input_scales + k);
+      }
+      rotate_group(group);
+      UNROLL for (int v = 0; v < kGroupVectors; ++v) rotated[g][v] = group[v];
+      largest[g] = largest_of(group);
+    }
+    for (int g = 0; g < count; ++g, out += height) {
+      const CodeSums sums = store_bytes(out->codes, rotated[g], largest[g]);
+      out->scale = lane(largest[g], 0) * (1.f / 127) + nan_unless_finite(sums.all);
+      out->int4_start = small_start(8, sums.first_pairs, sums.second_pairs);
+      out->int8_start = bytes_start(sums.first_pairs + sums.second_pairs);
+    }
+  }
+}
+
+template <int kSize>
+void to_bytes(const RowTask& task, int center) {
+  ByteGroup<kSize>* out = reinterpret_cast<ByteGroup<kSize>*>(task.tile) + task.row;
+  const int height = task.height;
+  Floats groups[kBatch][kSize / kLanes], largest[kBatch];
+  for (const float *x = task.x, *end = x + task.depth; x < end;) {
+    const int count = smaller(kBatch, int(end - x) / kSize);
+    for (int g = 0; g < count; ++g, x += kSize) {
+      UNROLL for (int v = 0; v < kSize / kLanes; ++v) groups[g][v] = load(x + v * kLanes);
+      largest[g] = largest_of(groups[g]);
+    }
+    for (int g = 0; g < count; ++g, out += height) {
+      const CodeSums sums = store_bytes(out->codes, groups[g], largest[g]);
+      out->scale = lane(largest[g], 0) * (1.f / 127) + nan_unless_finite(sums.all);
+      out->total = out->scale * sums.all;
+      out->start = center ? small_start(center, sums.first_pairs, sums.second_pairs)
+                          : bytes_start(sums.first_pairs + sums.second_pairs);
+    }
+  }
+}
+
+// A sum of int16 products is at most the product of the two sides' Euclidean lengths, so scaling
+// them to these lengths keeps it within 32 bits, with a margin for rounding.
+constexpr float kShortRowLength = 65500, kShortWeightLength = 32760;
+constexpr float kLargestShort = 32766;
+
+// The scale at which the values have at most this length, and fit in int16.
+// It is NaN if their squares overflow.
+INLINE float short_scale(const float* x, int count, float length) {
+  Floats squares = splat(0), top = splat(1e-15f);  // Below this, squares would vanish.
+  for (int i = 0; i < count; i += kLanes) {
+    squares = fma(load(x + i), load(x + i), squares);
+    top = max(abs(load(x + i)), top);
+  }
+  const float total = lane(sum_of_lanes(squares), 0);
+  const float by_length = __builtin_sqrtf(total) * (1 / length);
+  const float by_top = lane(max_of_lanes(top), 0) * (1 / kLargestShort);
+  return (by_length > by_top ? by_length : by_top) + nan_unless_finite(total);
+}
+
+INLINE void store_shorts(int16_t* to, const float* x, int count, float scale) {
+  const Floats inverse = splat(1 / scale);
+  for (int first = 0; first < count; first += kLanes) {
+    const Words codes = bits_of(fma(load(x + first), inverse, splat(kRounder)));
+    UNROLL for (int i = 0; i < kRegisters; ++i)
+        store_low_shorts(to + first + i * kRegisterLanes, codes.r[i]);
+  }
+}
+
+void to_shorts(const RowTask& task) {
+  ShortGroup* groups = reinterpret_cast<ShortGroup*>(task.tile) + task.row;
+  const float* x = task.x;
+  const int count = task.depth / kGroupSize, height = task.height;
+  for (int g = 0; g < count; ++g)
+    groups[g * height].scale = short_scale(x + g * kGroupSize, kGroupSize, kShortRowLength);
+  for (int g = 0; g < count; ++g) {
+    store_shorts(groups[g * height].codes, x + g * kGroupSize, kGroupSize,
+                 groups[g * height].scale);
+  }
+}
+
+void to_floats(const RowTask& task) {
+  float* out = reinterpret_cast<float*>(task.tile) + task.row * kLanes;
+  const float* x = task.x;
+  const int depth = task.depth, height = task.height;
+  for (int k = 0; k < depth; k += kLanes) store(out + k * height, load(x + k));
+}
+
+void prepare_row(const FormatInfo& format, const RowTask& task) {
+  switch (format.rows) {
+    case RowType::kFloats:
+      return to_floats(task);
+    case RowType::kShorts:
+      return to_shorts(task);
+    case RowType::kRotatedBytes:
+      return to_rotated_bytes(task);
+    case RowType::kBytes:
+      return (format.group_size == 16 ? to_bytes<16> : to_bytes<32>)(task, format.center);
+  }
+}

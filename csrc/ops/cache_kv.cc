@@ -1,0 +1,43 @@
+// Writes each row's keys and values to a new layer of the KV cache.
+#include "ops/op.h"
+
+namespace tokenmill {
+namespace {
+
+class CacheKv : public Op {
+ public:
+  CacheKv(const Record& record, OpContext& context)
+      : kernels_(context.kernels),
+        cache_(context.cache),
+        k_(context.columns(record, "k")),
+        v_(context.columns(record, "v")),
+        head_size_(record.integer("head_size")) {
+    require(head_size_ > 0 && head_size_ % kLanes == 0 && head_size_ <= kMaxHeadSize,
+            "the head size must be a multiple of 16, up to 256");
+    require(k_.width % head_size_ == 0 && v_.width == k_.width,
+            "keys and values do not fit together");
+    layer_ = context.cache.add_layer({k_.width / head_size_, head_size_});
+  }
+
+  void run(Pass& pass) override {
+    pass.for_each_row([&](int row, int) {
+      const int position = pass.rows[row].position;
+      const size_t block = pass.run_of(row).blocks[position / kBlockSize] * cache_.block_bytes();
+      for (int column = 0, head = 0; column < k_.width; column += head_size_, ++head) {
+        kernels_.cache_head(k_.row(row) + column, v_.row(row) + column, head_size_,
+                            cache_.head(layer_, head) + block, position % kBlockSize);
+      }
+    });
+  }
+
+ private:
+  const Kernels& kernels_;
+  const KvCache& cache_;
+  View k_, v_;
+  int head_size_, layer_;
+};
+
+const RegisterOp<CacheKv> registered("CacheKv");
+
+}  // namespace
+}  // namespace tokenmill

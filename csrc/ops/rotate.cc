@@ -1,0 +1,68 @@
+// Rotary position embedding (RoPE) of queries and keys, in place.
+#include "ops/op.h"
+#include "runtime/scalar_math.h"
+
+namespace tokenmill {
+namespace {
+
+// The cosines, then the sines, of each row. Layers with the same rope share them. They are
+// computed for each pass, since a table for a long context would take tens of megabytes.
+struct Angles {
+  std::vector<float> values;
+  uint64_t rows_version = 0;
+};
+
+class Rotate : public Op {
+ public:
+  Rotate(const Record& record, OpContext& context)
+      : kernels_(context.kernels),
+        q_(context.columns(record, "q")),
+        k_(context.columns(record, "k")),
+        head_size_(record.integer("head_size")),
+        frequencies_(record.vector("rope.frequencies")),
+        magnitude_(record.number("rope.magnitude")) {
+    require(head_size_ > 0 && q_.width % head_size_ == 0 && k_.width % head_size_ == 0 &&
+                2 * frequencies_.size() <= size_t(head_size_),
+            "the rotary frequencies do not fit a head");
+    std::vector<float> key = frequencies_;
+    key.push_back(magnitude_);
+    angles_ = &context.shared<Angles>(key);
+  }
+
+  void run(Pass& pass) override {
+    const int pairs = int(frequencies_.size());
+    const bool is_stale = angles_->rows_version != pass.rows_version;
+    if (is_stale) angles_->values.resize(pass.rows.size() * 2 * pairs);
+    pass.for_each_row([&](int row, int) {
+      float *cosines = angles_->values.data() + row * 2 * pairs, *sines = cosines + pairs;
+      if (is_stale) compute_angles(pass.rows[row].position, cosines, sines);
+      for (const View& heads : {q_, k_}) {
+        kernels_.rotate(heads.row(row), heads.width / head_size_, head_size_, cosines, sines,
+                        pairs);
+      }
+    });
+    angles_->rows_version = pass.rows_version;
+  }
+
+ private:
+  void compute_angles(int position, float* cosines, float* sines) const {
+    for (size_t i = 0; i < frequencies_.size(); ++i) {
+      // The product is rounded to fp32, as it was when the model was trained.
+      const auto [sine, cosine] = sine_cosine(float(position) * frequencies_[i]);
+      cosines[i] = float(cosine) * magnitude_;
+      sines[i] = float(sine) * magnitude_;
+    }
+  }
+
+  const Kernels& kernels_;
+  View q_, k_;
+  int head_size_;
+  std::vector<float> frequencies_;
+  float magnitude_;
+  Angles* angles_;
+};
+
+const RegisterOp<Rotate> registered("Rotate");
+
+}  // namespace
+}  // namespace tokenmill

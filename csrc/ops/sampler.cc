@@ -1,0 +1,257 @@
+#include "ops/sampler.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "runtime/check.h"
+#include "runtime/scalar_math.h"
+
+namespace tokenmill {
+namespace {
+
+constexpr float kRuledOut = -std::numeric_limits<float>::infinity();
+constexpr float kLargestLogit = 1e30f;  // Extreme penalties and biases stop here.
+
+// The finaliser of SplitMix64.
+uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// In [0, 1). A function of its arguments alone, so drafts and preemption cannot advance it.
+double random_fraction(uint64_t seed, int index) {
+  return double(mix(mix(seed) + (uint64_t(index) + 1) * 0x9e3779b97f4a7c15) >> 11) * 0x1p-53;
+}
+
+// The largest float in [low, high] that passes a test which `low` passes and which fails from some
+// value on. Bisecting the bits takes at most 32 vector passes, far less than a sort.
+template <class Test>
+float largest_passing(float low, float high, const Test& passes) {
+  const auto flip = [](int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; };
+  const auto value = [&](int64_t order) { return std::bit_cast<float>(flip(int32_t(order))); };
+  int64_t passing = flip(std::bit_cast<int32_t>(low)), limit = flip(std::bit_cast<int32_t>(high));
+  while (passing < limit) {
+    const int64_t middle = passing + (limit - passing + 1) / 2;
+    if (passes(value(middle))) {
+      passing = middle;
+    } else {
+      limit = middle - 1;
+    }
+  }
+  return value(passing);
+}
+
+void set_bounded(float& logit, float value) {
+  if (logit != kRuledOut) logit = std::clamp(value, -kLargestLogit, kLargestLogit);
+}
+
+}  // namespace
+
+Sampler::Sampler(const Kernels& kernels, int vocab_size)
+    : kernels_(kernels),
+      vocab_size_(vocab_size),
+      width_(round_up(vocab_size, kPadding)),
+      memory_(4 * sizeof(float) * width_),
+      masked_(memory_.data<float>()),
+      processed_(masked_ + width_),
+      weights_(processed_ + width_),
+      counts_(memory_.data<int>() + 3 * width_) {}
+
+Drawn Sampler::draw(const float* logits, const Chunk& chunk, const Draw& draw) {
+  const Sampling& sampling = *draw.sampling;
+  const float* reported = draw.mask ? apply_mask(logits, *draw.mask) : logits;
+  Drawn drawn;
+  if (draw.given) {
+    drawn.token = *draw.given;
+  } else {
+    const float* processed = apply_rules(reported, chunk, draw);
+    drawn.token = kernels_.argmax(processed, width_);
+    if (sampling.temperature > 0 && std::isfinite(processed[drawn.token])) {
+      weigh(processed, processed[drawn.token], sampling);
+      drawn.token = pick(random_fraction(draw.seed, draw.position + 1 - chunk.num_prompt_tokens));
+      if (sampling.report_processed) processed = scale_kept(processed, sampling.temperature);
+    }
+    if (sampling.report_processed) reported = processed;
+  }
+  if (sampling.num_logprobs) report(reported, sampling, drawn);
+  return drawn;
+}
+
+bool Sampler::is_empty(const float* logits) const {
+  return !(logits[kernels_.argmax(logits, width_)] > kRuledOut);
+}
+
+const float* Sampler::apply_mask(const float* logits, const std::string& mask) {
+  std::fill_n(masked_, width_, kRuledOut);
+  for (int first = 0; first < vocab_size_; first += 8) {
+    const uint8_t bits = mask[first / 8];
+    if (bits == 0xff) {
+      std::copy_n(logits + first, 8, masked_ + first);
+      continue;
+    }
+    for (unsigned rest = bits; rest; rest &= rest - 1) {
+      const int token = first + std::countr_zero(rest);
+      masked_[token] = logits[token];
+    }
+  }
+  return masked_;
+}
+
+const float* Sampler::apply_rules(const float* logits, const Chunk& chunk, const Draw& draw) {
+  const Sampling& sampling = *draw.sampling;
+  if (!sampling.allowed_token_ids && draw.banned.empty() && sampling.logit_bias.empty() &&
+      !sampling.has_penalties()) {
+    return logits;
+  }
+  const auto keep_allowed = [&] {
+    if (sampling.allowed_token_ids) {
+      std::fill_n(processed_, width_, kRuledOut);
+      for (const int token : *sampling.allowed_token_ids) processed_[token] = logits[token];
+      if (!is_empty(processed_)) return;
+    }
+    std::copy_n(logits, width_, processed_);
+  };
+  keep_allowed();
+  for (const int token : draw.banned) processed_[token] = kRuledOut;
+  if (!draw.banned.empty() && is_empty(processed_)) keep_allowed();
+  for (const auto& [token, bias] : sampling.logit_bias)
+    set_bounded(processed_[token], processed_[token] + bias);
+  if (sampling.has_penalties()) apply_penalties(processed_, chunk, draw);
+  return processed_;
+}
+
+void Sampler::apply_penalties(float* logits, const Chunk& chunk, const Draw& draw) {
+  const Sampling& sampling = *draw.sampling;
+  // Bit 0: seen at all. The rest: how often in the output.
+  for (int position = 0; position <= draw.position; ++position) {
+    int& count = counts_[chunk.tokens[position]];
+    count = (count | 1) + (position < chunk.num_prompt_tokens ? 0 : 2);
+  }
+  for (int position = 0; position <= draw.position; ++position) {
+    const int token = chunk.tokens[position], count = std::exchange(counts_[token], 0);
+    if (count == 0) continue;
+    float value = logits[token];
+    value = value > 0 ? value / sampling.repetition_penalty : value * sampling.repetition_penalty;
+    if (count > 1)
+      value = value - sampling.frequency_penalty * float(count / 2) - sampling.presence_penalty;
+    set_bounded(logits[token], value);
+  }
+}
+
+// Leaves each token's unnormalised probability in weights_; the best token's is 1.
+void Sampler::weigh(const float* logits, float max, const Sampling& sampling) {
+  float kth = kRuledOut;
+  if (sampling.top_k > 0 && sampling.top_k < vocab_size_) {
+    kth = largest_passing(kRuledOut, max, [&](float threshold) {
+      return kernels_.count_at_least(logits, width_, threshold) >= sampling.top_k;
+    });
+  }
+  kernels_.exponentiate(logits, width_, max, 1 / sampling.temperature, kth, sampling.min_p,
+                        weights_);
+  if (sampling.top_p < 1) keep_nucleus(sampling.top_p);
+}
+
+void Sampler::keep_nucleus(float top_p) {
+  // Rounding is monotonic, so these fixed-order sums never grow with the threshold.
+  const auto mass = [&](float threshold) {
+    return kernels_.sum_at_least(weights_, width_, threshold);
+  };
+  const double wanted = double(top_p) * mass(0);
+  const float edge =
+      largest_passing(0, 1, [&](float threshold) { return mass(threshold) >= wanted; });
+  // Tokens that tie at the edge stay, lowest id first, until the mass is reached.
+  double kept = mass(std::nextafter(edge, 2.f));
+  for (int token = 0; token < width_; ++token)
+    weights_[token] = weights_[token] < edge ? 0 : weights_[token];
+  for (int run = 0; run < width_; run += kPadding) {
+    if (std::count(weights_ + run, weights_ + run + kPadding, edge) == 0) continue;
+    for (int token = run; token < run + kPadding; ++token) {
+      if (weights_[token] != edge) continue;
+      if (kept > 0 && kept >= wanted) weights_[token] = 0;
+      kept += edge;
+    }
+  }
+}
+
+// Walks the cumulative weights in token order: over runs first, then within one.
+int Sampler::pick(double fraction) const {
+  const auto run_mass = [&](int run) { return kernels_.sum_at_least(weights_ + run, kPadding, 0); };
+  double total = 0;
+  for (int run = 0; run < width_; run += kPadding) total += run_mass(run);
+  const double target = fraction * total;
+  double passed = 0;
+  int run = 0;
+  // The same additions as above, and the target is below their total, so the run found has mass.
+  for (; run + kPadding < width_ && passed + run_mass(run) <= target; run += kPadding)
+    passed += run_mass(run);
+  int picked = 0;
+  for (int token = run; token < run + kPadding && passed <= target; ++token) {
+    if (weights_[token] > 0) picked = token;
+    passed += weights_[token];
+  }
+  return picked;
+}
+
+const float* Sampler::scale_kept(const float* logits, float temperature) {
+  for (int token = 0; token < width_; ++token) {
+    processed_[token] = weights_[token] > 0 ? logits[token] / temperature : kRuledOut;
+  }
+  return processed_;
+}
+
+void Sampler::report(const float* logits, const Sampling& sampling, Drawn& drawn) {
+  float max = 0, log_total = 0;
+  if (!sampling.report_logits) {
+    max = logits[kernels_.argmax(logits, width_)];
+    kernels_.exponentiate(logits, width_, max, 1, kRuledOut, 0, weights_);
+    log_total = float(logarithm(kernels_.sum_at_least(weights_, width_, 0)));
+  }
+  const auto value_of = [&](int token) {
+    const float value = logits[token] - max - log_total;
+    return std::isnan(value) ? kRuledOut : value;
+  };
+  drawn.logprob = value_of(drawn.token);
+  drawn.rank = rank_of(logits, drawn.token);
+  if (sampling.logprob_token_ids) {
+    for (const int token : *sampling.logprob_token_ids) {
+      drawn.top.emplace_back(token, value_of(token), rank_of(logits, token));
+    }
+  } else {
+    for (const int token : best_tokens(logits, std::min(*sampling.num_logprobs, vocab_size_))) {
+      drawn.top.emplace_back(token, value_of(token), int(drawn.top.size()) + 1);
+    }
+  }
+}
+
+int Sampler::rank_of(const float* logits, int token) const {
+  const float own = logits[token];
+  int rank = 1;
+  for (int other = 0; other < token; ++other) rank += logits[other] >= own;
+  for (int other = token + 1; other < vocab_size_; ++other) rank += logits[other] > own;
+  return rank;
+}
+
+std::vector<int> Sampler::best_tokens(const float* logits, int count) const {
+  const auto better = [&](int a, int b) {
+    return logits[a] != logits[b] ? logits[a] > logits[b] : a < b;
+  };
+  std::vector<int> heap;  // The worst of the best so far is in front.
+  for (int token = 0; token < count; ++token) heap.push_back(token);
+  if (count == 0) return heap;
+  std::make_heap(heap.begin(), heap.end(), better);
+  float worst = logits[heap.front()];
+  for (int token = count; token < vocab_size_; ++token) {
+    if (!(logits[token] > worst)) continue;
+    std::pop_heap(heap.begin(), heap.end(), better);
+    heap.back() = token;
+    std::push_heap(heap.begin(), heap.end(), better);
+    worst = logits[heap.front()];
+  }
+  std::sort_heap(heap.begin(), heap.end(), better);
+  return heap;
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,87 @@
+// One forward pass: some rows of a step, on their way through the ops.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "runtime/check.h"
+#include "runtime/thread_pool.h"
+#include "step/step.h"
+
+namespace tokenmill {
+
+// Some columns of a buffer. Columns past a buffer's width, up to a whole group, are zero.
+struct View {
+  float* data;
+  size_t stride;
+  int width;
+
+  float* row(int index) const { return data + index * stride; }
+};
+
+struct Row {
+  int token, position;
+};
+
+// Consecutive rows of one sequence. Each may see the positions of `blocks` up to its own.
+struct Run {
+  int first_row, num_rows;
+  const int32_t* blocks;
+};
+
+struct PendingDraw {
+  int row;
+  const Chunk* chunk;
+  const Draw* draw;
+};
+
+// Wall time in the two phases of an op, for profiles.
+struct OpSeconds {
+  double first = 0, second = 0;
+};
+
+struct Pass {
+  ThreadPool* pool = nullptr;
+  std::vector<Row> rows;
+  std::vector<Run> runs;
+  std::vector<PendingDraw> draws;  // By ascending row.
+  // Grows whenever the rows change, so that ops can keep what they derive from them.
+  uint64_t rows_version = 0;
+
+  std::vector<Drawn> results;  // Of the whole step so far.
+  float* logits = nullptr;     // If not null, it receives the row of each result.
+
+  std::span<const uint8_t> next_weights;  // Of the next op that has any.
+
+  OpSeconds* seconds = nullptr;  // Of the current op, if it is being timed.
+  std::chrono::steady_clock::time_point lap_start;
+
+  int num_rows() const { return int(rows.size()); }
+
+  // Calls body(row, worker) for each row, on the thread pool.
+  template <class Body>
+  void for_each_row(const Body& body) const {
+    constexpr int kTaskRows = 8;
+    pool->run(divide_up(num_rows(), kTaskRows), [&](int task, int worker) {
+      const int end = std::min(num_rows(), (task + 1) * kTaskRows);
+      for (int row = task * kTaskRows; row < end; ++row) body(row, worker);
+    });
+  }
+
+  const Run& run_of(int row) const {
+    return std::ranges::upper_bound(runs, row, {}, &Run::first_row)[-1];
+  }
+
+  // Counts the time since the last lap toward one phase of the current op.
+  void lap(double OpSeconds::* phase) {
+    if (!seconds) return;
+    const auto now = std::chrono::steady_clock::now();
+    seconds->*phase += std::chrono::duration<double>(now - lap_start).count();
+    lap_start = now;
+  }
+};
+
+}  // namespace tokenmill

@@ -1,0 +1,77 @@
+#include "step/step.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/check.h"
+#include "targets/kernels.h"
+
+namespace tokenmill {
+namespace {
+
+bool is_below(int value, int limit) { return value >= 0 && value < limit; }
+
+bool all_below(const std::vector<int>& values, int limit) {
+  return std::all_of(values.begin(), values.end(),
+                     [&](int value) { return is_below(value, limit); });
+}
+
+void check_sampling(const Sampling& sampling, int vocab_size) {
+  require(
+      sampling.temperature == 0 || (sampling.temperature >= 1e-6f && sampling.temperature <= 1e6f),
+      "temperature is out of range");
+  require(sampling.top_k >= 0, "top_k is negative");
+  require(sampling.top_p >= 0 && sampling.top_p <= 1, "top_p is out of range");
+  require(sampling.min_p >= 0 && sampling.min_p <= 1, "min_p is out of range");
+  require(sampling.repetition_penalty > 0 && std::isfinite(sampling.repetition_penalty) &&
+              std::isfinite(sampling.frequency_penalty) && std::isfinite(sampling.presence_penalty),
+          "a penalty is out of range");
+  for (const auto& [token, bias] : sampling.logit_bias) {
+    require(is_below(token, vocab_size) && std::isfinite(bias), "logit_bias is out of range");
+  }
+  for (const auto* ids : {&sampling.allowed_token_ids, &sampling.logprob_token_ids}) {
+    require(!*ids || all_below(**ids, vocab_size), "a listed token id is out of range");
+  }
+  require(sampling.num_logprobs.value_or(0) >= 0, "num_logprobs is negative");
+}
+
+void check_chunk(const Chunk& chunk, const StepLimits& limits) {
+  require(is_below(chunk.start, chunk.end) && chunk.end <= limits.num_positions,
+          "a chunk's positions are out of range");
+  require(is_below(chunk.tokens_from, chunk.start + 1) &&
+              chunk.tokens.size() == size_t(chunk.end - chunk.tokens_from),
+          "a chunk has too few tokens");
+  require(chunk.num_prompt_tokens >= 0, "num_prompt_tokens is negative");
+  require(all_below(chunk.tokens, limits.vocab_size), "a token id is out of range");
+  require(chunk.blocks.size() >= size_t(divide_up(chunk.end, kBlockSize)),
+          "a chunk has too few blocks");
+  require(all_below(chunk.blocks, limits.num_blocks), "a block number is out of range");
+  int earliest = chunk.start;
+  const Sampling* checked = nullptr;
+  for (const Draw& draw : chunk.draws) {
+    require(draw.position >= earliest && draw.position < chunk.end,
+            "a draw is outside its chunk or out of order");
+    earliest = draw.position;
+    if (draw.sampling.get() != checked)
+      check_sampling(*(checked = draw.sampling.get()), limits.vocab_size);
+    require(chunk.tokens_from == 0 || !draw.sampling->has_penalties(),
+            "penalties need every token");
+    require(all_below(draw.banned, limits.vocab_size), "a banned token id is out of range");
+    require(is_below(draw.given.value_or(0), limits.vocab_size),
+            "a given token id is out of range");
+    require(!draw.mask || draw.mask->size() >= size_t(divide_up(limits.vocab_size, 8)),
+            "a mask is too short");
+  }
+}
+
+}  // namespace
+
+void check_step(const Step& step, const StepLimits& limits) {
+  for (const auto& [source, target] : step.copies) {
+    require(is_below(source, limits.num_blocks) && is_below(target, limits.num_blocks),
+            "a copied block is out of range");
+  }
+  for (const Chunk& chunk : step.chunks) check_chunk(chunk, limits);
+}
+
+}  // namespace tokenmill

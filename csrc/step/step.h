@@ -1,0 +1,69 @@
+// The work of one step, as tokenmill.engine.step describes it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+namespace tokenmill {
+
+struct Sampling {
+  float temperature = 0;
+  int top_k = 0;
+  float top_p = 1, min_p = 0;
+  float repetition_penalty = 1, frequency_penalty = 0, presence_penalty = 0;
+  std::vector<std::pair<int, float>> logit_bias;
+  std::optional<std::vector<int>> allowed_token_ids;
+  std::optional<int> num_logprobs;
+  std::optional<std::vector<int>> logprob_token_ids;
+  bool report_processed = false, report_logits = false;
+
+  bool has_penalties() const {
+    return repetition_penalty != 1 || frequency_penalty != 0 || presence_penalty != 0;
+  }
+};
+
+struct Draw {
+  int position = 0;
+  std::shared_ptr<const Sampling> sampling;
+  uint64_t seed = 0;
+  std::vector<int> banned;
+  std::optional<std::string> mask;
+  std::optional<int> given;
+};
+
+struct Chunk {
+  int start = 0, end = 0, num_prompt_tokens = 0;
+  int tokens_from = 0;  // `tokens` holds positions tokens_from to end - 1. Penalties need all.
+  std::vector<int> tokens;
+  std::vector<int32_t> blocks;
+  std::vector<Draw> draws;
+};
+
+struct Step {
+  std::vector<Chunk> chunks;
+  std::vector<std::pair<int, int>> copies;
+};
+
+// In place of a token, when the logits hold NaN or infinity.
+constexpr int kNotFinite = -1;
+
+struct Drawn {
+  int token = 0;
+  float logprob = 0;
+  int rank = 0;
+  std::vector<std::tuple<int, float, int>> top;
+};
+
+struct StepLimits {
+  int vocab_size, num_blocks, num_positions;
+};
+
+// Throws unless every index that the step holds is in range.
+void check_step(const Step& step, const StepLimits& limits);
+
+}  // namespace tokenmill

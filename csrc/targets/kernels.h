@@ -1,0 +1,184 @@
+// The boundary between the ops and the code compiled once per instruction set.
+//
+// Only plain data may be declared here. An inline function would be compiled for several
+// instruction sets, and the linker could keep a copy that this CPU cannot run.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "weights/formats.h"
+
+namespace tokenmill {
+
+constexpr int kMaxTileHeight = 12;  // Rows whose sums are in registers at once.
+
+// A larger step is split into passes, which keeps the buffers small and in cache.
+constexpr int kPassRows = 384;
+
+// One group of one row of activations, for each RowType but floats.
+struct ShortGroup {
+  int16_t codes[kGroupSize];
+  float scale;
+};
+
+struct RotatedGroup {
+  int8_t codes[kGroupSize];
+  float scale;
+  int32_t int4_start, int8_start;  // What a sum starts from, to cancel the weights' offset.
+};
+
+template <int kSize>
+struct ByteGroup {
+  int8_t codes[kSize];
+  float scale;
+  float total;     // The sum of the rounded values, which the weights' minimum multiplies.
+  uint32_t start;  // What a sum starts from, to cancel the weights' center.
+};
+
+enum class Activation { kNone, kSilu, kGeluTanh, kSoftCap };
+
+// How a result joins what the output holds.
+enum class Combine { kReplace, kAdd, kMultiply };
+
+// What happens to a sum before it is stored, in this order.
+struct Epilogue {
+  const float* bias = nullptr;  // In the order of the strips' columns.
+  float scale = 1;
+  Activation activation = Activation::kNone;
+  float soft_cap = 0;
+  bool gated = false;  // The first panel, activated, multiplies the second.
+  Combine combine = Combine::kReplace;
+};
+
+// Consecutive strips of one format, times consecutive tiles of prepared rows.
+struct MatmulTask {
+  Format format;
+  const uint8_t* strips;  // The first of the task.
+  size_t strip_bytes;
+  int first_strip, num_strips;
+  int depth;
+  const uint8_t* tiles;
+  size_t row_bytes;
+  int num_rows, tile_height;  // Only the last tile may be shorter.
+  float* out;                 // Where strip 0 would write.
+  size_t out_stride;
+  int outputs;  // A panel that lies wholly past this column is not stored.
+  Epilogue epilogue;
+  bool bypass_cache;  // Keep the weights out of the last-level cache.
+};
+
+// One row of activations, on its way to place `row` of a tile of `height` rows.
+struct RowTask {
+  const float* x;
+  const float* input_scales;  // For rotated bytes: what x is multiplied by first.
+  int depth;
+  uint8_t* tile;
+  int row, height;
+};
+
+struct NormWeights {
+  const float* weight;  // Padded with zeros to whole vectors, as is the bias.
+  const float* bias;    // Or null.
+  int length;
+  float eps;
+  bool centered, accumulate;
+};
+
+// A block has two halves for each layer and head, of int16 codes followed by a float scale for
+// each position: keys as [head size / 2][16 positions][2], then values as [8][head size][2].
+constexpr int kBlockSize = kLanes;
+constexpr int kCacheScaleBytes = kBlockSize * sizeof(float);
+constexpr int kMaxHeadSize = 256;
+
+// Softmax runs over segments at fixed absolute positions, folded in ascending order.
+constexpr int kSegmentSize = 256;
+constexpr int kMaxQueries = 96;  // In one attention task.
+
+// One query head of one row.
+struct Query {
+  const float* q;
+  float* out;
+  const int32_t* blocks;
+  int begin, end;  // The positions it sees.
+  int shared;      // Positions below this lie in the same blocks as the previous query's.
+};
+
+struct AttentionTask {
+  const Query* queries;
+  int num_queries;
+  const uint8_t* cache;  // This layer's and head's keys in block 0.
+  size_t block_stride;   // In bytes.
+  int head_size;
+  float scale, soft_cap;  // A cap of 0 is none.
+};
+
+// Attention over some positions, not yet divided by the total weight.
+struct alignas(64) Partial {
+  float sums[kMaxHeadSize];
+  float max, total;
+};
+
+// The padding spreads rows over cache sets.
+constexpr int kScoreStride = kSegmentSize + 2 * kLanes;
+
+struct alignas(64) AttentionScratch {
+  int16_t q[kMaxQueries][kMaxHeadSize];
+  float q_scales[kMaxQueries];
+  Partial folded[kMaxQueries];
+  // Of the current tile and segment.
+  float scores[kMaxTileHeight][kScoreStride];
+  int16_t weights[kMaxTileHeight][kScoreStride];
+  uint32_t sums[kMaxTileHeight][kMaxHeadSize + kLanes];
+  Partial segment[kMaxTileHeight];
+};
+
+// What a target supplies.
+struct Kernels {
+  const char* name;
+  int float_tile_height, int_tile_height;
+  int gemv_strips;     // How many strips GEMV reads side by side.
+  int free_rows;       // About how many rows two cores compute while they read the weights once.
+  bool prefers_int16;  // Whether 16-bit weights run faster as integers than as floats.
+
+  // Loading. `strip` is in a float format. `balance` multiplies the weights of each input.
+  void (*measure_inputs)(Format format, const uint8_t* strip, int depth, uint64_t* energies);
+  void (*convert_strip)(Format from, const uint8_t* strip, Format to, uint8_t* out, int depth,
+                        const float* balance);
+  // Writes the `depth` weights of one output column. `input_scales` is as in RowTask.
+  void (*read_column)(Format format, const uint8_t* strip, int column, int depth,
+                      const float* input_scales, float* out);
+
+  // Matmul. GEMV takes one row and GEMM any number; they give a row the same bits.
+  void (*prepare_row)(const FormatInfo& format, const RowTask& task);
+  void (*gemv)(const MatmulTask& task);
+  void (*gemm)(const MatmulTask& task);
+
+  void (*norm)(const NormWeights& weights, const float* x, float* out);
+  void (*rotate)(float* heads, int num_heads, int head_size, const float* cosines,
+                 const float* sines, int num_pairs);
+  void (*cache_head)(const float* key, const float* value, int head_size, uint8_t* keys, int slot);
+
+  void (*attend)(const AttentionTask& task, AttentionScratch& scratch);
+  // The same in two phases, for more tasks: one segment at a time, then each query's fold.
+  void (*attend_segment)(const AttentionTask& task, int segment, AttentionScratch& scratch,
+                         Partial* out, size_t out_stride);
+  void (*fold_segments)(const Partial* segments, int count, int head_size, float* out);
+
+  // Sampling. `count` is a multiple of 64.
+  bool (*all_finite)(const float* x, int count);
+  int (*argmax)(const float* x, int count);
+  int (*count_at_least)(const float* x, int count, float threshold);
+  float (*sum_at_least)(const float* x, int count, float threshold);
+  // out = exp((x - max) * scale), or 0 where x < min_x or the result < min_out.
+  void (*exponentiate)(const float* x, int count, float max, float scale, float min_x,
+                       float min_out, float* out);
+
+  // The machine's limits, for benchmarks. The results only keep the work from being dropped.
+  float (*read_memory)(const uint8_t* data, size_t bytes, int streams, bool prefetching);
+  float (*multiply_add)(int64_t vectors);
+};
+
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512BwKernels, kAvx512Kernels, kNeonKernels;
+
+}  // namespace tokenmill

@@ -1,0 +1,133 @@
+// The formats in which weights are packed. One table describes them, and packing, the kernels and
+// Python all read it.
+//
+// The kernels include this file, so it holds only plain data (see targets/kernels.h).
+#pragma once
+
+#include <stdint.h>
+
+namespace tokenmill {
+
+// Every target computes on 16 logical lanes, whatever its registers hold, so sums fold alike.
+constexpr int kLanes = 16;
+
+// Weights lie in strips of 32 output columns: two panels of one vector each. A strip is
+// contiguous, and its depth (the number of inputs) is padded with zeros to whole blocks.
+constexpr int kStripWidth = 2 * kLanes;
+constexpr int kLineBytes = kStripWidth * 4;   // One word for each column of a strip.
+constexpr int kScaleBytes = kStripWidth * 2;  // One 16-bit float for each.
+
+// The inputs that share a scale in our own integer formats. Buffers are padded to a multiple.
+constexpr int kGroupSize = 64;
+
+// The inputs whose codes lie together in an imported format.
+constexpr int kUnitSize = 32;
+
+// Indexes kFormats.
+enum class Format {
+  kF32,    // [depth][32] floats
+  kF16,    // [depth][32] halves
+  kBf16,   // [depth / 2][32] words, the even input in the low half
+  kInt16,  // per group: scales, then [32][32] words of two signed inputs
+  kInt8,   // per group: scales, then [16][32] words of four signed inputs
+  kInt4,   // per group: scales, then [8][32] words; low nibbles hold four inputs, high the next
+
+  // Imported from files that are already quantised. They keep the file's codes and scales, and
+  // weights/repack.cc gives the layout.
+  kQ8_0,
+  kQ4_0,
+  kQ4_1,
+  kQ5_0,
+  kQ5_1,
+  kIq4Nl,
+  kMxfp4,
+  kQ2K,
+  kQ3K,
+  kQ4K,
+  kQ5K,
+  kQ6K,
+  kIq4Xs,
+};
+constexpr int kNumFormats = int(Format::kIq4Xs) + 1;
+
+// What rows of activations become before they meet a format's weights.
+enum class RowType {
+  kFloats,
+  kShorts,
+  kRotatedBytes,  // The weights were rotated too.
+  kBytes,         // For imported formats.
+};
+
+enum class ScaleType { kNone, kBf16, kF16 };
+
+// A weight is scale * (value - zero) + minimum, where the value is its code or table[code].
+struct FormatInfo {
+  const char* name;
+  RowType rows;
+  int bits;            // Of one code.
+  int group_size = 0;  // The inputs that share a scale.
+  ScaleType scale = ScaleType::kNone;
+  int zero = 0;
+  bool has_minimum = false;
+  const int8_t* table = nullptr;
+  // With these, a block of 256 inputs has one float scale and minimum. Those of each group are
+  // multiples of them: (sub-scale - sub_zero) * scale, and sub-minimum * minimum.
+  int sub_bits = 0, sub_zero = 0;
+  // Values lie within this distance of it, which lets x86 add products in 16 bits. If it is 0,
+  // values are any signed bytes.
+  int center = 0;
+
+  // Derived by `completed`.
+  int block_size = 0, header_bytes = 0, block_bytes = 0;
+};
+
+consteval FormatInfo completed(FormatInfo format) {
+  const bool floats = format.rows == RowType::kFloats;
+  format.block_size = format.sub_bits ? 256 : floats ? kGroupSize : format.group_size;
+  if (!floats) {
+    const int kinds = 1 + format.has_minimum;
+    const int sub_bits = kinds * format.block_size / format.group_size * format.sub_bits;
+    format.header_bytes = kinds * kScaleBytes + (sub_bits + 31) / 32 * kLineBytes;
+  }
+  format.block_bytes = format.header_bytes + format.block_size * kStripWidth * format.bits / 8;
+  return format;
+}
+
+constexpr int8_t kIq4Table[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                  1,    13,   25,  38,  53,  69,  89,  113};
+// Twice the values of E2M1, plus 16.
+constexpr int8_t kFp4Table[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+
+// clang-format off
+constexpr FormatInfo kFormats[kNumFormats] = {
+  //         name      rows                    bits group scale            zero minimum table   sub     center
+  completed({"F32",    RowType::kFloats,       32}),
+  completed({"F16",    RowType::kFloats,       16}),
+  completed({"BF16",   RowType::kFloats,       16}),
+  completed({"INT16",  RowType::kShorts,       16,  64, ScaleType::kBf16}),
+  completed({"INT8",   RowType::kRotatedBytes, 8,   64, ScaleType::kBf16}),
+  completed({"INT4",   RowType::kRotatedBytes, 4,   64, ScaleType::kBf16, 8,  false, nullptr,   0, 0,   8}),
+  completed({"Q8_0",   RowType::kBytes,        8,   32, ScaleType::kF16}),
+  completed({"Q4_0",   RowType::kBytes,        4,   32, ScaleType::kF16,  8,  false, nullptr,   0, 0,   8}),
+  completed({"Q4_1",   RowType::kBytes,        4,   32, ScaleType::kF16,  0,  true,  nullptr,   0, 0,   8}),
+  completed({"Q5_0",   RowType::kBytes,        5,   32, ScaleType::kF16,  16, false, nullptr,   0, 0,   16}),
+  completed({"Q5_1",   RowType::kBytes,        5,   32, ScaleType::kF16,  0,  true,  nullptr,   0, 0,   16}),
+  completed({"IQ4_NL", RowType::kBytes,        4,   32, ScaleType::kF16,  0,  false, kIq4Table}),
+  completed({"MXFP4",  RowType::kBytes,        4,   32, ScaleType::kBf16, 16, false, kFp4Table, 0, 0,   16}),
+  completed({"Q2_K",   RowType::kBytes,        2,   16, ScaleType::kF16,  0,  true,  nullptr,   4, 0,   2}),
+  completed({"Q3_K",   RowType::kBytes,        3,   16, ScaleType::kF16,  4,  false, nullptr,   6, 32,  4}),
+  completed({"Q4_K",   RowType::kBytes,        4,   32, ScaleType::kF16,  0,  true,  nullptr,   6, 0,   8}),
+  completed({"Q5_K",   RowType::kBytes,        5,   32, ScaleType::kF16,  0,  true,  nullptr,   6, 0,   16}),
+  completed({"Q6_K",   RowType::kBytes,        6,   16, ScaleType::kF16,  32, false, nullptr,   8, 128, 32}),
+  completed({"IQ4_XS", RowType::kBytes,        4,   32, ScaleType::kF16,  0,  false, kIq4Table, 6, 32}),
+};
+// clang-format on
+
+template <Format kFormat>
+constexpr FormatInfo kInfo = kFormats[int(kFormat)];
+
+// A code of 3, 5 or 6 bits is split in two planes: this many low bits, and the rest.
+template <Format kFormat>
+constexpr int kLowBits = 1 << (31 - __builtin_clz(kInfo<kFormat>.bits));
+
+}  // namespace tokenmill

@@ -1,0 +1,282 @@
+#include "weights/packed_matrix.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "runtime/check.h"
+#include "weights/repack.h"
+
+namespace tokenmill {
+namespace {
+
+size_t strip_bytes(Format format, int depth) {
+  const FormatInfo& info = kFormats[int(format)];
+  return size_t(depth) / info.block_size * info.block_bytes;
+}
+
+// Checks the packing, and gives its bands, still without memory.
+std::vector<PackedBand> lay_out(const Packing& packing) {
+  require(!packing.parts.empty(), "a matrix needs at least one part");
+  const int inputs = packing.parts[0].inputs;
+  int outputs = 0;
+  for (const StoredMatrix& part : packing.parts) {
+    require(part.inputs == inputs && inputs > 0 && inputs <= kMaxWidth,
+            "the parts of a matrix need the same, sensible number of inputs");
+    require(part.outputs > 0 && part.outputs <= kMaxWidth - outputs,
+            "a matrix is empty or too wide");
+    outputs += part.outputs;
+  }
+  if (packing.gated) {
+    require(packing.parts.size() == 2 && 2 * packing.parts[0].outputs == outputs &&
+                packing.bands.size() == 1,
+            "a gated matrix needs two parts of one shape and format");
+    outputs /= 2;
+  }
+  require(!packing.bands.empty() && packing.bands[0].first == 0, "the first band must start at 0");
+  std::vector<PackedBand> bands;
+  for (auto band = packing.bands.begin(); band != packing.bands.end(); ++band) {
+    const auto [first, format] = *band;
+    const int end = band + 1 == packing.bands.end() ? outputs : band[1].first;
+    require(first < end && first % kLanes == 0, "a band must start at a whole vector of 16");
+    const int depth = round_up(inputs, kFormats[int(format)].block_size);
+    bands.push_back({format, first, end - first, depth,
+                     divide_up(end - first, packing.gated ? kLanes : kStripWidth),
+                     strip_bytes(format, depth)});
+  }
+  return bands;
+}
+
+// The row of the stacked parts that a column of a band's strips holds, or -1 for padding.
+int row_of(const PackedBand& band, bool gated, int column) {
+  if (!gated) return column < band.outputs ? band.first_output + column : -1;
+  const int output = column / kStripWidth * kLanes + column % kLanes;
+  return output < band.outputs ? output + column / kLanes % 2 * band.outputs : -1;
+}
+
+// Turns 32 rows of elements into [elements][32].
+template <size_t kBytes>
+void interleave(const uint8_t* rows, size_t stride, size_t row_bytes, uint8_t* strip) {
+  for (size_t at = 0; at < row_bytes; at += kBytes, strip += kStripWidth * kBytes) {
+    for (int column = 0; column < kStripWidth; ++column) {
+      std::memcpy(strip + column * kBytes, rows + column * stride + at, kBytes);
+    }
+  }
+}
+
+// Only for the rare matrix whose parts are stored in different types.
+void widen(Format format, const uint8_t* stored, int count, uint8_t* out) {
+  for (int k = 0; k < count; ++k) {
+    uint16_t bits;
+    std::memcpy(&bits, stored + 2 * k, 2);
+    const float value =
+        format == Format::kBf16 ? std::bit_cast<float>(uint32_t(bits) << 16) : half_to_float(bits);
+    std::memcpy(out + 4 * k, &value, 4);
+  }
+}
+
+// Tells weights apart, at the speed of memory; it is no defence against a forger. Each turn is
+// invertible, so a change to one word always shows. `bytes` is a multiple of 64.
+uint64_t hash_bytes(const uint8_t* data, size_t bytes, uint64_t seed) {
+  const auto turn = [](uint64_t state, uint64_t word) {
+    return std::rotl((state ^ word) * 0x9e3779b97f4a7c15, 29);
+  };
+  uint64_t chains[8] = {};
+  for (size_t at = 0; at < bytes; at += sizeof(chains)) {
+    for (int i = 0; i < 8; ++i) {
+      uint64_t word;
+      std::memcpy(&word, data + at + 8 * i, 8);
+      chains[i] = turn(chains[i], word);
+      asm("" : "+r"(chains[i]));  // SSE2 has no such multiply, and GCC's stand-in for it is slow.
+    }
+  }
+  for (const uint64_t chain : chains) seed = turn(turn(seed, chain), bytes);
+  return seed;
+}
+
+// Assembles the strips of a matrix from the rows of its parts.
+class StripReader {
+ public:
+  StripReader(const Packing& packing, int num_workers)
+      : gated_(packing.gated), scratch_(num_workers) {
+    for (const StoredMatrix& part : packing.parts) {
+      const Format format = parts_.emplace_back(part).format();
+      if (kFormats[int(format)].rows != RowType::kFloats) continue;
+      float_format_ = float_format_.value_or(format) == format ? format : Format::kF32;
+    }
+  }
+
+  // A format that holds every part of a float type exactly.
+  Format float_format() const { return float_format_.value_or(Format::kF32); }
+
+  // The strip in `float_format`: in `out`, or else in the worker's own memory.
+  const uint8_t* read_floats(const PackedBand& band, int strip, int worker,
+                             uint8_t* out = nullptr) {
+    Scratch& scratch = scratch_[worker];
+    const Format format = float_format();
+    const size_t bytes = strip_bytes(format, band.depth), row_bytes = bytes / kStripWidth;
+    // One more line a row, or the 32 rows would compete for one cache set.
+    const size_t stride = row_bytes + 64;
+    scratch.rows.resize(kStripWidth * stride);
+    for (int column = 0; column < kStripWidth; ++column) {
+      if (row_of(band, gated_, strip * kStripWidth + column) < 0) {
+        std::memset(&scratch.rows[column * stride], 0, stride);
+      }
+    }
+    for_each_run(band, strip, worker, [&](auto& part, const uint8_t* rows, int column, int count) {
+      require(kFormats[int(part.format())].rows == RowType::kFloats,
+              "a matrix that is already quantised cannot change its format");
+      for (int i = 0; i < count; ++i, rows += part.row_bytes()) {
+        uint8_t* to = &scratch.rows[(column + i) * stride];
+        if (part.format() == format) {
+          std::memcpy(to, rows, part.row_bytes());
+        } else {
+          widen(part.format(), rows, part.matrix().inputs, to);
+        }
+      }
+    });
+    if (!out) {
+      scratch.strip.resize(bytes);
+      out = scratch.strip.data();
+    }
+    (format == Format::kF16 ? interleave<2> : interleave<4>)(scratch.rows.data(), stride, row_bytes,
+                                                             out);
+    return out;
+  }
+
+  // Columns of padding keep the arena's zeros, so their scales are zero.
+  void repack(const PackedBand& band, int strip, int worker) {
+    for_each_run(band, strip, worker, [&](auto& part, const uint8_t* rows, int column, int count) {
+      require(part.format() == band.format, "an imported format needs a matrix of its type");
+      if (!repack_rows(band.format, rows, count, band.depth, band.strip(strip), column)) {
+        part.fail_as_damaged();
+      }
+    });
+  }
+
+ private:
+  struct Scratch {
+    std::vector<uint8_t> stored, rows, strip;
+  };
+
+  // Calls use(part, rows, first column, count) for the columns that one part has in one panel.
+  template <class Use>
+  void for_each_run(const PackedBand& band, int strip, int worker, const Use& use) {
+    for (int column = 0, count; column < kStripWidth; column += count) {
+      int row = row_of(band, gated_, strip * kStripWidth + column);
+      count = 1;
+      if (row < 0) continue;
+      const MatrixReader* part = parts_.data();
+      for (; row >= part->matrix().outputs; ++part) row -= part->matrix().outputs;
+      count = std::min(kLanes - column % kLanes, part->matrix().outputs - row);
+      use(*part, part->read_rows(row, count, scratch_[worker].stored), column, count);
+    }
+  }
+
+  bool gated_;
+  std::optional<Format> float_format_;
+  std::vector<MatrixReader> parts_;
+  std::vector<Scratch> scratch_;
+};
+
+// How large each input's weights are, against the average.
+std::vector<float> input_sizes(const std::vector<PackedBand>& bands, int inputs,
+                               StripReader& reader, const Kernels& kernels, ThreadPool& pool) {
+  const int depth = round_up(inputs, kGroupSize);
+  std::vector<std::vector<uint64_t>> shares(pool.size(), std::vector<uint64_t>(depth));
+  for (const PackedBand& band : bands) {
+    if (band.info().rows != RowType::kRotatedBytes) continue;
+    pool.run(band.num_strips, [&](int strip, int worker) {
+      kernels.measure_inputs(reader.float_format(), reader.read_floats(band, strip, worker), depth,
+                             shares[worker].data());
+    });
+  }
+  std::vector<uint64_t> energies(depth);
+  for (const std::vector<uint64_t>& share : shares) {
+    std::transform(share.begin(), share.end(), energies.begin(), energies.begin(), std::plus());
+  }
+  const double mean =
+      double(std::accumulate(energies.begin(), energies.end(), uint64_t{1})) / inputs;
+  std::vector<float> sizes;
+  // The floor keeps an unused input from being blown up to full size.
+  for (const uint64_t energy : energies) {
+    sizes.push_back(float(std::sqrt(double(energy) / mean + 0.01)));
+  }
+  return sizes;
+}
+
+}  // namespace
+
+size_t PackedMatrix::bytes_needed(const Packing& packing) {
+  size_t bytes = 0;
+  for (const PackedBand& band : lay_out(packing)) bytes += band.num_strips * band.strip_bytes;
+  return bytes;
+}
+
+PackedMatrix::PackedMatrix(const Packing& packing, const Kernels& kernels, ThreadPool& pool,
+                           Arena& arena)
+    : bands_(lay_out(packing)), inputs_(packing.parts[0].inputs), gated_(packing.gated) {
+  StripReader reader(packing, pool.size());
+  const auto is_rotated = [](const PackedBand& band) {
+    return band.info().rows == RowType::kRotatedBytes;
+  };
+  std::vector<float> balance;
+  if (std::ranges::any_of(bands_, is_rotated)) {
+    // The activations take the inverse of the balance, and the 1/64 that two rotations need.
+    for (const float size : packing.balanced
+                                ? input_sizes(bands_, inputs_, reader, kernels, pool)
+                                : std::vector<float>(round_up(inputs_, kGroupSize), 1)) {
+      balance.push_back(1 / size);
+      input_scales_.push_back(size / kGroupSize);
+    }
+    std::fill(input_scales_.begin() + inputs_, input_scales_.end(), 0);
+    digest_ = hash_bytes(reinterpret_cast<const uint8_t*>(input_scales_.data()),
+                         input_scales_.size() * sizeof(float), 0);
+  }
+
+  const size_t num_bytes = bytes_needed(packing);
+  uint8_t* memory = arena.allocate(num_bytes);
+  bytes_ = {memory, num_bytes};
+  for (PackedBand& band : bands_) {
+    band.strips = std::exchange(memory, memory + band.num_strips * band.strip_bytes);
+    band.input_scales = is_rotated(band) ? input_scales_.data() : nullptr;
+    std::vector<uint64_t> hashes(round_up(band.num_strips, 8));
+    pool.run(band.num_strips, [&](int strip, int worker) {
+      if (band.info().rows == RowType::kBytes) {
+        reader.repack(band, strip, worker);
+      } else if (band.format == reader.float_format()) {
+        reader.read_floats(band, strip, worker, band.strip(strip));
+      } else {
+        kernels.convert_strip(reader.float_format(), reader.read_floats(band, strip, worker),
+                              band.format, band.strip(strip), band.depth, balance.data());
+      }
+      hashes[strip] = hash_bytes(band.strip(strip), band.strip_bytes, int(band.format));
+    });
+    digest_ =
+        hash_bytes(reinterpret_cast<const uint8_t*>(hashes.data()), hashes.size() * 8, digest_);
+  }
+}
+
+void PackedMatrix::read_row(const Kernels& kernels, int output, float* out) const {
+  const PackedBand& band =
+      std::ranges::upper_bound(bands_, output, {}, &PackedBand::first_output)[-1];
+  const int column = output - band.first_output;
+  kernels.read_column(band.format, band.strip(column / kStripWidth), column % kStripWidth,
+                      band.depth, band.input_scales, out);
+}
+
+std::vector<float> PackedMatrix::arrange(const std::vector<float>& values) const {
+  require(values.size() == size_t(outputs()) * (gated_ ? 2 : 1), "a bias does not fit its matrix");
+  std::vector<float> arranged;
+  for (const PackedBand& band : bands_) {
+    for (int column = 0; column < band.num_strips * kStripWidth; ++column) {
+      const int row = row_of(band, gated_, column);
+      arranged.push_back(row < 0 ? 0 : values[row]);
+    }
+  }
+  return arranged;
+}
+
+}  // namespace tokenmill

@@ -1,0 +1,69 @@
+// Matrices, read from a checkpoint and packed into strips.
+#pragma once
+
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "runtime/memory.h"
+#include "runtime/thread_pool.h"
+#include "targets/kernels.h"
+#include "weights/stored_matrix.h"
+
+namespace tokenmill {
+
+// tokenmill.runner.formats.Packing
+struct Packing {
+  std::vector<StoredMatrix> parts;  // Stacked; or, if gated, two that alternate panel by panel.
+  bool gated;
+  std::vector<std::pair<int, Format>> bands;  // The first output of each, from 0.
+  // Before quantising, even out the inputs, so that a few do not set the scale of their groups.
+  bool balanced;
+};
+
+// Consecutive outputs in one format.
+struct PackedBand {
+  Format format;
+  int first_output, outputs;
+  int depth, num_strips;
+  size_t strip_bytes;
+  uint8_t* strips = nullptr;
+  const float* input_scales = nullptr;  // As in RowTask.
+
+  const FormatInfo& info() const { return kFormats[int(format)]; }
+  uint8_t* strip(int index) const { return strips + index * strip_bytes; }
+};
+
+class PackedMatrix {
+ public:
+  PackedMatrix(const Packing& packing, const Kernels& kernels, ThreadPool& pool, Arena& arena);
+  PackedMatrix(const PackedMatrix&) = delete;  // The bands point into it.
+
+  // What the constructor would take from the arena.
+  static size_t bytes_needed(const Packing& packing);
+
+  int outputs() const { return bands_.back().first_output + bands_.back().outputs; }
+  int inputs() const { return inputs_; }
+  bool gated() const { return gated_; }
+  const std::vector<PackedBand>& bands() const { return bands_; }
+  std::span<const uint8_t> bytes() const { return bytes_; }
+
+  // A hash of everything that was packed. It is the same on every target.
+  uint64_t digest() const { return digest_; }
+
+  // Writes the weights of one output, padded to a whole group. The matrix is not gated.
+  void read_row(const Kernels& kernels, int output, float* out) const;
+
+  // Puts one value for each row of the parts in the order of the strips' columns.
+  std::vector<float> arrange(const std::vector<float>& values) const;
+
+ private:
+  std::vector<PackedBand> bands_;
+  int inputs_;
+  bool gated_;
+  std::span<const uint8_t> bytes_;
+  std::vector<float> input_scales_;
+  uint64_t digest_ = 0;
+};
+
+}  // namespace tokenmill

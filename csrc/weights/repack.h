@@ -1,0 +1,17 @@
+// GGUF's blocks to the strips of the imported formats, without changing a code or a scale.
+#pragma once
+
+#include <cstddef>
+
+#include "weights/formats.h"
+
+namespace tokenmill {
+
+size_t stored_block_bytes(Format format);
+
+// Writes `count` stored rows of `depth` inputs to the strip's columns from `first_column` on.
+// Returns false if a scale is NaN or infinite.
+bool repack_rows(Format format, const uint8_t* rows, int count, int depth, uint8_t* strip,
+                 int first_column);
+
+}  // namespace tokenmill

@@ -1,0 +1,162 @@
+"""Weights that a file brings already quantised: exact when unpacked, and the same bits anywhere."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.kernels.programs import WeightFile, chunk, load, relative_error, step_logits
+from tests.models.reference import read_matrix, run_program
+from tests.support.gguf_model import Blocks, quantized, random_blocks
+from tokenmill import _native
+from tokenmill.checkpoint.tensors import GGUF_TYPES, Matrix, Scales
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.models import ops
+
+TARGETS = _native.targets()
+UNUSED = ops.Columns(1, 16)
+
+
+def table_times_head(table, head):
+    x = ops.Columns(0, table.inputs)
+    program = ops.Embed(x, table), ops.CacheKv(UNUSED, UNUSED, 16), ops.Logits(x, head)
+    return ops.Program(program, (x.width, 16))
+
+
+def unpacked(file, matrix, **options):
+    """Each row as the kernels hold it, shown through an identity matrix of exact floats."""
+    rows = []
+    for first in range(0, matrix.inputs, matrix.outputs):
+        identity = np.eye(matrix.outputs, matrix.inputs, first)
+        runner = load(table_times_head(matrix, file.store(identity, "F32")), **options)
+        rows.append(runner.logits(range(matrix.outputs)))
+    return np.hstack(rows)[:, : matrix.inputs]
+
+
+@pytest.mark.parametrize("dtype", GGUF_TYPES)
+@pytest.mark.parametrize("target", TARGETS)
+def test_unpacked_weights_equal_the_gguf_packages(tmp_path, monkeypatch, target, dtype):
+    monkeypatch.setenv("TOKENMILL_KERNELS", target)
+    file, blocks = WeightFile(tmp_path, 0), random_blocks(dtype, 70, 512)
+    np.testing.assert_array_equal(unpacked(file, file.store_blocks(blocks)), blocks.values())
+
+
+@pytest.mark.parametrize("dtype", ["F32", "Q5_0", "Q6_K"])
+@pytest.mark.parametrize("head_size", [16, 48, 80])
+def test_interleaved_heads_are_put_back_in_order(tmp_path, dtype, head_size):
+    file, blocks = WeightFile(tmp_path, 0), random_blocks(dtype, 3 * head_size, 256)
+    matrix = replace(file.store_blocks(blocks), interleaved_heads=head_size)
+    heads = blocks.values().reshape(3, head_size, -1)
+    expected = np.hstack([heads[:, 0::2], heads[:, 1::2]]).reshape(3 * head_size, -1)
+    np.testing.assert_array_equal(unpacked(file, matrix), expected)
+
+
+@pytest.mark.parametrize(
+    ("scale_type", "rows", "columns"), [("F32", 32, 48), ("BF16", 1, 100), ("F16", 70, 100)]
+)
+def test_fp8_weights_are_their_codes_times_their_scales(tmp_path, scale_type, rows, columns):
+    file = WeightFile(tmp_path, 0)
+    codes = file.random.choice(np.setdiff1d(np.arange(256), [0x7F, 0xFF]), (70, 100))
+    table = file.store(file.random.uniform(0.01, 1, (-(-70 // rows), -(-100 // columns))), scale_type)
+    scales = Scales(file.path, table.offset, scale_type, rows, columns)
+    offset = file.append(codes.astype(np.uint8).tobytes())
+    matrix = Matrix("fp8", file.path, offset, "F8_E4M3", 70, 100, scales=scales)
+    expected = read_matrix(matrix)
+    np.testing.assert_array_equal(unpacked(file, matrix, dtype="float32"), expected.astype("f4"))
+    assert relative_error(unpacked(file, matrix), expected) < 2**-8
+
+
+def test_mxfp4_of_safetensors_keeps_its_codes(tmp_path):
+    file = WeightFile(tmp_path, 0)
+    exponents = file.random.integers(110, 140, (40, 3), np.uint8)
+    scales = Scales(file.path, file.append(exponents.tobytes()), "E8M0", 1, 32)
+    offset = file.append(file.random.bytes(40 * 48))
+    matrix = Matrix("fp4", file.path, offset, "MXFP4_SPLIT", 40, 96, scales=scales)
+    np.testing.assert_array_equal(unpacked(file, matrix), read_matrix(matrix))
+
+
+@pytest.mark.parametrize("dtype", GGUF_TYPES)
+def test_gemv_and_gemm_give_one_product_on_every_target(tmp_path, monkeypatch, dtype):
+    file = WeightFile(tmp_path, 0)
+    depth = 768 if GGUF_TYPES[dtype].weights == 256 else 608
+    head = file.store_blocks(random_blocks(dtype, 150, depth))
+    program, tokens = table_times_head(file.matrix(150, depth, "F32"), head), list(range(40))
+    expected = load(program).logits(tokens)
+    # Rounding a row to bytes errs by about 1/190.
+    assert relative_error(expected, run_program(program, tokens)) < 0.007
+    for threads, target in enumerate(TARGETS, start=1):
+        monkeypatch.setenv("TOKENMILL_KERNELS", target)
+        runner = load(program, threads=threads)
+        for count in *range(1, 14), 40:
+            logits = step_logits(runner, chunk(tokens, 0, count, [0, 1, 2]))
+            np.testing.assert_array_equal(logits, expected[:count])
+
+
+@pytest.mark.parametrize("fill", [0x00, 0x77, 0x7F, 0x80, 0xFF])
+@pytest.mark.parametrize("dtype", GGUF_TYPES)
+def test_sums_do_not_overflow_at_the_extremes(tmp_path, monkeypatch, dtype, fill):
+    """Every code is the same byte, and every activation rounds to 127 or to -127."""
+    file = WeightFile(tmp_path, 0)
+    data = np.full((2, 256 // GGUF_TYPES[dtype].weights, GGUF_TYPES[dtype].size), fill, np.uint8)
+    for offset in {"Q2_K": [81, 83], "Q3_K": [109], "Q6_K": [209], "MXFP4": []}.get(dtype, [1, 3]):
+        data[..., offset] = 0x3C  # The high byte of a scale near 1.
+    if dtype == "MXFP4":
+        data[..., 0] = 128
+    head = file.store_blocks(Blocks(dtype, data.reshape(2, -1)))
+    program = table_times_head(file.store(np.ones((2, 256)) * [[1], [-1]], "F32"), head)
+    for target in TARGETS:
+        monkeypatch.setenv("TOKENMILL_KERNELS", target)
+        np.testing.assert_allclose(
+            load(program).logits([0, 1]), run_program(program, [0, 1]), rtol=1e-5, atol=0.05
+        )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_types_mix_freely_within_one_op(tmp_path, seed):
+    file = WeightFile(tmp_path, seed)
+
+    def matrix(outputs, inputs):
+        dtype = file.random.choice([*GGUF_TYPES, "F32", "F16", "BF16"])
+        return file.store_blocks(random_blocks(dtype, outputs, inputs, outputs, inputs**-0.5))
+
+    x, stacked, hidden = ops.Columns(0, 256), ops.Columns(2, 256), ops.Columns(3, 256)
+    parts = matrix(48, 256), matrix(16, 256), matrix(112, 256), matrix(80, 256)
+    pair = matrix(256, 256), matrix(256, 256)
+    program = ops.Program(
+        (
+            ops.Embed(x, matrix(33, 256), 16.0),
+            ops.CacheKv(UNUSED, UNUSED, 16),
+            ops.Linear(x, stacked, parts, file.vector(256)),
+            ops.Linear(stacked, hidden, pair, file.vector(512), ops.Activation.SILU, gated=True),
+            ops.Logits(hidden, matrix(33, 256)),
+        ),
+        (256, 16, 256, 256),
+    )
+    tokens, runner = list(range(33)), load(program)
+    logits = runner.logits(tokens)
+    assert relative_error(logits, run_program(program, tokens)) < 0.02
+    np.testing.assert_array_equal(runner.logits(tokens[:1]), logits[:1])
+
+
+@pytest.mark.parametrize("dtype", GGUF_TYPES)
+def test_a_strip_is_hardly_larger_than_the_file(tmp_path, dtype):
+    file, blocks = WeightFile(tmp_path, 0), random_blocks(dtype, 64, 512)
+    matrix = file.store_blocks(blocks)
+    assert load(table_times_head(matrix, matrix)).weight_bytes <= 1.06 * blocks.data.nbytes
+
+
+@pytest.mark.parametrize("dtype", GGUF_TYPES)
+def test_a_scale_that_is_not_a_number_is_refused(tmp_path, dtype):
+    file, blocks = WeightFile(tmp_path, 0), random_blocks(dtype, 20, 256)
+    matrix = file.store_blocks(blocks)
+    with file.path.open("r+b") as stored:
+        stored.seek(-GGUF_TYPES[dtype].size, 2)
+        stored.write(b"\xff" * GGUF_TYPES[dtype].size)
+    with pytest.raises(ModelLoadError, match=f"{matrix.name}.*NaN or infinity"):
+        load(table_times_head(matrix, matrix))
+
+
+def test_quantised_weights_are_never_rounded_again(tmp_path):
+    matrix = WeightFile(tmp_path, 0).store_blocks(quantized(np.eye(32), "Q8_0"))
+    with pytest.raises(ModelLoadError, match="already quantised, as Q8_0, and int4"):
+        load(table_times_head(matrix, matrix), quantization="int4")

@@ -1,0 +1,45 @@
+import pytest
+
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.runner.options import RunnerOptions
+from tokenmill.runner.runtime import MemoryBudget
+from tokenmill.runner.sizing import size_cache
+
+MIB, GIB = 2**20, 2**30
+
+
+def sized(available, promised=0, **options):
+    return size_cache(RunnerOptions(**{"max_model_len": 8192} | options), GIB, MIB, MemoryBudget(available, promised))
+
+
+@pytest.mark.parametrize(
+    ("available", "options", "expected"),
+    [
+        (64 * GIB, {}, (4096, 8192)),
+        (64 * GIB, {"max_num_seqs": 2}, (1024, 8192)),
+        (64 * GIB, {"max_model_len": 131072}, (8192, 131072)),
+        (64 * GIB, {"kv_cache_memory_bytes": 10 * GIB}, (10240, 8192)),
+        (4 * GIB, {"memory_share": 1, "promised": GIB}, (1792, 8192)),
+        (4 * GIB, {"memory_share": 1, "promised": 9 * GIB}, (512, 8192)),
+        (4 * GIB, {"memory_share": 0.5}, (768, 8192)),
+        (3 * GIB, {"memory_share": 0.5, "shrink_context": True}, (256, 4096)),
+    ],
+)
+def test_the_cache_sizes_itself(available, options, expected):
+    assert sized(available, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("available", "options", "cause"),
+    [
+        (GIB, {}, "needs 1.2 GiB of memory.*int8 or int4"),
+        (3 * GIB, {"memory_share": 0.5}, "8192 tokens needs 512.0 MiB.*holds 4096 tokens"),
+        (4 * GIB, {"kv_cache_memory_bytes": 3 * GIB}, "KV cache of 3.0 GiB does not fit"),
+        (4 * GIB, {"kv_cache_memory_bytes": 1, "shrink_context": True}, "holds 0 tokens"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_what_would(available, options, cause):
+    with pytest.raises(ModelLoadError, match=cause):
+        sized(available, **options)
+
+
