@@ -12,7 +12,7 @@ from benchmarks.workloads import random_tokens
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.engine.step import Chunk, Draw, Sampling, Step
 from tokenmill.models import open_model
-from tokenmill.models.ops import Attention, Linear, Logits, Op
+from tokenmill.models.ops import Linear, Logits, Op
 from tokenmill.runner.load import RunnerOptions, load_runner
 from tokenmill.runner.runner import NativeRunner
 

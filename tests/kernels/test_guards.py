@@ -13,8 +13,6 @@ from tests.kernels.programs import GREEDY, WeightFile, load, random_program
 from tokenmill.engine.step import Chunk, Draw, Sampling, Step
 from tokenmill.exceptions import EngineDeadError, ModelLoadError
 from tokenmill.models import ops
-from tokenmill.runner.options import RunnerOptions
-from tokenmill.runner.sizing import size_cache
 
 GOOD = Chunk([1, 2, 3], 3, 0, 3, [0], [Draw(2, GREEDY)])
 

@@ -57,7 +57,9 @@ def test_interleaved_heads_are_put_back_in_order(tmp_path, dtype, head_size):
 def test_fp8_weights_are_their_codes_times_their_scales(tmp_path, scale_type, rows, columns):
     file = WeightFile(tmp_path, 0)
     codes = file.random.choice(np.setdiff1d(np.arange(256), [0x7F, 0xFF]), (70, 100))
-    table = file.store(file.random.uniform(0.01, 1, (-(-70 // rows), -(-100 // columns))), scale_type)
+    table = file.store(
+        file.random.uniform(0.01, 1, (-(-70 // rows), -(-100 // columns))), scale_type
+    )
     scales = Scales(file.path, table.offset, scale_type, rows, columns)
     offset = file.append(codes.astype(np.uint8).tobytes())
     matrix = Matrix("fp8", file.path, offset, "F8_E4M3", 70, 100, scales=scales)

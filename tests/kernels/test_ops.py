@@ -5,7 +5,14 @@ import random
 import numpy as np
 import pytest
 
-from tests.kernels.programs import WeightFile, chunk, load, random_program, relative_error, step_logits
+from tests.kernels.programs import (
+    WeightFile,
+    chunk,
+    load,
+    random_program,
+    relative_error,
+    step_logits,
+)
 from tests.models.reference import run_program
 from tokenmill import _native
 from tokenmill.engine.step import NOT_FINITE, Step

@@ -52,7 +52,9 @@ def run_program(program, tokens, *, round_weights=None, round_inputs=None):
 
 
 def read_matrix(matrix):
-    data = np.fromfile(matrix.path, np.uint8, matrix.outputs * matrix.row_bytes, offset=matrix.offset)
+    data = np.fromfile(
+        matrix.path, np.uint8, matrix.outputs * matrix.row_bytes, offset=matrix.offset
+    )
     values = _decode(data, matrix.dtype).astype(np.float64)
     if matrix.transposed:
         return values.reshape(matrix.inputs, matrix.outputs).T
@@ -65,7 +67,9 @@ def read_matrix(matrix):
         columns = np.arange(matrix.inputs) // scales.columns
         shape = rows[-1] + 1, columns[-1] + 1
         size = np.prod(shape) * {"E8M0": 1, "F32": 4}.get(scales.dtype, 2)
-        table = _decode(np.fromfile(scales.path, np.uint8, size, offset=scales.offset), scales.dtype)
+        table = _decode(
+            np.fromfile(scales.path, np.uint8, size, offset=scales.offset), scales.dtype
+        )
         values = values * table.reshape(shape)[np.ix_(rows, columns)]
     return values
 

@@ -71,7 +71,9 @@ def test_the_digest_tells_one_changed_weight_but_not_the_threads(tmp_path, progr
 
     def digest(values, threads=2):
         ops = (*program.ops[:-1], replace(logits, head=file.store(values)))
-        return load(replace(program, ops=ops), quantization=quantization, threads=threads).weight_digest
+        return load(
+            replace(program, ops=ops), quantization=quantization, threads=threads
+        ).weight_digest
 
     values = read_matrix(logits.head)
     before = digest(values)

@@ -9,7 +9,12 @@ MIB, GIB = 2**20, 2**30
 
 
 def sized(available, promised=0, **options):
-    return size_cache(RunnerOptions(**{"max_model_len": 8192} | options), GIB, MIB, MemoryBudget(available, promised))
+    return size_cache(
+        RunnerOptions(**{"max_model_len": 8192} | options),
+        GIB,
+        MIB,
+        MemoryBudget(available, promised),
+    )
 
 
 @pytest.mark.parametrize(
@@ -41,5 +46,3 @@ def test_the_cache_sizes_itself(available, options, expected):
 def test_what_cannot_fit_is_refused_with_what_would(available, options, cause):
     with pytest.raises(ModelLoadError, match=cause):
         sized(available, **options)
-
-

@@ -19,7 +19,7 @@ def fingerprint(
 ) -> str:
     """Leaves out what changes only speed or memory, and `seed`, which differs between replicas."""
     parts: list[object] = [
-        model_identity,
+        (model_identity, runner.weight_digest),
         (runner.target, runner.weight_format, runner.vocab_size, runner.max_model_len),
         (args.dtype, args.max_model_len, args.logprobs_mode, args.json_options),
         (defaults.sampling, defaults.eos_token_ids, args.max_new_tokens),

@@ -61,7 +61,9 @@ class Builder:
         assert len(biases) in (0, len(parts))
         bias = np.concatenate(biases) if biases else None
         accumulate = add_to is not None
-        self._ops.append(ops.Linear(x, out, matrices, bias, activation, gated, accumulate, scale=scale))
+        self._ops.append(
+            ops.Linear(x, out, matrices, bias, activation, gated, accumulate, scale=scale)
+        )
         return out
 
     def attention(
@@ -83,7 +85,9 @@ class Builder:
         self._num_kv_layers += 1
         return out
 
-    def logits(self, x: Columns, head: Matrix, soft_cap: float | None = None, scale: float = 1.0) -> None:
+    def logits(
+        self, x: Columns, head: Matrix, soft_cap: float | None = None, scale: float = 1.0
+    ) -> None:
         self._ops.append(ops.Logits(x, head, soft_cap, scale))
 
     def finish(self) -> Program:

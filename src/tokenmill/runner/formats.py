@@ -87,7 +87,7 @@ class WeightPlan:
 
     def _plain_format(self, parts: list[Matrix]) -> str:
         stored = {_native.format_read_from(part.dtype) for part in parts}
-        # Float sums are fp32 whatever the format, so a wider one than the file's would gain nothing.
+        # Sums are fp32 in any float format, so one wider than the file's would gain nothing.
         exact = stored.pop() if len(stored) == 1 else "F32"
         dtype = self._dtype
         if dtype == "auto" and any(part.scales for part in parts):

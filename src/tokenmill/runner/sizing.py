@@ -29,7 +29,9 @@ def size_cache(
     room = available - WORKING_BYTES - weight_bytes
     if room < block_bytes:
         fewer_bits = {None: "quantization int8 or int4, or ", "int8": "quantization int4, or "}
-        advice = "a file of fewer bits, or " if is_imported else fewer_bits.get(options.quantization)
+        advice = (
+            "a file of fewer bits, or " if is_imported else fewer_bits.get(options.quantization)
+        )
         raise ModelLoadError(
             f"The model needs {_size(weight_bytes + WORKING_BYTES)} of memory, but only "
             f"{_size(available)} is available. Try {advice or ''}a smaller model."
