@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from tests.checkpoint.mock_hub import recent_client
 from tests.support.refusal import refused
 from tests.support.safetensors_file import safetensors_bytes, sharded_files
 from tests.support.tiny_model import SMALLEST_CONFIG, llama_tensors
@@ -70,6 +71,7 @@ def test_a_download_shows_what_it_fetches_and_its_progress(load, caplog, capsys,
     assert "100%" in capsys.readouterr().err
 
 
+@recent_client
 def test_a_cached_model_starts_with_no_request_and_no_import_of_the_client(hub, load, tmp_path):
     identity = load()
     hub.requests.clear()
@@ -85,6 +87,7 @@ print(open_model(ModelSource({NAME!r})).identity(), "huggingface_hub" in sys.mod
     assert hub.requests == []
 
 
+@recent_client
 def test_the_cache_stays_sound_for_huggingface_hub(load, tmp_path):
     load()
     with refused():
@@ -106,6 +109,7 @@ def test_an_interrupted_download_is_completed_at_the_commit_it_began_with(hub, l
     assert hub.downloads == [SECOND_SHARD]
 
 
+@recent_client
 def test_a_transfer_that_breaks_off_is_tried_again(hub, load):
     hub.cut_once = {SECOND_SHARD}
     load()
@@ -127,6 +131,7 @@ def test_a_snapshot_that_another_program_began_is_completed(hub, load, tmp_path)
     assert sorted(hub.downloads) == sorted(SETTINGS | SHARDS)
 
 
+@recent_client
 def test_a_model_that_hf_download_fetched_needs_no_request(hub, load, tmp_path):
     huggingface_hub.snapshot_download(NAME, cache_dir=tmp_path)
     hub.requests.clear()
@@ -142,6 +147,7 @@ def test_a_snapshot_that_another_program_finished_works_offline(load, unplug, tm
 
 
 @pytest.mark.parametrize("begun_by", ["nobody", "tokenmill", "another program"])
+@recent_client
 def test_an_incomplete_model_with_no_network_says_so(load, unplug, tmp_path, begun_by):
     if begun_by == "tokenmill":
         ModelSource(NAME, download_dir=tmp_path).folder()
@@ -153,6 +159,7 @@ def test_an_incomplete_model_with_no_network_says_so(load, unplug, tmp_path, beg
         load()
 
 
+@recent_client
 def test_offline_mode_is_named(hub, load, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with refused("HF_HUB_OFFLINE"):
@@ -178,6 +185,7 @@ def test_a_revision_is_a_branch_or_a_commit(hub, load):
 
 
 @pytest.mark.parametrize("damage", [b"", b"[1", b"[]", b'{"files": 3}', b"\xff"])
+@recent_client
 def test_a_damaged_listing_in_the_cache_is_passed_over(load, tmp_path, damage):
     identity = load()
     [listing] = tmp_path.glob("*/trees/*")
@@ -185,6 +193,7 @@ def test_a_damaged_listing_in_the_cache_is_passed_over(load, tmp_path, damage):
     assert load() == identity
 
 
+@recent_client
 def test_a_cache_that_the_first_release_filled_needs_no_request(hub, load, tmp_path):
     identity = load()
     [listing] = tmp_path.glob("*/trees/*")
@@ -195,6 +204,7 @@ def test_a_cache_that_the_first_release_filled_needs_no_request(hub, load, tmp_p
     assert hub.requests == []
 
 
+@recent_client
 def test_a_model_that_was_fetched_by_its_commit_is_then_found_by_its_branch(hub, load):
     identity = load(revision=hub.repositories[NAME].branches["main"])
     assert load() == identity
@@ -203,6 +213,7 @@ def test_a_model_that_was_fetched_by_its_commit_is_then_found_by_its_branch(hub,
     assert hub.requests == []
 
 
+@recent_client
 def test_an_optional_file_that_is_not_cached_is_done_without_offline(
     hub, load, unplug, tmp_path, caplog
 ):
@@ -214,6 +225,7 @@ def test_an_optional_file_that_is_not_cached_is_done_without_offline(
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json"])
+@recent_client
 def test_a_needed_file_that_is_not_cached_is_named_offline(unplug, tmp_path, file):
     huggingface_hub.snapshot_download(NAME, cache_dir=tmp_path, ignore_patterns=file)
     unplug()

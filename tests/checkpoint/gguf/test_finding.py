@@ -8,6 +8,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
+from tests.checkpoint.mock_hub import recent_client
 from tests.support.gguf_model import byte_vocabulary, write_gguf
 from tests.support.refusal import refused
 from tokenmill.checkpoint.source import ModelSource
@@ -167,6 +168,7 @@ def test_a_source_of_settings_takes_its_json_files(hub, files, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["", ":Q6_K", "/tiny.Q8_0.gguf"])
+@recent_client
 def test_a_cached_file_needs_no_request(hub, files, found, suffix):
     name = found(NAME + suffix)
     hub.requests.clear()
@@ -183,6 +185,7 @@ def test_files_that_another_program_fetched_work_offline(files, found, unplug, t
         found(f"{NAME}:Q8_0")
 
 
+@recent_client
 def test_offline_a_tag_that_is_not_cached_is_named(files, found, unplug):
     found(NAME)
     unplug()
