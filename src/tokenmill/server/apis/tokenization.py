@@ -1,5 +1,6 @@
 """vLLM's routes to the model's tokenizer."""
 
+import functools
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -12,9 +13,12 @@ from tokenmill.server.http.endpoint import Content, JsonEndpoint, PlainEndpoint,
 from tokenmill.server.http.keys import check_key
 from tokenmill.server.jobs.build import chat_turn
 from tokenmill.server.jobs.request import ChatRequest, JsonObject
-from tokenmill.server.limits import MAX_DETOKENIZE_TOKENS, MAX_TOKENIZE_CHARS
+from tokenmill.server.limits import MAX_DETOKENIZE_BYTES, MAX_DETOKENIZE_TOKENS, MAX_TOKENIZE_BYTES
 from tokenmill.server.service import Service
 from tokenmill.utils import checks
+
+# The class of transformers that wraps a tokenizer.json, as ours does, for any family.
+_TOKENIZER_CLASS = "PreTrainedTokenizerFast"
 
 
 class TokenizeRequest(Struct):
@@ -49,6 +53,7 @@ class Detokenized(Struct):
 
 
 class TokenizerInfo(Struct):
+    tokenizer_class: str
     bos_token: str | None
     eos_token: str | None
     pad_token: str | None
@@ -61,11 +66,9 @@ def tokenize_whole(
     service: Service, text: str, parameter: str, *, add_special_tokens: bool = False
 ) -> list[int]:
     """Also for a text that is longer than the context. `parameter` is the field that held it."""
-    if len(text) > MAX_TOKENIZE_CHARS:
-        raise VLLMValidationError(
-            f"The text has {len(text)} characters; the limit is {MAX_TOKENIZE_CHARS}.",
-            parameter=parameter,
-        )
+    if len(text) > MAX_TOKENIZE_BYTES or len(text.encode(errors="replace")) > MAX_TOKENIZE_BYTES:
+        message = f"The text is longer than the limit of {MAX_TOKENIZE_BYTES} bytes."
+        raise VLLMValidationError(message, parameter=parameter)
     return service.llm.get_tokenizer().encode(text, add_special_tokens)
 
 
@@ -78,7 +81,9 @@ def _tokenize(service: Service, wire: TokenizeRequest, head: RequestHead) -> Con
     tokenizer = service.llm.get_tokenizer()
     add_special = not wire.messages if wire.add_special_tokens is None else wire.add_special_tokens
     tokens = tokenize_whole(service, text, parameter, add_special_tokens=add_special)
-    names = tokenizer.convert_ids_to_tokens(tokens) if wire.return_token_strs else None
+    names = None
+    if wire.return_token_strs:  # With one string for each distinct token, and not for each use.
+        names = list(map(functools.cache(tokenizer.convert_ids_to_tokens), tokens))
     return Content.of(Tokenized(len(tokens), service.llm.model_config.max_model_len, tokens, names))
 
 
@@ -105,6 +110,9 @@ def _detokenize(service: Service, wire: DetokenizeRequest, _: RequestHead) -> Co
     for token in wire.tokens:
         if not 0 <= token < size:
             checks.refuse("tokens", f"ids from 0 to {size - 1}", token)
+    if sum(len(tokenizer.token_bytes(token)) for token in wire.tokens) > MAX_DETOKENIZE_BYTES:
+        message = f"The text would be longer than the limit of {MAX_DETOKENIZE_BYTES} bytes."
+        raise VLLMValidationError(message, parameter="tokens")
     return Content.of(Detokenized(tokenizer.decode(wire.tokens)))
 
 
@@ -112,6 +120,7 @@ async def _tokenizer_info(service: Service) -> Content:
     tokenizer = service.llm.get_tokenizer()
     return Content.of(
         TokenizerInfo(
+            _TOKENIZER_CLASS,
             tokenizer.bos_token,
             tokenizer.eos_token,
             tokenizer.pad_token,

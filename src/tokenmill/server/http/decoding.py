@@ -8,41 +8,45 @@ import msgspec
 import numpy as np
 
 from tokenmill.server.errors import SchemaError
-from tokenmill.server.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+from tokenmill.server.limits import (
+    MAX_BODY_TOKEN_IDS,
+    MAX_JSON_CONTAINERS,
+    MAX_JSON_DEPTH,
+    MAX_JSON_VALUES,
+)
 
 T = TypeVar("T")
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _PATH = re.compile(r"`\$\.?([^`]*)`$")
 _MISSING = re.compile(r"missing required field `(\w+)`")
 _UNKNOWN_TYPE = re.compile(r"Invalid (?:enum )?value (.*) - at `\$\.([^`]*)\.type`", re.DOTALL)
-_FLOAT_FOR_INT = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float`")
 _OFFSET = re.compile(r"\(byte (\d+)\)$")
 _KEY_AT_END = re.compile(rb'"(\w{1,64})$')
 
 
+class _TokenIds(msgspec.Struct):
+    """The fields that may hold millions of token ids, left undecoded."""
+
+    prompt: msgspec.Raw = msgspec.Raw()
+    tokens: msgspec.Raw = msgspec.Raw()
+
+
 def decode(body: bytes, wire_type: type[T]) -> T:
-    """Unknown fields are ignored. A byte order mark and UTF-16 are read, as editors write them."""
+    """Unknown fields are ignored. A byte order mark and UTF-16 are read, as editors write them.
+
+    As in vLLM, a number or a boolean may come in quotes, and an integer may be written as 20.0.
+    """
     body = _as_utf8(body)
-    _check_structure(body)
     try:
-        return _decode_utf8(body, wire_type)
+        _check_structure(body)
+        return msgspec.json.decode(body, type=wire_type, strict=False)
     except msgspec.ValidationError as error:
         raise SchemaError(_reworded(str(error)), _invalid_field(str(error))) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         field = _field_before(body, str(error))
         where = f" after the key `{field}`" if field else ""
         raise SchemaError(f"The body is not valid JSON{where}: {error}", field) from None
-
-
-def _decode_utf8(body: bytes, wire_type: type[T]) -> T:
-    """To JSON Schema 20.0 is an integer, and pandas writes it so. msgspec reads that only laxly."""
-    try:
-        return msgspec.json.decode(body, type=wire_type)
-    except msgspec.ValidationError as error:
-        if not _FLOAT_FOR_INT.match(str(error)):
-            raise
-    return msgspec.json.decode(body, type=wire_type, strict=False)
 
 
 def _as_utf8(body: bytes) -> bytes:
@@ -54,18 +58,32 @@ def _as_utf8(body: bytes) -> bytes:
 
 
 def _check_structure(body: bytes) -> None:
-    """Measures the nesting without parsing, so that no later recursion can overflow."""
-    if body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
+    """Measures the body without parsing it, so that no later step can overflow or stall."""
+    if len(body) <= MAX_JSON_VALUES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     is_quote = marks == ord('"')
-    brackets = marks[~(is_quote | np.logical_xor.accumulate(is_quote))]
+    structure = marks[~(is_quote | np.logical_xor.accumulate(is_quote))].tobytes()
+    brackets = np.frombuffer(structure.translate(None, b",:"), np.uint8)
     if len(brackets) > 2 * MAX_JSON_CONTAINERS:
         raise SchemaError(f"The body has more than {MAX_JSON_CONTAINERS} arrays and objects.")
     opens = (brackets == ord("[")) | (brackets == ord("{"))
     if np.where(opens, 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:
         raise SchemaError(f"The body is nested more than {MAX_JSON_DEPTH} levels deep.")
+    num_values = len(structure) - len(brackets)  # A comma or a colon comes before nearly each.
+    if num_values > MAX_JSON_VALUES and num_values - _count_token_ids(body) > MAX_JSON_VALUES:
+        raise SchemaError(f"The body has more than {MAX_JSON_VALUES} keys and values.")
+
+
+def _count_token_ids(body: bytes) -> int:
+    fields = msgspec.json.decode(body, type=_TokenIds)
+    texts = map(bytes, msgspec.structs.astuple(fields))
+    count = sum(text.count(b",") + 1 for text in texts if text and b'"' not in text)
+    if count > MAX_BODY_TOKEN_IDS:
+        message = f"The body has {count} token ids; the limit is {MAX_BODY_TOKEN_IDS}."
+        raise SchemaError(message, "prompt" if len(fields.prompt) else "tokens")
+    return count
 
 
 def _reworded(message: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.support.http_client import CHAT, COMPLETIONS, wait_until
 from tests.support.steered_runner import PATIENCE_SECONDS
 from tokenmill.api.workers import BULK_SIZE
 from tokenmill.server import limits
+from tokenmill.server.jobs.transcript import Transcript
 from tokenmill.text.dialect import Dialect
 from tokenmill.text.grammar.compiler import GrammarCompiler
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
@@ -41,7 +43,7 @@ ON_BOTH_ROUTES = [
     ("allowed_token_ids", {"allowed_token_ids": [5] * (VOCAB + 1)}),
     ("n", {"n": 10_000_000}),
     ("n", {"n": 0}),
-    ("n", {"n": "2"}),
+    ("n", {"n": "two"}),
     ("n", {"n": 1.5}),
     ("n", {"n": 2, "temperature": 0}),
     ("temperature", {"temperature": float("nan")}),
@@ -137,12 +139,21 @@ def test_each_is_refused_by_name_beside_a_stream_that_goes_on_unchanged(server, 
         (b'{"prompt": "Hi", "temperature": 1e999}', "temperature"),
         (b'{"prompt": "Hi", "x": ' + b"[" * 100_000, "nested more than 128"),
         (b'{"prompt": "Hi", "x": [' + b"[]," * 250_000 + b"0]}", "more than 250000 arrays"),
+        (b'{"prompt": "Hi", "x": [' + b"0," * 500_000 + b"0]}", "more than 500000 keys and"),
+        (b'{"prompt": "Hi", "x": {' + b'"":0,' * 250_000 + b'"":0}}', "more than 500000 keys"),
+        (b'{"prompt": [' + b'"",' * 500_000 + b'""]}', "more than 500000 keys and"),
+        (b'{"prompt": [' + b"0," * 2**21 + b"0]}", "2097153 token ids"),
     ],
     ids=lambda value: repr(value[:24]),
 )
 def test_a_malformed_body(server, body, cause):
     error = server.post(COMPLETIONS, body).error()
     assert cause in error["message"] and error["type"] == "Bad Request"
+
+
+@pytest.mark.parametrize("prompt", [[5] * 600_000, ",:" * 300_000], ids=["ids", "text"])
+def test_a_prompt_does_not_count_towards_the_limit_on_values(server, prompt):
+    assert answer(server.complete(prompt, truncate_prompt_tokens=2, max_tokens=1))
 
 
 def test_nesting_is_counted_exactly_and_not_inside_strings(server):
@@ -288,3 +299,14 @@ def test_a_bug_of_ours_is_a_500_that_keeps_its_details_to_the_log(server, monkey
     error = server.chat("Hi").error(500)
     assert error["type"] == "InternalServerError"
     assert "secret" in caplog.text and "secret" not in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Dialect, "prepare"), (Tokenizer, "encode"), (Transcript, "absorb")]
+)
+def test_running_out_of_memory_fails_that_request_alone(server, monkeypatch, caplog, owner, name):
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, mock.Mock(side_effect=MemoryError("secret")))
+        message = server.chat("Hi", max_tokens=1).error(500)["message"]
+    assert "not enough memory" in message and "secret" not in message
+    assert "Traceback" in caplog.text and "MemoryError: secret" in caplog.text
