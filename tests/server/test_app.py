@@ -10,6 +10,7 @@ from tests.support.http_client import CHAT, COMPLETIONS, Call
 from tests.support.live_server import live_server
 from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
+from tokenmill.server.limits import MAX_DETOKENIZE_BYTES
 from tokenmill.version import __version__
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -44,6 +45,7 @@ def test_tokenize_and_detokenize(server):
     assert server.post("/detokenize", {"tokens": tokens}).json() == {"prompt": "a cat"}
     info = server.get("/tokenizer_info").json()
     assert info["eos_token"] == "<|im_end|>" and "<|im_start|>" in info["chat_template"]
+    assert info["tokenizer_class"] == "PreTrainedTokenizerFast"
 
 
 def test_tokenize_gives_the_prompt_that_chat_would_use(server):
@@ -59,6 +61,7 @@ def test_tokenize_gives_the_prompt_that_chat_would_use(server):
         ("/tokenize", {}, "prompt"),
         ("/tokenize", {"prompt": "Hi", "messages": HELLO}, "prompt"),
         ("/tokenize", {"prompt": "x" * (4 * 2**20 + 1)}, "prompt"),
+        ("/tokenize", {"prompt": "🦉" * (2**20 + 1)}, "prompt"),
         ("/tokenize", {"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template"),
         ("/detokenize", {"tokens": [0] * (2**20 + 1)}, "tokens"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
@@ -97,7 +100,7 @@ def test_every_route_needs_a_key_except_the_public_ones(start_server, root_path)
     server = start_server(
         api_key=["secret"], dev_mode=True, enable_tokenizer_info_endpoint=True, root_path=root_path
     )
-    routes = server.server.config.app.routes
+    routes = server.server.config.app.app.routes
     assert {CHAT, COMPLETIONS, *PUBLIC} <= {route.path for route in routes}
     for route in routes:
         for method in route.methods:
@@ -116,11 +119,38 @@ def test_running_ones_own_template_needs_the_key_on_a_public_route_too(start_ser
     assert server.post("/tokenize", body, {"x-api-key": "secret"}).json()["count"] == 1
 
 
-def test_a_forwarded_address_reaches_the_access_log_escaped(server, caplog):
-    with caplog.at_level("INFO", "uvicorn.access"):
-        assert server.get("/version", {"X-Forwarded-For": b"a\x1b[2J\x85b"}).json()
-    (line,) = [message for message in caplog.messages if "/version" in message]
-    assert line.startswith(r"a\x1b[2J\x85b:0 ")
+@pytest.mark.parametrize("root_path", ["", "/llm", "/v1"])
+def test_a_sloppy_path_reaches_its_route(start_server, root_path):
+    server = start_server(root_path=root_path)
+    for path in ("/v1/models", "/v1//models", "//v1/models/", "/v1/models/"):
+        for prefix in ("", root_path):
+            assert server.get(prefix + path).json()["object"] == "list", prefix + path
+    assert answer(server.post(f"{root_path}{COMPLETIONS}/", {"prompt": "Hi", "max_tokens": 1}))
+    assert server.get(f"{root_path}/").body == server.get("/").body
+    assert server.get("/other/v1/models").error(404)
+
+
+def test_a_model_is_described_under_each_of_its_names(start_server):
+    names = ["plain", "owner/name", "/a/folder/"]
+    with start_server(served_model_name=names).openai() as client:
+        assert [client.models.retrieve(name) for name in names] == client.models.list().data
+        with pytest.raises(openai.NotFoundError, match="`other` does not exist"):
+            client.models.retrieve("other")
+
+
+def test_the_fingerprint_covers_the_servers_settings_that_change_answers(server, start_server):
+    ours = start_server(default_chat_template_kwargs={"enable_thinking": False})
+    fingerprint = ours.chat("Hi", max_tokens=1).json()["system_fingerprint"]
+    assert fingerprint.startswith(f"{ours.llm.info.fingerprint}-")
+    plain = server.chat("Hi", max_tokens=1).json()["system_fingerprint"]
+    assert plain == server.llm.info.fingerprint
+
+
+def test_detokenize_refuses_a_text_past_its_limit(server):
+    longest = max(range(49152), key=lambda token: len(server.tokenizer.token_bytes(token)))
+    count = MAX_DETOKENIZE_BYTES // len(server.tokenizer.token_bytes(longest)) + 1
+    error = server.post("/detokenize", {"tokens": [longest] * count}).error()
+    assert error["param"] == "tokens" and str(MAX_DETOKENIZE_BYTES) in error["message"]
 
 
 def test_any_of_the_keys_opens_by_either_header(start_server):

@@ -27,6 +27,20 @@ Engine.step = failing
 sys.exit(main())
 """
 
+ENDLESS_TOKENISING = """
+import sys, threading
+from tokenmill.cli import main
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
+
+encode = Tokenizer.encode
+
+def stuck(self, text, *args, **kwargs):
+    return threading.Event().wait() if text == "stuck" else encode(self, text, *args, **kwargs)
+
+Tokenizer.encode = stuck
+sys.exit(main())
+"""
+
 
 def open_two(server):
     server.runner.hold()
@@ -110,3 +124,14 @@ def test_a_process_drains_on_sigterm_and_exits_with_success(tiny_folder):
             r"Kernels: \w+ on \d+ threads. Weights: .* KV cache: .* tokens", server.log
         )
         assert f"{server.url} (this machine only" in server.log
+
+
+def test_work_outside_the_engine_is_counted_and_does_not_hold_up_the_exit(tiny_folder):
+    flags = ("--shutdown-timeout", 0)
+    with server_process(tiny_folder, *flags, launcher=("-c", ENDLESS_TOKENISING)) as server:
+        calls = [server.post(path, {"prompt": "stuck"}) for path in ("/tokenize", COMPLETIONS)]
+        wait_until(lambda: server.get("/load").json()["server_load"] == 2, "both to be counted")
+        assert server.metrics()["vllm:num_requests_waiting"] == 2
+        server.process.send_signal(signal.SIGTERM)
+        assert all("shut down" in call.error(503)["message"] for call in calls)
+        assert server.exit_status() == 0

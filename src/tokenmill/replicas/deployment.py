@@ -38,7 +38,7 @@ _OUR_ERROR = re.compile(r"tokenmill\.[\w.]+Error: (.*)")
 _TICK_SECONDS = 0.1
 _STATUS_SECONDS = 2
 _CALL_SECONDS = 10
-_FLUSH_SECONDS = 2  # For last words to reach clients.
+_FLUSH_SECONDS = 2  # For the last errors to reach clients.
 
 
 def run(args: AsyncEngineArgs, settings: ServerSettings, fleet: Fleet, port: socket.socket) -> None:
@@ -79,7 +79,7 @@ def _serve_running(fleet: Fleet, port: socket.socket) -> Iterator[None]:
     try:
         serve.start(proxy_location="HeadOnly", http_options=options, logging_config=_QUIET)
         yield
-        serve.delete(_APP)  # It waits for the ingress's last words.
+        serve.delete(_APP)  # It waits for the ingress to send what it has left.
     finally:
         if fleet.ray_address is not None:  # A private Ray takes Serve with it.
             serve.shutdown()
@@ -109,7 +109,8 @@ def _application(
         ray_actor_options={"num_cpus": 0, "resources": {_HEAD: 0.001}}
     )
     has_affinity = fleet.prefix_affinity and args.enable_prefix_caching
-    return ingress.bind(replicas.bind(args, settings, cpus), settings, has_affinity)
+    engines = replicas.bind(args, settings, cpus, not fleet.disable_uvicorn_access_log)
+    return ingress.bind(engines, settings, has_affinity, fleet.root_path)
 
 
 def _deploy(application: serve.Application) -> DeploymentHandle[Any]:

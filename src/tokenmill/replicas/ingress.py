@@ -21,6 +21,7 @@ from tokenmill.replicas.replica import keep_to_loopback
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.app import endpoints_for
 from tokenmill.server.errors import as_api_error
+from tokenmill.server.http.paths import PathFinder
 from tokenmill.server.settings import ServerSettings
 
 _UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -32,13 +33,19 @@ class Ingress:
     """Keys, limits and CORS are left to the replicas, so they work as on a single server."""
 
     def __init__(
-        self, replicas: DeploymentHandle[Any], settings: ServerSettings, has_affinity: bool
+        self,
+        replicas: DeploymentHandle[Any],
+        settings: ServerSettings,
+        has_affinity: bool,
+        root_path: str = "",
     ) -> None:
         keep_to_loopback()
         self._replicas = replicas
         self._max_body_bytes = settings.max_body_bytes
         self._has_affinity = has_affinity
         self._errors = {endpoint.path: endpoint.errors for endpoint in endpoints_for(settings)}
+        self._paths = PathFinder([*self._errors, "/", "/openapi.json", "/page/{file}"])
+        self._root_path = root_path
         self._deadlines: set[asyncio.Timeout] = set()  # One for each open request.
         self._is_draining = False
 
@@ -57,7 +64,7 @@ class Ingress:
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        path = scope["path"]
+        path = scope["path"] = self._paths.find(scope["path"], self._root_path)
         relay = Relay(self._replicas, path, self._errors.get(path, OPENAI_ERRORS), send)
         if self._is_draining:
             return await relay.fail(unavailable(_SHUTTING_DOWN))
@@ -92,7 +99,7 @@ class Ingress:
                     break  # That is enough for the replica to refuse it.
         headers = _without_invented_id(scope["headers"], body)
         method, path, query = scope["method"], scope["path"], scope["query_string"]
-        return HttpRequest(method, path, query, headers, bytes(body))
+        return HttpRequest(method, path, query, headers, bytes(body), scope.get("client"))
 
     async def _answer(self, request: HttpRequest, relay: Relay) -> None:
         if merge := MERGES.get((request.method, request.path)):

@@ -13,6 +13,7 @@ class HttpRequest(NamedTuple):
     query_string: bytes
     headers: RawHeaders
     body: bytes
+    client: tuple[str, int] | None  # For the access log.
 
 
 class WholeReply(NamedTuple):

@@ -12,4 +12,6 @@ class Fleet:
     prefix_affinity: bool = True
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
+    root_path: str = ""
+    disable_uvicorn_access_log: bool = False
     shutdown_timeout: float = Hosting.shutdown_timeout

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterable
 from http import HTTPStatus
 from typing import Any
 
@@ -9,7 +10,7 @@ import msgspec
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import Message, Send
 
@@ -19,7 +20,8 @@ from tokenmill.replicas.messages import RANK_HEADER, HttpRequest, RawHeaders, Wh
 from tokenmill.server.apis.openai.chat import CHAT_COMPLETIONS
 from tokenmill.server.apis.openai.completions import COMPLETIONS
 from tokenmill.server.errors import ApiError, ErrorFormat
-from tokenmill.server.http.endpoint import JSON
+from tokenmill.server.http.endpoint import EVENT_STREAM, JSON
+from tokenmill.server.jobs.generation import check_held_size
 
 _PLACEMENT_SECONDS = 30  # With no replica alive, Ray would hold a request for ever.
 _POLL_SECONDS = 10
@@ -39,6 +41,7 @@ class Relay:
         self._send = send
         self._names_events = path not in (CHAT_COMPLETIONS.path, COMPLETIONS.path)
         self._has_begun = self._has_ended = False
+        self._is_inside_event = False  # A large event comes in several messages.
 
     async def ask_one(self, request: HttpRequest, prefix: Prefix | None) -> None:
         """If the replica dies before the client has heard anything, another one starts afresh."""
@@ -75,10 +78,12 @@ class Relay:
         if not self._has_begun:
             headers = Response(body, headers=error.headers, media_type=JSON).raw_headers
             await self._reply(error.status, headers, body)
-        elif self._names_events:
-            await self._end(b"event: error\ndata: %b\n\n" % body)
+            return
+        gap = b"\n\n" if self._is_inside_event else b""
+        if self._names_events:
+            await self._end(b"%bevent: error\ndata: %b\n\n" % (gap, body))
         else:
-            await self._end(b"data: %b\n\ndata: [DONE]\n\n" % body)
+            await self._end(b"%bdata: %b\n\ndata: [DONE]\n\n" % (gap, body))
 
     async def _pass_on(self, request: HttpRequest, prefix: Prefix | None) -> None:
         batches = self._replicas.options(stream=True).answer.remote(request, prefix=prefix)
@@ -86,15 +91,32 @@ class Relay:
         try:
             async with asyncio.timeout(_PLACEMENT_SECONDS):
                 await anext(batches)
-            async for messages in batches:
-                for message in messages:
-                    await self._write(message)
+            await self._forward(batches)
         except (TimeoutError, RayServeException):
             raise unavailable("No replica is running.") from None
         finally:
             if not self._has_ended:
                 with contextlib.suppress(RayServeException):  # It repeats a failure to route.
                     batches.cancel()
+
+    async def _forward(self, batches: AsyncIterable[list[Message]]) -> None:
+        """Ray buffers whatever a client has not read, so the size of a reply is limited here.
+
+        A reply that is not a stream is held until its end, so that it can still be refused.
+        """
+        held: list[Message] = []
+        is_stream, num_bytes = False, 0
+        async for messages in batches:
+            for message in messages:
+                if message["type"] == "http.response.start":
+                    is_stream = Headers(raw=message["headers"]).get("content-type") == EVENT_STREAM
+                num_bytes += len(message.get("body", b""))
+                check_held_size(num_bytes)
+                held.append(message)
+                if is_stream or _is_last(message):
+                    for ready in held:
+                        await self._write(ready)
+                    held.clear()
 
     async def _reply(self, status: int, headers: RawHeaders, body: bytes) -> None:
         await self._write({"type": "http.response.start", "status": status, "headers": headers})
@@ -105,6 +127,11 @@ class Relay:
 
     async def _write(self, message: Message) -> None:
         self._has_begun = True
-        if message["type"] == "http.response.body":
-            self._has_ended = not message.get("more_body")
+        self._has_ended = _is_last(message)
+        if body := message.get("body"):
+            self._is_inside_event = not body.endswith(b"\n\n")
         await self._send(message)
+
+
+def _is_last(message: Message) -> bool:
+    return message["type"] == "http.response.body" and not message.get("more_body")

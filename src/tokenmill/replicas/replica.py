@@ -19,6 +19,7 @@ from tokenmill.replicas.messages import RANK_HEADER, HttpRequest, WholeReply
 from tokenmill.replicas.shares import Node, args_for_replica
 from tokenmill.runner import host
 from tokenmill.server.app import build_app
+from tokenmill.server.http import access_log
 from tokenmill.server.serve import describe_engine, log_to_stderr, tune_interpreter
 from tokenmill.server.settings import ServerSettings
 
@@ -26,7 +27,9 @@ logger = logging.getLogger(__name__)
 
 
 class Replica:
-    def __init__(self, args: AsyncEngineArgs, settings: ServerSettings, cpus: int) -> None:
+    def __init__(
+        self, args: AsyncEngineArgs, settings: ServerSettings, cpus: int, logs_access: bool
+    ) -> None:
         keep_to_loopback()
         log_to_stderr()
         self._rank: int = serve.get_replica_context().rank.rank
@@ -35,7 +38,9 @@ class Replica:
             resources["CPU"], resources["memory"], host.usable_cores(), host.available_memory()
         )
         self._llm = AsyncLLM(args_for_replica(args, self._rank, cpus, node))
-        self._app = build_app(self._llm, settings)
+        app = build_app(self._llm, settings)
+        self._app = access_log.AccessLog(app, settings.disable_access_log_for_endpoints)
+        access_log.logger.setLevel(logging.INFO if logs_access else logging.WARNING)
         logger.info("Replica %d. %s", self._rank, describe_engine(self._llm))
         tune_interpreter()
 
@@ -70,12 +75,12 @@ class Replica:
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": scope.pop("body")})
 
-        async def send_signed(message: Message) -> None:
+        async def send_with_rank(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"].append((RANK_HEADER.encode(), b"%d" % self._rank))
             await send(message)
 
-        await self._app(scope, inbox.get, send_signed)
+        await self._app(scope, inbox.get, send_with_rank)
 
 
 def this_node() -> dict[str, Any]:

@@ -24,6 +24,7 @@ from tokenmill.server.errors import ApiError
 from tokenmill.server.http.endpoint import JSON, Content, Endpoint, PlainEndpoint
 from tokenmill.server.http.exchange import Exchange
 from tokenmill.server.http.openapi import openapi_document
+from tokenmill.server.http.paths import PathFinder, PathMiddleware
 from tokenmill.server.page.routes import page_endpoints
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
@@ -58,6 +59,7 @@ def build_app(llm: AsyncLLM, settings: ServerSettings) -> Starlette:
         exception_handlers={HTTPException: _no_such_route},
     )
     app.router.redirect_slashes = False  # Behind a proxy, the redirect would name the wrong host.
+    app.add_middleware(PathMiddleware, PathFinder(endpoint.path for endpoint in endpoints))
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,

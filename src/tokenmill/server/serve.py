@@ -12,26 +12,28 @@ import sys
 import time
 from dataclasses import dataclass
 from types import FrameType
-from typing import cast
+from typing import Any, cast
 
 import uvicorn
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.server.app import build_app
+from tokenmill.server.http.access_log import AccessLog
 from tokenmill.server.http.connection import Connection
-from tokenmill.server.http.listener import describe, start_listening
+from tokenmill.server.http.listener import AcceptPaused, describe, start_listening
+from tokenmill.server.service import count_open_requests
 from tokenmill.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
 _SWITCH_SECONDS = 0.0005  # After each step the engine waits up to this long for the GIL.
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients and balancers keep a connection, so they close it.
-_FLUSH_SECONDS = 2  # For last words to reach clients once the engine has stopped.
+_FLUSH_SECONDS = 2  # For the last errors to reach clients once the engine has stopped.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hosting:
-    """What concerns the process and its socket, and not the application."""
+    """The settings of the process and its socket. `ServerSettings` has the application's."""
 
     tls: ssl.SSLContext | None = None
     root_path: str = ""
@@ -75,7 +77,7 @@ class Server(uvicorn.Server):
     def __init__(self, llm: AsyncLLM, settings: ServerSettings, hosting: Hosting) -> None:
         protocol = functools.partial(Connection, client_timeout=settings.client_timeout)
         config = uvicorn.Config(
-            build_app(llm, settings),
+            AccessLog(build_app(llm, settings), settings.disable_access_log_for_endpoints),
             http=cast(type[asyncio.Protocol], protocol),
             loop="asyncio",  # Not uvloop, just because another package has brought it.
             ws="none",
@@ -90,12 +92,13 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._llm = llm
         self._hosting = hosting
-        self._is_hurried = False
+        self._has_second_signal = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets is not None
         (listener,) = sockets
         start_listening(listener)
+        asyncio.get_running_loop().set_exception_handler(_report_unless_logged)
         await super().startup(sockets)
         address = describe(listener, "https" if self._hosting.tls else "http")
         logger.info("Serving %s at %s", self._llm.args.model_name, address)
@@ -105,17 +108,17 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, it does not raise the signal again later: a drain is a success."""
-        self._is_hurried = self.should_exit
+        self._has_second_signal = self.should_exit
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Open requests get until the timeout or a second signal to finish, and then an error."""
-        if num_open := self._llm.ledger().requests:
+        if num_open := count_open_requests(self._llm):
             timeout = self._hosting.shutdown_timeout
             logger.info("Waiting up to %g s for %d open requests.", timeout, num_open)
         draining = asyncio.create_task(super().shutdown(sockets))  # Ends with the last connection.
         deadline = time.monotonic() + self._hosting.shutdown_timeout
-        while self._llm.is_running and not (self._is_hurried or draining.done()):
+        while self._llm.is_running and not (self._has_second_signal or draining.done()):
             if time.monotonic() >= deadline:
                 break
             await asyncio.wait([draining], timeout=0.1)
@@ -125,6 +128,11 @@ class Server(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await draining
+
+
+def _report_unless_logged(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if not isinstance(context.get("exception"), AcceptPaused):
+        loop.default_exception_handler(context)
 
 
 def _raise_file_limit() -> None:

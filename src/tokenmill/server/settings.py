@@ -30,8 +30,8 @@ class ServerSettings:
     return_tokens_as_token_ids: bool = False
     dev_mode: bool = False  # Set by VLLM_SERVER_DEV_MODE=1, not by a flag.
 
+    disable_access_log_for_endpoints: Sequence[str] = ()
+
     max_body_bytes: int = 16 * 2**20
     client_timeout: float = 60.0  # Seconds for which a client may neither send nor read.
-    sse_keep_alive_interval: float = (
-        15.0  # Seconds for which a stream may be silent; 0 is for ever.
-    )
+    sse_keep_alive_interval: float = 15.0  # Seconds for which a stream may be silent, or 0.

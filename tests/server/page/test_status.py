@@ -43,7 +43,8 @@ def test_only_refused_polls_are_logged(start_server, caplog, root_path):
     server = start_server(api_key=["secret"], root_path=root_path)
     for path, key in [(STATUS_PATH, "secret"), (STATUS_PATH, "wrong"), ("/health", "")]:
         assert server.get(path, {"x-api-key": key}).status == (401 if key == "wrong" else 200)
-    assert [message.partition(" - ")[2] for message in caplog.messages] == [
+    server.wait_for_handlers(0)  # A line is written when its request ends.
+    assert [message.partition(" - ")[2].partition(" total=")[0] for message in caplog.messages] == [
         f'"GET {root_path}{STATUS_PATH} HTTP/1.1" 401',
         f'"GET {root_path}/health HTTP/1.1" 200',
     ]

@@ -7,7 +7,7 @@ from prometheus_client import PROCESS_COLLECTOR, generate_latest
 
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.http.endpoint import Content, PlainEndpoint
-from tokenmill.server.service import Service
+from tokenmill.server.service import Service, count_open_requests
 from tokenmill.version import __version__
 
 _EMPTY = Content(b"", "text/plain")
@@ -35,7 +35,7 @@ async def _version(_: Service) -> Content:
 
 
 async def _load(service: Service) -> Content:
-    return Content.of(Load(service.llm.ledger().requests))
+    return Content.of(Load(count_open_requests(service.llm)))
 
 
 async def _metrics(service: Service) -> Content:

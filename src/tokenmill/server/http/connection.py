@@ -1,7 +1,6 @@
 """One HTTP connection, which reports every client that leaves and drops every one that stalls."""
 
 import asyncio
-import logging
 from typing import Any
 
 import h11
@@ -21,7 +20,7 @@ class Connection(H11Protocol):
         super().__init__(*args, **kwargs)
         self._client_timeout = client_timeout
         self._stall_check: asyncio.TimerHandle | None = None
-        self.access_logger.addFilter(_escape_client)
+        self.access_log = False  # `AccessLog` writes a fuller line, once the request has ended.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -70,11 +69,3 @@ class Connection(H11Protocol):
     def _cancel_stall_check(self) -> None:
         if self._stall_check is not None:
             self._stall_check.cancel()
-
-
-def _escape_client(record: logging.LogRecord) -> bool:
-    """The address in the access log may be an X-Forwarded-For header, which uvicorn leaves raw."""
-    match record.args:
-        case (str(client), *others):
-            record.args = (client.encode("unicode_escape").decode(), *others)
-    return True

@@ -11,6 +11,7 @@ from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.server.errors import ApiError, as_api_error
+from tokenmill.server.http.access_log import OUTCOME_KEY
 from tokenmill.server.http.endpoint import EVENT_STREAM, JSON, Content, Endpoint, RequestHead
 from tokenmill.server.http.keys import check_key
 from tokenmill.server.jobs.generation import Generation
@@ -55,8 +56,8 @@ class Exchange:
             body = await self._read_body()
         except _ClientLeft:
             return
-        except ApiError as error:
-            return await self._refuse(error)
+        except (ApiError, MemoryError) as error:
+            return await self._refuse(as_api_error(error))
         async with asyncio.TaskGroup() as tasks:
             work = tasks.create_task(self._work(head, body))
             watch = tasks.create_task(self._wait_for_disconnect())
@@ -113,9 +114,14 @@ class Exchange:
                 raise  # All that is left is to cut the body short, which the ASGI server does.
             await self._refuse(as_api_error(error))
 
+    async def _open(self, job: Job) -> Generation:
+        generation = await Generation.open(self._service.llm, job, self._arrival_time)
+        self._scope[OUTCOME_KEY] = generation.outcome
+        return generation
+
     async def _send_whole(self, job: Job) -> None:
         """A reply of more than one chunk is sent as it is serialized, without a length."""
-        generation = await Generation.open(self._service.llm, job, self._arrival_time)
+        generation = await self._open(job)
         with contextlib.closing(generation):
             async with contextlib.aclosing(generation.whole()) as chunks:
                 held = await anext(chunks)
@@ -142,12 +148,15 @@ class Exchange:
         except Exception as error:
             if not self._has_started:
                 raise
-            ending = job.writer.fail(as_api_error(error))
+            failure = as_api_error(error)
+            if outcome := self._scope.get(OUTCOME_KEY):
+                outcome.error_status = failure.status.value
+            ending = job.writer.fail(failure)
         await self._write(ending, is_last=True)
 
     async def _open_stream(self, job: Job, interval: float | None) -> Generation:
         """Holds the status back while the engine may yet refuse, but not past one interval."""
-        opening = asyncio.create_task(Generation.open(self._service.llm, job, self._arrival_time))
+        opening = asyncio.create_task(self._open(job))
         try:
             while not (await asyncio.wait([opening], timeout=interval))[0]:
                 await self._start_stream()

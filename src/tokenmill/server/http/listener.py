@@ -3,13 +3,47 @@
 import contextlib
 import errno
 import ipaddress
+import logging
+import math
 import os
 import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tokenmill.exceptions import TokenmillError
+
+logger = logging.getLogger(__name__)
+
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_WARNING_SECONDS = 60  # Between two lines about a shortage that lasts.
+
+
+class AcceptPaused(OSError):
+    """Makes asyncio stop accepting for a second. It has been logged already."""
+
+
+class _Listener(socket.socket):
+    """Out of descriptors, asyncio would try, log and schedule a retry 2,048 times in a row."""
+
+    _has_just_paused = False
+    _warning_time = -math.inf
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        if self._has_just_paused:
+            self._has_just_paused = False
+            raise BlockingIOError  # This ends asyncio's loop of attempts.
+        try:
+            return super().accept()
+        except OSError as error:
+            if error.errno not in _SHORTAGES:
+                raise
+            self._has_just_paused = True
+            if time.monotonic() - self._warning_time > _WARNING_SECONDS:
+                self._warning_time = time.monotonic()
+                logger.warning("New connections must wait until others close: %s.", error.strerror)
+            raise AcceptPaused(*error.args) from None
 
 
 @contextlib.contextmanager
@@ -45,7 +79,7 @@ def reserve_port(host: str, port: int) -> Iterator[socket.socket]:
 @contextlib.contextmanager
 def claim_path(path: str) -> Iterator[socket.socket]:
     """Binds a Unix socket, in place of one that a killed server left behind."""
-    with socket.socket(socket.AF_UNIX) as listener:
+    with _Listener(socket.AF_UNIX) as listener:
         with _explained(path, "--uds"):
             if _is_abandoned(path):
                 os.unlink(path)
@@ -78,7 +112,7 @@ def _unbound(host: str, port: int) -> tuple[socket.socket, tuple[Any, ...]]:
     with _explained(f"{host}:{port}", "--port"):
         found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda info: info[0])  # IPv4 first.
-        return socket.socket(family, kind, protocol), address
+        return _Listener(family, kind, protocol), address
 
 
 def _allow_reuse(listener: socket.socket) -> None:

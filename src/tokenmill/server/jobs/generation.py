@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Iterable, Iterator
+from http import HTTPStatus
 from typing import Self
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.stream import RequestStream
 from tokenmill.outputs import RequestOutput
-from tokenmill.server.errors import renaming
-from tokenmill.server.jobs.job import Job, TokenCounts
+from tokenmill.server.errors import ApiError, renaming
+from tokenmill.server.jobs.job import Job, Outcome, TokenCounts
 from tokenmill.server.jobs.transcript import Transcript
+from tokenmill.server.limits import MAX_HELD_REPLY_BYTES
 
 _CHUNK_BYTES = 2**20
 _TURN_SECONDS = 0.005  # How long one reply is serialized before other requests get the loop.
@@ -25,13 +27,13 @@ class Generation:
     """
 
     def __init__(self, job: Job, streams: list[RequestStream], max_model_len: int) -> None:
-        self.first_output_time: float | None = None
         self._job = job
         self._streams = streams
         self._prompts = [stream.prompt_token_ids for stream in streams]
         self._num_unfinished = len(streams)
         self._transcript = Transcript(job, self._prompts, max_model_len)
         self._merger = _Merger(streams) if len(streams) > 1 else None
+        self.outcome = Outcome(self._transcript.counts)
 
     @classmethod
     async def open(cls, llm: AsyncLLM, job: Job, arrival_time: float | None = None) -> Self:
@@ -82,16 +84,17 @@ class Generation:
             else:
                 prompt_index, output = 0, await anext(self._streams[0])
         self._num_unfinished -= output.finished
-        if self.first_output_time is None:
-            first_token_time = output.metrics.first_token_ts if output.metrics else None
-            self.first_output_time = first_token_time or time.monotonic()
+        if output.metrics and (first := output.metrics.first_token_ts):
+            self.outcome.first_token_time = min(first, self.outcome.first_token_time or first)
         return prompt_index, output
 
     def _serialize_events(self, prompt_index: int, output: RequestOutput) -> Iterator[bytes]:
+        self.outcome.has_output = True
         for progress in self._transcript.absorb(prompt_index, output):
             yield from self._job.writer.events(progress, self.counts)
 
     def _serialize_whole(self, outputs: list[tuple[int, RequestOutput]]) -> Iterator[bytes]:
+        self.outcome.has_output = True
         choices = []
         for output in outputs:
             for choice in self._transcript.absorb(*output):
@@ -103,8 +106,23 @@ class Generation:
 
 async def complete(llm: AsyncLLM, job: Job) -> bytes:
     """The reply to a job that is not streamed, in one piece. Cancelling this aborts the job."""
+    body = bytearray()
     with contextlib.closing(await Generation.open(llm, job)) as generation:
-        return b"".join([chunk async for chunk in generation.whole()])
+        async with contextlib.aclosing(generation.whole()) as chunks:
+            async for chunk in chunks:
+                body += chunk
+                check_held_size(len(body))
+    return bytes(body)
+
+
+def check_held_size(num_bytes: int) -> None:
+    """For those who must hold a reply, because they cannot pass it on as it is made."""
+    if num_bytes > MAX_HELD_REPLY_BYTES:
+        raise ApiError(
+            HTTPStatus.BAD_REQUEST,
+            f"The reply is larger than {MAX_HELD_REPLY_BYTES:,} bytes, the limit in a batch file "
+            "and behind replicas. Ask for fewer prompts, choices or logprobs.",
+        )
 
 
 async def _in_chunks(pieces: Iterable[bytes]) -> AsyncGenerator[bytes]:

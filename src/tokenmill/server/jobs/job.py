@@ -50,6 +50,16 @@ class TokenCounts:
     reasoning_tokens: int | None = None  # Of finished choices; None if no thought is looked for.
 
 
+@dataclass(slots=True)
+class Outcome:
+    """How far a job has come, for the access log."""
+
+    counts: TokenCounts
+    has_output: bool = False
+    first_token_time: float | None = None  # Monotonic. Not known under `disable_log_stats`.
+    error_status: int | None = None  # Of a stream that ended with an error event.
+
+
 class Writer(Protocol):
     """Serializes one job's reply for one API, on the event loop.
 

@@ -40,8 +40,10 @@ async def _models(service: Service) -> Content:
 
 async def _model(service: Service, head: RequestHead) -> Content:
     name = head.path_params["model"]
+    if not name:  # This is the list's path with a slash after it.
+        return await _models(service)
     service.check_model(name)
-    return Content.of(_card(service, name or service.model_names[0]))
+    return Content.of(_card(service, name))
 
 
 MODELS = PlainEndpoint(

@@ -59,7 +59,7 @@ class OpenAIWriter(Writer):
         self._id = label
         self._created = int(time.time())
         self._model = service.model_names[0]
-        self._fingerprint = service.llm.info.fingerprint
+        self._fingerprint = service.fingerprint
         self._ends_with_usage = options.include_usage or settings.enable_force_include_usage
         self._has_running_usage = settings.enable_force_include_usage or (
             options.include_usage and options.continuous_usage_stats

@@ -1,0 +1,36 @@
+"""Finds the route that a sloppy path means."""
+
+import re
+from collections.abc import Iterable
+
+from starlette.routing import compile_path
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+
+class PathFinder:
+    def __init__(self, route_paths: Iterable[str]) -> None:
+        self._patterns = [compile_path(path)[0] for path in route_paths]
+
+    def find(self, path: str, root_path: str) -> str:
+        """Forgives doubled and trailing slashes, and a root path that no proxy has stripped.
+
+        A path that is a route as it stands stays as it is, and so does one that is none.
+        """
+        tidy = re.sub("/+", "/", path).removesuffix("/")
+        candidates = (path, tidy, path.removeprefix(root_path), tidy.removeprefix(root_path))
+        return next(filter(self._is_route, candidates), path)
+
+    def _is_route(self, path: str) -> bool:
+        return any(pattern.match(path) for pattern in self._patterns)
+
+
+class PathMiddleware:
+    def __init__(self, app: ASGIApp, finder: PathFinder) -> None:
+        self._app = app
+        self._finder = finder
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":  # In ASGI, the path begins with the root path.
+            root = scope.get("root_path", "")
+            scope["path"] = root + self._finder.find(scope["path"].removeprefix(root), root)
+        await self._app(scope, receive, send)
