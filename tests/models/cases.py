@@ -1,4 +1,4 @@
-"""Small configs of every family, in the older spelling that most published models use.
+"""Small configs of every family, in the older form that most published models use.
 
 Keys are left out where the family's default is what should be tested. Windows and original
 contexts are shorter than `LENGTH`, and caps are low enough to bite.
@@ -42,6 +42,21 @@ _GEMMA3_TEXT = _config(
     rope_theta=50000,
     rope_local_base_freq=300,
     rope_scaling={"rope_type": "linear", "factor": 8.0},
+)
+
+_GRANITE_MULTIPLIERS = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.09,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
+_GRANITE4 = _config(
+    "granitemoehybrid",
+    layer_types=["attention"] * 2,
+    num_local_experts=0,
+    num_experts_per_tok=0,
+    shared_intermediate_size=96,
+    **_GRANITE_MULTIPLIERS,
 )
 
 CASES = {
@@ -160,6 +175,9 @@ CASES = {
     "smollm3-window": _config(
         "smollm3", no_rope_layers=[0, 1], use_sliding_window=True, sliding_window=18
     ),
+    "granite": _config("granite", attention_bias=True, mlp_bias=True, **_GRANITE_MULTIPLIERS),
+    "granite4": _GRANITE4 | {"position_embedding_type": "rope", "tie_word_embeddings": True},
+    "granite4-no-rope": _GRANITE4,
     "gpt2": {"model_type": "gpt2", "vocab_size": 211, "n_embd": 128, "n_layer": 2, "n_head": 2},
     "gpt2-variant": {
         "model_type": "gpt2",

@@ -80,6 +80,9 @@ def test_another_architecture_is_refused_with_the_supported_ones(open_config, co
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3-with-vision", {"text_config": [1]}, "text_config must be an object"),
+        ("granite4", {"layer_types": ["attention", "mamba"]}, "layer type 'mamba' is not"),
+        ("granite4", {"layer_types": None}, "layer type 'mamba' is not"),
+        ("granite4", {"num_local_experts": 64}, "a mixture of 64 experts is not"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"n_head": 3}, "not a multiple of n_head"),
     ],
@@ -159,7 +162,7 @@ def test_end_tokens_come_from_both_configs(open_config):
         {"rope_parameters": {"rope_theta": 777, "rope_type": "linear", "factor": 2}},
     ],
 )
-def test_rope_overrides_work_across_spellings(stored, key):
+def test_rope_overrides_work_across_both_forms(stored, key):
     config = {"model_type": "qwen3"} | stored
     stretched = define(config, {key: YARN})
     assert (stretched.rope_theta, type(stretched.rope_scaling)) == (777, Yarn)

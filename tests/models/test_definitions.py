@@ -30,7 +30,7 @@ def test_logits_match_with_the_config_that_transformers_saved(saved, case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logits_match_with_the_older_spelling_and_omitted_keys(saved, case, tmp_path):
+def test_logits_match_with_the_older_form_and_omitted_keys(saved, case, tmp_path):
     folder = shutil.copytree(saved(case).folder, tmp_path / "older")
     (folder / "config.json").write_text(json.dumps(CASES[case]))
     assert_matches(dataclasses.replace(saved(case), folder=folder))
@@ -46,8 +46,11 @@ def test_the_cases_cover_every_family_and_shards(saved):
 def test_omitted_keys_have_the_defaults_of_transformers(family):
     import transformers
 
-    stated = transformers.AutoConfig.for_model(family.model_type).to_dict()
-    bare, full = define({"model_type": family.model_type}, {}), define(stated, {})
+    # Granite 4's defaults are a hybrid with experts, which is refused.
+    dense = {"layer_types": ["attention"] * 32, "num_local_experts": 0}
+    given = dense if family.model_type == "granitemoehybrid" else {}
+    stated = transformers.AutoConfig.for_model(family.model_type, **given).to_dict()
+    bare, full = define({"model_type": family.model_type} | given, {}), define(stated, {})
     assert type(bare) is type(full) is family
     assert _meaning(bare) == _meaning(full)
 
@@ -57,14 +60,14 @@ def _meaning(definition):
     fields = msgspec.structs.asdict(definition)
     if "num_hidden_layers" not in fields:
         return fields
-    layers = range(definition.num_hidden_layers)
-    by_layer = [(definition.window(index), definition.rope_settings(index)) for index in layers]
+    rules = ("windows", "local_layers", "rotating_layers")
     return fields | {
         "head_dim": definition.head_size,
         "num_key_value_heads": definition.qkv_widths,
-        "layer_types": by_layer,
+        "layer_types": [getattr(definition, rule)() for rule in rules if hasattr(definition, rule)],
+        "rope_scaling": definition.rotation,
+        "rope_local_scaling": getattr(definition, "local_rotation", None),
         **dict.fromkeys(["sliding_window", "no_rope_layers", "partial_rotary_factor"]),
-        **dict.fromkeys(["rope_scaling", "rope_local_scaling"]),
     }
 
 

@@ -41,7 +41,7 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def respell(cls, config: Config) -> Config:
-        """Some or all of a config, in the one spelling that the fields use."""
+        """Renames and reshapes keys to match the fields. It also gets hf_overrides, alone."""
         return config
 
     @property
@@ -49,7 +49,8 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True):
         """The longest context that the model was made for."""
         raise NotImplementedError
 
-    def record(self, plan: Builder, root: Module, max_model_len: int) -> None:
+    def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
+        """The forward pass. It runs once, at load, and each call on `builder` records an op."""
         raise NotImplementedError
 
 

@@ -6,6 +6,7 @@ from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.definition import Config, Definition, unsupported
 from tokenmill.models.gemma import Gemma2, Gemma3, Gemma3WithVision
 from tokenmill.models.gpt2 import GPT2
+from tokenmill.models.granite import Granite, Granite4
 from tokenmill.models.llama import Llama
 from tokenmill.models.mistral import Ministral, Mistral
 from tokenmill.models.phi3 import Phi3
@@ -23,6 +24,8 @@ FAMILIES: tuple[type[Definition], ...] = (
     Gemma3WithVision,
     Phi3,
     SmolLM3,
+    Granite,
+    Granite4,
     GPT2,
 )
 
@@ -35,7 +38,7 @@ class _Kind(msgspec.Struct):
     architectures: list[str] | None = None
     model_type: str | None = None
     quantization_config: _Quantization | None = None
-    quantization: _Quantization | None = None  # MLX's spelling.
+    quantization: _Quantization | None = None  # MLX uses this key.
 
 
 def define(config: Config, overrides: Config) -> Definition:

@@ -1,25 +1,17 @@
 """Gemma 2 and Gemma 3, and the text model inside a Gemma 3 that also reads images."""
 
+import dataclasses
 import math
 
-import numpy as np
-
-from tokenmill.checkpoint.tensors import Vector
+from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
+from tokenmill.models.decoder import FULL, SLIDING, Decoder
 from tokenmill.models.definition import Config, Count, Length, Positive, Width
 from tokenmill.models.module import Module
-from tokenmill.models.ops import Columns, Rope
-from tokenmill.models.rope import RopeSettings, Scaling, Theta, respell_rope
-from tokenmill.models.windowed import FULL, SLIDING, Windowed
+from tokenmill.models.rope import RopeSettings, Scaling, Theta, Unscaled, normalize_rope
 
 
-class Gemma2(Windowed, frozen=True, kw_only=True):
-    """Llama with a norm after each block too, scaled embeddings and soft caps."""
-
-    architecture = "Gemma2ForCausalLM"
-    model_type = "gemma2"
-
-    vocab_size: Width = 256000
+class _GemmaSettings(Decoder, frozen=True, kw_only=True):
     hidden_size: Width = 2304
     intermediate_size: Width = 9216
     num_hidden_layers: Count = 26
@@ -28,50 +20,18 @@ class Gemma2(Windowed, frozen=True, kw_only=True):
     head_dim: Width | None = 256
     hidden_act: str = "gelu_pytorch_tanh"
     tie_word_embeddings: bool = True
-    max_position_embeddings: Length = 8192
+    sliding_window: Length | None = 4096
+    layer_types: tuple[str, ...] | None = None
     query_pre_attn_scalar: Positive = 256
-    attn_logit_softcapping: Positive | None = 50.0
-    final_logit_softcapping: Positive | None = 30.0
     use_bidirectional_attention: bool | None = None
-
-    def layer(
-        self, plan: Builder, x: Columns, w: Module, rope: Rope | None, window: int | None
-    ) -> None:
-        normed = self.norm(plan, x, w.input_layernorm)
-        mixed = self.attention(plan, normed, w.self_attn, rope, window)
-        self.norm(plan, mixed, w.post_attention_layernorm, add_to=x)
-        fed = self.mlp(plan, self.norm(plan, x, w.pre_feedforward_layernorm), w.mlp)
-        self.norm(plan, fed, w.post_feedforward_layernorm, add_to=x)
-
-    def norm_weight(self, w: Module, width: int) -> Vector:
-        return w.vector(width) + np.float32(1)
-
-    def slides_by_default(self, layer: int) -> bool:
-        return layer % 2 == 0
-
-    @property
-    def embedding_scale(self) -> float:
-        return math.sqrt(self.hidden_size)
-
-    @property
-    def score_scale(self) -> float:
-        return 1 / math.sqrt(self.query_pre_attn_scalar)
-
-    @property
-    def score_soft_cap(self) -> float | None:
-        return self.attn_logit_softcapping
-
-    @property
-    def logit_soft_cap(self) -> float | None:
-        return self.final_logit_softcapping
 
     @classmethod
     def respell(cls, config: Config) -> Config:
-        respelled = super().respell(config)
-        respelled.pop("hidden_act", None)  # Gemma's configs have it, but it is not what they use.
-        if respelled.get("hidden_activation") is not None:
-            respelled["hidden_act"] = respelled["hidden_activation"]
-        return respelled
+        config = super().respell(config)
+        config.pop("hidden_act", None)  # Gemma's configs have it, but it is not what they use.
+        if config.get("hidden_activation") is not None:
+            config["hidden_act"] = config["hidden_activation"]
+        return config
 
     def __post_init__(self) -> None:
         if self.use_bidirectional_attention:
@@ -79,12 +39,43 @@ class Gemma2(Windowed, frozen=True, kw_only=True):
         super().__post_init__()
 
 
-class Gemma3(Gemma2, frozen=True, kw_only=True):
-    """Gemma 2 with norms on the heads in place of a cap, and its own RoPE for windowed layers."""
+class Gemma2(_GemmaSettings, frozen=True, kw_only=True):
+    """Llama with a norm after each block too, scaled embeddings and soft caps."""
+
+    architecture = "Gemma2ForCausalLM"
+    model_type = "gemma2"
+
+    vocab_size: Width = 256000
+    max_position_embeddings: Length = 8192
+    attn_logit_softcapping: Positive | None = 50.0
+    final_logit_softcapping: Positive | None = 30.0
+
+    def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
+        m, model = Blocks(builder, self, norms_add_one=True), root.first_of(("model", ""))
+        rope, windows = self.rotation.rope(max_model_len), self.windows()
+        scale = 1 / math.sqrt(self.query_pre_attn_scalar)
+
+        x = m.embed(model.embed_tokens, math.sqrt(self.hidden_size))
+        for layer, w in model.layers.numbered(self.num_hidden_layers):
+            q, k, v = m.qkv(m.norm(x, w.input_layernorm), w.self_attn)
+            mixed = m.attention(q, k, v, rope, windows[layer], scale, self.attn_logit_softcapping)
+            attended = m.attention_output(mixed, w.self_attn.o_proj)
+            m.norm(attended, w.post_attention_layernorm, add_to=x)
+            fed = m.mlp(m.norm(x, w.pre_feedforward_layernorm), w.mlp)
+            m.norm(fed, w.post_feedforward_layernorm, add_to=x)
+        normed = m.norm(x, model.norm)
+        m.logits(normed, root.lm_head, model.embed_tokens, self.final_logit_softcapping)
+
+    def windows(self) -> list[int | None]:
+        sliding = self.sliding_layers(self.layer_types, default=lambda layer: layer % 2 == 0)
+        return [self.sliding_window if slides else None for slides in sliding]
+
+
+class Gemma3(_GemmaSettings, frozen=True, kw_only=True):
+    """Gemma 2 with norms on the heads in place of a cap, and a second RoPE for sliding layers."""
 
     architecture = "Gemma3ForCausalLM"
     model_type = "gemma3_text"
-    norms_heads = True
 
     vocab_size: Width = 262208
     max_position_embeddings: Length = 131072
@@ -96,13 +87,43 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
     rope_local_base_freq: Theta = 1e4
     rope_local_scaling: Scaling | None = None  # Comes only from rope_parameters.
 
-    def slides_by_default(self, layer: int) -> bool:
-        return (layer + 1) % self.sliding_window_pattern != 0
+    def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
+        m = Blocks(builder, self, norms_add_one=True)
+        # A checkpoint with a vision tower keeps the text model under "language_model".
+        model = root.first_of(
+            ("model.language_model", "language_model.model", "language_model", "model", "")
+        )
+        head = root.first_of(("lm_head", "language_model.lm_head"))
+        global_rope = self.rotation.rope(max_model_len)
+        local_rope = self.local_rotation.rope(max_model_len)
+        local, windows = self.local_layers(), self.windows()
+        scale = 1 / math.sqrt(self.query_pre_attn_scalar)
 
-    def rope_settings(self, layer: int) -> RopeSettings | None:
-        if self.slides(layer):
-            return self.rope_with(self.rope_local_base_freq, self.rope_local_scaling)
-        return super().rope_settings(layer)
+        x = m.embed(model.embed_tokens, math.sqrt(self.hidden_size))
+        for layer, w in model.layers.numbered(self.num_hidden_layers):
+            q, k, v = m.qkv(m.norm(x, w.input_layernorm), w.self_attn)
+            m.norm_heads(q, w.self_attn.q_norm)
+            m.norm_heads(k, w.self_attn.k_norm)
+            rope = local_rope if local[layer] else global_rope
+            mixed = m.attention(q, k, v, rope, windows[layer], scale)
+            attended = m.attention_output(mixed, w.self_attn.o_proj)
+            m.norm(attended, w.post_attention_layernorm, add_to=x)
+            fed = m.mlp(m.norm(x, w.pre_feedforward_layernorm), w.mlp)
+            m.norm(fed, w.post_feedforward_layernorm, add_to=x)
+        m.logits(m.norm(x, model.norm), head, model.embed_tokens, self.final_logit_softcapping)
+
+    def local_layers(self) -> list[bool]:
+        return self.sliding_layers(
+            self.layer_types, default=lambda layer: (layer + 1) % self.sliding_window_pattern != 0
+        )
+
+    def windows(self) -> list[int | None]:
+        return [self.sliding_window if slides else None for slides in self.local_layers()]
+
+    @property
+    def local_rotation(self) -> RopeSettings:
+        scaling = self.rope_local_scaling or Unscaled()
+        return dataclasses.replace(self.rotation, theta=self.rope_local_base_freq, scaling=scaling)
 
     @property
     def max_positions(self) -> int:
@@ -113,10 +134,14 @@ class Gemma3(Gemma2, frozen=True, kw_only=True):
         by_type = config.get("rope_parameters")
         if not isinstance(by_type, dict) or not by_type.keys() & {FULL, SLIDING}:
             return super().respell(config)
-        respelled = super().respell(config | {"rope_parameters": by_type.get(FULL)})
-        local = respell_rope({"rope_parameters": by_type.get(SLIDING)})
+        config = super().respell(config | {"rope_parameters": by_type.get(FULL)})
+        local = normalize_rope({"rope_parameters": by_type.get(SLIDING)})
         names = {"rope_theta": "rope_local_base_freq", "rope_scaling": "rope_local_scaling"}
-        return respelled | {names.get(name, name): value for name, value in local.items()}
+        return config | {names.get(name, name): value for name, value in local.items()}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.local_rotation.check()
 
 
 class Gemma3WithVision(Gemma3, frozen=True, kw_only=True):
@@ -124,8 +149,6 @@ class Gemma3WithVision(Gemma3, frozen=True, kw_only=True):
 
     architecture = "Gemma3ForConditionalGeneration"
     model_type = "gemma3"
-    decoder_names = ("language_model.model", "model.language_model", "language_model")
-    head_names = ("language_model.lm_head", "lm_head")
 
     @classmethod
     def respell(cls, config: Config) -> Config:

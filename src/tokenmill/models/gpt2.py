@@ -42,7 +42,7 @@ class GPT2(Definition, frozen=True, kw_only=True):
     add_cross_attention: bool = False
     tie_word_embeddings: bool = True
 
-    def record(self, plan: Builder, root: Module, max_model_len: int) -> None:
+    def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
         if max_model_len > self.n_positions:
             raise ModelLoadError(
                 f"max_model_len is {max_model_len}, but the model has learned only "
@@ -53,22 +53,26 @@ class GPT2(Definition, frozen=True, kw_only=True):
         decoder = root.first_of(("transformer", ""))
         table = decoder.wte.matrix(self.vocab_size, width)
 
-        x = plan.embed(table)
-        plan.add_positions(x, decoder.wpe.matrix(self.n_positions, width))
+        x = builder.embed(table)
+        builder.add_positions(x, decoder.wpe.matrix(self.n_positions, width))
         for index, w in decoder.h.numbered(self.n_layer):
-            qkv = plan.linear(self.norm(plan, x, w.ln_1), _conv1d(w.attn.c_attn, 3 * width, width))
+            qkv = builder.linear(
+                self.norm(builder, x, w.ln_1), _conv1d(w.attn.c_attn, 3 * width, width)
+            )
             q, k, v = columns(qkv, width, width, width)
-            mixed = plan.attention(q, k, v, self.head_size, self.score_scale(index))
-            plan.linear(mixed, _conv1d(w.attn.c_proj, width, width), add_to=x)
-            normed = self.norm(plan, x, w.ln_2)
-            hidden = plan.linear(normed, _conv1d(w.mlp.c_fc, inner, width), activation=activation)
-            plan.linear(hidden, _conv1d(w.mlp.c_proj, width, inner), add_to=x)
+            mixed = builder.attention(q, k, v, self.head_size, self.score_scale(index))
+            builder.linear(mixed, _conv1d(w.attn.c_proj, width, width), add_to=x)
+            normed = self.norm(builder, x, w.ln_2)
+            hidden = builder.linear(
+                normed, _conv1d(w.mlp.c_fc, inner, width), activation=activation
+            )
+            builder.linear(hidden, _conv1d(w.mlp.c_proj, width, inner), add_to=x)
         head = root.lm_head.head(table, tied=self.tie_word_embeddings)
-        plan.logits(self.norm(plan, x, decoder.ln_f), head)
+        builder.logits(self.norm(builder, x, decoder.ln_f), head)
 
-    def norm(self, plan: Builder, x: Columns, w: Module) -> Columns:
+    def norm(self, builder: Builder, x: Columns, w: Module) -> Columns:
         weight, bias = w.vector(x.width), w.vector(x.width, "bias")
-        return plan.layer_norm(x, weight, bias, self.layer_norm_epsilon)
+        return builder.layer_norm(x, weight, bias, self.layer_norm_epsilon)
 
     def score_scale(self, layer: int) -> float:
         scale = 1 / math.sqrt(self.head_size) if self.scale_attn_weights else 1.0

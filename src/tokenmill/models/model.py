@@ -41,9 +41,9 @@ class Model:
 
     def record(self, max_model_len: int) -> Program:
         """Fetches and indexes the weights, and checks their names and shapes."""
-        plan = Builder()
-        self._definition.record(plan, Module(self._checkpoint), max_model_len)
-        return plan.finish()
+        builder = Builder()
+        self._definition.record(builder, Module(self._checkpoint), max_model_len)
+        return builder.finish()
 
     def identity(self) -> str:
         """A digest of the config, every vector and samples of every matrix.

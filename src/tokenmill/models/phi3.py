@@ -1,15 +1,17 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with fused projections, LongRoPE and partial rotation."""
 
+from tokenmill.models.blocks import Blocks
+from tokenmill.models.builder import Builder
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Epsilon, Length, Width
-from tokenmill.models.module import Module, Projection
-from tokenmill.models.rope import respell_rope
-from tokenmill.models.windowed import Windowed
+from tokenmill.models.module import Module
+from tokenmill.models.rope import normalize_rope
 
 
-class Phi3(Windowed, frozen=True, kw_only=True):
+class Phi3(Decoder, frozen=True, kw_only=True):
     architecture = "Phi3ForCausalLM"
     model_type = "phi3"
-    may_rotate_in_part = True
+    supports_partial_rope = True
 
     vocab_size: Width = 32064
     hidden_size: Width = 3072
@@ -18,15 +20,25 @@ class Phi3(Windowed, frozen=True, kw_only=True):
     max_position_embeddings: Length = 4096
     original_max_position_embeddings: Length | None = 4096
     sliding_window: Length | None = None
+    layer_types: tuple[str, ...] | None = None
 
-    def qkv(self, w: Module) -> list[Projection]:
-        fused = w.qkv_proj.projection(sum(self.qkv_widths), self.hidden_size)
-        return fused.split(*self.qkv_widths)
+    def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
+        m, model = Blocks(builder, self), root.first_of(("model", ""))
+        rope, windows = self.rotation.rope(max_model_len), self.windows()
 
-    def gate_and_up(self, w: Module) -> list[Projection]:
-        width = self.intermediate_size
-        return w.gate_up_proj.projection(2 * width, self.hidden_size).split(width, width)
+        x = m.embed(model.embed_tokens)
+        for layer, w in model.layers.numbered(self.num_hidden_layers):
+            q, k, v = m.fused_qkv(m.norm(x, w.input_layernorm), w.self_attn.qkv_proj)
+            mixed = m.attention(q, k, v, rope, windows[layer])
+            m.attention_output(mixed, w.self_attn.o_proj, add_to=x)
+            normed = m.norm(x, w.post_attention_layernorm)
+            m.fused_mlp(normed, w.mlp.gate_up_proj, w.mlp.down_proj, add_to=x)
+        m.logits(m.norm(x, model.norm), root.lm_head, model.embed_tokens)
+
+    def windows(self) -> list[int | None]:
+        sliding = self.sliding_layers(self.layer_types, default=lambda layer: True)
+        return [self.sliding_window if slides else None for slides in sliding]
 
     @classmethod
     def respell(cls, config: Config) -> Config:
-        return respell_rope(config, aliases={"su": "longrope", "yarn": "longrope"})
+        return normalize_rope(config, aliases={"su": "longrope", "yarn": "longrope"})

@@ -4,45 +4,72 @@ from typing import Annotated
 
 import msgspec
 
+from tokenmill.models.blocks import Blocks
+from tokenmill.models.builder import Builder
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Count, Length, Width
-from tokenmill.models.windowed import Windowed
+from tokenmill.models.module import Module
 
 
-class _Qwen(Windowed, frozen=True, kw_only=True):
+class _QwenSettings(Decoder, frozen=True, kw_only=True):
     vocab_size: Width = 151936
     intermediate_size: Width = 22016
     num_key_value_heads: Count | None = 32
     max_position_embeddings: Length = 32768
     use_sliding_window: bool = False
+    sliding_window: Length | None = 4096
+    layer_types: tuple[str, ...] | None = None
     max_window_layers: Annotated[int, msgspec.Meta(ge=0)] = 28  # Layers before the window starts.
 
-    def window(self, layer: int) -> int | None:
-        return super().window(layer) if self.use_sliding_window else None
+    def windows(self) -> list[int | None]:
+        window = self.sliding_window if self.use_sliding_window else None
+        sliding = self.sliding_layers(
+            self.layer_types, default=lambda layer: layer >= self.max_window_layers
+        )
+        return [window if slides else None for slides in sliding]
 
-    def slides_by_default(self, layer: int) -> bool:
-        return layer >= self.max_window_layers
 
-
-class Qwen2(_Qwen, frozen=True, kw_only=True):
+class Qwen2(_QwenSettings, frozen=True, kw_only=True):
     """Llama with a bias on queries, keys and values, but not on the output of attention."""
 
     architecture = "Qwen2ForCausalLM"
     model_type = "qwen2"
 
-    @property
-    def qkv_bias(self) -> bool:
-        return True
+    def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
+        m, model = Blocks(builder, self), root.first_of(("model", ""))
+        rope, windows = self.rotation.rope(max_model_len), self.windows()
+
+        x = m.embed(model.embed_tokens)
+        for layer, w in model.layers.numbered(self.num_hidden_layers):
+            q, k, v = m.qkv(m.norm(x, w.input_layernorm), w.self_attn, bias=True)
+            mixed = m.attention(q, k, v, rope, windows[layer])
+            m.attention_output(mixed, w.self_attn.o_proj, add_to=x)
+            m.mlp(m.norm(x, w.post_attention_layernorm), w.mlp, add_to=x)
+        m.logits(m.norm(x, model.norm), root.lm_head, model.embed_tokens)
 
     @classmethod
     def respell(cls, config: Config) -> Config:
         return super().respell(config) | {"attention_bias": False}  # transformers never reads it.
 
 
-class Qwen3(_Qwen, frozen=True, kw_only=True):
+class Qwen3(_QwenSettings, frozen=True, kw_only=True):
     """Llama with an RMS norm on each query and key head."""
 
     architecture = "Qwen3ForCausalLM"
     model_type = "qwen3"
-    norms_heads = True
 
     head_dim: Width | None = 128
+
+    def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
+        m, model = Blocks(builder, self), root.first_of(("model", ""))
+        rope, windows = self.rotation.rope(max_model_len), self.windows()
+
+        x = m.embed(model.embed_tokens)
+        for layer, w in model.layers.numbered(self.num_hidden_layers):
+            q, k, v = m.qkv(m.norm(x, w.input_layernorm), w.self_attn)
+            m.norm_heads(q, w.self_attn.q_norm)
+            m.norm_heads(k, w.self_attn.k_norm)
+            mixed = m.attention(q, k, v, rope, windows[layer])
+            m.attention_output(mixed, w.self_attn.o_proj, add_to=x)
+            m.mlp(m.norm(x, w.post_attention_layernorm), w.mlp, add_to=x)
+        m.logits(m.norm(x, model.norm), root.lm_head, model.embed_tokens)

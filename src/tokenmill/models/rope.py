@@ -33,7 +33,8 @@ class RopeSettings:
     max_position_embeddings: int
     original_max_position_embeddings: int | None  # Outranks the scaling's own, as in transformers.
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Raises ValueError for a rotation that cannot run."""
         if self.columns < 4 or self.columns % 2:
             raise ValueError(f"partial_rotary_factor leaves {self.columns} columns to rotate")
         self.scaling.check(self)
@@ -193,12 +194,12 @@ def _ramp(x: _Frequencies, start: float, end: float) -> _Frequencies:
     return np.clip((x - start) / (end - start or 1e-3), 0, 1)
 
 
-def respell_rope(config: Config, aliases: dict[str, str] | None = None) -> Config:
-    """Spreads the newer rope_parameters over rope_theta, partial_rotary_factor and rope_scaling.
+def normalize_rope(config: Config, aliases: dict[str, str] | None = None) -> Config:
+    """Splits the newer rope_parameters into rope_theta, partial_rotary_factor and rope_scaling.
 
-    Kept apart, each can be overridden without losing the others, in either spelling.
+    With separate keys, hf_overrides can replace one and keep the others.
     """
-    respelled = dict(config)
+    normal = dict(config)
     for key in ("rope_parameters", "rope_scaling"):  # If there are both, the older one wins.
         given = config.get(key)
         if given is None or given == {}:
@@ -210,12 +211,12 @@ def respell_rope(config: Config, aliases: dict[str, str] | None = None) -> Confi
             raise ValueError(f"{key} for each type of layer is supported only in Gemma 3")
         for name in ("rope_theta", "partial_rotary_factor"):
             if name in scaling:
-                respelled[name] = scaling.pop(name)
+                normal[name] = scaling.pop(name)
         kind = str(scaling.get("rope_type", scaling.get("type", "default")))
         kind = (aliases or {}).get(kind, kind)
         if kind not in _ROPE_TYPES:
             raise unsupported(f"the rope_type {quoted(kind)}", *_ROPE_TYPES)
-        respelled["rope_scaling"] = scaling | {"rope_type": kind}
-    if respelled.get("rope_scaling") == {}:
-        respelled["rope_scaling"] = None
-    return respelled
+        normal["rope_scaling"] = scaling | {"rope_type": kind}
+    if normal.get("rope_scaling") == {}:
+        normal["rope_scaling"] = None
+    return normal

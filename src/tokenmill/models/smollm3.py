@@ -1,11 +1,14 @@
 """SmolLM3: Llama with no position embedding in every fourth layer."""
 
+from tokenmill.models.blocks import Blocks
+from tokenmill.models.builder import Builder
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Count, Length, Width
-from tokenmill.models.rope import RopeSettings, Theta
-from tokenmill.models.windowed import Windowed
+from tokenmill.models.module import Module
+from tokenmill.models.rope import Theta
 
 
-class SmolLM3(Windowed, frozen=True, kw_only=True):
+class SmolLM3(Decoder, frozen=True, kw_only=True):
     architecture = "SmolLM3ForCausalLM"
     model_type = "smollm3"
 
@@ -19,20 +22,33 @@ class SmolLM3(Windowed, frozen=True, kw_only=True):
     rope_theta: Theta = 2e6
     use_sliding_window: bool = False
     sliding_window: Length | None = None
+    layer_types: tuple[str, ...] | None = None
     no_rope_layers: tuple[int, ...] | None = None  # Despite the name, 1 is a layer that rotates.
     no_rope_layer_interval: Count = 4
 
-    def rope_settings(self, layer: int) -> RopeSettings | None:
-        return super().rope_settings(layer) if self._rotates(layer) else None
+    def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
+        m, model = Blocks(builder, self), root.first_of(("model", ""))
+        rope, windows = self.rotation.rope(max_model_len), self.windows()
+        rotating = self.rotating_layers()
 
-    def slides_by_default(self, layer: int) -> bool:
-        return self.use_sliding_window and not self._rotates(layer)
+        x = m.embed(model.embed_tokens)
+        for layer, w in model.layers.numbered(self.num_hidden_layers):
+            q, k, v = m.qkv(m.norm(x, w.input_layernorm), w.self_attn)
+            mixed = m.attention(q, k, v, rope if rotating[layer] else None, windows[layer])
+            m.attention_output(mixed, w.self_attn.o_proj, add_to=x)
+            m.mlp(m.norm(x, w.post_attention_layernorm), w.mlp, add_to=x)
+        m.logits(m.norm(x, model.norm), root.lm_head, model.embed_tokens)
 
-    def _rotates(self, layer: int) -> bool:
+    def rotating_layers(self) -> list[bool]:
+        layers = range(self.num_hidden_layers)
         if self.no_rope_layers is None:
-            return (layer + 1) % self.no_rope_layer_interval != 0
-        return self.no_rope_layers[layer] != 0
-
-    def __post_init__(self) -> None:
+            return [(layer + 1) % self.no_rope_layer_interval != 0 for layer in layers]
         self.check_covers_layers("no_rope_layers", self.no_rope_layers)
-        super().__post_init__()
+        return [self.no_rope_layers[layer] != 0 for layer in layers]
+
+    def windows(self) -> list[int | None]:
+        rotating = self.rotating_layers()
+        sliding = self.sliding_layers(
+            self.layer_types, default=lambda layer: self.use_sliding_window and not rotating[layer]
+        )
+        return [self.sliding_window if slides else None for slides in sliding]

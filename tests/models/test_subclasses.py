@@ -1,0 +1,43 @@
+"""Families that users define themselves, as docs/adding-a-model.md shows."""
+
+import pytest
+
+from tests.support.tiny_model import SMALLEST_CONFIG, write_llama
+from tokenmill.checkpoint.source import ModelSource
+from tokenmill.models import families, open_model
+from tokenmill.models.definition import Positive
+from tokenmill.models.listing import format_program
+from tokenmill.models.llama import Llama
+from tokenmill.models.windowed import Windowed
+
+
+@pytest.mark.parametrize("base", [Llama, Windowed])
+def test_a_subclass_scales_embeddings_and_renames_keys(base, tmp_path, monkeypatch):
+    class Scaled(base, frozen=True, kw_only=True):
+        architecture = "ScaledForCausalLM"
+        model_type = "scaled"
+
+        embedding_multiplier: Positive = 1.0
+
+        @property
+        def embedding_scale(self):
+            return self.embedding_multiplier
+
+        @classmethod
+        def respell(cls, config):
+            renamed = {"embedding_multiplier": config["gain"]} if "gain" in config else {}
+            return super().respell(config) | renamed
+
+    monkeypatch.setattr(families, "FAMILIES", (*families.FAMILIES, Scaled))
+    settings = {"architectures": ["ScaledForCausalLM"], "gain": 7, "sliding_window": 5}
+    model = open_model(ModelSource(write_llama(tmp_path, SMALLEST_CONFIG | settings)))
+    program = model.record(max_model_len=16)
+    assert program.ops[0].scale == 7
+    assert ("window=5" in format_program(program)) == (base is Windowed)
+
+
+def test_an_override_that_would_be_ignored_is_an_error():
+    with pytest.raises(TypeError, match="Capped defines logit_soft_cap"):
+
+        class Capped(Windowed, frozen=True, kw_only=True):
+            logit_soft_cap = 30.0
