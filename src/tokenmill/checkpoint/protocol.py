@@ -21,17 +21,20 @@ class Checkpoint(Protocol):
     def vector(self, name: str, length: int) -> Vector: ...
 
 
-def find_tensor(checkpoint: Checkpoint, name: str, *shapes: tuple[int, ...]) -> StoredTensor:
-    """The tensor, which must exist and have one of the shapes."""
+def find_tensor(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    """The tensor, which must exist and have this shape."""
     tensor = checkpoint.tensors.get(name)
     if tensor is None:
-        raise ModelLoadError(
-            f"{checkpoint.model_name} has no tensor {name}, "
-            f"which its {checkpoint.config_name} calls for."
-        )
-    if tensor.shape not in shapes:
+        raise missing_error(checkpoint, name)
+    if tensor.shape != shape:
         raise tensor.error(
-            f"has shape {list(tensor.shape)}, but {checkpoint.config_name} calls for "
-            + " or ".join(str(list(shape)) for shape in shapes)
+            f"has shape {list(tensor.shape)}, but {checkpoint.config_name} calls for {list(shape)}"
         )
     return tensor
+
+
+def missing_error(checkpoint: Checkpoint, name: str) -> ModelLoadError:
+    return ModelLoadError(
+        f"{checkpoint.model_name} has no tensor {name}, "
+        f"which its {checkpoint.config_name} calls for."
+    )

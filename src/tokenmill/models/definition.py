@@ -10,7 +10,8 @@ from tokenmill.models.module import Module
 from tokenmill.models.ops import Activation
 
 # The bounds lie far above any real model. They also shut out NaN and infinity.
-Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1024)]  # Of layers or heads.
+MAX_COUNT = 1024
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]  # Of layers or heads.
 Width: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=2**22)]
 Length: TypeAlias = Annotated[int, msgspec.Meta(ge=2, le=2**30)]  # In positions.
 Positive: TypeAlias = Annotated[float, msgspec.Meta(ge=1e-6, le=1e12)]

@@ -1,18 +1,23 @@
 """A model whose config has been read and accepted, and whose weights are fetched on demand."""
 
 import hashlib
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 
+from tokenmill.checkpoint.gguf.container import GGUFFile
 from tokenmill.checkpoint.protocol import Checkpoint
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.builder import Builder
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Definition
 from tokenmill.models.families import define
+from tokenmill.models.gguf.architectures import architecture_of
+from tokenmill.models.gguf.checkpoint import GGUFCheckpoint, vocab_size
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Program
 
@@ -26,12 +31,12 @@ class _EndTokens(msgspec.Struct):
 class Model:
     def __init__(
         self,
-        source: ModelSource,
+        open_checkpoint: Callable[[], Checkpoint],
         definition: Definition,
         generation_config: Config,
         eos_token_ids: tuple[int, ...],
     ) -> None:
-        self._source = source
+        self._open_checkpoint = open_checkpoint
         self._definition = definition
         self.architecture = definition.architecture
         self.vocab_size = definition.vocab_size
@@ -62,28 +67,50 @@ class Model:
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
-        return self._source.weights()
+        return self._open_checkpoint()
 
 
 def open_model(source: ModelSource, hf_overrides: Mapping[str, Any] | None = None) -> Model:
-    """Refuses what is unsupported, before any weights are downloaded."""
-    config, generation_config = source.config(), source.generation_config()
-    overrides = dict(hf_overrides or {})
-    try:
-        definition = define(config, overrides)
-        config_ends = _end_tokens(config | overrides)
-        config_ends += _end_tokens(_text_config(config) | _text_config(overrides))
-    except ValueError as error:
-        where = "config.json with hf_overrides" if overrides else "config.json"
-        raise _refusal(source, where, error) from error
-    try:
-        generation_ends = _end_tokens(generation_config)
-    except ValueError as error:
-        raise _refusal(source, "generation_config.json", error) from error
+    """Refuses what is unsupported, before any safetensors weights are downloaded."""
+    file, overrides = source.gguf(), dict(hf_overrides or {})
+    config = source.config() if source.has_config() else {}
+    generation_config = source.generation_config()
+
+    config_name = "config.json" if source.has_config() else "GGUF header"
+    with _refusing(source, f"{config_name} with hf_overrides" if overrides else config_name):
+        if file is None:
+            definition = define(config, overrides)
+            open_checkpoint: Callable[[], Checkpoint] = source.weights
+        else:
+            definition, open_checkpoint = _open_gguf(source, file, config, config_name, overrides)
+        ends = _end_tokens(config | overrides)
+        ends += _end_tokens(_text_config(config) | _text_config(overrides))
+    with _refusing(source, "generation_config.json"):
+        ends += _end_tokens(generation_config)
 
     # Some configs say "none" with -1, or keep an id from a larger vocabulary.
-    ends = [end for end in config_ends + generation_ends if 0 <= end < definition.vocab_size]
-    return Model(source, definition, generation_config, tuple(dict.fromkeys(ends)))
+    ends = [end for end in ends if 0 <= end < definition.vocab_size]
+    return Model(open_checkpoint, definition, generation_config, tuple(dict.fromkeys(ends)))
+
+
+def _open_gguf(
+    source: ModelSource, file: GGUFFile, config: Config, config_name: str, overrides: Config
+) -> tuple[Definition, Callable[[], Checkpoint]]:
+    with _refusing(source, "GGUF header"):
+        architecture = architecture_of(file)
+        if not source.has_config():
+            config = architecture.config(file)
+        # The original's config may differ here: the converter drops rows that no token has.
+        facts = {"vocab_size": vocab_size(file), "quantization_config": None, "quantization": None}
+    definition = define(config, facts | overrides)
+    if definition.model_type not in architecture.model_types:
+        raise ValueError(
+            f"the model is a {definition.architecture}, "
+            f"but the file's architecture is {architecture.name}"
+        )
+    head_size = definition.head_size if isinstance(definition, Decoder) else 0
+    checkpoint = partial(GGUFCheckpoint, source.name, config_name, file, architecture, head_size)
+    return definition, checkpoint
 
 
 def _end_tokens(config: Config) -> list[int]:
@@ -96,5 +123,11 @@ def _text_config(config: Config) -> Config:
     return text_config if isinstance(text_config, dict) else {}
 
 
-def _refusal(source: ModelSource, where: str, error: Exception) -> ModelLoadError:
-    return ModelLoadError(f"Cannot run {source.name}: in its {where}, {error}.")
+@contextmanager
+def _refusing(source: ModelSource, where: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelLoadError:
+        raise
+    except ValueError as error:
+        raise ModelLoadError(f"Cannot run {source.name}: in its {where}, {error}.") from error

@@ -1,0 +1,84 @@
+"""A GGUF file as a `Checkpoint`, which undoes what llama.cpp's converter does to tensors."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tokenmill.checkpoint.gguf.container import GGUFFile
+from tokenmill.checkpoint.messages import quoted
+from tokenmill.checkpoint.protocol import find_tensor, missing_error
+from tokenmill.checkpoint.stored import StoredTensor
+from tokenmill.checkpoint.tensors import Matrix, Vector
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.models.definition import MAX_COUNT
+from tokenmill.models.gguf.architectures import Architecture
+
+_ROTATED = (".q_proj.weight", ".k_proj.weight", ".q_proj.bias", ".k_proj.bias")
+
+
+class GGUFCheckpoint:
+    def __init__(
+        self,
+        model_name: str,
+        config_name: str,
+        file: GGUFFile,
+        architecture: Architecture,
+        head_size: int,
+    ) -> None:
+        self.model_name = model_name
+        self.config_name = config_name
+        self._architecture = architecture
+        self._head_size = head_size
+
+        layers = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
+        names = {
+            stored.format(layer): name.format(layer)
+            for stored, name in architecture.tensor_names.items()
+            for layer in range(min(len(layers), MAX_COUNT))
+        }
+        for stored in file.tensors:
+            if stored not in names:
+                raise ModelLoadError(
+                    f"Cannot run {model_name}: its tensor {quoted(stored)} is not supported "
+                    f"in the architecture {architecture.name}."
+                )
+        self.tensors: Mapping[str, StoredTensor] = {
+            names[stored]: tensor for stored, tensor in file.tensors.items()
+        }
+        self._stored_names = {name: stored for stored, name in names.items()}
+
+    def matrix(self, name: str, outputs: int, inputs: int, *, transposed: bool = False) -> Matrix:
+        # The converter has turned GPT-2's matrices around, so none is transposed here.
+        tensor = self._find(name, (outputs, inputs))
+        return Matrix(
+            name,
+            tensor.path,
+            tensor.offset,
+            tensor.dtype,
+            outputs,
+            inputs,
+            interleaved_heads=self._head_size if self._is_interleaved(name) else 0,
+        )
+
+    def vector(self, name: str, length: int) -> Vector:
+        values = self._find(name, (length,)).floats()
+        if self._is_interleaved(name):
+            return values.reshape(-1, self._head_size // 2, 2).swapaxes(1, 2).flatten()
+        if self._architecture.norms_include_one and name.endswith("norm.weight"):
+            return values - np.float32(1)  # Adding 1 again gives the converter's sum exactly.
+        return values
+
+    def _is_interleaved(self, name: str) -> bool:
+        return self._architecture.interleaves_heads and name.endswith(_ROTATED)
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if name not in self.tensors:
+            raise missing_error(self, self._stored_names.get(name, name))
+        return find_tensor(self, name, shape)
+
+
+def vocab_size(file: GGUFFile) -> int:
+    table = file.tensors.get("token_embd.weight")
+    if table is None or len(table.shape) != 2:
+        raise ValueError("there is no matrix token_embd.weight")
+    return table.shape[0]

@@ -1,0 +1,159 @@
+"""A GGUF file's settings as keys of config.json: the part that architectures have in common."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from tokenmill.checkpoint.gguf.container import GGUFFile
+from tokenmill.checkpoint.messages import quoted
+from tokenmill.models.definition import Config, Count, Epsilon, Length, Positive, Width, unsupported
+from tokenmill.models.rope import Theta
+
+DEFAULT_THETA = 10000.0  # llama.cpp's, whatever the architecture.
+
+_MAX_ROPE_FACTORS = 128
+_REQUIRED = object()
+
+# Converters write these, and they change nothing in the architectures that are supported.
+_IGNORED = (
+    "vocab_size",
+    "tensor_data_layout",
+    "use_parallel_residual",
+    "expert_shared_feed_forward_length",
+    "rope.scaling.finetuned",
+    "ssm.",
+)
+
+# These may be present with the value that turns them off.
+_OFF = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "expert_used_count": 0,
+    "expert_group_count": 0,
+    "expert_group_used_count": 0,
+    "nextn_predict_layers": 0,
+    "pooling_type": 0,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+}
+
+
+class Settings:
+    """The keys under the architecture's name. One that is never taken is refused at the end."""
+
+    def __init__(self, file: GGUFFile, architecture: str) -> None:
+        self.tensors = file.tensors
+        self._prefix = f"{architecture}."
+        self._left = {
+            key.removeprefix(self._prefix): value
+            for key, value in file.metadata.items()
+            if key.startswith(self._prefix)
+        }
+
+    def take(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """As in llama.cpp, a number that may be left out may also be given as 0."""
+        value = self._left.pop(key, None)
+        if default is not _REQUIRED and (value is None or (kind is not bool and value == 0)):
+            return default
+        if value is None:
+            raise ValueError(f"{self._prefix}{key} is missing")
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{self._prefix}{key} is {quoted(value)} ({error})") from error
+
+    def take_for_all_layers(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """A setting that may also be a list, with a value for each layer."""
+        values = self._left.get(key)
+        if isinstance(values, list) and values:
+            if any(value != values[0] for value in values):
+                raise ValueError(f"{self._prefix}{key} differs between layers")
+            self._left[key] = values[0]
+        return self.take(key, kind, default)
+
+    def refuse_the_rest(self) -> None:
+        for key, value in self._left.items():
+            if not key.startswith(_IGNORED) and value != _OFF.get(key):
+                raise ValueError(
+                    f"the setting {quoted(self._prefix + key)} = {quoted(value)} is not supported"
+                )
+
+
+def decoder_config(settings: Settings) -> Config:
+    """The keys of `Decoder`."""
+    if experts := settings.take("expert_count", int, 0):
+        raise unsupported(f"a mixture of {experts} experts", "dense")
+    width = settings.take("embedding_length", Width)
+    heads = settings.take_for_all_layers("attention.head_count", Count)
+    head_size = settings.take("attention.key_length", Width, width // heads or 1)
+    if settings.take("attention.value_length", Width, head_size) != head_size:
+        raise ValueError("attention.value_length differs from attention.key_length")
+    rotated = settings.take("rope.dimension_count", Width, head_size)
+    if rotated > head_size:
+        raise ValueError(f"rope.dimension_count is {rotated}, but a head has {head_size} columns")
+    original_length = settings.take("rope.scaling.original_context_length", Length, None)
+    return {
+        "hidden_size": width,
+        "intermediate_size": settings.take_for_all_layers("feed_forward_length", Width),
+        "num_hidden_layers": settings.take("block_count", Count),
+        "num_attention_heads": heads,
+        "num_key_value_heads": settings.take_for_all_layers(
+            "attention.head_count_kv", Count, heads
+        ),
+        "head_dim": head_size,
+        "rms_norm_eps": settings.take("attention.layer_norm_rms_epsilon", Epsilon),
+        "attention_bias": "blk.0.attn_q.bias" in settings.tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in settings.tensors,
+        "max_position_embeddings": settings.take("context_length", Length),
+        "rope_theta": settings.take("rope.freq_base", Theta, DEFAULT_THETA),
+        "rope_scaling": _rope_scaling(settings)
+        | {"original_max_position_embeddings": original_length},
+        # Rounded up, so that multiplying by the head size never falls a column short.
+        "partial_rotary_factor": math.nextafter(rotated / head_size, 1),
+    }
+
+
+def _rope_scaling(settings: Settings) -> Config:
+    kind = settings.take("rope.scaling.type", str, "linear")
+    older_factor = settings.take("rope.scale_linear", Positive, 1)
+    factor = settings.take("rope.scaling.factor", Positive, older_factor)
+    kinds = ("none", "linear", "yarn", "longrope")
+    if kind not in kinds:
+        raise unsupported(f"the rope.scaling.type {quoted(kind)}", *kinds)
+    is_stretched = kind != "none" and factor != 1
+
+    # Llama 3's scaling is stored as a divisor for each pair. That is LongRoPE with one list.
+    divisors = _factors(settings, "rope_freqs")
+    short = divisors or _factors(settings, "rope_factors_short")
+    long = divisors or _factors(settings, "rope_factors_long")
+    if short or long or kind == "longrope":
+        if not (short and long):
+            raise ValueError("LongRoPE needs the tensors rope_factors_short and rope_factors_long")
+        if is_stretched:
+            raise ValueError("rope.scaling.factor is not supported beside a tensor of RoPE factors")
+        return {
+            "rope_type": "longrope",
+            "short_factor": short,
+            "long_factor": long,
+            "attention_factor": settings.take("rope.scaling.attn_factor", Positive, 1.0),
+        }
+    if kind == "yarn":
+        return {
+            "rope_type": "yarn",
+            "factor": factor,
+            "attention_factor": settings.take("rope.scaling.yarn_attn_factor", Positive, None),
+            "beta_fast": settings.take("rope.scaling.yarn_beta_fast", Positive, None),
+            "beta_slow": settings.take("rope.scaling.yarn_beta_slow", Positive, None),
+        }
+    return {"rope_type": "linear", "factor": factor} if is_stretched else {"rope_type": "default"}
+
+
+def _factors(settings: Settings, name: str) -> list[float] | None:
+    tensor = settings.tensors.get(f"{name}.weight")
+    if tensor is None:
+        return None
+    if math.prod(tensor.shape) > _MAX_ROPE_FACTORS:
+        raise tensor.error(f"has shape {list(tensor.shape)}, which no head is wide enough for")
+    return [float(factor) for factor in tensor.floats()]

@@ -1,0 +1,163 @@
+"""Turns a checkpoint that transformers saved into the GGUF that llama.cpp's converter would write.
+
+Tensor names come from the `gguf` package's map, so they do not depend on tokenmill's own tables.
+"""
+
+import json
+import math
+
+import gguf
+import numpy as np
+
+from tests.support.gguf_model import quantized, write_gguf
+from tokenmill.checkpoint.source import ModelSource
+
+ARCHITECTURES = {
+    "mistral": "llama",
+    "ministral": "llama",
+    "gemma3_text": "gemma3",
+    "granitemoehybrid": "granite",
+}
+_PERMUTED = ("llama", "smollm3", "granite")
+
+
+def convert(folder, path, dtype="BF16", settings=None, tensors=None):
+    """`settings` (with no architecture in front) and `tensors` are changes. None removes."""
+    config = json.loads((folder / "config.json").read_text())
+    config = config.get("text_config", config)
+    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    if architecture == "gpt2":
+        own_settings, own_tensors = _gpt2_settings(config), {}
+    else:
+        own_settings, own_tensors = _decoder_settings(config, architecture)
+    own_settings |= {"vocab_size": config["vocab_size"]} | (settings or {})
+    own_tensors |= _tensors(folder, config, architecture, own_settings["block_count"] or 9)
+
+    metadata = {f"{architecture}.{key}": value for key, value in own_settings.items()}
+    stored = {
+        name: quantized(values, dtype) if values.ndim == 2 else values
+        for name, values in (own_tensors | (tensors or {})).items()
+        if values is not None
+    }
+    return write_gguf(path, architecture, metadata | {"tokenizer.ggml.model": "none"}, stored)
+
+
+def _gpt2_settings(config):
+    return {
+        "block_count": config["n_layer"],
+        "context_length": config["n_positions"],
+        "embedding_length": config["n_embd"],
+        "feed_forward_length": config["n_inner"] or 4 * config["n_embd"],
+        "attention.head_count": config["n_head"],
+        "attention.layer_norm_epsilon": config["layer_norm_epsilon"],
+    }
+
+
+def _head_size(config):
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _decoder_settings(config, architecture):
+    by_type = config["rope_parameters"]
+    rope = by_type.get("full_attention", by_type)
+    rotated = int(_head_size(config) * rope.get("partial_rotary_factor", 1))
+    settings = {
+        "block_count": config["num_hidden_layers"],
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": config["hidden_size"],
+        "feed_forward_length": config.get("shared_intermediate_size", config["intermediate_size"]),
+        "attention.head_count": config["num_attention_heads"],
+        "attention.head_count_kv": config["num_key_value_heads"],
+        "attention.key_length": config.get("head_dim"),
+        "attention.value_length": config.get("head_dim"),
+        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "rope.freq_base": float(rope["rope_theta"]),
+        "rope.dimension_count": rotated if architecture in (*_PERMUTED, "phi3") else None,
+    }
+    if architecture == "phi3":
+        settings["attention.sliding_window"] = config["sliding_window"] or 0
+        settings["rope.scaling.original_context_length"] = config[
+            "original_max_position_embeddings"
+        ]
+    if architecture.startswith("gemma"):
+        settings |= {
+            "attention.sliding_window": config["sliding_window"],
+            "attn_logit_softcapping": config["attn_logit_softcapping"],
+            "final_logit_softcapping": config["final_logit_softcapping"],
+        }
+    if architecture == "gemma3":
+        settings["rope.freq_base_swa"] = float(by_type["sliding_attention"]["rope_theta"])
+    if architecture == "granite":
+        settings |= {
+            "attention.scale": float(config["attention_multiplier"]),
+            "embedding_scale": float(config["embedding_multiplier"]),
+            "residual_scale": float(config["residual_multiplier"]),
+            "logit_scale": float(config["logits_scaling"]),
+        }
+    if config["model_type"] == "granitemoehybrid":
+        settings |= {
+            "attention.head_count_kv": [config["num_key_value_heads"]] * settings["block_count"],
+            "expert_count": 0,
+            "expert_used_count": 0,
+            "expert_shared_feed_forward_length": config["shared_intermediate_size"],
+            "ssm.state_size": config["mamba_d_state"],
+            "rope.scaling.finetuned": config["position_embedding_type"] == "rope",
+        }
+    scaling, tensors = _rope_scaling(config, rope, rotated)
+    return settings | {f"rope.scaling.{key}": value for key, value in scaling.items()}, tensors
+
+
+def _rope_scaling(config, rope, rotated):
+    original = rope.get("original_max_position_embeddings")
+    match rope["rope_type"]:
+        case "linear":
+            return {"type": "linear", "factor": rope["factor"]}, {}
+        case "yarn":
+            optional = {
+                "yarn_attn_factor": rope.get("attention_factor"),
+                "yarn_beta_fast": rope.get("beta_fast"),
+                "yarn_beta_slow": rope.get("beta_slow"),
+            }
+            scaling = {key: float(value) for key, value in optional.items() if value}
+            scaling |= {"type": "yarn", "original_context_length": original}
+            return scaling | {"factor": rope["factor"]}, {}
+        case "llama3":
+            turns = original / math.tau / rope["rope_theta"] ** (np.arange(0, rotated, 2) / rotated)
+            kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+            return {}, {"rope_freqs.weight": 1 / (kept + (1 - kept) / rope["factor"])}
+        case "longrope" | "su":
+            stretch = config["max_position_embeddings"] / original
+            return {"attn_factor": math.sqrt(1 + math.log(stretch, original))}, {
+                f"rope_factors_{length}.weight": np.array(rope[f"{length}_factor"])
+                for length in ("short", "long")
+            }
+    return {}, {}
+
+
+def _tensors(folder, config, architecture, layers):
+    by_name = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(by_name[architecture], layers)
+    tensors = {}
+    for name, tensor in ModelSource(folder).weights().tensors.items():
+        if "vision_tower" in name or "multi_modal" in name:
+            continue
+        name, values = name.removeprefix("language_model."), tensor.floats().reshape(tensor.shape)
+        if architecture in _PERMUTED and (".q_proj" in name or ".k_proj" in name):
+            half = _head_size(config) // 2
+            order = np.column_stack([np.arange(half), half + np.arange(half)]).ravel()
+            heads = values.reshape(-1, 2 * half, *values.shape[1:])
+            values = heads[:, order].reshape(values.shape)
+        elif architecture.startswith("gemma") and name.endswith("norm.weight"):
+            values = values + np.float32(1)
+        elif architecture == "gpt2" and ".c_" in name:
+            values = np.ascontiguousarray(values.T)
+
+        if "shared_mlp.input_linear" in name:
+            for part, half in zip(("gate", "up"), np.split(values, 2), strict=True):
+                tensors[name.replace("shared_mlp.input_linear", f"mlp.{part}_proj")] = half
+        else:
+            tensors[name.replace("shared_mlp.output_linear", "mlp.down_proj")] = values
+    return {
+        names.get_name(name, try_suffixes=(".weight", ".bias")): values
+        for name, values in tensors.items()
+    }
