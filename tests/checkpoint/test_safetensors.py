@@ -1,9 +1,11 @@
+import json
 import random
 
 import numpy as np
 import pytest
 import safetensors
 
+from tests.support.fuzz import examples
 from tests.support.refusal import refused
 from tests.support.safetensors_file import file_bytes, safetensors_bytes
 from tokenmill.checkpoint.safetensors import read_header
@@ -84,10 +86,11 @@ def test_a_file_cut_after_it_was_indexed(path):
         weights.vector("b", 4)
 
 
+@pytest.mark.fuzz
 def test_damaged_headers_are_read_as_the_reference_library_reads_them(path):
     """Whatever it accepts we read alike, and nothing that we accept points outside the file."""
     randomness, accepted = random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(examples(1500)):
         damaged = bytearray(SOUND)
         damaged[randomness.randrange(len(SOUND))] = randomness.choice(
             b'0123456789-e.,:"[]{} \0\xff'
@@ -103,4 +106,36 @@ def test_damaged_headers_are_read_as_the_reference_library_reads_them(path):
             continue
         assert ours == {name: (fields["shape"], fields["data"]) for name, fields in theirs}
         accepted += 1
-    assert 100 < accepted < 1400
+    assert examples(100) < accepted < examples(1400)
+
+
+@pytest.mark.fuzz
+def test_any_header_gives_tensors_inside_the_file_or_a_clear_error(path):
+    tensors = {
+        "w": ("F8_E4M3", np.ones((2, 32), np.uint8)),
+        "w_scale": np.ones((2, 1)),
+        "m_blocks": ("U8", np.ones((2, 1, 16), np.uint8)),
+        "m_scales": ("U8", np.ones((2, 1), np.uint8)),
+    }
+    sound = safetensors_bytes(tensors)
+    data_start = 8 + int.from_bytes(sound[:8], "little")
+    values = [None, True, -1, 0, 1, 2, 4, 0.5, 2**62, 10**30, "", "F32", "U8", "F8_E4M3", "I64"]
+    values += ["\ud800", [], [0], [2], [2, 0], [1, 2], [2, 1, 1], [2**62] * 16, {}, [[]]]
+    accepted = 0
+    for seed in range(examples(1000)):
+        randomness, header = random.Random(seed), json.loads(sound[8:data_start])
+        for _ in range(randomness.randint(1, 3)):
+            fields = header[randomness.choice(list(tensors))]
+            key, value = randomness.choice(list(fields)), randomness.choice(values)
+            if isinstance(fields[key], list) and fields[key] and randomness.random() < 0.5:
+                value = [value, *fields[key][1:]]
+            fields[key] = value
+        size = path.write_bytes(file_bytes(header, sound[data_start:]))
+        try:
+            matrix = SafetensorsCheckpoint("m", [path]).matrix(randomness.choice("wm"), 2, 32)
+        except ModelLoadError as error:
+            assert str(error).isprintable(), seed
+            continue
+        accepted += 1
+        assert matrix.offset + 2 * matrix.row_bytes <= matrix.scales.offset < size, seed
+    assert accepted > 10

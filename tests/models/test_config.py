@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.models.cases import CASES, LENGTH
+from tests.support.fuzz import examples
 from tests.support.refusal import refused
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import ModelLoadError
@@ -92,13 +93,14 @@ def test_a_bad_or_unsupported_setting_is_refused_by_name(open_config, case, chan
         open_config(CASES[case] | changes)
 
 
+@pytest.mark.fuzz
 def test_no_value_in_a_config_gives_another_error_or_a_number_that_is_not_finite(saved, tmp_path):
     values = [None, True, 0, 1, 2, -1, 0.5, 1e-40, 1e300, 10**400, float("nan"), "", "\ud800\n"]
     values += [[], [None], [0.0], {}, {"type": None}, {"\ud800": 1}, 2**30, 1e6]
     randomness, accepted = random.Random(0), 0
     for case, older in CASES.items():
         source = ModelSource(saved(case).folder)
-        for _ in range(60):
+        for _ in range(examples(60)):
             overrides = copy.deepcopy(randomness.choice([older, source.config()]))
             parent, key = randomness.choice(list(_places(overrides)))
             parent[key] = randomness.choice(values)

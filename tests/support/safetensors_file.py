@@ -21,11 +21,13 @@ def file_bytes(header, data=b""):
 
 
 def safetensors_bytes(tensors, dtype="BF16"):
+    """A tensor may be a pair of its own type and its values. Arrays of uint8 go in unchanged."""
     header, data = {"__metadata__": {"format": "pt"}}, bytearray()
     for name, values in tensors.items():
         start = len(data)
-        data += stored_bytes(values, dtype)
-        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [start, len(data)]}
+        kind, values = values if isinstance(values, tuple) else (dtype, values)
+        data += values.tobytes() if values.dtype == np.uint8 else stored_bytes(values, kind)
+        header[name] = {"dtype": kind, "shape": values.shape, "data_offsets": [start, len(data)]}
     return file_bytes(header, bytes(data))
 
 

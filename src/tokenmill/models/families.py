@@ -3,6 +3,7 @@
 import msgspec
 
 from tokenmill.checkpoint.messages import quoted
+from tokenmill.checkpoint.quantization import check_quantization
 from tokenmill.models.definition import Config, Definition, unsupported
 from tokenmill.models.gemma import Gemma2, Gemma3, Gemma3WithVision
 from tokenmill.models.gpt2 import GPT2
@@ -30,26 +31,15 @@ FAMILIES: tuple[type[Definition], ...] = (
 )
 
 
-class _Quantization(msgspec.Struct):
-    quant_method: str = "an unnamed method"
-
-
 class _Kind(msgspec.Struct):
     architectures: list[str] | None = None
     model_type: str | None = None
-    quantization_config: _Quantization | None = None
-    quantization: _Quantization | None = None  # MLX uses this key.
 
 
 def define(config: Config, overrides: Config) -> Definition:
     """Raises ValueError, with the cause, for a config that tokenmill cannot run."""
-    kind = msgspec.convert(config | overrides, _Kind)
-    family = _family_of(kind)
-    if quantization := kind.quantization_config or kind.quantization:
-        raise ValueError(
-            f"the weights are already quantised ({quoted(quantization.quant_method)}); name the "
-            "original model, and pass --quantization int8 or int4 to quantise it at load"
-        )
+    family = _family_of(msgspec.convert(config | overrides, _Kind))
+    check_quantization(config | overrides)
     return msgspec.convert(family.respell(config) | family.respell(overrides), family)
 
 

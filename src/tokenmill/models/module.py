@@ -66,9 +66,12 @@ class Module:
         """This output layer. As in transformers, a stored one that differs outranks `tied`."""
         tensors = self._checkpoint.tensors
         stored = tensors.get(self._prefix + "weight")
-        if tied and (stored is None or stored.has_same_contents(tensors[embedding.name])):
+        if stored is None and tied:
             return embedding
-        return self.projection(embedding.outputs, embedding.inputs).matrix
+        head = self.projection(embedding.outputs, embedding.inputs).matrix
+        if stored and tied and not head.scales:  # Equal codes could still have different scales.
+            return embedding if stored.has_same_contents(tensors[embedding.name]) else head
+        return head
 
     def _child(self, name: str) -> "Module":
         return Module(self._checkpoint, f"{self._prefix}{name}.")
