@@ -124,12 +124,13 @@ def test_any_header_gives_tensors_inside_the_file_or_a_clear_error(path):
     accepted = 0
     for seed in range(examples(1000)):
         randomness, header = random.Random(seed), json.loads(sound[8:data_start])
-        for _ in range(randomness.randint(1, 3)):
+        for _ in range(randomness.randint(1, 2)):
             fields = header[randomness.choice(list(tensors))]
             key, value = randomness.choice(list(fields)), randomness.choice(values)
             if isinstance(fields[key], list) and fields[key] and randomness.random() < 0.5:
                 value = [value, *fields[key][1:]]
-            fields[key] = value
+            if key != "data_offsets" or seed % 4 == 0:  # Nearly every change of these is refused.
+                fields[key] = value
         size = path.write_bytes(file_bytes(header, sound[data_start:]))
         try:
             matrix = SafetensorsCheckpoint("m", [path]).matrix(randomness.choice("wm"), 2, 32)

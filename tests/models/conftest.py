@@ -78,6 +78,8 @@ def _with_logits(folder, tokens):
     import torch
     import transformers
 
+    # With two threads, a process's first pass is sometimes off by 2e-3 in the second one's rows.
+    torch.set_num_threads(1)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )

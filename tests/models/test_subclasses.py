@@ -1,8 +1,12 @@
 """Families that users define themselves, as docs/adding-a-model.md shows."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 
-from tests.support.tiny_model import SMALLEST_CONFIG, write_llama
+from tests.support.manual import Page
+from tests.support.tiny_model import SMALLEST_CONFIG, llama_tensors, write_llama
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import families, open_model
 from tokenmill.models.definition import Positive
@@ -41,3 +45,16 @@ def test_an_override_that_would_be_ignored_is_an_error():
 
         class Capped(Windowed, frozen=True, kw_only=True):
             logit_soft_cap = 30.0
+
+
+def test_the_documented_family_records_what_the_page_says(tmp_path, monkeypatch):
+    example, _ = Page(Path(__file__).parents[2] / "docs/adding-a-model.md").examples("python")
+    names = {"__name__": __name__}
+    exec(example, names)
+    monkeypatch.setattr(families, "FAMILIES", (names["Sharp"],))
+    config = SMALLEST_CONFIG | {"architectures": ["SharpForCausalLM"], "logit_scale": 3}
+    norms = {f"model.layers.{layer}.self_attn.q_norm.weight": np.ones(64) for layer in range(2)}
+    write_llama(tmp_path, config, llama_tensors(config) | norms)
+    program = open_model(ModelSource(tmp_path)).record(16)
+    assert program.ops[-1].scale == 3
+    assert "norm x=b2[0:256] out=b2[0:256]" in format_program(program)

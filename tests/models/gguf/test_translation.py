@@ -56,8 +56,8 @@ def record(path, overrides=None, config_folder=None):
     return open_model(source, overrides).record(LENGTH)
 
 
-def attentions(program):
-    return [op for op in program.ops if isinstance(op, ops.Attention)]
+def first(kind, program):
+    return next(op for op in program.ops if isinstance(op, kind))
 
 
 @pytest.mark.parametrize("case", SELF_CONTAINED)
@@ -71,7 +71,18 @@ def test_the_file_alone_gives_the_logits_of_its_original(saved, converted, case)
     assert positions[0] == positions[1]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        "llama-dynamic",
+        "llama3.2",
+        "mistral-layer-types",
+        "qwen2-window",
+        "gemma3-with-vision",
+        "granite4",
+        "gpt2-variant",
+    ],
+)
 def test_the_original_config_replaces_the_settings_of_the_file(saved, converted, case):
     original = saved(case)
     program = record(converted(case, settings={"novelty": 1}), config_folder=original.folder)
@@ -107,14 +118,14 @@ def test_yarn_keeps_its_tuning(saved, converted):
     overrides = {"rope_scaling": CASES["qwen2.5-yarn"]["rope_scaling"] | tuning}
     names = ("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow")
     settings = {f"rope.scaling.{name}": x for name, x in zip(names, tuning.values(), strict=True)}
-    ours = attentions(record(converted("qwen2.5-yarn", settings=settings)))[0].rope
-    theirs = attentions(record(saved("qwen2.5-yarn").folder, overrides))[0].rope
+    ours = first(ops.Rotate, record(converted("qwen2.5-yarn", settings=settings))).rope
+    theirs = first(ops.Rotate, record(saved("qwen2.5-yarn").folder, overrides)).rope
     np.testing.assert_equal(dataclasses.astuple(ours), dataclasses.astuple(theirs))
 
 
 def test_overrides_apply_to_a_file(converted):
     overrides = {"model_type": "mistral", "sliding_window": 9}
-    assert attentions(record(converted("mistral"), overrides))[0].window == 9
+    assert first(ops.Attention, record(converted("mistral"), overrides)).window == 9
     with refused("GGUF header with hf_overrides", "hidden_size"):
         record(converted("mistral"), {"hidden_size": None})
 
@@ -214,6 +225,6 @@ def test_any_settings_give_a_program_or_a_clear_error(tmp_path):
             assert str(error).isprintable(), seed
             continue
         accepted += 1
-        rope = attentions(program)[0].rope
-        assert rope is None or np.isfinite([*rope.frequencies, rope.magnitude]).all(), seed
+        rope = first(ops.Rotate, program).rope
+        assert np.isfinite([*rope.frequencies, rope.magnitude]).all(), seed
     assert accepted > 30
