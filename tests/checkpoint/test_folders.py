@@ -42,8 +42,10 @@ def test_identity_ignores_place_and_sharding(whole, sharded):
     assert load(whole) == load(sharded)
 
 
-def test_identity_follows_the_weights_and_the_settings_that_matter(whole, tmp_path):
-    tuned = write_llama(tmp_path / "tuned", SMALLEST_CONFIG, TENSORS | {UP: TENSORS[UP] * 1.01})
+def test_identity_follows_every_vector_and_the_settings_that_matter(whole, tmp_path):
+    norm = TENSORS["model.norm.weight"].copy()
+    norm[41] += 1
+    tuned = write_llama(tmp_path / "tuned", SMALLEST_CONFIG, TENSORS | {"model.norm.weight": norm})
     assert len({load(whole), load(tuned), load(whole, rope_theta=5000)}) == 3
     assert load(whole, transformers_version="9") == load(whole)
 

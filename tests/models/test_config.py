@@ -111,7 +111,7 @@ def test_no_value_in_a_config_gives_another_error_or_a_number_that_is_not_finite
                 continue
             accepted += 1
             for op in program.ops:
-                if isinstance(op, ops.Attention) and op.rope:
+                if isinstance(op, ops.Rotate):
                     assert np.isfinite([*op.rope.frequencies, op.rope.magnitude]).all(), overrides
     assert accepted > 100
 

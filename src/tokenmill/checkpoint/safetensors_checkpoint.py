@@ -9,7 +9,14 @@ from tokenmill.checkpoint.messages import quoted
 from tokenmill.checkpoint.protocol import find_tensor, missing_error
 from tokenmill.checkpoint.safetensors import read_header
 from tokenmill.checkpoint.stored import StoredTensor
-from tokenmill.checkpoint.tensors import FLOAT_TYPES, SCALED_TYPES, Matrix, Scales, ScaleType, Vector
+from tokenmill.checkpoint.tensors import (
+    FLOAT_TYPES,
+    SCALED_TYPES,
+    Matrix,
+    Scales,
+    ScaleType,
+    Vector,
+)
 from tokenmill.exceptions import ModelLoadError
 
 _E8M0_TYPES = ("F8_E8M0", "U8")

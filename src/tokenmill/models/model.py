@@ -21,8 +21,6 @@ from tokenmill.models.gguf.checkpoint import GGUFCheckpoint, vocab_size
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Program
 
-_SAMPLE_BYTES = 256
-
 
 class _EndTokens(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
@@ -51,18 +49,15 @@ class Model:
         return builder.finish()
 
     def identity(self) -> str:
-        """A digest of the config, every vector and samples of every matrix.
+        """A digest of the config and every vector, the same however the files are sharded.
 
-        It is the same on every machine, however the files are sharded.
+        The runner hashes the matrices, since it reads them anyway.
         """
         digest = hashlib.sha256(msgspec.json.encode((self.architecture, self._definition)))
         for name, tensor in sorted(self._checkpoint.tensors.items()):
             digest.update(ascii((name, tensor.dtype, tensor.shape)).encode())
             if len(tensor.shape) < 2:
                 digest.update(tensor.read(0, tensor.size))
-                continue
-            for start in (0, tensor.size // 2, max(0, tensor.size - _SAMPLE_BYTES)):
-                digest.update(tensor.read(start, _SAMPLE_BYTES))
         return digest.hexdigest()
 
     @cached_property
