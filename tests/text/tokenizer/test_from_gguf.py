@@ -202,9 +202,9 @@ def test_rules_split_as_their_models_do(pre, text, words):
     assert [text[start:end] for _, (start, end) in pieces] == words
 
 
-def test_llama_3_takes_a_word_that_no_merge_makes():
-    tokenizers = [build(with_tokens({"xyz": NORMAL}, pre=pre)) for pre in ("llama-bpe", "dbrx")]
-    assert [tokenizer.tokenize("xyz") for tokenizer in tokenizers] == [["xyz"], list("xyz")]
+@pytest.mark.parametrize(("pre", "count"), [("llama-bpe", 1), ("smaug-bpe", 1), ("dbrx", 3)])
+def test_some_rules_take_a_word_that_no_merge_makes(pre, count):
+    assert len(build(with_tokens({"xyz": NORMAL}, pre=pre)).tokenize("xyz")) == count
 
 
 def test_control_tokens_are_special_and_user_defined_ones_are_text():

@@ -25,6 +25,7 @@ _SPACE = "▁"
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _MAX_PIECE_LENGTH = 512  # SentencePiece's own limit. Finding a piece's merges is quadratic in it.
 _MAX_REASON_LENGTH = 300
+_WHOLE_TYPES = frozenset({UNKNOWN, CONTROL, USER_DEFINED})
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 
@@ -211,18 +212,17 @@ def _required(vocabulary: Vocabulary, token_id: int | None, role: str) -> str:
 
 def _added_tokens(vocabulary: Vocabulary, *, strips_space: bool) -> list[AddedToken]:
     """The tokens that are matched whole, before the text is split."""
+    tokens, types = vocabulary.tokens, vocabulary.token_type
     ends = set(vocabulary.end_token_ids())
+    marked = {id_ for id_, kind in enumerate(types) if kind in _WHOLE_TYPES}
     return [
         AddedToken(
-            token,
-            special=kind != USER_DEFINED or id_ in ends,
+            tokens[id_],
+            special=types[id_] != USER_DEFINED or id_ in ends,
             normalized=False,
-            rstrip=strips_space and token not in _PHI3_KEEPS_SPACE_AFTER,
+            rstrip=strips_space and tokens[id_] not in _PHI3_KEEPS_SPACE_AFTER,
         )
-        for id_, (token, kind) in enumerate(
-            zip(vocabulary.tokens, vocabulary.token_type, strict=True)
-        )
-        if kind in (UNKNOWN, CONTROL, USER_DEFINED) or id_ in ends
+        for id_ in sorted(marked | ends)
     ]
 
 

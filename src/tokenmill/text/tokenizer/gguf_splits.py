@@ -76,8 +76,9 @@ _NAMES_OF_RULES = {
     SplitRule((_DIGIT, _GPT2)): (
         "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2"
     ),
-    SplitRule((_GPT4,)): "dbrx smaug-bpe chatglm-bpe",
-    SplitRule((_GPT4,), whole_words=True): "glm4",
+    SplitRule((_GPT4,)): "dbrx chatglm-bpe",
+    # llama.cpp does not take whole words for smaug-bpe, but SmolLM3, which has that name, does.
+    SplitRule((_GPT4,), whole_words=True): "glm4 smaug-bpe",
     SplitRule((_GPT4,), whole_words=True, adds_bos=True): (
         "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2"
     ),

@@ -89,11 +89,11 @@ class Vocabulary(msgspec.Struct):
 
     def end_token_ids(self) -> list[int]:
         """The tokens that end an answer, the main one first."""
-        known = _END_MARKERS | _END_CONTROLS
+        present = (_END_MARKERS | _END_CONTROLS).intersection(self.tokens)
         found = {
-            token: id_
-            for id_, token in enumerate(self.tokens)
-            if token in known and (token in _END_MARKERS or self.token_type[id_] == CONTROL)
+            self.tokens[id_]: id_
+            for id_ in sorted(map(self.tokens.index, present))
+            if self.tokens[id_] in _END_MARKERS or self.token_type[id_] == CONTROL
         }
         if "<|call|>" in found or "<|calls|>" in found:
             found.pop(
