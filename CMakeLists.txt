@@ -22,6 +22,9 @@ file(GLOB sources CONFIGURE_DEPENDS
   csrc/cache/*.cc csrc/executor/*.cc csrc/ops/*.cc csrc/runtime/*.cc csrc/step/*.cc
   csrc/weights/*.cc)
 add_library(core OBJECT ${sources} csrc/targets/dispatch.cc csrc/targets/portable.cc)
+# Compiled together, the small files take a third of the time. Each target is compiled alone.
+set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+set_source_files_properties(csrc/targets/portable.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 # The same answer needs every rounding to be the one that the source states. These flags

@@ -17,7 +17,7 @@ NOINLINE void multiply_tile(const uint8_t* strip, const uint8_t* tile, int rows,
 template <Format kFormat, int kStrips>
 INLINE void multiply_row(const MatmulTask& task, const uint8_t* strip, size_t apart, float* sums) {
   if constexpr (kInfo<kFormat>.rows == RowType::kBytes) {
-    imported_row<kFormat, kStrips>(strip, apart, task.tiles, task.depth, sums);
+    imported_row<kFormat>(strip, kStrips, apart, task.tiles, task.depth, sums);
   } else if constexpr (kStrips == 2) {
     PairLookahead ahead{apart};
     int_panels<kFormat, 1, 4>(strip, 0, groups_of<kFormat>(task.tiles), task.depth, ahead, sums);

@@ -31,27 +31,28 @@ INLINE Floats fold_group(Floats sum, Words dots, const ByteGroup<kKind.size>& ro
   return kKind.has_offset ? fma(splat(row.total), offset, sum) : sum;
 }
 
-// One row times kStrips strips, `apart` bytes from each other.
-template <Format kFormat, int kStrips>
-NOINLINE void imported_row(const uint8_t* strip, size_t apart, const uint8_t* tile, int depth,
-                           float* out) {
+// One row times `count` strips, `apart` bytes from each other.
+template <Format kFormat>
+NOINLINE void imported_row(const uint8_t* strip, int count, size_t apart, const uint8_t* tile,
+                           int depth, float* out) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
   constexpr GroupKind kKind = kKindOf<kFormat>;
   constexpr int kQuads = kKind.size / 4, kUnitGroups = kUnitSize / kKind.size;
-  constexpr size_t kDistance = 4096 / kStrips;
+  constexpr size_t kDistance = 4096 / kGemvStrips;
+  if (kGemvStrips == 1) count = 1;
   const auto prefetch_bytes = [](const uint8_t* from, int count) {
     UNROLL for (int at = 0; at < count; at += 64) prefetch(uintptr_t(from) + at + kDistance);
   };
-  UNROLL for (int p = 0; p < 2 * kStrips; ++p) store(out + p * kLanes, splat(0));
+  UNROLL for (int p = 0; p < 2 * kGemvStrips; ++p) store(out + p * kLanes, splat(0));
   const auto* row = reinterpret_cast<const ByteGroup<kKind.size>*>(tile);
   for (const auto* end = row + depth / kKind.size; row < end; strip += kThis.block_bytes) {
-    BlockScales<kFormat> blocks[kStrips];
-    KEEP_LOOP for (int s = 0; s < kStrips; ++s) {
+    BlockScales<kFormat> blocks[kGemvStrips];
+    KEEP_LOOP for (int s = 0; s < count; ++s) {
       prefetch_bytes(strip + s * apart, kThis.header_bytes);
       load_scales(strip + s * apart, blocks[s]);
     }
     KEEP_LOOP for (int u = 0; u < kThis.block_size / kUnitSize; ++u, row += kUnitGroups) {
-      KEEP_LOOP for (int s = 0; s < kStrips; ++s) {
+      KEEP_LOOP for (int s = 0; s < count; ++s) {
         const uint8_t* unit = strip + s * apart + kThis.header_bytes + u * kUnitBytes<kFormat>;
         prefetch_bytes(unit, kUnitBytes<kFormat>);
         UNROLL for (int g = 0; g < kUnitGroups; ++g) {
@@ -62,9 +63,9 @@ NOINLINE void imported_row(const uint8_t* strip, size_t apart, const uint8_t* ti
             add_dots<kKind.dot>(dots, row[g].codes + 4 * q, 0, weights);
           }
           UNROLL for (int p = 0; p < 2; ++p) {
-            const Floats scale = blocks[s].scales[u * kUnitGroups + g][p];
+            const Floats scale = load(blocks[s].scales[u * kUnitGroups + g][p]);
             const Floats offset =
-                offset_of<kFormat>(scale, blocks[s].minimums[u * kUnitGroups + g][p]);
+                offset_of<kFormat>(scale, load(blocks[s].minimums[u * kUnitGroups + g][p]));
             float* sum = out + (2 * s + p) * kLanes;
             store(sum, fold_group<kKind>(load(sum), dots[0][p], row[g], scale, offset));
           }
@@ -75,7 +76,7 @@ NOINLINE void imported_row(const uint8_t* strip, size_t apart, const uint8_t* ti
 }
 
 // The inputs that GEMM unpacks at a time. They stay in the first-level cache.
-constexpr int kPieceDepth = 512;
+constexpr int kPieceDepth = 256;
 
 template <GroupKind kKind>
 struct alignas(64) UnpackedGroup {
@@ -101,11 +102,11 @@ NOINLINE void unpack_piece(const uint8_t* block, int depth, UnpackedGroup<kKindO
           UNROLL for (int q = 0; q < kQuads; ++q) {
             store(reinterpret_cast<uint8_t*>(&out->quads[q][p]), quads[q]);
           }
-          const Floats scale = scales.scales[u * kUnitGroups + g][p];
+          const Floats scale = load(scales.scales[u * kUnitGroups + g][p]);
           store(reinterpret_cast<float*>(&out->scales[0][p]), scale);
           if constexpr (kThis.has_minimum) {
             store(reinterpret_cast<float*>(&out->scales[1][p]),
-                  offset_of<kFormat>(scale, scales.minimums[u * kUnitGroups + g][p]));
+                  offset_of<kFormat>(scale, load(scales.minimums[u * kUnitGroups + g][p])));
           }
         }
       }
@@ -140,7 +141,7 @@ NOINLINE void unpacked_panels(const UnpackedGroup<kKind>* group, int num_groups,
     }
     const auto* quads = reinterpret_cast<const uint8_t*>(&group->quads[0][first_panel]);
     KEEP_LOOP for (const int8_t* codes = tile->codes, *stop = codes + kKind.size; codes < stop;) {
-      UNROLL for (int q = 0; q < 4; ++q, codes += 4, quads += kLineBytes) {
+      UNROLL for (int q = 0; q < 2; ++q, codes += 4, quads += kLineBytes) {
         Words weights[kPanels];
         UNROLL for (int p = 0; p < kPanels; ++p) weights[p] = load_words(quads + p * sizeof(Words));
         add_dots<kKind.dot>(dots, codes, sizeof(*tile), weights);

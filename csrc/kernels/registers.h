@@ -3,7 +3,8 @@
 // Every header in this folder is included inside a target's anonymous namespace, so none may
 // include anything itself.
 
-#ifdef TOKENMILL_SANITISED  // With every access checked, unrolled tiles take minutes to compile.
+// Unrolled tiles take minutes to compile where every access is checked or every product is a call.
+#if defined(TOKENMILL_SANITISED) || defined(TOKENMILL_PORTABLE)
 #define INLINE inline
 #define UNROLL
 #else

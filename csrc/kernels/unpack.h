@@ -43,34 +43,40 @@ INLINE Words load_field(const uint8_t* stream, int index) {
 
 // The scales and minimums of a block's groups, for each column.
 template <Format kFormat>
-struct BlockScales {
-  Floats scales[kBlockGroups<kFormat>][2], minimums[kBlockGroups<kFormat>][2];
+struct alignas(64) BlockScales {
+  float scales[kBlockGroups<kFormat>][2][kLanes], minimums[kBlockGroups<kFormat>][2][kLanes];
 };
+
+// From the block's own scale and minimum, which are in the first group's place, to each group's.
+template <Format kFormat>
+NOINLINE void apply_sub_scales(const uint8_t* streams, BlockScales<kFormat>& out) {
+  constexpr FormatInfo kThis = kInfo<kFormat>;
+  constexpr int kGroups = kBlockGroups<kFormat>;
+  KEEP_LOOP for (int panel = 0; panel < 2; ++panel, streams += sizeof(Words)) {
+    const Floats scale = load(out.scales[0][panel]), minimum = load(out.minimums[0][panel]);
+    UNROLL for (int group = 0; group < kGroups; ++group) {
+      const Words sub = load_field<kThis.sub_bits>(streams, group) + splat_word(-kThis.sub_zero);
+      store(out.scales[group][panel], scale * from_signed(sub));
+      if (kThis.has_minimum) {
+        const Words sub_minimum = load_field<kThis.sub_bits>(streams, kGroups + group);
+        store(out.minimums[group][panel], minimum * from_signed(sub_minimum));
+      }
+    }
+  }
+}
 
 template <Format kFormat>
 INLINE void load_scales(const uint8_t* block, BlockScales<kFormat>& out) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
-  constexpr int kGroups = kBlockGroups<kFormat>;
   UNROLL for (int panel = 0; panel < 2; ++panel) {
     const auto* halves = reinterpret_cast<const uint16_t*>(block) + panel * kLanes;
-    const Floats scale = kThis.scale == ScaleType::kF16
-                             ? load_halves(halves)
-                             : load_weights<Format::kBf16>(block, panel, 0);
-    const Floats minimum = kThis.has_minimum ? load_halves(halves + kStripWidth) : splat(0);
-    if constexpr (kThis.sub_bits == 0) {
-      out.scales[0][panel] = scale;
-      out.minimums[0][panel] = minimum;
-    } else {
-      const uint8_t* stream = block + (1 + kThis.has_minimum) * kScaleBytes + panel * sizeof(Words);
-      UNROLL for (int group = 0; group < kGroups; ++group) {
-        const Words sub = load_field<kThis.sub_bits>(stream, group);
-        out.scales[group][panel] = scale * from_signed(sub + splat_word(-kThis.sub_zero));
-        if (kThis.has_minimum) {
-          out.minimums[group][panel] =
-              minimum * from_signed(load_field<kThis.sub_bits>(stream, kGroups + group));
-        }
-      }
-    }
+    store(out.scales[0][panel], kThis.scale == ScaleType::kF16
+                                    ? load_halves(halves)
+                                    : load_weights<Format::kBf16>(block, panel, 0));
+    store(out.minimums[0][panel], kThis.has_minimum ? load_halves(halves + kStripWidth) : splat(0));
+  }
+  if constexpr (kThis.sub_bits > 0) {
+    apply_sub_scales(block + (1 + kThis.has_minimum) * kScaleBytes, out);
   }
 }
 
@@ -86,8 +92,8 @@ void read_imported_column(const uint8_t* strip, int panel, int index, int depth,
       store(reinterpret_cast<uint8_t*>(values), load_quad<kFormat>(unit, panel, k % kUnitSize / 4));
       const int group = k / kThis.group_size;
       KEEP_LOOP for (const int8_t value : values[index]) {
-        const float scaled = lane(block.scales[group][panel], index) * float(value - kThis.zero);
-        *out++ = kThis.has_minimum ? scaled + lane(block.minimums[group][panel], index) : scaled;
+        const float scaled = block.scales[group][panel][index] * float(value - kThis.zero);
+        *out++ = kThis.has_minimum ? scaled + block.minimums[group][panel][index] : scaled;
       }
     }
   }

@@ -66,7 +66,7 @@ struct RowGroups {
   }
 };
 
-struct Scratch {
+struct AttentionMemory {
   Mapping workers, partials;
 };
 
@@ -75,7 +75,7 @@ class Attention : public Op {
   Attention(const Record& record, OpContext& context)
       : kernels_(context.kernels),
         cache_(context.cache),
-        scratch_(context.shared<Scratch>()),
+        scratch_(context.shared<AttentionMemory>()),
         q_(context.columns(record, "q")),
         out_(context.columns(record, "out")),
         layer_(record.integer("layer")),
@@ -176,7 +176,7 @@ class Attention : public Op {
 
   const Kernels& kernels_;
   const KvCache& cache_;
-  Scratch& scratch_;
+  AttentionMemory& scratch_;
   View q_, out_;
   int layer_;
   KvShape kv_;
@@ -186,7 +186,7 @@ class Attention : public Op {
   int window_;
 };
 
-const RegisterOp<Attention> registered("Attention");
+const RegisterOp<Attention> kAttentionOp("Attention");
 
 }  // namespace
 }  // namespace tokenmill

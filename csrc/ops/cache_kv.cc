@@ -37,7 +37,7 @@ class CacheKv : public Op {
   int head_size_, layer_;
 };
 
-const RegisterOp<CacheKv> registered("CacheKv");
+const RegisterOp<CacheKv> kCacheKvOp("CacheKv");
 
 }  // namespace
 }  // namespace tokenmill

@@ -39,7 +39,7 @@ class Embed : public Op {
   std::vector<std::vector<float>> entries_;  // One for each worker.
 };
 
-const RegisterOp<Embed> registered("Embed");
+const RegisterOp<Embed> kEmbedOp("Embed");
 
 }  // namespace
 }  // namespace tokenmill

@@ -44,7 +44,7 @@ class Linear : public Op {
   std::vector<MatmulItem> items_;
 };
 
-const RegisterOp<Linear> registered("Linear");
+const RegisterOp<Linear> kLinearOp("Linear");
 
 }  // namespace
 }  // namespace tokenmill

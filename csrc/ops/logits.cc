@@ -86,7 +86,7 @@ class Logits : public Op {
   std::vector<Sampler> samplers_;  // One for each worker.
 };
 
-const RegisterOp<Logits> registered("Logits");
+const RegisterOp<Logits> kLogitsOp("Logits");
 
 }  // namespace
 }  // namespace tokenmill

@@ -44,7 +44,7 @@ class Norm : public Op {
   NormWeights settings_;
 };
 
-const RegisterOp<Norm> registered("Norm");
+const RegisterOp<Norm> kNormOp("Norm");
 
 }  // namespace
 }  // namespace tokenmill

@@ -62,7 +62,7 @@ class Rotate : public Op {
   Angles* angles_;
 };
 
-const RegisterOp<Rotate> registered("Rotate");
+const RegisterOp<Rotate> kRotateOp("Rotate");
 
 }  // namespace
 }  // namespace tokenmill

@@ -37,7 +37,7 @@ class SelectRows : public Op {
   std::vector<Run> runs_;
 };
 
-const RegisterOp<SelectRows> registered("SelectRows");
+const RegisterOp<SelectRows> kSelectRowsOp("SelectRows");
 
 }  // namespace
 }  // namespace tokenmill

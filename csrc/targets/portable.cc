@@ -1,5 +1,7 @@
 // Any little-endian CPU. It gives the same bits as the other targets, slowly: without a fused
 // multiply-add in hardware, each one is a library call.
+#define TOKENMILL_PORTABLE
+
 #include "targets/kernels.h"
 
 namespace tokenmill {
