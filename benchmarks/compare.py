@@ -1,12 +1,15 @@
-"""tokenmill over HTTP beside llama.cpp, and optionally OpenVINO, in alternating rounds.
+"""tokenmill over HTTP beside llama.cpp, and optionally other peers, in alternating rounds.
 
     python -m benchmarks.compare --llama-python PYTHON
+    python -m benchmarks.compare --llama-python PYTHON --formats Q4_K_M
 
+A format in capitals is a GGUF file, which every side then runs.
 Run it from the repository's root with nothing else running. docs/performance.md has the method.
 """
 
 import argparse
 import contextlib
+import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -15,7 +18,8 @@ from statistics import median
 from benchmarks import workloads
 from benchmarks.ceilings import Ceilings
 from benchmarks.chart import ratio_chart
-from benchmarks.sides import PAIRINGS, peer_side, tokenmill_side
+from benchmarks.peers.gguf_files import gguf_file
+from benchmarks.sides import PAIRINGS, ik_side, peer_side, tokenmill_side
 from tests.support.real_models import SMOLLM2_360M
 from tokenmill.runner import host
 from tokenmill.runner.runtime import choose_target
@@ -32,7 +36,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--openvino-python", default=sys.executable, help="has openvino-genai")
     parser.add_argument("--openvino-model", help="an fp16 export; adds OpenVINO beside 16-bit")
-    parser.add_argument("--formats", nargs="+", choices=PAIRINGS, default=list(PAIRINGS))
+    parser.add_argument("--ik-bench", type=Path, help="ik_llama.cpp's llama-batched-bench")
+    parser.add_argument("--formats", nargs="+", default=list(PAIRINGS))
     parser.add_argument(
         "--workloads", nargs="+", choices=workloads.NAMES, default=list(workloads.STANDARD)
     )
@@ -44,19 +49,28 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[str, Pairs]:
-    quantization, llama_format = PAIRINGS[name]
+    quantization, llama_format = PAIRINGS.get(name, (None, name))
+    is_file = name not in PAIRINGS
+    subprocess.run(
+        [args.llama_python, "-m", "benchmarks.peers.gguf_files", args.model, llama_format],
+        check=True,
+        stdout=sys.stderr,
+    )
+    file = gguf_file(args.model, llama_format)
+    model = str(file) if is_file else args.model
+    peer = "llama.cpp" if is_file else llama_format
     threads = ["--threads", args.threads]
     starts = {
-        "ours": tokenmill_side(args.model, quantization, *threads, "--dtype", args.dtype),
-        llama_format: peer_side(
-            args.llama_python, "llama_speed", args.model, llama_format, *threads
-        ),
+        "ours": tokenmill_side(model, quantization, *threads, "--dtype", args.dtype),
+        peer: peer_side(args.llama_python, "llama_speed", args.model, llama_format, *threads),
     }
-    if args.openvino_model and not quantization:
+    if args.ik_bench:
+        starts["ik_llama.cpp"] = ik_side(args.ik_bench, file, args.threads)
+    if args.openvino_model and name == "16-bit":
         starts["OpenVINO"] = peer_side(
             args.openvino_python, "openvino_speed", args.openvino_model, *threads
         )
-    ceilings = None if quantization else Ceilings(args.model, args.dtype, args.threads)
+    ceilings = Ceilings(args.model, args.dtype, args.threads) if name == "16-bit" else None
     results: dict[str, Pairs] = defaultdict(lambda: defaultdict(list))
     with contextlib.ExitStack() as stack:
         sides = {side: stack.enter_context(start) for side, start in starts.items()}
@@ -70,7 +84,8 @@ def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[s
                 print(f"round {number + 1}, {name}: {figures}", file=sys.stderr)
                 for column, ours in figures.pop("ours").items():
                     for peer, theirs in figures.items():
-                        results[f"{name} against {peer}"][column].append((ours, theirs[column]))
+                        if column in theirs:
+                            results[f"{name} against {peer}"][column].append((ours, theirs[column]))
     return results
 
 
@@ -96,7 +111,10 @@ def main() -> None:
     for row, cells in results.items():
         print(
             f"| {row} |",
-            " | ".join(f"**{ratio(p):.2f}** ({medians(p)})" for p in cells.values()),
+            " | ".join(
+                f"**{ratio(cells[c]):.2f}** ({medians(cells[c])})" if c in cells else ""
+                for c in columns
+            ),
             "|",
         )
     for workload, pairs in limits.items():

@@ -41,11 +41,14 @@ def launch_once(model: str, quantization: str | None) -> tuple[float, float]:
 
 
 def launch(model: str) -> None:
+    formats = {name: pairing.quantization for name, pairing in PAIRINGS.items()}
+    if model.endswith(".gguf"):
+        formats = {f"A file of {os.path.getsize(model) / MIB:.0f} MiB": None}
     rounds = [
-        {name: launch_once(model, p.quantization) for name, p in PAIRINGS.items()}
+        {name: launch_once(model, quantization) for name, quantization in formats.items()}
         for _ in range(ROUNDS)
     ]
-    for name in PAIRINGS:
+    for name in formats:
         seconds, peaks = zip(*(figures[name] for figures in rounds), strict=True)
         print(f"{name}: first token after {median(seconds):.2f} s, peak {max(peaks):.0f} MiB")
 

@@ -7,9 +7,11 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import workloads
+from benchmarks.peers import ik_speed
 from benchmarks.workloads import Workload
 from tests.support.live_server import server_process
 
@@ -60,6 +62,16 @@ def _post(port: int, prompt: list[int], w: Workload) -> None:
         w.output * w.n,
     ):
         raise RuntimeError(f"tokenmill did other work than it was asked to: {reply}")
+
+
+@contextlib.contextmanager
+def ik_side(program: Path, file: Path, threads: int) -> Iterator[Side]:
+    def run(name: str) -> dict[str, float]:
+        if name not in ik_speed.WORKLOADS:
+            return {}
+        return {name: ik_speed.tokens_per_second(program, file, threads, name)}
+
+    yield run
 
 
 @contextlib.contextmanager

@@ -279,8 +279,7 @@ class ImportedFixture {
   static constexpr int kOutputs = 100, kInputs = 768, kRows = 15;
 
   ImportedFixture(const std::string& path, Format format)
-      : format_(format),
-        matrix_{"blocks", path, 0, kFormats[int(format)].name, kOutputs, kInputs} {
+      : format_(format), matrix_{"blocks", path, 0, kFormats[int(format)].name, kOutputs, kInputs} {
     const size_t block_bytes = stored_block_bytes(format);
     const int block_size = kFormats[int(format)].block_size;
     std::ofstream file(path, std::ios::binary);
@@ -316,7 +315,8 @@ class ImportedFixture {
     for (int i = 0; i < kOutputs; ++i) model.matrices[0].read_row(kernels, i, rows[i].data());
     for (int row = 0; row < kRows; ++row) {
       for (const auto& weights : rows) {
-        expected->push_back(std::inner_product(weights.begin(), weights.end(), rows[row].begin(), 0.0));
+        expected->push_back(
+            std::inner_product(weights.begin(), weights.end(), rows[row].begin(), 0.0));
       }
     }
     return result;

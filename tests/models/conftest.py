@@ -29,7 +29,7 @@ def saved(tmp_path_factory):
 
     @functools.cache
     def save(case, dtype):
-        return _save(tmp_path_factory.mktemp("saved"), CASES[case], dtype)
+        return save_random_model(tmp_path_factory.mktemp("saved"), CASES[case], dtype)
 
     return lambda case, dtype="bfloat16": save(case, dtype)
 
@@ -46,7 +46,7 @@ def real(request):
     return _with_logits(source.folder(), tokens)
 
 
-def _save(folder, settings, dtype):
+def save_random_model(folder, settings, dtype):
     import torch
     import transformers
 
