@@ -14,7 +14,9 @@ MAX_N = 16384
 MAX_STOP_STRINGS = 256
 MAX_BAD_WORDS = 1024
 MAX_PHRASE_LENGTH = 4096  # Characters in one stop string or bad word.
+MAX_BAD_WORDS_LENGTH = 65_536  # Characters in all of them. Each word is tokenised twice.
 MAX_LOGPROB_TOKEN_IDS = 128
+MAX_BEAM_WIDTH = 256  # A round reports twice its square in logprobs.
 
 _GREEDY_BELOW = 1e-5
 _LOWEST_TEMPERATURE = 0.01
@@ -28,6 +30,7 @@ _FLAGS = (
     "spaces_between_special_tokens",
 )
 _UNSUPPORTED = (
+    "best_of",
     "thinking_token_budget",
     "repetition_detection",
     "watermarking",
@@ -114,6 +117,7 @@ class SamplingParams:
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     stream_interval: int | None = None
     skip_reading_prefix_cache: bool | None = None
+    truncate_prompt_tokens: int | None = None  # The earlier place of a `tokenization_kwargs` key.
 
     # Accepted, and without effect on the answer.
     extra_args: dict[str, Any] | None = None
@@ -121,6 +125,7 @@ class SamplingParams:
     routed_experts_prompt_start: int = 0
 
     # Refused unless left unset.
+    best_of: int | None = None  # Or equal to `n`.
     thinking_token_budget: int | None = None
     repetition_detection: Any = None
     watermarking: Any = None
@@ -148,8 +153,10 @@ class SamplingParams:
     def _check_support(self) -> None:
         if self.thinking_token_budget == -1:
             self.thinking_token_budget = None
+        if self.best_of == self.n:
+            self.best_of = None
         for name in _UNSUPPORTED:
-            if getattr(self, name) not in (None, []):
+            if (value := getattr(self, name)) is not False and value not in (None, []):
                 raise UnsupportedError(f"{name} is not supported.", parameter=name)
         for name in _FLAGS:
             setattr(self, name, checks.flag(name, getattr(self, name)))
@@ -192,6 +199,8 @@ class SamplingParams:
 
     def _check_token_rules(self) -> None:
         self.bad_words = _phrases("bad_words", self.bad_words, MAX_BAD_WORDS)
+        if (length := sum(map(len, self.bad_words))) > MAX_BAD_WORDS_LENGTH:
+            checks.refuse("bad_words", f"at most {MAX_BAD_WORDS_LENGTH} characters in all", length)
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = checks.token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
@@ -227,6 +236,24 @@ class SamplingParams:
                     "structured_outputs", "a StructuredOutputsParams", self.structured_outputs
                 )
             self.structured_outputs = dataclasses.replace(self.structured_outputs)
+
+
+@dataclass
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0  # Without effect: beams are ranked by the model's own logprobs.
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False  # Without effect: a beam's text has all its tokens.
+    structured_outputs: StructuredOutputsParams | None = None
+
+    def __post_init__(self) -> None:
+        self.beam_width = checks.integer("beam_width", self.beam_width, 1, MAX_BEAM_WIDTH)
+        self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
+        self.ignore_eos = checks.flag("ignore_eos", self.ignore_eos)
+        self.temperature = checks.number("temperature", self.temperature, 0, 2)
+        self.length_penalty = checks.number("length_penalty", self.length_penalty, -20, 20)
 
 
 def _phrases(name: str, value: object, most: int) -> list[str]:

@@ -460,6 +460,34 @@ async def test_a_bad_id_does_not_break_anothers_abort(llm):
         await llm.open_many("One prompt, not one for each letter", greedy(), "id")
 
 
+@pytest.mark.parametrize(
+    ("mode", "reason"), [("keep", None), ("wait", "length"), ("abort", "abort")]
+)
+@in_a_loop
+async def test_a_pause_stops_all_computing_until_it_is_lifted(start, mode, reason):
+    llm, gate = start()
+    params = greedy(20, ignore_eos=True)
+    early = await llm.open("Hi", params, "early")
+    await gate.step_until(lambda: llm.stats().counters.steps == 2)
+    pausing = asyncio.create_task(llm.pause_generation(mode=mode))
+    await asyncio.sleep(0)
+    gate.open()
+    await pausing
+    assert await llm.is_paused() and llm.stats().cached_blocks == 0
+    assert (await anext(early)).outputs[0].finish_reason == reason
+
+    steps = llm.stats().counters.steps
+    late = await llm.open("Hi", params, "late")
+    for _ in range(3):
+        await llm.abort("other")  # A running engine would take a step between two of these.
+    assert llm.stats().counters.steps == steps
+    await llm.resume_generation()
+    whole = await last(late)
+    assert len(whole.outputs[0].token_ids) == 20 and not await llm.is_paused()
+    if mode == "keep":
+        assert answer(await last(early)) == answer(whole)
+
+
 @in_a_loop
 async def test_a_step_that_raises_fails_every_request_and_the_health_check(start, caplog):
     llm, gate = start(max_num_seqs=1)

@@ -11,6 +11,7 @@ import pytest
 import tokenmill
 from tests.api.helpers import Wrapped, answer, generate_one, greedy, random_ids
 from tests.sim.fakes import VOCAB_SIZE, FakeRunner
+from tests.support.steered_runner import SteeredRunner
 from tokenmill import SamplingParams
 from tokenmill.engine.records import Ledger
 from tokenmill.exceptions import EngineDeadError
@@ -103,16 +104,32 @@ def test_a_real_signal_stops_a_long_batch(llm):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_use_after_a_fork_is_an_error_and_not_a_hang(llm):
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_use_after_a_fork_is_an_error_and_not_a_hang(make_llm, tiny_loaded, is_busy):
+    llm = make_llm(runner := SteeredRunner(tiny_loaded.runner))
     expected = answer(generate_one(llm, "Hi", greedy()))
+    other = threading.Thread(target=generate_one, args=(llm, "Hi", greedy()))
+    if is_busy:
+        runner.hold()
+        other.start()
+        runner.wait_for_step()
     if (child := os.fork()) == 0:
         status = 1
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(30)
-            generate_one(llm, "Hi", greedy())
-        except EngineDeadError as error:
-            status = 0 if "forked" in str(error) else 2
+            for call in (
+                lambda: generate_one(llm, "Hi", greedy()),
+                lambda: llm.chat([{"role": "user", "content": "Hi"}]),
+                lambda: llm.enqueue("Hi"),
+                llm.wait_for_completion,
+                llm.reset_prefix_cache,
+            ):
+                with pytest.raises(EngineDeadError, match="forked"):
+                    call()
+            status = 0
         finally:
             os._exit(status)
+    runner.release()
     assert os.waitpid(child, 0)[1] == 0
     assert answer(generate_one(llm, "Hi", greedy())) == expected

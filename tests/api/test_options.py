@@ -1,5 +1,6 @@
 import importlib
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -8,23 +9,34 @@ import pytest
 
 import tokenmill
 from tests.api.helpers import generate_one, greedy, invalid
-from tokenmill import LLM, EngineArgs, SamplingParams
+from tokenmill import LLM, AsyncEngineArgs, EngineArgs, SamplingParams
 from tokenmill.exceptions import ModelLoadError, UnsupportedError
 from tokenmill.lora.request import LoRARequest
+from tokenmill.utils import FlexibleArgumentParser
 from tokenmill.v1.metrics.reader import Counter, Gauge, Histogram
 
 VLLM_NAMES = {
     "": "LLM SamplingParams RequestOutput CompletionOutput TextPrompt TokensPrompt EngineArgs "
     "AsyncEngineArgs AsyncLLMEngine LLMEngine PoolingParams __version__",
-    ".sampling_params": "RequestOutputKind StructuredOutputsParams GuidedDecodingParams",
+    ".sampling_params": "RequestOutputKind StructuredOutputsParams GuidedDecodingParams "
+    "BeamSearchParams",
     ".engine.arg_utils": "EngineArgs AsyncEngineArgs",
     ".engine.async_llm_engine": "AsyncLLMEngine",
     ".v1.engine.async_llm": "AsyncLLM",
     ".outputs": "RequestOutput CompletionOutput",
     ".inputs": "TextPrompt TokensPrompt",
-    ".logprobs": "Logprob",
+    ".logprobs": "Logprob FlatLogprobs",
     ".lora.request": "LoRARequest",
     ".exceptions": "VLLMValidationError",
+    ".beam_search": "BeamSearchOutput BeamSearchSequence",
+    ".config": "CompilationConfig CompilationMode",
+    ".distributed": "cleanup_dist_env_and_memory",
+    ".engine.llm_engine": "LLMEngine",
+    ".v1.engine.llm_engine": "LLMEngine",
+    ".entrypoints.llm": "LLM",
+    ".usage.usage_lib": "UsageContext",
+    ".utils": "FlexibleArgumentParser random_uuid",
+    ".utils.argparse_utils": "FlexibleArgumentParser",
 }
 
 
@@ -34,6 +46,26 @@ def test_vllms_import_paths_exist():
         assert [name for name in names.split() if not hasattr(module, name)] == []
     assert all(hasattr(tokenmill, name) for name in tokenmill.__all__)
     assert tokenmill.AsyncLLMEngine is tokenmill.AsyncLLM
+
+
+def test_a_script_can_take_the_engines_flags_beside_its_own():
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.set_defaults(model="m")
+    parser.add_argument("--own-flag")
+    args = parser.parse_args(["--max_model_len", "8k", "--enforce-eager", "--own_flag", "x"])
+    expected = EngineArgs("m", max_model_len=8000, enforce_eager=True)
+    assert EngineArgs.from_cli_args(args) == expected
+    assert type(AsyncEngineArgs.from_cli_args(args)) is AsyncEngineArgs
+    assert vars(args).pop("own_flag") == "x" and EngineArgs(**vars(args)) == expected
+
+
+def test_vllms_server_module_is_the_serve_command(monkeypatch):
+    seen = []
+    monkeypatch.setattr("tokenmill.cli.main", lambda words: seen.append(words) or 3)
+    monkeypatch.setattr(sys, "argv", ["api_server", "--model", "m"])
+    with pytest.raises(SystemExit, match="3"):
+        runpy.run_module("tokenmill.entrypoints.openai.api_server", run_name="__main__")
+    assert seen == [["serve", "--model", "m"]]
 
 
 def test_a_first_answer_imports_nothing_heavy(tiny_folder):
@@ -254,3 +286,6 @@ def test_adapters_and_embeddings_are_refused(llm):
         llm.generate("Hi", lora_request=LoRARequest("name", 1, "path"))
     with pytest.raises(UnsupportedError, match="Embeddings"):
         llm.embed("Hi")
+    for name in ("encode", "classify", "score", "reward", "collective_rpc", "start_profile"):
+        with pytest.raises(UnsupportedError, match=name):
+            getattr(llm, name)("Hi")

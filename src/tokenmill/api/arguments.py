@@ -8,14 +8,33 @@ from typing import Any
 
 from tokenmill.api.failures import naming_prompt
 from tokenmill.api.prepare import Submission
+from tokenmill.api.prompts import prompt_fields
 from tokenmill.exceptions import UnsupportedError
+from tokenmill.inputs import PromptType
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from tokenmill.utils import checks
+
+PAUSE_MODES = ("abort", "wait", "keep")  # What becomes of the requests that are open.
 
 
 def refuse_lora(lora_request: object) -> None:
     if lora_request is not None:
         raise UnsupportedError("LoRA adapters are not supported.", parameter="lora_request")
+
+
+def refuse_stat_loggers(stat_loggers: object) -> None:
+    if stat_loggers:
+        raise UnsupportedError(
+            "stat_loggers is not supported. Use add_observer.", parameter="stat_loggers"
+        )
+
+
+def with_text(prompt: PromptType, prompt_text: str | None) -> Any:
+    """Gives a prompt of token ids the text that its outputs report."""
+    if prompt_text is None:
+        return prompt
+    fields = prompt_fields(prompt)
+    return {"prompt": prompt_text, **fields} if "prompt_token_ids" in fields else prompt
 
 
 def labels_of(request_id: str | Iterable[str]) -> frozenset[str]:
@@ -71,7 +90,11 @@ def checked(
             label = checks.text("request_id", given.label)
             priority = checks.integer("priority", given.priority)
         params = copies[id(given.params)]
-        result.append(dataclasses.replace(given, params=params, label=label, priority=priority))
+        own = dataclasses.replace(given, params=params, label=label, priority=priority)
+        if (length := params.truncate_prompt_tokens) is not None:
+            tokenization = dataclasses.replace(own.tokenization, truncate_prompt_tokens=length)
+            own = dataclasses.replace(own, tokenization=tokenization)
+        result.append(own)
     return result
 
 

@@ -11,7 +11,16 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from tokenmill.api.arguments import checked, labels_of, one_each, refuse_lora, snapshot
+from tokenmill.api.arguments import (
+    PAUSE_MODES,
+    checked,
+    labels_of,
+    one_each,
+    refuse_lora,
+    refuse_stat_loggers,
+    snapshot,
+    with_text,
+)
 from tokenmill.api.base import EngineClient
 from tokenmill.api.collector import Collector
 from tokenmill.api.engine_thread import EngineThread
@@ -61,7 +70,15 @@ class AsyncLLM(EngineClient):
         weakref.finalize(self, _stop_unless_forked, self._thread, self._pid)
 
     @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+    def from_engine_args(
+        cls,
+        engine_args: EngineArgs,
+        start_engine_loop: bool = True,
+        usage_context: object = None,
+        stat_loggers: object = None,
+    ) -> Self:
+        """The engine's thread always starts, and no usage is reported."""
+        refuse_stat_loggers(stat_loggers)
         return cls(engine_args)
 
     async def generate(
@@ -73,9 +90,19 @@ class AsyncLLM(EngineClient):
         priority: int = 0,
         lora_request: object = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_text: str | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        data_parallel_rank: int | None = None,
+        reasoning_ended: bool | None = None,
+        reasoning_parser_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """The request starts with the iteration, and is aborted if the iteration ends early."""
+        """The request starts with the iteration, and is aborted if the iteration ends early.
+
+        The last four are vLLM's for tracing, data parallelism and a reasoning parser. This engine
+        has none of them.
+        """
         refuse_lora(lora_request)
+        prompt = with_text(prompt, prompt_text)
         with await self.open(
             prompt, sampling_params, request_id, priority, tokenization_kwargs=tokenization_kwargs
         ) as stream:
@@ -137,7 +164,7 @@ class AsyncLLM(EngineClient):
             submissions, lambda: self._preparer.prepare(submissions, arrival, as_one=True)
         )
 
-    async def abort(self, request_id: str | Iterable[str]) -> None:
+    async def abort(self, request_id: str | Iterable[str], internal: bool = False) -> None:
         """Ends every open request with one of these ids, and returns when their blocks are free."""
         self.refuse_after_fork()
         labels = labels_of(request_id)
@@ -145,7 +172,31 @@ class AsyncLLM(EngineClient):
             preparation.aborted |= preparation.labels & labels
         await self._thread.call(functools.partial(self._engine.abort_labelled, labels))
 
-    async def reset_prefix_cache(self) -> bool:
+    async def pause_generation(
+        self,
+        *,
+        mode: str = "abort",
+        wait_for_inflight_requests: bool | None = None,
+        clear_cache: bool = True,
+    ) -> None:
+        """Nothing is computed until `resume_generation`, though requests are still taken."""
+        checks.one_of("mode", mode, PAUSE_MODES)
+        await self.check_health()
+        await self._thread.pause("wait" if wait_for_inflight_requests else mode)
+        if clear_cache:
+            await self.reset_prefix_cache()
+
+    async def resume_generation(self) -> None:
+        await self.check_health()
+        await self._thread.resume()
+
+    async def is_paused(self) -> bool:
+        return self._thread.is_paused
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Running requests keep their blocks, since computing them again gives the same bits."""
         await self.check_health()
         await self._thread.call(self._engine.reset_prefix_cache)
         return True

@@ -6,6 +6,7 @@ import time
 from tokenmill.api.loading import LoadedModel
 from tokenmill.api.prepare import Preparer
 from tokenmill.api.prompts import require_tokenizer
+from tokenmill.api.renderer import Renderer
 from tokenmill.config import EngineArgs
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.engine import Engine
@@ -21,6 +22,7 @@ class EngineClient:
         self.args = args
         self.model_config = model.config
         self.info = model.info
+        self.renderer = Renderer(model)
         self._model = model
         self._preparer = Preparer(args, model)
         self._pid = os.getpid()

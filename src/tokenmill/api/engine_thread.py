@@ -25,6 +25,7 @@ class EngineThread:
 
     def __init__(self, engine: Engine, max_open: int, on_exit: Callable[[], None] | None) -> None:
         self.failure: BaseException | None = None
+        self.is_paused = False  # Written only on the engine's thread.
         self.stopped = _uncancellable_future()
         self._engine = engine
         self._max_open = max_open
@@ -77,6 +78,20 @@ class EngineThread:
             self._inbox.put((action, done))
         await asyncio.wrap_future(done)
 
+    async def pause(self, mode: str) -> None:
+        """With "wait", the requests that are open now finish first. With "abort", they end."""
+        if mode == "wait":
+            with self._lock:
+                unfinished = {*list(self._engine.requests.values()), *self._arriving}
+            while unfinished and self._accepting and not self.is_paused:
+                await self.call(
+                    lambda: unfinished.intersection_update(self._engine.requests.values())
+                )
+        await self.call(functools.partial(self._pause, aborts=mode == "abort"))
+
+    async def resume(self) -> None:
+        await self.call(functools.partial(setattr, self, "is_paused", False))
+
     def stop(self, timeout: float | None = None) -> None:
         """Fails the open requests after the current step, and waits for that."""
         self._accepting = False
@@ -114,7 +129,7 @@ class EngineThread:
     def _serve(self) -> None:
         engine, inbox = self._engine, self._inbox
         while self._accepting:
-            if engine.requests:
+            if engine.requests and not self.is_paused:
                 # Waking a reader earlier would have it compete for the GIL while the cores idle.
                 engine.step(before_run=self._deliver)
             else:
@@ -137,6 +152,12 @@ class EngineThread:
             self._arriving.difference_update(requests)
         for request in requests:
             if request.prepared.label in aborted:
+                self._engine.abort(request)
+
+    def _pause(self, aborts: bool) -> None:
+        self.is_paused = True
+        if aborts:
+            for request in list(self._engine.requests.values()):
                 self._engine.abort(request)
 
     def _deliver(self) -> None:

@@ -1,23 +1,27 @@
 """Batches of prompts in, whole answers out."""
 
 import contextlib
+import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from tokenmill.api.arguments import as_prompts, one_each, refuse_lora
+from tokenmill.api.beam_search import beam_search
+from tokenmill.api.failures import naming_prompt
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.loading import LoadedModel
 from tokenmill.api.prepare import Submission
-from tokenmill.api.progress import Progress
+from tokenmill.api.progress import BatchProgress, UseTqdm
 from tokenmill.api.prompts import Tokenization
+from tokenmill.beam_search import BeamSearchOutput
 from tokenmill.config import EngineArgs
 from tokenmill.engine.records import Ledger
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.inputs import PromptType
 from tokenmill.outputs import RequestOutput
-from tokenmill.sampling_params import SamplingParams
+from tokenmill.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils import checks
 from tokenmill.v1.metrics.reader import Metric, read_metrics
@@ -25,12 +29,24 @@ from tokenmill.v1.metrics.reader import Metric, read_metrics
 if TYPE_CHECKING:
     from tokenmill.api.metrics import EngineMetrics
 
+_Prompts = PromptType | Sequence[PromptType]
 _Params = SamplingParams | Sequence[SamplingParams] | None
-_Message = Mapping[str, Any]
+_Conversation = Sequence[Mapping[str, Any]]
+_Kwargs = Mapping[str, Any] | None
+
+
+def _refusal(message: str) -> Callable[..., NoReturn]:
+    def refuse(self: object, *args: object, **kwargs: object) -> NoReturn:
+        raise UnsupportedError(message)
+
+    return refuse
 
 
 class LLM:
-    """Runs on the caller's thread. Calls from several threads take turns."""
+    """Runs on the caller's thread. Calls from several threads take turns.
+
+    `mm_processor_kwargs` is never read, since a prompt with an image or a sound is refused.
+    """
 
     def __init__(self, model: str, **options: Any) -> None:
         """The options are the fields of `EngineArgs`."""
@@ -57,65 +73,132 @@ class LLM:
 
     def generate(
         self,
-        prompts: PromptType | Sequence[PromptType],
+        prompts: _Prompts,
         sampling_params: _Params = None,
         *,
-        use_tqdm: bool | Callable[..., Any] = True,
+        use_tqdm: UseTqdm = True,
         lora_request: object = None,
         priority: Sequence[int] | None = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: _Kwargs = None,
+        mm_processor_kwargs: _Kwargs = None,
     ) -> list[RequestOutput]:
         """One output per prompt, in their order. Every prompt is checked before any is run."""
         refuse_lora(lora_request)
-        batch = as_prompts(prompts)
-        if sampling_params is None:
-            sampling_params = self.get_default_sampling_params()
-        params = one_each("sampling_params", sampling_params, len(batch))
-        priorities = one_each("priority", 0 if priority is None else priority, len(batch))
-        labels = [str(next(self._request_ids)) for _ in batch]
-        tokenization = itertools.repeat(Tokenization.of(tokenization_kwargs))
-        submissions = list(map(Submission, batch, params, labels, priorities, tokenization))
-        with self._turn(), contextlib.closing(Progress(use_tqdm, len(batch))) as progress:
-            return self.llm_engine.run_all(submissions, progress.advance)
+        batch = self._submissions(prompts, sampling_params, priority, tokenization_kwargs)
+        with self._turn() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
+            requests = engine.prepare(batch, RequestOutputKind.FINAL_ONLY)
+            return engine.run_all(requests, progress.add_output)
+
+    def enqueue(
+        self,
+        prompts: _Prompts,
+        sampling_params: _Params = None,
+        lora_request: object = None,
+        priority: Sequence[int] | None = None,
+        use_tqdm: UseTqdm = True,
+        tokenization_kwargs: _Kwargs = None,
+        mm_processor_kwargs: _Kwargs = None,
+    ) -> list[str]:
+        """Queues all the prompts or none for `wait_for_completion`, and returns their ids."""
+        refuse_lora(lora_request)
+        batch = self._submissions(prompts, sampling_params, priority, tokenization_kwargs)
+        with self._turn() as engine:
+            engine.add_all(engine.prepare(batch, RequestOutputKind.FINAL_ONLY))
+        return [submission.label for submission in batch]
+
+    def wait_for_completion(
+        self, output_type: type | tuple[type, ...] | None = None, *, use_tqdm: UseTqdm = True
+    ) -> list[RequestOutput]:
+        """Runs every queued request, and returns the outputs in the order of queueing."""
+        if output_type is not None and not issubclass(RequestOutput, output_type):
+            checks.refuse("output_type", "RequestOutput", output_type)
+        with self._turn() as engine:
+            total = engine.get_num_unfinished_requests()
+            with BatchProgress(use_tqdm, total) as progress:
+                return engine.finish_all(progress.add_output)
 
     def chat(
         self,
-        messages: Sequence[_Message] | Sequence[Sequence[_Message]],
+        messages: _Conversation | Sequence[_Conversation],
         sampling_params: _Params = None,
-        use_tqdm: bool | Callable[..., Any] = True,
+        use_tqdm: UseTqdm = True,
         lora_request: object = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: _Kwargs = None,
+        tokenization_kwargs: _Kwargs = None,
+        mm_processor_kwargs: _Kwargs = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them. The content format is always inferred."""
-        from tokenmill.text.chat.render import render_chat
-
-        given: list[Any] = checks.items("messages", messages)
-        is_batch = bool(given) and isinstance(given[0], list | tuple)
-        prompts = [
-            render_chat(
-                self.get_tokenizer(),
-                conversation,
-                chat_template=chat_template,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                template_kwargs=chat_template_kwargs,
-            )
-            for conversation in (given if is_batch else [given])
-        ]
+        prompts = self._render(
+            messages,
+            chat_template=chat_template,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            template_kwargs=chat_template_kwargs,
+        )
         return self.generate(
             prompts,
             sampling_params,
             use_tqdm=use_tqdm,
             lora_request=lora_request,
-            tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
+            tokenization_kwargs=_for_chat(tokenization_kwargs),
         )
+
+    def enqueue_chat(
+        self,
+        messages: _Conversation | Sequence[_Conversation],
+        sampling_params: _Params = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: object = None,
+        priority: Sequence[int] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: _Kwargs = None,
+        tokenization_kwargs: _Kwargs = None,
+        mm_processor_kwargs: _Kwargs = None,
+    ) -> list[str]:
+        """`enqueue` for what `chat` takes."""
+        prompts = self._render(
+            messages,
+            chat_template=chat_template,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            template_kwargs=chat_template_kwargs,
+        )
+        tokenization = _for_chat(tokenization_kwargs)
+        return self.enqueue(
+            prompts, sampling_params, lora_request, priority, use_tqdm, tokenization
+        )
+
+    def beam_search(
+        self,
+        prompts: _Prompts,
+        params: BeamSearchParams,
+        lora_request: object = None,
+        use_tqdm: UseTqdm = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Searches `concurrency_limit` prompts at once, or as many as fill `max_num_seqs`."""
+        refuse_lora(lora_request)
+        if not isinstance(params, BeamSearchParams):
+            checks.refuse("params", "a BeamSearchParams", params)
+        params = dataclasses.replace(params)  # Checks again, since its fields may have changed.
+        if concurrency_limit is None:
+            concurrency_limit = max(1, self.llm_engine.args.max_num_seqs // params.beam_width)
+        num_at_once = checks.integer("concurrency_limit", concurrency_limit, 1)
+        batch = as_prompts(prompts)
+        labels = self._new_labels(len(batch))
+        with self._turn() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
+            return beam_search(engine, batch, labels, params, num_at_once, progress.add_prompt)
 
     def get_tokenizer(self) -> Tokenizer:
         return self.llm_engine.get_tokenizer()
@@ -123,9 +206,19 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         return self.llm_engine.get_default_sampling_params()
 
-    def reset_prefix_cache(self) -> bool:
-        with self._turn():
-            return self.llm_engine.reset_prefix_cache()
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        with self._turn() as engine:
+            return engine.reset_prefix_cache(reset_running_requests, reset_connector)
+
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        with self._turn() as engine:
+            engine.sleep(level, mode)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        with self._turn() as engine:
+            engine.wake_up(tags)
 
     def ledger(self) -> Ledger:
         return self.llm_engine.ledger()
@@ -135,13 +228,50 @@ class LLM:
             checks.refuse("disable_log_stats", "False for get_metrics() to work", True)
         return read_metrics(self._metrics.registry)
 
-    def _turn(self) -> contextlib.AbstractContextManager[object]:
-        """After a fork, the lock may be held for good by a thread that did not come along."""
+    embed = _refusal("Embeddings are not supported: tokenmill generates text.")
+    encode = classify = score = reward = _refusal(
+        "Pooling (encode, classify, score, reward) is not supported: tokenmill generates text."
+    )
+    collective_rpc = apply_model = start_profile = stop_profile = _refusal(
+        "collective_rpc, apply_model, start_profile and stop_profile are not supported: "
+        "tokenmill has no PyTorch workers."
+    )
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[LLMEngine]:
+        # After a fork, the lock may be held for good by a thread that did not come along.
         self.llm_engine.refuse_after_fork()
-        return self._lock
+        with self._lock:
+            yield self.llm_engine
 
-    def embed(self, *args: object, **kwargs: object) -> NoReturn:
-        raise UnsupportedError("Embeddings are not supported: tokenmill generates text.")
+    def _new_labels(self, count: int) -> list[str]:
+        return [str(next(self._request_ids)) for _ in range(count)]
 
-    def beam_search(self, *args: object, **kwargs: object) -> NoReturn:
-        raise UnsupportedError("Beam search is not supported. Sample n choices instead.")
+    def _submissions(
+        self, prompts: _Prompts, params: _Params, priority: object, tokenization_kwargs: _Kwargs
+    ) -> list[Submission]:
+        batch = as_prompts(prompts)
+        if params is None:
+            params = self.get_default_sampling_params()
+        each_params = one_each("sampling_params", params, len(batch))
+        priorities = one_each("priority", 0 if priority is None else priority, len(batch))
+        tokenization = itertools.repeat(Tokenization.of(tokenization_kwargs))
+        labels = self._new_labels(len(batch))
+        return list(map(Submission, batch, each_params, labels, priorities, tokenization))
+
+    def _render(self, messages: object, **options: Any) -> list[str]:
+        self.llm_engine.refuse_after_fork()
+        from tokenmill.text.chat.render import render_chat
+
+        given: list[Any] = checks.items("messages", messages)
+        conversations = given if given and isinstance(given[0], list | tuple) else [given]
+        prompts = []
+        for index, conversation in enumerate(conversations):
+            with naming_prompt(index, len(conversations) > 1):
+                prompts.append(render_chat(self.get_tokenizer(), conversation, **options))
+        return prompts
+
+
+def _for_chat(tokenization_kwargs: _Kwargs) -> dict[str, Any]:
+    """A chat template writes the special tokens itself."""
+    return {"add_special_tokens": False, **(tokenization_kwargs or {})}

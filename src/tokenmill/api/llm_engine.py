@@ -2,10 +2,17 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from tokenmill.api.arguments import checked, labels_of, refuse_lora
+from tokenmill.api.arguments import (
+    PAUSE_MODES,
+    checked,
+    labels_of,
+    refuse_lora,
+    refuse_stat_loggers,
+    with_text,
+)
 from tokenmill.api.base import EngineClient
 from tokenmill.api.failures import report_failure
 from tokenmill.api.loading import LoadedModel, load_model
@@ -13,14 +20,20 @@ from tokenmill.api.prepare import Submission
 from tokenmill.api.prompts import Tokenization
 from tokenmill.config import EngineArgs
 from tokenmill.engine.config import EngineConfig
-from tokenmill.engine.request import Request
+from tokenmill.engine.request import PreparedRequest, Request
+from tokenmill.exceptions import VLLMValidationError
 from tokenmill.inputs import PromptType
+from tokenmill.logprobs import Logprob
 from tokenmill.outputs import RequestOutput
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.utils import checks
 
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+_OnOutput = Callable[[RequestOutput], None]
+
+_WAKE_TAGS = ("weights", "kv_cache", "scheduling")
 
 
 class LLMEngine(EngineClient):
@@ -30,10 +43,19 @@ class LLMEngine(EngineClient):
         # Steps need only be short enough for Ctrl-C, and long ones are the most efficient.
         super().__init__(args, model or load_model(args), EngineConfig().idle_step_seconds)
         self._changing = False
+        self._asleep = False
         self._unread: dict[Request, None] = {}  # An ordered set. Aborts leave outputs here.
 
     @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+    def from_engine_args(
+        cls,
+        engine_args: EngineArgs,
+        usage_context: object = None,
+        stat_loggers: object = None,
+        enable_multiprocessing: bool = False,
+    ) -> Self:
+        """No usage is reported, and the engine always runs in this process."""
+        refuse_stat_loggers(stat_loggers)
         return cls(engine_args)
 
     def add_request(
@@ -41,23 +63,30 @@ class LLMEngine(EngineClient):
         request_id: str,
         prompt: PromptType,
         params: SamplingParams,
-        *,
-        priority: int = 0,
+        arrival_time: float | None = None,
         lora_request: object = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-    ) -> None:
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+        prompt_text: str | None = None,
+    ) -> str:
+        """Returns the id. `arrival_time` is wall-clock time. No traces are sent."""
         refuse_lora(lora_request)
-        tokenization = Tokenization.of(tokenization_kwargs)
-        (request,) = self._prepare([Submission(prompt, params, request_id, priority, tokenization)])
-        self._change(self._engine.add, request)
+        waited = 0.0
+        if arrival_time is not None:
+            waited = max(0.0, time.time() - checks.number("arrival_time", arrival_time, 0, 2**40))
+        prompt, tokenization = with_text(prompt, prompt_text), Tokenization.of(tokenization_kwargs)
+        submission = Submission(prompt, params, request_id, priority, tokenization)
+        self.add_all(self.prepare([submission], seconds_waited=waited))
+        return request_id
 
-    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+    def abort_request(self, request_ids: str | Iterable[str], internal: bool = False) -> None:
         """Ends every request with one of these ids. The next `step` returns their last outputs."""
         self._change(self._abort, labels_of(request_ids))
 
     def step(self) -> list[RequestOutput]:
         """Computes one batch, and returns the outputs that are due by their `output_kind`."""
-        return list(self._change(self._advance).values())
+        return self._change(self._advance)
 
     def get_num_unfinished_requests(self) -> int:
         """Those whose last output `step` has not returned yet."""
@@ -67,30 +96,79 @@ class LLMEngine(EngineClient):
     def has_unfinished_requests(self) -> bool:
         return self.get_num_unfinished_requests() > 0
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Running requests keep their blocks, since computing them again gives the same bits."""
         self._change(self._engine.reset_prefix_cache)
         return True
 
-    def run_all(
-        self,
-        submissions: list[Submission],
-        on_output: Callable[[RequestOutput], None],
-    ) -> list[RequestOutput]:
-        """The whole outputs of a batch, in its order. However this ends, none of it is left."""
-        requests = self._prepare(submissions, RequestOutputKind.FINAL_ONLY)
-        return self._change(self._run_all, requests, on_output)
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Nothing is computed until `wake_up`. From level 1 on, the prefix cache is forgotten.
 
-    def _prepare(
+        The weights are in the CPU's memory already, and stay there.
+        """
+        checks.integer("level", level, 0, 2)
+        if checks.one_of("mode", mode, PAUSE_MODES) == "abort":
+            self.abort_request([each.prepared.label for each in self._engine.requests.values()])
+        while mode == "wait" and self._engine.requests and not self._asleep:
+            self._change(self._step)
+        if level:
+            self.reset_prefix_cache()
+        self._asleep = True
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Any of vLLM's tags wakes the whole engine."""
+        for tag in checks.items("tags", tags or ()):
+            checks.one_of("tags", tag, _WAKE_TAGS)
+        self._asleep = False
+
+    def is_sleeping(self) -> bool:
+        return self._asleep
+
+    # The methods from here to `next_token_logprobs` are for `LLM`.
+
+    def prepare(
         self,
         submissions: list[Submission],
         output_kind: RequestOutputKind | None = None,
+        seconds_waited: float = 0.0,
     ) -> list[Request]:
         self.refuse_after_fork()
+        arrival_time = time.monotonic() - seconds_waited
         try:
-            collectors = self._preparer.prepare(checked(submissions, output_kind), time.monotonic())
+            collectors = self._preparer.prepare(checked(submissions, output_kind), arrival_time)
         except MemoryError as error:
             raise report_failure(error) from error
         return [collector.new_request(collector) for collector in collectors]
+
+    def add_all(self, requests: list[Request]) -> None:
+        self._change(self._engine.add, *requests)
+
+    def run_all(self, requests: list[Request], on_output: _OnOutput) -> list[RequestOutput]:
+        """The whole outputs of a batch, in its order. However this ends, none of it is left."""
+        self._refuse_if_asleep()
+        return self._change(self._add_and_finish, requests, on_output)
+
+    def finish_all(self, on_output: _OnOutput) -> list[RequestOutput]:
+        """The last output of every unfinished request, in the order in which they were added."""
+        self._refuse_if_asleep()
+        requests = sorted({*self._engine.requests.values(), *self._unread}, key=lambda it: it.key)
+        return self._change(self._finish, requests, on_output)
+
+    def next_token_logprobs(self, batch: list[PreparedRequest]) -> list[dict[int, Logprob]]:
+        """Runs requests for one token each. One whose grammar fails has no logprobs."""
+        params, preparer = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY), self._preparer
+        collectors = [preparer.collector(one, None, params, preparer.new_budget()) for one in batch]
+        outputs = self.run_all([each.new_request(each) for each in collectors], lambda _: None)
+        for collector in collectors:
+            if collector.error is not None:
+                raise collector.error
+        return [(output.outputs[0].logprobs or [{}])[0] for output in outputs]
+
+    def _refuse_if_asleep(self) -> None:
+        if self._asleep:
+            raise VLLMValidationError("The engine is asleep. Call wake_up() first.")
 
     def _change(self, action: Callable[..., _Result], *arguments: object) -> _Result:
         """Ctrl-C can land between any two lines, so nothing is mended: the tables are made anew."""
@@ -111,32 +189,36 @@ class LLMEngine(EngineClient):
         self._unread.clear()
         self._changing = False
 
-    def _run_all(
-        self, requests: list[Request], on_output: Callable[[RequestOutput], None]
-    ) -> list[RequestOutput]:
+    def _add_and_finish(self, requests: list[Request], on_output: _OnOutput) -> list[RequestOutput]:
         self._engine.add(*requests)
+        return self._finish(requests, on_output)
+
+    def _finish(self, requests: list[Request], on_output: _OnOutput) -> list[RequestOutput]:
         outputs: dict[Request, RequestOutput] = {}
-        own = set(requests)  # Those from `add_request` keep their outputs for `step`.
-        while len(outputs) < len(requests):
-            self._engine.step()
-            self._collect()
+        own = set(requests)  # The others advance too, and keep their outputs for later.
+        while True:
             for request in [each for each in self._unread if each in own]:
                 del self._unread[request]
                 if request.recipient.finished:
                     outputs[request] = request.recipient.take(request)
                     on_output(outputs[request])
-        return [outputs[request] for request in requests]
+            if len(outputs) == len(requests):
+                return [outputs[request] for request in requests]
+            self._step()
 
     def _abort(self, labels: frozenset[str]) -> None:
         self._engine.abort_labelled(labels)
         self._collect()
 
-    def _advance(self) -> dict[Request, RequestOutput]:
-        if self._engine.requests:
-            self._engine.step()
-            self._collect()
+    def _advance(self) -> list[RequestOutput]:
+        if self._engine.requests and not self._asleep:
+            self._step()
         unread, self._unread = self._unread, {}
-        return {each: each.recipient.take(each) for each in unread if each.recipient.has_output}
+        return [each.recipient.take(each) for each in unread if each.recipient.has_output]
+
+    def _step(self) -> None:
+        self._engine.step()
+        self._collect()
 
     def _collect(self) -> None:
         while updates := self._engine.take_updates():  # An abort below makes more.

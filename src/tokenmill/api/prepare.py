@@ -7,6 +7,7 @@ engine state, so it may run on any thread.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tokenmill.api.budget import TOKEN_BYTES, Budget, logprob_bytes
 from tokenmill.api.collector import Collector
@@ -19,13 +20,12 @@ from tokenmill.engine.step import Sampling
 from tokenmill.inputs import PromptType
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from tokenmill.text.tokenizer.detokenizer import Detokenizer
+from tokenmill.text.tokenizer.stops import StopStrings
 from tokenmill.utils import checks
 from tokenmill.utils.cancellation import check_cancelled
 
 _TOKEN_ID_FIELDS = ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias")
 _LOGPROBS_INTERVAL = 32  # Tokens whose logprobs may wait in the engine before they are packed.
-
-_RequestFactory = Callable[..., PreparedRequest]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -40,12 +40,18 @@ class Submission:
     score_only: bool = False  # No token is generated.
 
 
+class _SharedParts(NamedTuple):
+    """What depends on the params alone, and so serves every prompt and choice that has them."""
+
+    make_request: Callable[..., PreparedRequest]
+    stops: StopStrings
+
+
 class Preparer:
     def __init__(self, args: EngineArgs, model: LoadedModel) -> None:
         self._args = args
         self._model = model
         self._vocab_size = model.config.vocab_size
-        self._max_request_bytes = int(args.max_request_bytes)
 
     def prepare(
         self, submissions: Sequence[Submission], arrival_time: float, *, as_one: bool = False
@@ -54,57 +60,60 @@ class Preparer:
 
         With `as_one` they share one budget of memory too, as the prompts of an HTTP request do.
         """
-        shared_budget = Budget(self._max_request_bytes) if as_one else None
+        shared_budget = self.new_budget() if as_one else None
         params_differ = any(each.params is not submissions[0].params for each in submissions)
-        factories: dict[int, _RequestFactory] = {}
+        shared: dict[int, _SharedParts] = {}
         collectors = []
         for index, submission in enumerate(submissions):
             check_cancelled()
             params = submission.params
             with naming_prompt(index, len(submissions) > 1):
                 prompt = read_prompt(self._model, submission.prompt, submission.tokenization)
-            if id(params) not in factories:
+            if id(params) not in shared:
                 with naming_prompt(index, params_differ):
-                    factories[id(params)] = self._request_factory(params)
-            prepared = factories[id(params)](
+                    shared[id(params)] = _SharedParts(
+                        self._request_factory(params), self._stops(params)
+                    )
+            make_request, stops = shared[id(params)]
+            prepared = make_request(
                 label=submission.label,
                 priority=submission.priority if self._args.scheduling_policy == "priority" else 0,
                 prompt_token_ids=prompt.token_ids,
                 cache_salt=prompt.cache_salt,
                 max_tokens=0 if submission.score_only else self._max_tokens(params, prompt),
-                make_detokenizer=self._detokenizer_factory(params, prompt),
+                make_detokenizer=self._detokenizer_factory(params, prompt, stops),
                 arrival_time=arrival_time,
             )
-            budget = shared_budget or Budget(self._max_request_bytes)
+            budget = shared_budget or self.new_budget()
             with naming_prompt(index, len(submissions) > 1 and not as_one):
                 _charge_prompt(budget, prepared)
                 budget.promise(_least_output_bytes(prepared, params), "max_tokens")
-            collectors.append(self._collector(prepared, prompt, params, budget))
+            collectors.append(self.collector(prepared, prompt.text, params, budget))
         return collectors
 
-    def _collector(
+    def new_budget(self) -> Budget:
+        return Budget(int(self._args.max_request_bytes))
+
+    def collector(
         self,
         prepared: PreparedRequest,
-        prompt: TokenizedPrompt,
+        prompt: str | None,
         params: SamplingParams,
         budget: Budget,
     ) -> Collector:
         tokenizer = self._model.tokenizer if params.detokenize else None
         return Collector(
             prepared,
-            prompt.text,
+            prompt,
             params,
             budget,
             token_text=None if tokenizer is None else tokenizer.token_text,
             keeps_metrics=not self._args.disable_log_stats,
         )
 
-    def _request_factory(self, params: SamplingParams) -> _RequestFactory:
-        """Fills in the fields that depend on the params alone."""
+    def _request_factory(self, params: SamplingParams) -> Callable[..., PreparedRequest]:
         for name in _TOKEN_ID_FIELDS:
             checks.token_ids(name, list(getattr(params, name) or ()), self._vocab_size)
-        if params.stop:
-            require_tokenizer(self._model, "stop")
         eos_ids = self._model.config.eos_token_ids
         constraint = params.structured_outputs
         num_scored = self._num_logprobs("prompt_logprobs", params.prompt_logprobs)
@@ -187,19 +196,24 @@ class Preparer:
                     encodings.add(tuple(ids))
         return encodings
 
-    def _detokenizer_factory(
-        self, params: SamplingParams, prompt: TokenizedPrompt
-    ) -> Callable[[], Detokenizer] | None:
-        if self._model.tokenizer is None or not params.detokenize:
-            return None
+    def _stops(self, params: SamplingParams) -> StopStrings:
+        if params.stop:
+            require_tokenizer(self._model, "stop")
         # Under most constraints the whole text is one value, and any cut could make it invalid.
         constraint = params.structured_outputs
         may_cut = constraint is None or constraint.structural_tag is not None
+        return StopStrings((params.stop or ()) if may_cut else ())
+
+    def _detokenizer_factory(
+        self, params: SamplingParams, prompt: TokenizedPrompt, stops: StopStrings
+    ) -> Callable[[], Detokenizer] | None:
+        if self._model.tokenizer is None or not params.detokenize:
+            return None
         return functools.partial(
             Detokenizer,
             self._model.tokenizer,
             prompt.token_ids,
-            (params.stop or ()) if may_cut else (),
+            stops,
             params.include_stop_str_in_output,
             params.skip_special_tokens,
             params.spaces_between_special_tokens,

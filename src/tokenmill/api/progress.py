@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 from tokenmill.outputs import RequestOutput
 
+UseTqdm: TypeAlias = bool | Callable[..., Any]  # A callable makes the bar.
 
-class Progress:
-    def __init__(self, use_tqdm: bool | Callable[..., Any], total: int) -> None:
+
+class BatchProgress:
+    def __init__(self, use_tqdm: UseTqdm, total: int) -> None:
         self._bar = None
         if use_tqdm is True:
             from tqdm.auto import tqdm
@@ -19,16 +21,23 @@ class Progress:
         self._started = time.monotonic()
         self._num_read = self._num_written = 0
 
-    def advance(self, output: RequestOutput) -> None:
+    def add_output(self, output: RequestOutput) -> None:
+        num_written = sum(len(choice.token_ids) for choice in output.outputs)
+        self.add_prompt(len(output.prompt_token_ids), num_written)
+
+    def add_prompt(self, num_read: int, num_written: int) -> None:
         if self._bar is None:
             return
-        self._num_read += len(output.prompt_token_ids)
-        self._num_written += sum(len(choice.token_ids) for choice in output.outputs)
+        self._num_read += num_read
+        self._num_written += num_written
         seconds = max(time.monotonic() - self._started, 1e-9)
         read, written = self._num_read / seconds, self._num_written / seconds
         self._bar.postfix = f"in: {read:.1f} tok/s, out: {written:.1f} tok/s"
         self._bar.update(1)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         if self._bar is not None:
             self._bar.close()

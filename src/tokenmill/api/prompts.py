@@ -12,6 +12,7 @@ from tokenmill.utils import checks
 MAX_CHARACTERS_PER_TOKEN = 64  # On average over a whole context. Prose has about four.
 MAX_SALT_LENGTH = 4096  # Every choice hashes it, on the engine's thread.
 
+_ALWAYS_COUNTED_TOKENS = 2**16  # Clients use the count in an error to decide how much to cut.
 _UNSUPPORTED_KEYS = ("multi_modal_data", "prompt_embeds", "encoder_prompt", "decoder_prompt")
 
 
@@ -67,7 +68,7 @@ def require_tokenizer(model: LoadedModel, parameter: str) -> Tokenizer:
 
 
 def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) -> TokenizedPrompt:
-    fields = _fields(prompt)
+    fields = prompt_fields(prompt)
     text, ids, salt = (fields.get(key) for key in ("prompt", "prompt_token_ids", "cache_salt"))
     if text is not None:
         text = checks.text("prompt", text)
@@ -92,14 +93,19 @@ def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) 
 
 
 def _encode(model: LoadedModel, text: str, tokenization: Tokenization) -> list[int]:
-    """Megabytes of text would take seconds and gigabytes to tokenise, only to be refused."""
-    context = model.config.max_model_len
+    """Megabytes of text would take seconds to tokenise, only to be refused."""
+    context, tokenizer = model.config.max_model_len, require_tokenizer(model, "prompt")
     most = context * MAX_CHARACTERS_PER_TOKEN
-    if len(text) > most:
-        if tokenization.truncate_prompt_tokens is None:
-            raise _too_long(context, f"{len(text)} characters")
+    if tokenization.truncate_prompt_tokens is not None:
         text = text[-most:] if tokenization.keeps_end else text[:most]
-    return require_tokenizer(model, "prompt").encode(text, tokenization.add_special_tokens)
+        return tokenizer.encode(text, tokenization.add_special_tokens)
+    if len(text) > most:
+        raise _too_long(context, f"{len(text)} characters")
+    limit = max(2 * context, _ALWAYS_COUNTED_TOKENS)
+    ids = tokenizer.encode(text, tokenization.add_special_tokens, limit=limit)
+    if len(ids) > limit:
+        raise _too_long(context, f"more than {limit} tokens")
+    return ids
 
 
 def _too_long(context: int, size: str) -> PromptTooLongError:
@@ -110,7 +116,7 @@ def _too_long(context: int, size: str) -> PromptTooLongError:
     )
 
 
-def _fields(prompt: object) -> Mapping[str, Any]:
+def prompt_fields(prompt: object) -> Mapping[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
     if isinstance(prompt, Mapping):

@@ -4,11 +4,16 @@ import dataclasses
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
+from tokenmill.config.compilation import CompilationConfig as CompilationConfig
+from tokenmill.config.compilation import CompilationMode as CompilationMode
 from tokenmill.config.unused import UnusedArgs
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.utils import checks
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
 
 DTYPES = {
     "auto": "auto",
@@ -83,6 +88,21 @@ class EngineArgs(UnusedArgs):
         self._check_model()
         self._check_memory()
         self._check_behaviour()
+
+    @staticmethod
+    def add_cli_args(parser: "ArgumentParser") -> "ArgumentParser":
+        """Adds a flag for each option. `LLM(**vars(args))` takes what they parse to."""
+        from tokenmill.config.flags import add_engine_flags
+
+        add_engine_flags(parser, positional_model=False)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: "Namespace") -> Self:
+        """Attributes of `args` that are no options, such as a script's own flags, are skipped."""
+        from tokenmill.config.flags import engine_args_from
+
+        return cls(**vars(engine_args_from(args)))
 
     @property
     def model_name(self) -> str:
