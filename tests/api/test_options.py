@@ -139,6 +139,19 @@ def test_the_log_names_the_types_that_run_in_place_of_those_asked_for(tiny_folde
     assert weights.endswith(f"run as {llm.llm_engine.info.weight_format}.")
 
 
+def test_a_slow_load_shows_a_bar_on_a_terminal(tiny_folder, monkeypatch, capsys):
+    def shows_a_bar(**options):
+        LLM(tiny_folder, skip_tokenizer_init=True, **options)
+        return "Loading weights" in capsys.readouterr().err
+
+    monkeypatch.setattr("tokenmill.api.progress._QUIET_LOAD_SECONDS", 0)
+    assert not shows_a_bar()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert shows_a_bar() and not shows_a_bar(use_tqdm_on_load=False)
+    monkeypatch.setattr("tokenmill.api.progress._QUIET_LOAD_SECONDS", 1000)
+    assert not shows_a_bar()
+
+
 def test_speculative_config_sets_the_drafts():
     config = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2}
     args = EngineArgs("m", speculative_config=config)

@@ -9,6 +9,7 @@ from typing import Any
 from tokenmill.api import environment
 from tokenmill.api.defaults import GenerationDefaults, generation_defaults
 from tokenmill.api.fingerprint import fingerprint
+from tokenmill.api.progress import LoadProgress
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs
 from tokenmill.engine.step import Runner
@@ -78,7 +79,9 @@ def load_model(args: EngineArgs) -> LoadedModel:
             tokenizer = loading.result()
             return model.vocab_size if tokenizer is None else min(model.vocab_size, len(tokenizer))
 
-        runner = load_runner(model.record(options.max_model_len), vocab_size, options)
+        program = model.record(options.max_model_len)
+        with LoadProgress(args.use_tqdm_on_load) as progress:
+            runner = load_runner(program, vocab_size, options, progress.update)
     if runner.max_model_len < options.max_model_len:
         logger.warning(
             "The context is %d tokens, since the model's own %d do not fit in the KV cache.",

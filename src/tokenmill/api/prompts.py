@@ -96,12 +96,14 @@ def _encode(model: LoadedModel, text: str, tokenization: Tokenization) -> list[i
     """Megabytes of text would take seconds to tokenise, only to be refused."""
     context, tokenizer = model.config.max_model_len, require_tokenizer(model, "prompt")
     most = context * MAX_CHARACTERS_PER_TOKEN
-    if tokenization.truncate_prompt_tokens is not None:
-        text = text[-most:] if tokenization.keeps_end else text[:most]
-        return tokenizer.encode(text, tokenization.add_special_tokens)
+    truncates = tokenization.truncate_prompt_tokens is not None
     if len(text) > most:
-        raise _too_long(context, f"{len(text)} characters")
+        if not truncates:
+            raise _too_long(context, f"{len(text)} characters")
+        text = text[-most:] if tokenization.keeps_end else text[:most]
     limit = max(2 * context, _ALWAYS_COUNTED_TOKENS)
+    if truncates or len(text) <= limit:
+        return tokenizer.encode(text, tokenization.add_special_tokens)
     ids = tokenizer.encode(text, tokenization.add_special_tokens, limit=limit)
     if len(ids) > limit:
         raise _too_long(context, f"more than {limit} tokens")

@@ -40,6 +40,7 @@ class EngineArgs(UnusedArgs):
     _: dataclasses.KW_ONLY
     revision: str | None = None
     download_dir: str | None = None
+    use_tqdm_on_load: bool = True
     hf_token: str | bool | None = dataclasses.field(default=None, repr=False)
     hf_overrides: dict[str, Any] | None = None
     hf_config_path: str | None = None  # A name or a folder whose config.json replaces the model's.
@@ -201,7 +202,12 @@ class EngineArgs(UnusedArgs):
                 setattr(self, name, checks.integer(name, value, 1, 2**31 - 1))
 
     def _check_behaviour(self) -> None:
-        for name in ("skip_tokenizer_init", "enable_prefix_caching", "speculation"):
+        for name in (
+            "skip_tokenizer_init",
+            "use_tqdm_on_load",
+            "enable_prefix_caching",
+            "speculation",
+        ):
             checks.flag(name, getattr(self, name))
         checks.one_of("scheduling_policy", self.scheduling_policy, SCHEDULING_POLICIES)
         checks.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)

@@ -107,6 +107,7 @@ def _add_model_flags(add: AddFlag) -> None:
     add("skip_tokenizer_init", "take and return token ids only", **SWITCH)
     add("chat_template", "a Jinja template, or its path", metavar="TEMPLATE")
     add("download_dir", "where downloads are kept", metavar="FOLDER")
+    add("use_tqdm_on_load", "show a bar on a terminal while a large model loads", **SWITCH)
     add("hf_token", "a token for gated models", nargs="?", const=True, metavar="TOKEN")
     add("hf_overrides", "values to replace in config.json", **_JSON)
     add("hf_config_path", "take config.json from another name or folder", metavar="MODEL")

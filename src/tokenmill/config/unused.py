@@ -107,7 +107,6 @@ class IgnoredArgs:
     safetensors_prefetch_block_size: Any = None
     model_loader_extra_config: Any = None
     ignore_patterns: Several = None
-    use_tqdm_on_load: Switch = None
     pt_load_map_location: Any = None
     fail_on_environ_validation: Switch = None
 
