@@ -7,7 +7,7 @@ from tests.sim.fakes import EOS, FakeMatcher, FakeRunner
 from tokenmill.engine.request import PreparedRequest
 from tokenmill.engine.step import Sampling
 
-DEAR = 0.5
+SLOW = 0.5
 
 
 def prepared(max_tokens, seconds=None, n=1):
@@ -31,24 +31,24 @@ def times_of_tokens(engine, clock, request):
     return times
 
 
-def test_a_stream_waits_for_one_dear_mask_at_a_time_and_keeps_half_the_time():
+def test_a_stream_waits_for_one_slow_mask_at_a_time_and_keeps_half_the_time():
     runner = FakeRunner(num_blocks=2048)
     engine = make_engine(runner)
-    costly = submit(engine, prepared(6, DEAR, n=64))
+    costly = submit(engine, prepared(6, SLOW, n=64))
     run_until(engine, lambda: all(len(each.token_ids) > 1 for each in costly.recipient))
     times = times_of_tokens(engine, runner.clock, submit(engine, prepared(500, seconds=0.0)))
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
-    assert DEAR < max(gaps) < DEAR + 0.05
-    assert 0.4 < sum(gap for gap in gaps if gap < DEAR) / sum(gaps) < 0.6
+    assert SLOW < max(gaps) < SLOW + 0.05
+    assert 0.4 < sum(gap for gap in gaps if gap < SLOW) / sum(gaps) < 0.6
     drain(engine)
     assert [len(each.token_ids) for each in costly.recipient] == [6] * 64
 
 
-def test_a_cheap_grammar_that_shared_a_call_with_a_dear_one_does_not_queue_behind_it():
+def test_a_cheap_grammar_that_shared_a_call_with_a_slow_one_does_not_queue_behind_it():
     runner = FakeRunner(num_blocks=2048)
     engine = make_engine(runner)
     costly, cheap = (
-        submit(engine, prepared(50, DEAR, n=15)),
+        submit(engine, prepared(50, SLOW, n=15)),
         submit(engine, prepared(9, seconds=0.0)),
     )
     run_until(engine, lambda: cheap.recipient[0].finish_reason)
@@ -59,9 +59,9 @@ def test_a_cheap_grammar_that_shared_a_call_with_a_dear_one_does_not_queue_behin
 def test_choices_share_their_first_mask():
     runner = FakeRunner()
     engine = make_engine(runner)
-    submit(engine, prepared(1, DEAR, n=64))
+    submit(engine, prepared(1, SLOW, n=64))
     drain(engine)
-    assert DEAR < runner.clock.now < 2 * DEAR
+    assert SLOW < runner.clock.now < 2 * SLOW
 
 
 def test_cheap_masks_cost_no_step():

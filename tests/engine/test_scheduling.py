@@ -1,25 +1,13 @@
 """What the scheduler spends, and in which order. The simulator checks what it answers."""
 
-import random
-
 import pytest
 
+from tests.engine.helpers import prepared, tokens
 from tests.sim.answers import deliver, drain, make_engine, run_until, submit
-from tests.sim.fakes import VOCAB_SIZE, FakeRunner
+from tests.sim.fakes import FakeRunner
 from tokenmill.engine.audit import audit
 from tokenmill.engine.records import Ledger
-from tokenmill.engine.request import PreparedRequest
 from tokenmill.engine.step import Sampling
-
-
-def tokens(count, seed=0):
-    return random.Random(seed).choices(range(VOCAB_SIZE), k=count)
-
-
-def prepared(prompt, max_tokens=1, **fields):
-    return PreparedRequest(
-        "label", prompt, max_tokens, sampling=Sampling(temperature=1.0), **fields
-    )
 
 
 @pytest.mark.parametrize("max_rows", [7, 64, 1024])
@@ -53,11 +41,11 @@ def test_the_ledger_is_right_during_a_step_too():
     assert seen == [3] * 5
 
 
-def test_more_choices_than_seats_or_blocks_all_finish():
+def test_more_choices_than_slots_or_blocks_all_finish():
     engine = make_engine(FakeRunner(num_blocks=12), max_num_seqs=4)
     request = submit(engine, prepared(tokens(21), max_tokens=20, n=50))
     assert engine.stats().waiting == 50
-    assert len(engine.scheduler.waiting) == 1  # The others are not made yet.
+    assert request.num_started == 1  # The others are not made yet.
     drain(engine)
     assert [len(answer.token_ids) for answer in request.recipient] == [20] * 50
     assert engine.counters.preemptions > 0
@@ -86,7 +74,7 @@ def test_the_last_in_rank_is_the_one_preempted():
     engine.step()
     submit(engine, prepared(tokens(8, seed=1), max_tokens=40, priority=-1))
     run_until(engine, lambda: engine.counters.preemptions)
-    assert [sequence.request for sequence in engine.scheduler.waiting] == [early]
+    assert not early.num_running and engine.stats().running == 1
     drain(engine)
     assert engine.counters.preemptions == 1  # It does not come back only to be thrown out again.
 
@@ -107,14 +95,14 @@ def step_seconds(runner, first_step=0):
 
 
 @pytest.mark.parametrize("row_seconds", [0.0005, 0.002, 0.01])
-def test_a_long_prompt_holds_up_a_running_stream_for_a_quarter_of_a_second(row_seconds):
+def test_a_long_prompt_holds_up_a_running_stream_for_under_a_quarter_of_a_second(row_seconds):
     runner = FakeRunner(1024, 16, max_rows=2048, row_seconds=row_seconds)
     engine = make_engine(runner)
     stream = submit(engine, prepared(tokens(20), max_tokens=500))
     engine.step()
     long = submit(engine, prepared(tokens(2000, seed=1)))
     run_until(engine, lambda: long.prompt_done)
-    assert 0.2 < max(step_seconds(runner)) < 0.3
+    assert 0.15 < max(step_seconds(runner, first_step=1)) < 0.25
     assert len(stream.recipient[0].token_ids) == len(runner.rows_per_step)
 
 
@@ -127,7 +115,7 @@ def test_a_prompt_alone_is_read_in_steps_of_about_a_second():
 
 
 @pytest.mark.parametrize("doubling_position", [2048, 30_000])
-def test_steps_keep_their_length_as_rows_get_dearer_and_cheaper_again(doubling_position):
+def test_steps_keep_their_length_as_rows_get_slower_and_faster_again(doubling_position):
     class Attending(FakeRunner):
         def run(self, step):
             rows = [position for chunk in step.chunks for position in range(chunk.start, chunk.end)]
@@ -174,7 +162,7 @@ def test_observers_get_true_times_and_none_for_what_never_happened():
     engine = make_engine(runner, max_num_seqs=2)
     engine.reporter.observers.append(records := Records())
     submit(engine, prepared(tokens(5), max_tokens=2, n=2))
-    queued = submit(engine, prepared(tokens(5)))
+    queued = submit(engine, prepared(tokens(5), priority=1))
     engine.step()
     runner.clock.now += 0.5
     engine.abort(queued)

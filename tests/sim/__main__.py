@@ -1,11 +1,14 @@
-"""Long runs of the simulator: python -m tests.sim --count 100000"""
+"""Long runs of the simulator, on every core: python -m tests.sim --count 100000"""
 
 import argparse
+import functools
+import multiprocessing
+import os
 import tempfile
 from collections import Counter
 from pathlib import Path
 
-from tqdm import trange
+from tqdm import tqdm
 
 from tests.sim.simulator import simulate
 
@@ -14,16 +17,26 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.sim", description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=10_000, help="how many seeds")
-    parser.add_argument("--real", action="store_true", help="use the kernels, on a tiny model")
+    parser.add_argument("--processes", type=int, default=os.cpu_count(), help="default: all cores")
+    parser.add_argument("--real", action="store_true", help="use the kernels, in one process")
     args = parser.parse_args()
 
-    runner = _real_runner() if args.real else None
+    seeds = range(args.first, args.first + args.count)
+    if args.real or min(args.processes, args.count) == 1:
+        runner = _real_runner() if args.real else None
+        _report(map(functools.partial(simulate, real_runner=runner), seeds), args.count)
+    else:
+        with multiprocessing.Pool(args.processes) as pool:
+            _report(pool.imap(simulate, seeds, chunksize=50), args.count)
+
+
+def _report(results, count):
     marks = Counter()
-    for seed in trange(args.first, args.first + args.count, unit="seed", disable=None):
-        marks += simulate(seed, runner)
-    print(f"{args.count} seeds passed.")
-    for name, count in sorted(marks.items()):
-        print(f"{count:>12,}  {name}")
+    for each in tqdm(results, total=count, unit="seed", mininterval=5):
+        marks += each
+    print(f"{count:,} seeds passed.")
+    for name, total in sorted(marks.items()):
+        print(f"{total:>12,}  {name}")
 
 
 def _real_runner():

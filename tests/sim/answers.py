@@ -1,12 +1,13 @@
 """What a request's updates add up to, and what they should: the answer it gets alone."""
 
-import dataclasses
 from dataclasses import dataclass, field
 
 from tests.sim.fakes import Clock, mask_function
+from tokenmill.engine.choice import Choice
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.request import Request
+from tokenmill.engine.step import Chunk, Draw, Step
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Answer:
     text: str = ""
     finish_reason: str | None = None
     stop_reason: object = None
+    error: Exception | None = None
 
     def add(self, update):
         assert self.finish_reason is None, "one ending: a choice went on after its end"
@@ -25,6 +27,7 @@ class Answer:
         self.scores += update.scores
         self.text += update.text
         self.finish_reason, self.stop_reason = update.finish_reason, update.stop_reason
+        self.error = update.error
 
 
 def make_engine(runner, **settings):
@@ -32,11 +35,20 @@ def make_engine(runner, **settings):
     return Engine(runner, EngineConfig(**settings), clock, mask_function(runner.vocab_size, clock))
 
 
+def new_request(prepared, **fields):
+    """A request whose recipient is the list of its answers."""
+    return Request(prepared, [Answer() for _ in range(prepared.n)], **fields)
+
+
 def submit(engine, prepared):
-    """Adds a request whose recipient is the list of its answers."""
-    request = Request(prepared, [Answer() for _ in range(prepared.n)])
-    engine.add(request)
+    (request,) = submit_call(engine, [prepared])
     return request
+
+
+def submit_call(engine, all_prepared):
+    requests = list(map(new_request, all_prepared))
+    engine.add(*requests)
+    return requests
 
 
 def deliver(engine):
@@ -58,9 +70,34 @@ def drain(engine):
     run_until(engine, lambda: not engine.requests)
 
 
-def run_alone(runner, prepared, seed):
-    """One choice with nothing that could go wrong: no cache, no draft, no fork, no company."""
-    engine = make_engine(runner, enable_prefix_caching=False)
-    request = submit(engine, dataclasses.replace(prepared, n=1, seed=seed, update_interval=1))
-    drain(engine)
-    return request
+def answer_alone(runner, prepared, seed, most_tokens):
+    """One choice straight from the runner: no scheduler, cache, draft, fork or company."""
+    choice, answer, start = Choice(Request(prepared, seed=seed), 0), Answer(), 0
+    if not prepared.max_tokens:
+        choice.finish("length")
+    while choice.finish_reason is None and choice.num_generated < most_tokens:
+        draw = choice.draw_after(len(choice.tokens) - 1)
+        if choice.matcher is not None:
+            draw.mask = choice.matcher.mask(runner.vocab_size)
+            if draw.mask is None:
+                choice.finish("error")
+                break
+        (drawn,) = _run(runner, prepared, choice.tokens, start, [draw])
+        start = len(choice.tokens)
+        choice.accept(drawn)
+    answer.add(choice.take_update())
+    return answer
+
+
+def prompt_scores_alone(runner, prepared):
+    prompt, scoring = prepared.prompt_token_ids, prepared.prompt_scoring
+    if scoring is None:
+        return []
+    draws = [Draw(position, scoring, given=token) for position, token in enumerate(prompt[1:])]
+    return _run(runner, prepared, prompt, 0, draws)
+
+
+def _run(runner, prepared, tokens, start, draws):
+    blocks = list(range(-(-len(tokens) // runner.block_size)))
+    chunk = Chunk(tokens, len(prepared.prompt_token_ids), start, len(tokens), blocks, draws)
+    return runner.run(Step([chunk]))

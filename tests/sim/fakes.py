@@ -1,5 +1,10 @@
 """Stand-ins for the model, the clock, the detokenizer and the grammar, over a tiny vocabulary."""
 
+import functools
+import itertools
+import math
+from collections import defaultdict
+
 from tokenmill.engine.step import Drawn
 
 VOCAB_SIZE = 24
@@ -15,8 +20,8 @@ class Clock:
 
 
 class FakeRunner:
-    """Writes a hash of each position's history into its KV slot, and draws from a hash of every
-    slot that the block table leads to. So a wrong, stale or overwritten slot changes the logprob.
+    """Writes a hash of each position's history into its KV entry, and draws from a hash of every
+    entry that the block table leads to. So a wrong, stale or overwritten entry changes the logprob.
 
     Most tokens repeat what followed the previous token before, which gives drafts work to do.
     """
@@ -29,65 +34,96 @@ class FakeRunner:
         self.row_seconds = row_seconds
         self.clock = Clock()
         self.rows_per_step = []
-        self._slots = {}
+        self._blocks = defaultdict(lambda: [0] * block_size)
 
     def run(self, step):
-        num_rows = sum(chunk.end - chunk.start for chunk in step.chunks)
-        assert 0 < num_rows <= self.max_rows
+        num_rows = sum([chunk.end - chunk.start for chunk in step.chunks])
+        assert num_rows <= self.max_rows
         self.rows_per_step.append(num_rows)
         self.clock.now += max(num_rows, self.free_rows) * self.row_seconds
         for source, target in step.copies:
-            for offset in range(self.block_size):
-                self._slots[target, offset] = self._slots.get((source, offset))
+            self._blocks[target] = self._blocks[source].copy()
         for chunk in step.chunks:
             self._write(chunk)
         return [self._draw(chunk, draw) for chunk in step.chunks for draw in chunk.draws]
 
-    def _slot(self, chunk, position):
-        index, offset = divmod(position, self.block_size)
-        return chunk.blocks[index], offset
-
     def _write(self, chunk):
-        assert 0 <= chunk.start < chunk.end <= len(chunk.tokens)
-        assert all(0 <= block < self.num_blocks for block in chunk.blocks)
-        for position in range(chunk.start, chunk.end):
-            before = self._slots.get(self._slot(chunk, position - 1), -1) if position else 0
-            self._slots[self._slot(chunk, position)] = hash((before or 0, chunk.tokens[position]))
+        table, size, blocks, start = chunk.blocks, self.block_size, self._blocks, chunk.start
+        assert 0 <= start < chunk.end <= len(chunk.tokens)
+        assert min(table) >= 0 and max(table) < self.num_blocks
+        entry = blocks[table[(start - 1) // size]][(start - 1) % size] if start else 0
+        for position in range(start, chunk.end):
+            entry = hash((entry, chunk.tokens[position]))
+            blocks[table[position // size]][position % size] = entry
 
     def _draw(self, chunk, draw):
         assert chunk.start <= draw.position < chunk.end
-        end = draw.position + 1
-        state = hash(tuple(self._slots.get(self._slot(chunk, p)) or 0 for p in range(end)))
+        entries = itertools.chain.from_iterable(map(self._blocks.__getitem__, chunk.blocks))
+        state = hash(tuple(itertools.islice(entries, draw.position + 1)))
         token = draw.given
         if token is None:
             seed = draw.seed if draw.sampling.temperature else 0
-            token = _pick(chunk.tokens[:end], draw, hash((state, seed)))
+            token = _pick(chunk.tokens[draw.position :: -1], draw, hash((state, seed)))
         return Drawn(token, -(hash((state, token)) % 2**40) / 2**36, 1, [])
 
 
-def _pick(history, draw, number):
-    allowed = [t for t in range(VOCAB_SIZE) if draw.mask is None or draw.mask[t // 8] >> t % 8 & 1]
-    allowed = [t for t in allowed if t not in draw.banned] or allowed
-    earlier = [index for index, token in enumerate(history[:-1]) if token == history[-1]]
-    if earlier and number % 8 and history[earlier[-1] + 1] in allowed:
-        return history[earlier[-1] + 1]
+def _pick(latest_first, draw, number):
+    allowed = _allowed(draw.mask, tuple(draw.banned))
+    if number % 8 and latest_first.count(latest_first[0]) > 1:
+        follower = latest_first[latest_first.index(latest_first[0], 1) - 1]
+        if follower in allowed:
+            return follower
     return allowed[number // 8 % len(allowed)]
+
+
+@functools.lru_cache(1024)
+def _allowed(mask, banned):
+    allowed = [t for t in range(VOCAB_SIZE) if mask is None or mask[t // 8] >> t % 8 & 1]
+    return [t for t in allowed if t not in banned] or allowed
+
+
+class Allowance:
+    """The memory of one request's detokenizers, matchers and scores: it lasts for so many uses."""
+
+    def __init__(self, num_uses=math.inf):
+        self.num_uses = num_uses
+
+    def use(self):
+        self.num_uses -= 1
+        if self.num_uses < 0:
+            raise MemoryError("planted")
+
+
+UNLIMITED = Allowance()
+
+
+class FakeScores(list):
+    def __init__(self, memory):
+        self._memory = memory
+
+    def extend(self, scores):
+        self._memory.use()
+        super().extend(scores)
 
 
 class FakeDetokenizer:
     """A letter per token. It shows a token pushed twice, or out of order."""
 
-    def __init__(self, stop=None):
-        self._stop, self._text, self._num_taken = stop, "", 0
+    def __init__(self, stop=None, memory=UNLIMITED):
+        memory.use()
+        self._stop, self._memory, self._text, self._num_taken = stop, memory, "", 0
 
     def push(self, token_id, may_stop=True):
+        self._memory.use()
         self._text += chr(ord("a") + token_id)
         return self._stop if may_stop and self._stop and self._text.endswith(self._stop) else None
 
     def finish(self):
+        self._memory.use()
         self._text += "."
 
     def take(self):
+        self._memory.use()
         text, self._num_taken = self._text[self._num_taken :], len(self._text)
         return text
 
@@ -95,16 +131,23 @@ class FakeDetokenizer:
 class FakeMatcher:
     """Allows `length` tokens, each from a set that depends on those before it, and then EOS."""
 
-    def __init__(self, length, mask_fails_at=None, accept_fails_at=None, seconds=0.0, accepted=()):
-        self._settings = (length, mask_fails_at, accept_fails_at, seconds)
-        self._length, self._mask_fails_at, self._accept_fails_at, self.seconds = self._settings
-        self._accepted = accepted
+    def __init__(
+        self, length, mask_fails_at=None, accept_fails_at=None, seconds=0.0, memory=UNLIMITED
+    ):
+        self._settings = (length, mask_fails_at, accept_fails_at, seconds, memory)
+        self._length, self._mask_fails_at, self._accept_fails_at = self._settings[:3]
+        self.seconds, self._memory = seconds, memory
+        self._accepted = ()
 
     def copy(self):
-        return FakeMatcher(*self._settings, self._accepted)
+        self._memory.use()
+        copy = FakeMatcher(*self._settings)
+        copy._accepted = self._accepted
+        return copy
 
     def accept(self, token_id):
         assert token_id in self._allowed(), "a token was drawn against the mask"
+        self._memory.use()
         self._accepted += (token_id,)
         return len(self._accepted) != self._accept_fails_at
 
@@ -112,6 +155,7 @@ class FakeMatcher:
         return len(self._accepted) == self._length
 
     def mask(self, vocab_size):
+        self._memory.use()
         if len(self._accepted) == self._mask_fails_at:
             return None
         return sum(1 << token for token in self._allowed()).to_bytes(-(-vocab_size // 8), "little")

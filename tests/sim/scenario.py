@@ -1,13 +1,23 @@
 """What a seed stands for: a configuration, requests, and the faults that befall them."""
 
 import functools
+import math
 import random
 from dataclasses import dataclass
 
-from tests.sim.fakes import EOS, SECOND_EOS, VOCAB_SIZE, FakeDetokenizer, FakeMatcher
+from tests.sim.fakes import EOS, SECOND_EOS, VOCAB_SIZE, Allowance, FakeDetokenizer, FakeMatcher
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.request import Bans, PreparedRequest
 from tokenmill.engine.step import Sampling
+
+# The share of the seeds in which requests may have each feature.
+_FEATURES = {
+    **dict.fromkeys(("n", "priority", "salt", "scoring", "grammar", "bans", "stops"), 0.7),
+    "interval": 0.7,
+    "calls": 0.4,
+    "memory": 0.25,
+    "wide": 0.12,
+}
 
 
 @dataclass
@@ -18,10 +28,12 @@ class Scenario:
     max_rows: int
     free_rows: int
     row_seconds: float
-    all_prepared: list[PreparedRequest]  # In order of arrival.
+    calls: list[list[tuple[PreparedRequest, Allowance]]]  # In order of arrival.
     arrival_chance: float  # Each of these is per step.
     abort_chance: float
     reset_chance: float
+    no_memory_chance: float
+    overflow_chance: float
 
 
 def make_scenario(seed, block_size=None):
@@ -30,30 +42,38 @@ def make_scenario(seed, block_size=None):
     block_size = block_size or rng.choice([1, 2, 4, 4, 16])
     stems = [_tokens(rng, rng.randint(1, 3 * block_size + 12)) for _ in range(rng.randint(1, 3))]
     labels = [f"label-{index}" for index in range(rng.choice([1, 3, 100]))]
-    features = {
-        name
-        for name in ("n", "priority", "salt", "scoring", "grammar", "bans", "stops", "interval")
-        if rng.random() < 0.7
-    }
-    all_prepared = [_spec(rng, stems, labels, features) for _ in range(rng.randint(2, 14))]
-    longest = max(len(prepared.prompt_token_ids) + prepared.max_tokens for prepared in all_prepared)
+    features = {name for name, chance in _FEATURES.items() if rng.random() < chance}
+    calls, longest = [], 0
+    for _ in range(rng.randint(2, 14)):
+        if not (calls and "calls" in features and rng.random() < 0.6):
+            calls.append([])
+        runs_out = "memory" in features and rng.random() < 0.3
+        memory = Allowance(rng.randint(0, rng.choice([3, 40])) if runs_out else math.inf)
+        prepared = _request(rng, stems, labels, features, memory)
+        calls[-1].append((prepared, memory))
+        longest = max(longest, len(prepared.prompt_token_ids) + prepared.max_tokens)
+    is_wide = "wide" in features
     return Scenario(
         config=EngineConfig(
-            max_num_seqs=rng.choice([1, 2, 4, 8, 64, 64]),
+            max_num_seqs=rng.choice([20, 32, 64] if is_wide else [1, 2, 4, 8, 64, 64]),
             enable_prefix_caching=rng.random() < 0.8,
             max_draft_tokens=rng.choice([0, 2, 15]),
             min_draft_match=rng.choice([1, 2, 3]),
             seed=seed,
         ),
         block_size=block_size,
-        num_blocks=round(-(-longest // block_size) * rng.choice([1, 1, 1.3, 2, 12])),
-        max_rows=rng.choice([1, 3, 7, 32, 32, 256]),
+        num_blocks=round(
+            -(-longest // block_size) * rng.choice([1, 1, 1.3, 2, 12]) * (1 + 3 * is_wide)
+        ),
+        max_rows=rng.choice([32, 256] if is_wide else [1, 3, 7, 32, 32, 256]),
         free_rows=rng.choice([1, 6, 24]),
         row_seconds=rng.choice([0.0001, 0.01, 1.0]),
-        all_prepared=all_prepared,
+        calls=calls,
         arrival_chance=rng.choice([0.05, 0.4, 1.0]),
         abort_chance=rng.choice([0, 0.02, 0.15]),
         reset_chance=rng.choice([0, 0, 0.05]),
+        no_memory_chance=rng.choice([0, 0, 0.05]),
+        overflow_chance=rng.choice([0, 0, 0.05]),
     )
 
 
@@ -61,7 +81,7 @@ def _tokens(rng, count):
     return rng.choices(range(2, rng.choice([4, 8, VOCAB_SIZE])), k=count)
 
 
-def _spec(rng, stems, labels, features):
+def _request(rng, stems, labels, features, memory):
     def sometimes(feature, chance=0.35):
         return feature in features and rng.random() < chance
 
@@ -71,16 +91,20 @@ def _spec(rng, stems, labels, features):
     if rng.random() < 0.15:  # The same later blocks after another first one.
         prompt[0] = 2 + prompt[0] % (VOCAB_SIZE - 2)
     n = rng.choice([2, 3, 9]) if sometimes("n") else 1
+    max_tokens = rng.choice([1, 2, 9, 9, 25, 50])
+    if sometimes("wide", 0.2):
+        n, max_tokens = 24, rng.choice([1, 6])
     scored = sometimes("scoring")
     ends = sometimes("stops", 0.6)
     matcher = None
     if sometimes("grammar", 0.25):
         failures = rng.choices([None, None, None, 0, 5], k=2)
-        matcher = FakeMatcher(rng.randint(0, 20), *failures, seconds=rng.choice([0, 0, 0.02, 0.5]))
+        seconds = rng.choice([0, 0, 0.02, 0.5])
+        matcher = FakeMatcher(rng.randint(0, 20), *failures, seconds, memory)
     return PreparedRequest(
         label=rng.choice(labels),
         prompt_token_ids=prompt,
-        max_tokens=0 if scored and rng.random() < 0.3 else rng.choice([1, 2, 9, 25, 50, 50]),
+        max_tokens=0 if scored and rng.random() < 0.3 else max_tokens,
         n=n,
         priority=rng.randint(-1, 1) if "priority" in features else 0,
         sampling=Sampling(
@@ -92,12 +116,13 @@ def _spec(rng, stems, labels, features):
         seed=rng.choice([None, 0, 7, 2**64 - 1]),
         prompt_scoring=Sampling(num_logprobs=0) if scored else None,
         cache_salt=rng.choice(["a", "b"]) if sometimes("salt") else None,
+        reads_cache=not sometimes("scoring", 0.2),
         min_tokens=rng.randint(0, 12),
         bans=_bans(rng) if sometimes("bans") else None,
         eos_ids=frozenset([EOS, SECOND_EOS] if ends or matcher else []),
         main_eos_id=EOS,
         stop_ids=frozenset(_tokens(rng, 1) if ends and rng.random() < 0.3 else []),
-        make_detokenizer=functools.partial(FakeDetokenizer, "cd" if ends else None),
+        make_detokenizer=functools.partial(FakeDetokenizer, "cd" if ends else None, memory),
         matcher=matcher,
         update_interval=rng.choice([None, 3]) if sometimes("interval") else 1,
     )

@@ -2,32 +2,23 @@
 
 import dataclasses
 import itertools
+import math
 import operator
 import random
 import weakref
 from collections import Counter
 
-from tests.sim.answers import deliver, make_engine, run_alone, submit
-from tests.sim.fakes import FakeRunner
+from tests.sim.answers import answer_alone, deliver, make_engine, new_request, prompt_scores_alone
+from tests.sim.fakes import FakeRunner, FakeScores
+from tests.sim.faults import FaultyRunner
+from tests.sim.liveness import Liveness
 from tests.sim.scenario import make_scenario
 from tokenmill.engine.audit import audit
-from tokenmill.engine.records import Ledger
+from tokenmill.engine.records import Counters, Ledger
 
 _MOST_IDLE_STEPS = 2_000  # Without a token. Far more than the longest prompt takes row by row.
 
-
-class Narrowed:
-    """A real runner, with the scenario's smaller pool and steps."""
-
-    def __init__(self, runner, scenario):
-        self.run, self.vocab_size, self.block_size = (
-            runner.run,
-            runner.vocab_size,
-            runner.block_size,
-        )
-        self.num_blocks = min(scenario.num_blocks, runner.num_blocks)
-        self.max_rows = min(scenario.max_rows, runner.max_rows)
-        self.free_rows = scenario.free_rows
+_totals = operator.attrgetter(*Counters.__slots__)
 
 
 def simulate(seed, real_runner=None):
@@ -46,24 +37,26 @@ class _Simulation:
     def __init__(self, seed, real_runner):
         self.rng = random.Random(f"faults {seed}")
         self.scenario = scenario = make_scenario(seed, real_runner and real_runner.block_size)
-        if real_runner:
-            self.runner, self.oracle = Narrowed(real_runner, scenario), real_runner
-        else:
-            self.oracle = FakeRunner(num_blocks=64, block_size=16, max_rows=256)
-            self.runner = FakeRunner(
-                scenario.num_blocks,
-                scenario.block_size,
-                scenario.max_rows,
-                scenario.free_rows,
-                scenario.row_seconds,
-            )
+        self.marks = Counter()
+        self.oracle = real_runner or FakeRunner(num_blocks=64, block_size=16, max_rows=256)
+        runner = real_runner or FakeRunner(
+            scenario.num_blocks,
+            scenario.block_size,
+            scenario.max_rows,
+            scenario.free_rows,
+            scenario.row_seconds,
+        )
+        self.runner = FaultyRunner(runner, scenario, self.rng, self.marks)
         self.engine = make_engine(self.runner, **dataclasses.asdict(scenario.config))
         self.engine.reporter.observers.append(self)
-        self.requests = []
+        self.queue = self.engine.scheduler.queue
+        self.published = self.engine.scheduler.cache.pool.digests.keys()
+        self.liveness = Liveness(self.engine, self.runner, self.marks)
+        self.requests = {}  # With the memory of each.
+        self.open = []
         self.aborted = set()
-        self.marks = Counter()
         self.recorded_endings = Counter()
-        self.last_counters = dataclasses.replace(self.engine.counters)
+        self.last_totals = _totals(self.engine.counters)
         self.num_idle_steps = 0
 
     def on_step(self, record):
@@ -75,38 +68,50 @@ class _Simulation:
         self.recorded_endings[record.finish_reason] += 1
 
     def run(self):
-        arrivals = self.scenario.all_prepared[::-1]
+        arrivals = self.scenario.calls[::-1]
         while arrivals or self.engine.requests:
             while arrivals and (
                 not self.engine.requests or self.rng.random() < self.scenario.arrival_chance
             ):
-                self.requests.append(submit(self.engine, arrivals.pop()))
+                self._submit(arrivals.pop())
             self._inject_faults()
             if self.engine.requests:
+                self.runner.begin_step(self.queue.running, self._check_plan)
                 self.engine.step()
             deliver(self.engine)
             self._check_accounts()
-            self.marks["dear masks"] += any(
-                each.choice.mask_was_dear for each in self.engine.scheduler.running
-            )
+        self._check_failures()
         self._check_endings()
         self._check_cache_hits()
         self._check_answers()
         self._check_nothing_is_left()
         counters = self.engine.counters
-        for name in ("preemptions", "evictions", "forks", "prefix_cache_hits"):
+        for name in (
+            "preemptions",
+            "evictions",
+            "forks",
+            "prefix_cache_hits",
+            "corrupted_requests",
+        ):
             self.marks[name] += getattr(counters, name)
         self.marks["drafts accepted"] += counters.accepted_draft_tokens
         self.marks["drafts rejected"] += counters.draft_tokens - counters.accepted_draft_tokens
         return self.marks
+
+    def _submit(self, call):
+        requests = {new_request(p, prompt_scores=FakeScores(memory)): memory for p, memory in call}
+        self.engine.add(*requests)
+        self.requests |= requests
+        self.open += requests
 
     def _inject_faults(self):
         if self.rng.random() < self.scenario.reset_chance:
             self.engine.reset_prefix_cache()
         if self.rng.random() >= self.scenario.abort_chance:
             return
-        preempted = [each.request for each in self.engine.scheduler.waiting if _is_preempted(each)]
-        target = self.rng.choice(preempted or self.requests)  # Perhaps one that has ended.
+        waiting = [each for call in self.queue.calls.values() for each in call.waiting]
+        preempted = [each.request for each in waiting if _is_preempted(each)]
+        target = self.rng.choice(preempted or list(self.requests))  # Perhaps one that has ended.
         by_label = self.rng.random() < 0.3
         namesakes = [each for each in self.requests if each.prepared.label == target.prepared.label]
         victims = [each for each in (namesakes if by_label else [target]) if _is_open(each)]
@@ -122,7 +127,7 @@ class _Simulation:
         assert not any(map(_is_open, victims)), "one ending: an abort left a choice open"
 
     def _phase(self, request):
-        sequences = self.engine.scheduler.sequences_of(request)
+        sequences = self.queue.sequences_of(request)
         if request.scheduled_time is None:
             return "while queued"
         if not request.prompt_done:
@@ -131,50 +136,84 @@ class _Simulation:
             return "while preempted"
         return "with a choice finished" if request.num_ended else "while decoding"
 
+    def _check_plan(self, chunks):
+        self.liveness.check(chunks)
+        for sequence, chunk in chunks.items():
+            if sequence.decoding:
+                assert self.published.isdisjoint(self.runner.written_by(chunk)), (
+                    "cache: a decode writes to a published block"
+                )
+
     def _check_accounts(self):
+        assert self.published.isdisjoint(self.runner.bad_blocks), "cache: a bad block is published"
         ledger = audit(self.engine)
-        answers = [answer for request in self.requests for answer in request.recipient]
-        assert ledger.requests == sum(map(_is_open, self.requests)), "ledger: requests"
-        assert ledger.sequences == sum(not each.finish_reason for each in answers), (
-            "ledger: choices"
-        )
-        assert len(self.engine.scheduler.running) <= self.scenario.config.max_num_seqs
-        counters = dataclasses.replace(self.engine.counters)
-        for name in counters.__slots__:
-            assert getattr(counters, name) >= getattr(self.last_counters, name), f"{name} went down"
-        self.last_counters = counters
+        self.open = list(filter(_is_open, self.open))
+        num_open = len([a for each in self.open for a in each.recipient if not a.finish_reason])
+        assert ledger.requests == len(self.open), "ledger: requests"
+        assert ledger.sequences == num_open, "ledger: choices"
+        assert len(self.queue.running) <= self.scenario.config.max_num_seqs
+        totals = _totals(self.engine.counters)
+        assert all(map(operator.ge, totals, self.last_totals)), "a total went down"
+        self.last_totals = totals
+
+    def _check_failures(self):
+        self.had_no_memory = any(memory.num_uses < 0 for memory in self.requests.values())
+        for request, memory in self.requests.items():
+            has_failed = any(answer.error for answer in request.recipient)
+            if has_failed:
+                assert memory.num_uses < 0 or request in self.runner.blamed, (
+                    "own answer: failed by another's fault"
+                )
+                self.marks["failed outside the model"] += memory.num_uses < 0
+            self.marks["failed requests"] += has_failed
+            self.marks["slow masks"] += request.slow_mask_seconds > 0
+            memory.num_uses = math.inf  # For its answer alone.
 
     def _check_endings(self):
         answers = [answer for request in self.requests for answer in request.recipient]
         reasons = Counter(answer.finish_reason for answer in answers)
         assert reasons == self.recorded_endings, "one ending: observers saw other endings"
-        assert self.engine.counters.generation_tokens == sum(len(a.token_ids) for a in answers)
+        num_lost = self.engine.counters.generation_tokens - sum(len(a.token_ids) for a in answers)
+        assert not num_lost or self.had_no_memory or self.runner.blamed, "tokens are miscounted"
         self.marks.update({f"ended by {reason}": count for reason, count in reasons.items()})
 
     def _check_cache_hits(self):
         """A hit needs another request with the same salt and the same tokens up to there."""
         for request in self.requests:
+            if not request.num_cached_tokens:
+                continue
             prompt = request.prepared.prompt_token_ids
             shared = [
-                _num_shared(prompt, other.prepared.prompt_token_ids + answer.token_ids)
+                _num_shared(prompt, other.prepared.prompt_token_ids + self._output(other, index))
                 for other in self.requests
                 if other is not request and other.prepared.cache_salt == request.prepared.cache_salt
-                for answer in other.recipient
+                for index in range(other.prepared.n)
             ]
             assert request.num_cached_tokens <= max(shared, default=0), "cache: a foreign hit"
 
+    def _output(self, request, index):
+        """A request that failed may have computed more tokens than it delivered."""
+        answer = request.recipient[index]
+        if answer.error is not None:
+            answer = answer_alone(self.oracle, request.prepared, request.seed + index, math.inf)
+        return answer.token_ids
+
     def _check_answers(self):
         for request in self.requests:
+            prepared = request.prepared
             for index, answer in enumerate(request.recipient):
-                alone = run_alone(self.oracle, request.prepared, request.seed + index)
-                (expected,) = alone.recipient
+                is_cut = answer.finish_reason == "abort" or answer.error is not None
+                most_tokens = len(answer.token_ids) if is_cut else math.inf
+                expected = answer_alone(self.oracle, prepared, request.seed + index, most_tokens)
                 if answer.finish_reason == "abort":
                     assert request in self.aborted, "own answer: aborted by another's abort"
-                    assert answer.scores == expected.scores[: len(answer.scores)], "same answer"
+                if is_cut:
+                    assert answer.scores == expected.scores, "same answer"
                 else:
                     assert answer == expected, "same answer"
-                if request.prompt_done:
-                    assert request.prompt_scores == alone.prompt_scores, "same answer: the prompt"
+            if request.prompt_done:
+                scores = prompt_scores_alone(self.oracle, prepared)
+                assert request.prompt_scores == scores, "same answer: the prompt"
             self.marks["constrained"] += (
                 request.prepared.matcher is not None and request.prompt_done
             )
@@ -184,6 +223,7 @@ class _Simulation:
         references = [weakref.ref(request) for request in self.requests]
         self.requests.clear()
         self.aborted.clear()
+        self.runner.forget()
         assert not any(each() for each in references), "leak: a request is still referred to"
 
 
@@ -192,8 +232,8 @@ def _num_shared(one, other):
 
 
 def _is_preempted(sequence):
-    return sequence.choice.num_generated and not sequence.blocks
+    return sequence.choice.num_generated and not sequence.running
 
 
 def _is_open(request):
-    return any(answer.finish_reason is None for answer in request.recipient)
+    return None in [answer.finish_reason for answer in request.recipient]

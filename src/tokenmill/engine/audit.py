@@ -1,9 +1,11 @@
 """Recomputes the engine's bookkeeping from its live requests. For tests and debugging."""
 
+import itertools
 from collections import Counter
 
 from tokenmill.engine.cache.blocks import BlockPool
 from tokenmill.engine.engine import Engine
+from tokenmill.engine.queue import FairQueue
 from tokenmill.engine.records import Ledger
 
 
@@ -13,20 +15,37 @@ class AuditError(AssertionError):
 
 def audit(engine: Engine) -> Ledger:
     """Call it between steps, on the engine's thread. Returns the ledger that it has verified."""
-    scheduler = engine.scheduler
-    sequences = scheduler.running + scheduler.waiting
-    for queue in (scheduler.running, scheduler.waiting):
-        ranks = [sequence.rank for sequence in queue]
+    queue = engine.scheduler.queue
+    waiting = [sequence for call in queue.calls.values() for sequence in call.waiting]
+    for sequences in (queue.running, *(call.waiting for call in queue.calls.values())):
+        ranks = [sequence.rank for sequence in sequences]
         _require(ranks == sorted(set(ranks)), "a queue is out of order")
-    _require(all(each.blocks for each in scheduler.running), "a running sequence has no blocks")
-    _require(not any(each.blocks for each in scheduler.waiting), "a waiting sequence has blocks")
+    _require(all(each.lease.tables for each in queue.running), "a running sequence has no blocks")
+    _require(not any(each.lease.tables for each in waiting), "a waiting sequence has blocks")
 
-    num_live = Counter(sequence.request for sequence in sequences)
+    num_live = Counter(sequence.request for sequence in queue.running + waiting)
     _require(num_live.keys() == set(engine.requests.values()), "requests and sequences disagree")
     for request, count in num_live.items():
         _require(count == request.num_started - request.num_ended, "a choice went missing")
-    _audit_pool(scheduler.pool, Counter(block for each in sequences for block in each.blocks))
+    _audit_calls(queue)
+    tables = (table for each in queue.running for table in each.lease.tables)
+    _audit_pool(engine.scheduler.cache.pool, Counter(itertools.chain.from_iterable(tables)))
     return engine.ledger()
+
+
+def _audit_calls(queue: FairQueue) -> None:
+    num_parts = dict.fromkeys(queue.calls, 0)
+    for request, count in Counter(sequence.request for sequence in queue.running).items():
+        _require(count == request.num_running, "a request's running choices are miscounted")
+        num_parts[request.prepared.priority, request.call_key] += -(-count // queue.part_size)
+    for call in queue.calls.values():
+        _require(call.num_parts == num_parts[call.id], "a call's parts are miscounted")
+        _require(bool(call.waiting or call.num_parts), "an empty call is kept")
+    _require(
+        {call.prefilling for call in queue.calls.values() if call.prefilling is not None}
+        == {sequence for sequence in queue.running if not sequence.decoding},
+        "calls and sequences disagree on who is prefilling",
+    )
 
 
 def _audit_pool(pool: BlockPool, holders: Counter[int]) -> None:

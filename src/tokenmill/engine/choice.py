@@ -5,7 +5,7 @@ Everything here depends on the choice's own tokens alone, never on how they were
 
 from collections.abc import Sequence
 
-from tokenmill.engine.request import Bans, ChoiceUpdate, Matcher, Request
+from tokenmill.engine.request import Bans, ChoiceUpdate, Detokenizer, Matcher, Request
 from tokenmill.engine.step import Draw, Drawn
 from tokenmill.outputs import FinishReason
 
@@ -15,19 +15,19 @@ class Choice:
         prepared = request.prepared
         self.request = request
         self.index = index
-        self.tokens = prepared.prompt_token_ids.copy()  # Then the output.
+        self.tokens = prepared.prompt_token_ids  # Then the output. Its first token makes a copy.
         self.num_generated = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
         self.first_token_time: float | None = None
         self.last_token_time: float | None = None
         self.awaits_mask = prepared.matcher is not None
-        self.mask: bytes | None = None  # For the next token. None once computed: it failed.
-        self.mask_was_dear = False
+        self.mask: bytes | None = None  # For the next token, unless that failed or is awaited.
+        self.mask_was_slow = False
 
-        self._spec = prepared
+        self._prepared = prepared
         self._seed = (request.seed + index) % 2**64
-        self._detokenizer = prepared.make_detokenizer() if prepared.make_detokenizer else None
+        self._detokenizer: Detokenizer | None = None
         self._matcher: Matcher | None = None
         self._num_sent = 0
         self._unsent_scores: list[Drawn] = []
@@ -35,8 +35,8 @@ class Choice:
     @property
     def matcher(self) -> Matcher | None:
         """Copied on first use, so that a long queue holds no parser states."""
-        if self._matcher is None and self._spec.matcher is not None:
-            self._matcher = self._spec.matcher.copy()
+        if self._matcher is None and self._prepared.matcher is not None:
+            self._matcher = self._prepared.matcher.copy()
         return self._matcher
 
     def set_mask(self, mask: bytes | None) -> None:
@@ -44,13 +44,15 @@ class Choice:
 
     def draw_after(self, position: int) -> Draw:
         """Asks for the token after `tokens[position]`, which may be a drafted one."""
-        prepared = self._spec
+        prepared = self._prepared
         banned = () if prepared.bans is None else self._banned_after(position, prepared.bans)
         return Draw(position, prepared.sampling, self._seed, banned)
 
     def accept(self, drawn: Drawn) -> None:
         """Appends a token, and sets `finish_reason` if it is the last."""
-        prepared, token, matcher = self._spec, drawn.token, self.matcher
+        prepared, token, matcher = self._prepared, drawn.token, self.matcher
+        if not self.num_generated:
+            self._begin()
         self.tokens.append(token)
         self.num_generated += 1
         if prepared.sampling.num_logprobs is not None:
@@ -86,13 +88,13 @@ class Choice:
 
     def has_update(self) -> bool:
         """Whether a running choice has enough to send. Its first token never waits."""
-        interval = self._spec.update_interval
+        interval = self._prepared.update_interval
         if interval is None:
             return False
         return self.num_generated - self._num_sent >= interval or not self._num_sent
 
     def take_update(self) -> ChoiceUpdate:
-        token_ids = self.tokens[len(self._spec.prompt_token_ids) + self._num_sent :]
+        token_ids = self.tokens[len(self._prepared.prompt_token_ids) + self._num_sent :]
         self._num_sent = self.num_generated
         scores, self._unsent_scores = self._unsent_scores, []
         text = "" if self._detokenizer is None else self._detokenizer.take()
@@ -100,15 +102,23 @@ class Choice:
             self.request, self.index, token_ids, text, scores, self.finish_reason, self.stop_reason
         )
 
+    def _begin(self) -> None:
+        """Until its first token, a choice holds nothing that grows with the prompt."""
+        self.tokens = self.tokens.copy()
+        if self._prepared.make_detokenizer is not None:
+            self._detokenizer = self._prepared.make_detokenizer()
+
     def _stop_at(self, token: int, stop_reason: int | None) -> None:
-        if self._spec.shows_stop_token and self._detokenizer is not None:
+        if self._prepared.shows_stop_token and self._detokenizer is not None:
             self._detokenizer.push(token, may_stop=False)
         self.finish("stop", stop_reason)
 
     def _banned_after(self, position: int, bans: Bans) -> Sequence[int]:
         end = position + 1
-        output_length = end - len(self._spec.prompt_token_ids)
-        banned = bans.always + bans.early if output_length < self._spec.min_tokens else bans.always
+        output_length = end - len(self._prepared.prompt_token_ids)
+        banned = (
+            bans.always + bans.early if output_length < self._prepared.min_tokens else bans.always
+        )
         return banned + tuple(
             last
             for start, last in bans.phrases.get(self.tokens[position], ())

@@ -1,20 +1,25 @@
 """The life of a request, from `add` to the one way out. A step is schedule, run, absorb."""
 
+import contextlib
 import dataclasses
 import itertools
 import random
 from collections.abc import Callable
 
+from tokenmill.engine.batch import Batch
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.config import EngineConfig
+from tokenmill.engine.failures import Failures, NotFiniteError, run_apart
 from tokenmill.engine.masker import Masker, MaskFunction
 from tokenmill.engine.pacer import Pacer
 from tokenmill.engine.records import Counters, Ledger, Stats
 from tokenmill.engine.reporter import Reporter
 from tokenmill.engine.request import ChoiceUpdate, Request
-from tokenmill.engine.scheduler import Batch, Scheduler
+from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.step import Chunk, Draw, Drawn, Runner, Step
+from tokenmill.engine.step import NOT_FINITE, Chunk, Draw, Drawn, Runner, Step
+from tokenmill.exceptions import GenerationError
+from tokenmill.outputs import FinishReason
 
 
 class Engine:
@@ -35,8 +40,9 @@ class Engine:
         self._runner = runner
         self._config = config
         self._clock = clock
-        self._masker = Masker(compute_masks, clock)
-        self._pacer = Pacer(config.busy_step_seconds, config.idle_step_seconds, runner.free_rows)
+        self._failures = Failures()
+        self._masker = Masker(compute_masks, clock, self._failures)
+        self._pacer = Pacer(config, runner)
         self._keys = itertools.count()
         self._seeds = random.Random(config.seed)
         self.clear()
@@ -46,30 +52,23 @@ class Engine:
         self.scheduler = Scheduler(self._runner, self._config, self._pacer, self.counters)
         self.requests: dict[int, Request] = {}  # The one table of live requests, by our own key.
         self._updates: list[ChoiceUpdate] = []
+        self._failures.clear()
         self.reporter.went_idle()
 
     def add(self, *requests: Request) -> None:
-        """Queues the prompts of one call."""
+        """Queues the prompts of one call. Together they get one caller's share of the slots."""
         for request in requests:
             request.key = next(self._keys)
+            request.call_key = requests[0].key
             seed = request.prepared.seed
             request.seed = self._seeds.getrandbits(64) if seed is None else seed
             request.queued_time = self._clock()
             self.requests[request.key] = request
-            self.scheduler.queue_choices(request)
+            self.scheduler.queue_next_choice(request)
 
     def abort(self, request: Request) -> None:
         """Ends its unfinished choices, started or not. Does nothing if it has ended."""
-        if request.key not in self.requests:
-            return
-        now = self._clock()
-        for sequence in self.scheduler.sequences_of(request):
-            sequence.choice.finish("abort")
-            self._retire(sequence, now)
-        while request.num_unstarted:
-            request.num_started += 1
-            index = request.num_started - 1
-            self._end_choice(ChoiceUpdate(request, index, [], "", (), "abort", None), None, now)
+        self._end_early(request, None)
 
     def abort_labelled(self, labels: frozenset[str]) -> None:
         for request in [each for each in self.requests.values() if each.prepared.label in labels]:
@@ -77,47 +76,34 @@ class Engine:
 
     def step(self, before_run: Callable[[], None] | None = None) -> None:
         """Computes one batch; there must be a request. `before_run` may call `take_updates`."""
-        self._masker.prepare(self.scheduler.running)
-        batch = self.scheduler.schedule()
-        self._ask_for_draws(batch)
+        batch = self.scheduler.schedule(self._masker.prepare(self.scheduler.queue.running))
+        for sequence, chunk in batch.chunks.items():
+            try:
+                self._ask_for_draws(sequence, chunk, batch)
+            except MemoryError as cause:  # The chunk still runs, since others may read its blocks.
+                self._failures.out_of_memory(sequence.request, cause)
         if before_run is not None:
             before_run()
-        if not batch.chunks:  # All that had a mask were preempted.
-            return
-        started = self._clock()
-        results = self._runner.run(Step(batch.chunks, batch.copies))
-        ended = self._clock()
-        if len(batch.chunks) > batch.num_decoding:
-            self._pacer.measure(batch.chunks, ended - started)
-
-        self.reporter.step_began(batch.num_rows, started, ended)
-        offset = 0
-        for sequence, chunk in zip(batch.sequences, batch.chunks, strict=True):
-            own = results[offset : offset + len(chunk.draws)]
-            offset += len(own)
-            if sequence.decoding:
-                self._absorb_decoded(sequence, own, ended)
-            else:
-                self._absorb_prefilled(sequence, chunk, own, started, ended)
-        self.reporter.step_ended()
+        if batch.chunks:  # It is empty if every sequence that had a mask was preempted.
+            self._run(batch)
+        while self._failures:
+            self._end_early(*self._failures.popitem())
 
     def take_updates(self) -> list[ChoiceUpdate]:
         updates, self._updates = self._updates, []
         return updates
 
     def reset_prefix_cache(self) -> None:
-        self.scheduler.pool.forget_prefixes()
+        self.scheduler.cache.pool.forget_prefixes()
 
     def ledger(self) -> Ledger:
-        scheduler, requests = self.scheduler, list(self.requests.values())
-        num_started = len(scheduler.waiting)
-        num_started += sum(1 + len(each.siblings) for each in scheduler.running.copy())
-        num_unstarted = sum(request.num_unstarted for request in requests)
-        return Ledger(len(requests), num_started + num_unstarted, max(scheduler.pool.num_held, 0))
+        requests = list(self.requests.values())
+        num_open = sum(request.prepared.n - request.num_ended for request in requests)
+        return Ledger(len(requests), num_open, max(self.scheduler.cache.pool.num_held, 0))
 
     def stats(self) -> Stats:
-        pool, ledger = self.scheduler.pool, self.ledger()
-        num_running = min(len(self.scheduler.running), ledger.sequences)
+        pool, ledger = self.scheduler.cache.pool, self.ledger()
+        num_running = min(len(self.scheduler.queue.running), ledger.sequences)
         num_cached = min(len(pool.cached), pool.num_blocks - ledger.kv_blocks)
         return Stats(
             running=num_running,
@@ -129,91 +115,154 @@ class Engine:
         )
 
     def block_states(self) -> bytes:
-        return self.scheduler.pool.states()
+        return self.scheduler.cache.pool.states()
 
-    def _ask_for_draws(self, batch: Batch) -> None:
-        for sequence, chunk in zip(batch.sequences, batch.chunks, strict=True):
-            request, choice = sequence.request, sequence.choice
-            if sequence.decoding:
-                choices = [choice]
-                draws = chunk.draws = list(map(choice.draw_after, range(chunk.start, chunk.end)))
-            else:
-                choices = []
-                if chunk.end == len(sequence.tokens) and request.prepared.max_tokens:
-                    choices = [choice, *(each.choice for each in sequence.siblings)]
-                draws = [each.draw_after(chunk.end - 1) for each in choices]
-                chunk.draws = _prompt_draws(request, chunk) + draws
-            if request.prepared.matcher is not None and choices:
-                self._constrain(choices, draws)
+    def _ask_for_draws(self, sequence: Sequence, chunk: Chunk, batch: Batch) -> None:
+        request, choice = sequence.request, sequence.choice
+        if sequence.decoding:
+            choices = [choice]
+            draws = chunk.draws = list(map(choice.draw_after, range(chunk.start, chunk.end)))
+        else:
+            choices = []
+            if chunk.end == len(choice.tokens) and request.prepared.max_tokens:
+                choices = [choice, *(each.choice for each in batch.siblings.get(sequence, ()))]
+            draws = [each.draw_after(chunk.end - 1) for each in choices]
+            chunk.draws = _prompt_draws(request, chunk) + draws
+        if request.prepared.matcher is not None and choices:
+            self._constrain(choices, draws)
 
     def _constrain(self, choices: list[Choice], draws: list[Draw]) -> None:
-        """A draw for each choice, with no draft. Those that share a row are all at their start."""
+        """Choices that draw from one row are all at their start, so one mask serves them all."""
         if choices[0].awaits_mask:
             self._masker.compute(choices[:1])
         mask = choices[0].mask
         for choice, draw in zip(choices, draws, strict=True):
             draw.mask = mask
-            if mask is None:  # Its row still runs, since others may count on its blocks.
+            # Without a mask the row still runs, since others may read its blocks.
+            if mask is None and choice.finish_reason is None:
                 choice.finish("error")
 
-    def _absorb_decoded(self, sequence: Sequence, results: list[Drawn], now: float) -> None:
-        """Each result is what would have been drawn anyway, while the draft before it was right."""
+    def _run(self, batch: Batch) -> None:
+        started = self._clock()
+        try:
+            results = self._runner.run(Step(list(batch.chunks.values()), batch.copies))
+        except MemoryError:
+            results = (
+                None  # The retry comes after this block, which holds the failed call's memory.
+            )
+        if results is None:
+            results, left_out = run_apart(self._runner, batch, self._failures)
+            self.scheduler.undo(left_out, batch)
+            batch.is_paced = False
+        ended = self._clock()
+
+        self.reporter.step_began(batch.num_rows, started, ended)
+        offset = 0
+        for sequence, chunk in batch.chunks.items():
+            own = results[offset : offset + len(chunk.draws)]
+            offset += len(own)
+            if sequence.request in self._failures:
+                continue
+            try:
+                if sequence.decoding:
+                    self._absorb_decode(sequence, own, ended)
+                else:
+                    family = [sequence, *batch.siblings.get(sequence, ())]
+                    self._absorb_prefill(family, chunk, own, started, ended)
+            except MemoryError as cause:
+                self._failures.out_of_memory(sequence.request, cause)
+        if batch.is_paced:
+            self._pacer.measure(batch.chunks.values(), self._clock() - started)
+        self.reporter.step_ended()
+
+    def _absorb_decode(self, sequence: Sequence, results: list[Drawn], now: float) -> None:
+        """A result counts if every drafted token before it equals what was drawn there."""
         choice, num_known = sequence.choice, sequence.num_computed + 1
-        draft = sequence.tokens[num_known:]
-        del sequence.tokens[num_known:]
+        draft = choice.tokens[num_known:]
+        del choice.tokens[num_known:]
         num_accepted = 0
         while choice.finish_reason is None:
             drawn = results[num_accepted]
+            if drawn.token == NOT_FINITE:
+                self._failures[sequence.request] = NotFiniteError()
+                return
             choice.accept(drawn)
             sequence.num_computed += 1
             if num_accepted == len(draft) or drawn.token != draft[num_accepted]:
                 break
             num_accepted += 1
         self.counters.accepted_draft_tokens += num_accepted
-        self._advanced(sequence, len(sequence.tokens) - num_known, now)
+        self._advanced(sequence, len(choice.tokens) - num_known, now)
 
-    def _absorb_prefilled(
-        self, sequence: Sequence, chunk: Chunk, results: list[Drawn], started: float, now: float
+    def _absorb_prefill(
+        self, family: list[Sequence], chunk: Chunk, results: list[Drawn], started: float, now: float
     ) -> None:
-        request = sequence.request
+        """`family` is the chunk's sequence and the siblings that fork from it."""
+        parent, request = family[0], family[0].request
         if request.scheduled_time is None:
             request.scheduled_time = started
             request.num_cached_tokens = chunk.start
             if self._config.enable_prefix_caching:
-                self.counters.prefix_cache_queries += len(sequence.tokens)
+                self.counters.prefix_cache_queries += len(chunk.tokens)
                 self.counters.prefix_cache_hits += chunk.start
-        sequence.num_computed = chunk.end
+        if any(drawn.token == NOT_FINITE for drawn in results):
+            self._failures[request] = NotFiniteError()
+            return
+        for sequence in family:
+            sequence.num_computed = chunk.end
         num_scored = sum(draw.given is not None for draw in chunk.draws)
-        request.prompt_scores.extend(results[:num_scored])
-        if chunk.end < len(sequence.tokens):
+        if not request.prompt_done:
+            request.prompt_scores.extend(results[:num_scored])
+            self.reporter.prompt_advanced(chunk.end - chunk.start)
+        if chunk.end < len(chunk.tokens):
             return
 
         if not request.prompt_done:
             request.prompt_done = True
-            self.counters.prompt_tokens += len(sequence.tokens)
-        family = self.scheduler.fork(sequence)
-        if request.num_unstarted and not sequence.choice.num_generated:
-            self.scheduler.queue_choices(request)
-        for each, drawn in itertools.zip_longest(family, results[num_scored:]):
+            self.counters.prompt_tokens += chunk.end
+        self.counters.forks += len(family) - 1
+        if parent.can_fork:
+            self.scheduler.queue_next_choice(request)
+        for sequence, drawn in itertools.zip_longest(family, results[num_scored:]):
+            choice = sequence.choice
             if drawn is None:  # The prompt was only to be scored.
-                each.choice.finish("length")
-            elif each.choice.finish_reason is None:
-                each.choice.accept(drawn)
-            each.decoding = True
-            self._advanced(each, len(each.tokens) - chunk.end, now)
+                choice.finish("length")
+            elif choice.finish_reason is None:
+                choice.accept(drawn)
+            sequence.decoding = True
+            self._advanced(sequence, len(choice.tokens) - chunk.end, now)
 
     def _advanced(self, sequence: Sequence, num_tokens: int, now: float) -> None:
         choice = sequence.choice
         if num_tokens:
             self.reporter.choice_advanced(choice, num_tokens, now)
         if choice.finish_reason is not None:
-            self._retire(sequence, now)
+            last = choice.take_update()  # First, since it may fail.
+            self.scheduler.remove(sequence)
+            self._end_choice(last, choice, now)
         elif choice.has_update():
             self._updates.append(choice.take_update())
 
-    def _retire(self, sequence: Sequence, now: float) -> None:
-        self.scheduler.remove(sequence)
-        self._end_choice(sequence.choice.take_update(), sequence.choice, now)
+    def _end_early(self, request: Request, error: GenerationError | None) -> None:
+        """Ends every unfinished choice, with the error or else as aborted."""
+        if request.key not in self.requests:
+            return
+        now = self._clock()
+        reason: FinishReason = "abort" if error is None else "error"
+        self.counters.corrupted_requests += isinstance(error, NotFiniteError)
+        for sequence in self.scheduler.queue.sequences_of(request):
+            choice = sequence.choice
+            last = ChoiceUpdate(request, choice.index, [], "", (), reason, None, error)
+            if error is None:  # After an error, the choice's unsent output cannot be relied on.
+                with contextlib.suppress(MemoryError):
+                    choice.finish(reason)
+                    last = choice.take_update()
+            self.scheduler.remove(sequence)
+            self._end_choice(last, choice, now)
+        while request.num_unstarted:
+            last = ChoiceUpdate(request, request.num_started, [], "", (), reason, None, error)
+            request.num_started += 1
+            self._end_choice(last, None, now)
 
     def _end_choice(self, last: ChoiceUpdate, choice: Choice | None, now: float) -> None:
         """The only way out: stop, length, abort and error all end here, once for each choice."""

@@ -1,47 +1,101 @@
-"""Sizes the prefill part of a step from measured time, since streams and aborts wait for a step.
+"""Sizes a step from measured time, since streams and aborts wait for a step.
 
-Attention makes a row dearer the later it lies, by an amount that depends on the model. So the
-forecast is an upper bound, from the latest measurement: an earlier row costs what was
-measured, and a later one grows in cost as it would on the smallest models.
+A row costs the model's weights, attention over its context, and the head if it needs logits. The
+shares of these depend on the model, so a step is forecast for each extreme: with attention and the
+head either free or as slow as on the smallest models. Each forecast is scaled to match the latest
+measurement, and the longest counts. It is exact for a step like that one, and errs long for others.
 """
 
-from tokenmill.engine.step import Chunk
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterable
+from operator import gt, sub
+
+from tokenmill.engine.config import EngineConfig
+from tokenmill.engine.step import Chunk, Runner, Sampling
 
 _DOUBLING_POSITION = 2048  # Where attention costs as much as the weights, on a small model.
+_CACHE_READ_ROWS = 2  # Reading a context from memory takes as long as attention for this many rows.
+_HEAD_ROWS = 2  # What a row's logits cost at most: a small model with a large vocabulary.
+_LOGPROBS_PER_HEAD = 500  # Reporting this many logprobs takes as long as the row's logits.
+_MOST_LOGPROBS = 250_000  # In one step's prefill. Each is a Python tuple for a moment.
 _LEAST_ROWS = 16
+_FIRST_ROW_SECONDS = 1 / 64  # A slow guess, until there is a measurement.
+_AIM = 0.7  # Of the limit. Equal steps differ in time by up to a third.
+
+_EXTREMES = list(itertools.product((0, 1 / _DOUBLING_POSITION), (0, _HEAD_ROWS)))
+
+
+def _costs(start: int, num_rows: int, num_heads: float) -> list[float]:
+    """A chunk's cost under each extreme, in rows that have no context and no logits."""
+    context = num_rows * (start + num_rows / 2) + _CACHE_READ_ROWS * start
+    return [num_rows + attention * context + head * num_heads for attention, head in _EXTREMES]
+
+
+def _heads_per_row(sampling: Sampling | None) -> float:
+    return 0 if sampling is None else 1 + (sampling.num_logprobs or 0) / _LOGPROBS_PER_HEAD
+
+
+class TimeBudget:
+    """What is left of a step's time. `sampling` is None for rows that need no logits."""
+
+    def __init__(self, costs: list[float], least_rows: int, max_rows: int) -> None:
+        self.max_rows = max_rows
+        self._left = costs
+        self._num_owed = least_rows  # Rows that are granted even if the step overruns.
+        self._num_logprobs = _MOST_LOGPROBS
+
+    def has_time(self) -> bool:
+        return self._num_logprobs > 0 and self.rows_for(0, 1, None) > 0
+
+    def rows_for(self, start: int, most: int, sampling: Sampling | None) -> int:
+        if sampling is not None and sampling.num_logprobs:
+            most = min(most, max(self._num_logprobs // sampling.num_logprobs, 1))
+        heads = _heads_per_row(sampling)
+
+        def overruns(num_rows: int) -> bool:
+            return any(map(gt, _costs(start, num_rows, num_rows * heads), self._left))
+
+        if most <= self._num_owed or not overruns(most):
+            return most
+        return max(bisect_right(range(1, most), False, key=overruns), self._num_owed)
+
+    def spend(self, start: int, num_rows: int, sampling: Sampling | None) -> None:
+        """For rows that `rows_for` has granted."""
+        self.charge(start, num_rows, sampling)
+        self._num_owed = max(self._num_owed - num_rows, 0)
+        if sampling is not None:
+            self._num_logprobs -= num_rows * (sampling.num_logprobs or 0)
+
+    def charge(self, start: int, num_rows: int, sampling: Sampling | None) -> None:
+        """For rows that run however long they take."""
+        costs = _costs(start, num_rows, num_rows * _heads_per_row(sampling))
+        self._left = list(map(sub, self._left, costs))
 
 
 class Pacer:
-    def __init__(self, busy_seconds: float, idle_seconds: float, free_rows: int) -> None:
-        """A step aims at `busy_seconds` if any sequence decodes in it, else at `idle_seconds`."""
-        self._busy_seconds = busy_seconds
-        self._idle_seconds = idle_seconds
-        self._least_rows = max(free_rows, _LEAST_ROWS)  # A smaller step would be little quicker.
-        self._row_seconds = 1 / 64  # A slow guess, until there is a measurement.
-        self._position = 0.0  # The mean of the rows that were measured.
+    def __init__(self, config: EngineConfig, runner: Runner) -> None:
+        self.least_rows = max(runner.free_rows, _LEAST_ROWS)  # Fewer would be little quicker.
+        self._config = config
+        self._max_rows = runner.max_rows
+        self._speeds = [1 / _FIRST_ROW_SECONDS] * len(_EXTREMES)  # Cost per second.
 
-    def least_rows(self, num_decoding: int) -> int:
-        """What prefill gets even if the step overruns, so that a crowd cannot starve a newcomer."""
-        return max(self._least_rows, num_decoding // 2)
+    def busy_budget(self, seconds_spent: float, least_rows: int, share: float = 1.0) -> TimeBudget:
+        """For a step that a stream waits for."""
+        seconds = _AIM * self._config.busy_step_seconds - seconds_spent
+        return self._budget(share * seconds, least_rows)
 
-    def prefill_seconds(self, decoding: list[Chunk]) -> float:
-        """The time that is left for prompts in a step with these chunks."""
-        if not decoding:
-            return self._idle_seconds
-        return self._busy_seconds - sum(self.seconds(chunk.start, 1) for chunk in decoding)
+    def idle_budget(self, least_rows: int) -> TimeBudget:
+        return self._budget(self._config.idle_step_seconds, least_rows)
 
-    def seconds(self, start: int, num_rows: float) -> float:
-        middle = start + num_rows / 2
-        growth = (_DOUBLING_POSITION + middle) / (_DOUBLING_POSITION + self._position)
-        return num_rows * self._row_seconds * max(growth, 1)
+    def measure(self, chunks: Iterable[Chunk], seconds: float) -> None:
+        costs = []
+        for chunk in chunks:
+            num_rows = chunk.end - chunk.start
+            heads = _heads_per_row(chunk.draws[0].sampling) if chunk.draws else 0
+            costs.append(_costs(chunk.start, num_rows, min(len(chunk.draws), num_rows) * heads))
+        if seconds > 0:
+            self._speeds = [sum(each) / seconds for each in zip(*costs, strict=True)]
 
-    def rows_within(self, start: int, seconds: float) -> int:
-        at_most = max(seconds / self.seconds(start, 1), 1)
-        return int(at_most * seconds / self.seconds(start, at_most))
-
-    def measure(self, chunks: list[Chunk], seconds: float) -> None:
-        """Learns from a step with prefill, unless it was so small that the weights set its time."""
-        num_rows = sum(chunk.end - chunk.start for chunk in chunks)
-        if num_rows >= self._least_rows and seconds > 0:
-            self._row_seconds = seconds / num_rows
-            self._position = sum(chunk.end**2 - chunk.start**2 for chunk in chunks) / 2 / num_rows
+    def _budget(self, seconds: float, least_rows: int) -> TimeBudget:
+        return TimeBudget([speed * seconds for speed in self._speeds], least_rows, self._max_rows)

@@ -23,6 +23,7 @@ class Counters:
 
     steps: int = 0
     ended_requests: int = 0
+    corrupted_requests: int = 0  # Those that ended because their logits were not finite.
     prompt_tokens: int = 0  # Once per request, when its prompt is done; cached ones included.
     generation_tokens: int = 0
     prefix_cache_queries: int = 0  # In tokens, once per request.
@@ -62,6 +63,7 @@ class StepRecord:
     gap_seconds: float | None  # Since the previous runner call ended; None after idling.
     first_token_latencies: list[float]  # From arrival, for each choice that got its first token.
     inter_token_latencies: list[float]  # Since its last step, for each other choice that advanced.
+    num_tokens: int = 0  # Prompt tokens computed plus tokens generated, which is vLLM's count.
 
 
 @dataclass(slots=True)

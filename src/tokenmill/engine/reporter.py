@@ -28,9 +28,13 @@ class Reporter:
     def went_idle(self) -> None:
         self._last_run_ended = None
 
+    def prompt_advanced(self, num_tokens: int) -> None:
+        self._step.num_tokens += num_tokens
+
     def choice_advanced(self, choice: Choice, num_tokens: int, now: float) -> None:
         request = choice.request
         self._counters.generation_tokens += num_tokens
+        self._step.num_tokens += num_tokens
         if choice.last_token_time is None:
             self._step.first_token_latencies.append(now - request.prepared.arrival_time)
             choice.first_token_time = now

@@ -40,7 +40,7 @@ class Bans:
 
     always: tuple[int, ...] = ()
     early: tuple[int, ...] = ()  # While the output is shorter than `min_tokens`.
-    # Bad words of several tokens, as (all but the last token, the last), by their last but one.
+    # Bad words of several tokens, as (leading tokens, last token), by the last leading token.
     phrases: Mapping[int, Sequence[tuple[list[int], int]]] = field(default_factory=dict)
 
 
@@ -77,15 +77,17 @@ class Request:
     recipient: Any = None  # Whatever the driver needs to deliver this request's updates.
 
     key: int = -1  # The engine's own name for it, given when it is added.
+    call_key: int = -1  # The key of the first request that was added with it.
     seed: int = 0
     num_started: int = 0  # Choices are made when they are about to run, in order of index.
+    num_running: int = 0
     num_ended: int = 0
     prompt_done: bool = False
     prompt_scores: Scores = field(default_factory=list[Drawn])  # From the second token on.
     num_cached_tokens: int = 0
     num_cache_creation_tokens: int = 0
     longest_output: int = 0
-    dear_mask_seconds: float = 0.0
+    slow_mask_seconds: float = 0.0
 
     queued_time: float = 0.0
     scheduled_time: float | None = None

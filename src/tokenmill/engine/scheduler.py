@@ -1,212 +1,166 @@
 """Decides which positions each step computes. No decision here can change an answer.
 
-A step gives a row to every decoding sequence, then rows to prompts, then any rows that are still
-free to drafts. When the pool runs out, the last in rank gives its blocks back and waits. The
-first in rank is never preempted, and any sequence fits the pool alone, so every request ends.
+A step gives rows to decoding sequences, then to prefill, and any that are still free to drafts.
 """
 
-from bisect import bisect_left, insort
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable
 from operator import attrgetter
 
-from tokenmill.engine.cache.blocks import BlockPool
-from tokenmill.engine.choice import Choice
+from tokenmill.engine.admission import Admission
+from tokenmill.engine.batch import Batch
+from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.drafts.ngram import Drafter
-from tokenmill.engine.pacer import Pacer
+from tokenmill.engine.pacer import Pacer, TimeBudget
+from tokenmill.engine.prefill import PrefillPlanner
+from tokenmill.engine.queue import FairQueue
 from tokenmill.engine.records import Counters
 from tokenmill.engine.request import Request
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.step import Chunk, Runner
+from tokenmill.engine.step import Runner
 
 _LEAST_DRAFT_CHANCE = 0.45  # Even a free row costs its attention, logits and draw.
-
-_rank = attrgetter("rank")
-
-
-@dataclass(slots=True)
-class Batch:
-    """A step's chunks, still without draws, and the sequence of each."""
-
-    sequences: list[Sequence] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    num_rows: int = 0
-    num_decoding: int = 0  # These come first.
 
 
 class Scheduler:
     def __init__(self, runner: Runner, config: EngineConfig, pacer: Pacer, counters: Counters):
-        self.pool = BlockPool(runner.num_blocks, counters)
-        self.running: list[Sequence] = []  # Both by rank.
-        self.waiting: list[Sequence] = []
-
+        self.cache = CacheManager(
+            runner.num_blocks, runner.block_size, config.enable_prefix_caching, counters
+        )
+        self.queue = FairQueue(min(config.max_num_seqs, runner.max_rows))  # A row for each slot.
+        self._admission = Admission(self.queue, self.cache, counters)
         self._config = config
         self._pacer = pacer
         self._counters = counters
-        self._block_size = runner.block_size
-        self._max_rows = runner.max_rows
         self._free_rows = min(runner.free_rows, runner.max_rows)
-        self._num_seats = min(config.max_num_seqs, runner.max_rows)  # A row for each, always.
-        self._refused: Sequence | None = None  # It will not fit until something is released.
+        self._was_overtaken = False  # In the latest step with prefill.
 
-    def queue_choices(self, request: Request) -> None:
-        """Queues as many of the unstarted choices as can run together, behind one prefill."""
-        num_seats = min(request.num_unstarted, self._num_seats)
-        insort(self.waiting, self._new_sequence(request, num_seats), key=_rank)
-
-    def fork(self, parent: Sequence) -> list[Sequence]:
-        """Seats the siblings of a sequence whose prefill is done. Returns it and them."""
-        siblings, parent.siblings, parent.num_seats = parent.siblings, [], 1
-        for sibling in siblings:
-            sibling.fork_from(parent)
-            insort(self.running, sibling, key=_rank)
-        self._counters.forks += len(siblings)
-        return [parent, *siblings]
-
-    def sequences_of(self, request: Request) -> list[Sequence]:
-        first, beyond = ((request.prepared.priority, key) for key in (request.key, request.key + 1))
-        found = []
-        for queue in (self.running, self.waiting):
-            start, end = (bisect_left(queue, rank, key=_rank) for rank in (first, beyond))
-            found += queue[start:end]
-        return found
+    def queue_next_choice(self, request: Request) -> None:
+        """Its later choices fork from this one's prefill, as far as there are slots."""
+        self.queue.add(Sequence(request, self.cache))
+        self._admission.has_news = True
 
     def remove(self, sequence: Sequence) -> None:
-        queue = self.running if sequence.blocks else self.waiting
-        removed = queue.pop(bisect_left(queue, sequence.rank, key=_rank))
-        assert removed is sequence
-        self._publish(sequence, sequence.num_computed)
-        sequence.release()
-        self._refused = None
+        if sequence.running:
+            self._admission.stop(sequence)
+        self.queue.remove(sequence)
+        self._admission.has_news = True
 
-    def schedule(self) -> Batch:
+    def undo(self, sequences: list[Sequence], batch: Batch) -> None:
+        """Preempts sequences whose chunks did not run, and retracts what those had published."""
+        for sequence in sequences:
+            self.cache.retract(sequence.lease, sequence.num_computed)
+        for sequence in sequences:
+            for sibling in batch.siblings.pop(sequence, ()):
+                self.remove(sibling)
+                sequence.request.num_started -= 1
+            self._admission.preempt(sequence, batch)
+
+    def schedule(self, seconds_spent: float) -> Batch:
         """Drafts are appended to their sequences' tokens; whoever runs the batch removes them."""
         batch = Batch()
-        self._add_decoding(batch)
-        if self.waiting or len(self.running) > batch.num_decoding:
-            self._add_prefills(batch)
+        ready = [s for s in self.queue.running if s.decoding and not s.choice.awaits_mask]
+        num_unpaced = len(ready)
+        if len(ready) > self._pacer.least_rows and len(self.queue.calls) > 1:
+            ready, num_unpaced = self._pace_wide_calls(ready, seconds_spent, batch)
+        self._add_decodes(ready, batch)
+        if self._admission.has_news:
+            self._add_prefills(batch, num_unpaced, seconds_spent)
         if self._config.max_draft_tokens and 0 < batch.num_rows < self._free_rows:
             self._add_drafts(batch)
         return batch
 
-    def _new_sequence(self, request: Request, num_seats: int = 1) -> Sequence:
-        choice = Choice(request, request.num_started)
-        request.num_started += 1
-        sequence = Sequence(choice, self.pool, self._block_size, num_seats)
-        if self._config.max_draft_tokens and request.prepared.matcher is None:
-            sequence.drafter = Drafter(choice.tokens, self._config.min_draft_match)
-        return sequence
+    def _pace_wide_calls(
+        self, ready: list[Sequence], seconds_spent: float, batch: Batch
+    ) -> tuple[list[Sequence], int]:
+        """While a narrow call decodes, wide ones get only the rows that fit the step's time.
 
-    def _add_decoding(self, batch: Batch) -> None:
-        for sequence in self.running:  # Preemption shortens the list, from beyond this point.
-            if not sequence.decoding or sequence.choice.awaits_mask:
-                continue
-            if sequence.can_write_next() or self._make_room(sequence, batch):
-                self._add_chunk(batch, sequence, 1)
-                if not sequence.num_computed % self._block_size:
-                    self._publish(sequence, sequence.num_computed)
-        batch.num_decoding = batch.num_rows
-
-    def _make_room(self, sequence: Sequence, batch: Batch) -> bool:
-        """Finds a block for its next position. False if it was itself the one to give way."""
-        while not self.pool.num_available:
-            victim = self.running[-1]
-            self.remove(victim)
-            insort(self.waiting, victim, key=_rank)
-            self._counters.preemptions += 1
-            if victim is sequence:
-                return False
-            if sequence.can_write_next():  # The victim was the last to share its block.
-                return True
-        sequence.take_next_block(batch.copies)
-        return True
-
-    def _add_prefills(self, batch: Batch) -> None:
-        """One prompt after another, so each finds the blocks that it shares with those before."""
-        unfinished = [sequence for sequence in reversed(self.running) if not sequence.decoding]
-        if not unfinished and (not self.waiting or self.waiting[0] is self._refused):
-            return
-        pacer = self._pacer
-        seconds = pacer.prefill_seconds(batch.chunks)
-        least_end = batch.num_rows + pacer.least_rows(batch.num_decoding)
-        while batch.num_rows < self._max_rows and (sequence := self._next_prefill(unfinished)):
-            start = sequence.num_computed
-            num_affordable = max(pacer.rows_within(start, seconds), least_end - batch.num_rows, 1)
-            num_rows = min(
-                len(sequence.tokens) - start, num_affordable, self._max_rows - batch.num_rows
-            )
-            self._add_chunk(batch, sequence, num_rows)
-            self._publish(sequence, start + num_rows)  # Later chunks of this step may read them.
-            if start + num_rows == len(sequence.tokens):
-                for _ in range(sequence.num_seats - 1):
-                    sequence.siblings.append(self._new_sequence(sequence.request))
-            seconds -= pacer.seconds(start, num_rows)
-            if num_rows == num_affordable:
+        Returns the sequences to decode, and how many of them are certain of a row in every step.
+        """
+        narrow: list[Sequence] = []
+        wide: list[Sequence] = []
+        for _, group in itertools.groupby(ready, attrgetter("call_id")):
+            of_call = list(group)
+            (wide if len(of_call) > self.queue.part_size else narrow).extend(of_call)
+        if not (narrow and wide):
+            return ready, len(ready)
+        share = 0.5 if self._admission.has_news else 1.0  # The rest is for prefill.
+        budget = self._pacer.busy_budget(seconds_spent, self._pacer.least_rows // 2, share)
+        _spend_on_decodes(budget, narrow)
+        chosen = set(narrow)
+        for sequence in sorted(wide, key=_turn):
+            start, sampling = sequence.num_computed, sequence.request.prepared.sampling
+            if not budget.rows_for(start, 1, sampling):
                 break
+            budget.spend(start, 1, sampling)
+            chosen.add(sequence)
+        batch.is_paced = True
+        return [sequence for sequence in ready if sequence in chosen], len(narrow)
 
-    def _next_prefill(self, unfinished: list[Sequence]) -> Sequence | None:
-        """The first in rank among the prompts under way (last first) and those that can start."""
-        if self.waiting and not (unfinished and unfinished[-1].rank < self.waiting[0].rank):
-            first = self.waiting[0]
-            if first is not self._refused and self._admit(first):
-                insort(self.running, self.waiting.pop(0), key=_rank)
-                return first
-            self._refused = first
-        return unfinished.pop() if unfinished else None
+    def _add_decodes(self, ready: list[Sequence], batch: Batch) -> None:
+        for sequence in ready:
+            start = sequence.num_computed
+            # An earlier sequence may have preempted this one.
+            if sequence.running and self._admission.make_room(sequence, start + 1, batch):
+                batch.add(sequence, 1)
+                self.cache.commit(sequence.lease, start)
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """Gives it the blocks for all its tokens, if that leaves a spare one for every seat."""
-        num_seats = sequence.num_seats + sum(each.num_seats for each in self.running)
-        if num_seats > self._num_seats:
-            return False
-        prefix = sequence.find_prefix(self._num_readable(sequence))
-        num_needed = sequence.num_blocks_lacking(len(sequence.tokens))
-        num_needed -= sum(1 for block in prefix if self.pool.holders[block])
-        if self.running and num_needed + num_seats > self.pool.num_available:
-            return False
-        sequence.start_from(prefix)
-        sequence.grow(len(sequence.tokens))
-        return True
-
-    def _num_readable(self, sequence: Sequence) -> int:
-        """How many positions may come from the cache: none whose logits are still needed."""
-        request = sequence.request
-        if not (self._config.enable_prefix_caching and request.prepared.reads_cache):
-            return 0
-        if request.prepared.prompt_scoring is not None and not request.prompt_done:
-            return len(request.prompt_scores)
-        return len(sequence.tokens) - 1
-
-    def _add_chunk(self, batch: Batch, sequence: Sequence, num_rows: int) -> None:
-        start, end = sequence.num_computed, sequence.num_computed + num_rows
-        num_prompt_tokens = len(sequence.request.prepared.prompt_token_ids)
-        batch.sequences.append(sequence)
-        batch.chunks.append(Chunk(sequence.tokens, num_prompt_tokens, start, end, sequence.blocks))
-        batch.num_rows += num_rows
-
-    def _publish(self, sequence: Sequence, num_positions: int) -> None:
-        if self._config.enable_prefix_caching:
-            num_new = sequence.publish(num_positions)
-            if num_new and not sequence.request.prompt_done:
-                sequence.request.num_cache_creation_tokens += num_new * self._block_size
+    def _add_prefills(self, batch: Batch, num_unpaced: int, seconds_spent: float) -> None:
+        pacer = self._pacer
+        # Even if the step overruns, prefill gets some rows, so a crowd cannot starve a newcomer.
+        least_rows = max(pacer.least_rows, num_unpaced // 2)
+        if any(sequence.decoding for sequence in self.queue.running):
+            budget = pacer.busy_budget(seconds_spent, least_rows)
+            _spend_on_decodes(budget, batch.chunks)
+        else:
+            budget = pacer.idle_budget(least_rows)
+        planner = PrefillPlanner(
+            self.queue, self.cache, self._admission, batch, budget, not self._was_overtaken
+        )
+        planner.plan()
+        self._was_overtaken = planner.has_overtaken
+        self._admission.has_news = bool(batch.pinned)  # Else searching again would find the same.
+        batch.is_paced |= bool(batch.pinned) and batch.num_rows >= pacer.least_rows
 
     def _add_drafts(self, batch: Batch) -> None:
         """A drafted row must be likelier to pay as the step comes nearer to being full."""
         least_chance = max(_LEAST_DRAFT_CHANCE, batch.num_rows / self._free_rows)
-        for index in range(batch.num_decoding):
-            sequence = batch.sequences[index]
-            if sequence.drafter is None or not sequence.drafter.is_due():
-                continue
-            fair_share = -(-(self._free_rows - batch.num_rows) // (batch.num_decoding - index))
-            num_wanted = sequence.request.prepared.max_tokens - sequence.choice.num_generated - 1
-            limit = min(self._config.max_draft_tokens, fair_share, num_wanted)
-            draft = sequence.drafter.propose(limit, least_chance)
-            end = len(sequence.tokens) + len(draft)
-            if draft and sequence.num_blocks_lacking(end) <= self.pool.num_available:
-                sequence.grow(end)
-                sequence.tokens += draft
-                batch.chunks[index].end = end
+        num_left = len(batch.chunks)
+        for sequence, chunk in batch.chunks.items():
+            fair_share = -(-(self._free_rows - batch.num_rows) // num_left)
+            num_left -= 1
+            draft = self._draft(sequence, fair_share, least_chance)
+            end = chunk.end + len(draft)
+            if draft and self.cache.reserve(sequence.lease, chunk.start, end, batch.copies):
+                chunk.tokens += draft
+                chunk.end = end
                 batch.num_rows += len(draft)
                 self._counters.drafts += 1
                 self._counters.draft_tokens += len(draft)
+
+    def _draft(self, sequence: Sequence, most: int, least_chance: float) -> list[int]:
+        choice, prepared = sequence.choice, sequence.request.prepared
+        if not sequence.decoding or prepared.matcher is not None:
+            return []
+        if sequence.drafter is None:
+            sequence.drafter = Drafter(choice.tokens, self._config.min_draft_match)
+        if not sequence.drafter.is_due():
+            return []
+        num_wanted = prepared.max_tokens - choice.num_generated - 1
+        try:
+            return sequence.drafter.propose(
+                min(self._config.max_draft_tokens, most, num_wanted), least_chance
+            )
+        except MemoryError:  # Its copy of the tokens did not fit, and no answer needs a draft.
+            return []
+
+
+def _spend_on_decodes(budget: TimeBudget, sequences: Iterable[Sequence]) -> None:
+    for sequence in sequences:
+        budget.charge(sequence.num_computed, 1, sequence.request.prepared.sampling)
+
+
+def _turn(sequence: Sequence) -> tuple[int, float | None]:
+    """The most urgent first, and among equals the one that has waited longest."""
+    return sequence.call_id[0], sequence.choice.last_token_time

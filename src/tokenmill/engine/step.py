@@ -96,4 +96,7 @@ class Runner(Protocol):
         """About how many positions a step computes in the time it takes to read the weights."""
 
     def run(self, step: Step) -> list[Drawn]:
-        """One result per draw, in the order of the chunks and their draws."""
+        """One result per draw, in the order of the chunks and their draws.
+
+        After a MemoryError, running the same chunks again must give the same results.
+        """

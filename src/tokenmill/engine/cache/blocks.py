@@ -15,11 +15,9 @@ class BlockState(IntEnum):
     HELD = 2
 
 
-def root_digest(cache_salt: str | None) -> bytes:
-    """What precedes a sequence's first block. The tags keep salts and tokens from colliding."""
-    return hashlib.sha256(
-        b"plain" if cache_salt is None else b"salt" + cache_salt.encode()
-    ).digest()
+def root_digest(*keys: str | int | None) -> bytes:
+    """What precedes a sequence's first block. Sequences share blocks only if their keys agree."""
+    return hashlib.sha256(b"root" + ascii(keys).encode()).digest()
 
 
 def block_digest(previous: bytes, tokens: list[int]) -> bytes:
@@ -33,14 +31,15 @@ class BlockPool:
     An allocation takes a freed block, else an untouched one, else the cached one unused longest.
     """
 
-    def __init__(self, num_blocks: int, counters: Counters) -> None:
+    def __init__(self, num_blocks: int, counters: Counters, keeps_released: bool = True) -> None:
         self.num_blocks = num_blocks
         self.holders: list[int] = []  # How many sequences hold each touched block.
-        self.freed: list[int] = []  # A stack, since the last one is the warmest.
+        self.freed: list[int] = []  # A stack: the last one is likeliest in the CPU's cache.
         self.cached: OrderedDict[int, None] = OrderedDict()  # Oldest first.
         self.digests: dict[int, bytes] = {}  # Of the published blocks, held or cached.
         self.index: dict[bytes, int] = {}  # The inverse.
         self._counters = counters
+        self._keeps_released = keeps_released  # Else a block can be found only while it is held.
 
     @property
     def num_held(self) -> int:
@@ -72,23 +71,30 @@ class BlockPool:
             self.holders[block] += 1
 
     def release(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):  # So a prefix is evicted from its end, and stays useful.
+        # Last block first, so that a prefix is evicted from its end and the rest stays useful.
+        for block in reversed(blocks):
             assert self.holders[block] > 0, f"block {block} was released twice"
             self.holders[block] -= 1
             if self.holders[block]:
                 continue
-            if block in self.digests:
+            if self._keeps_released and block in self.digests:
                 self.cached[block] = None
             else:
+                self.unpublish([block])
                 self.freed.append(block)
 
     def publish(self, block: int, digest: bytes) -> bool:
-        """Lets others find a full block, which is never written again. False if it has a twin."""
+        """Lets others find a full block. False if an equal block is published already."""
         if digest in self.index:
             return False
         self.index[digest] = block
         self.digests[block] = digest
         return True
+
+    def unpublish(self, held: Iterable[int]) -> None:
+        for block in held:
+            if block in self.digests:
+                del self.index[self.digests.pop(block)]
 
     def forget_prefixes(self) -> None:
         cached, self.cached = self.cached, OrderedDict()
@@ -98,7 +104,7 @@ class BlockPool:
 
     def states(self) -> bytes:
         """A `BlockState` for each touched block."""
-        free, cached, held = map(int, BlockState)  # Members are too slow to look up per block.
+        free, cached, held = map(int, BlockState)  # Enum lookups are too slow for each block.
         states = [held if count else free for count in self.holders.copy()]
         for block in self.digests.copy():
             if block < len(states) and states[block] == free:

@@ -21,11 +21,11 @@ class Drafter:
     def __init__(self, tokens: list[int], min_match: int) -> None:
         self._tokens = tokens  # The sequence's own list, which only grows between calls.
         self._min_match = min_match
-        self._text = ""  # A character per token, since `str` has a fast search and no index.
+        self._text = ""  # The tokens as characters: `str.rfind` is fast and needs no index.
         self._source: int | None = None  # tokens[source] is the guess for tokens[num_scored].
         self._num_scored = 0
         self._num_empty_searches = 0  # In a row.
-        self._next_search = 0  # The length at which it is due.
+        self._next_search = 0  # The number of tokens at which to search again.
         self._chance = _FIRST_CHANCE  # Of a guess being right, from the latest guesses.
 
     def is_due(self) -> bool:
@@ -43,7 +43,7 @@ class Drafter:
             return []
         self._num_empty_searches = 0
         tokens, source = self._tokens, self._source
-        period = len(tokens) - source  # A passage that runs into the present is a loop.
+        period = len(tokens) - source  # A passage that reaches the sequence's end repeats.
         draft: list[int] = []
         chance = self._chance
         while len(draft) < limit and chance >= least_chance:

@@ -1,0 +1,32 @@
+"""One step's work while it is being put together."""
+
+from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.step import Chunk
+
+
+class Batch:
+    __slots__ = ("chunks", "copies", "is_paced", "num_rows", "pinned", "siblings")
+
+    def __init__(self) -> None:
+        self.chunks: dict[Sequence, Chunk] = {}  # Decode first, and then prefill.
+        self.copies: list[tuple[int, int]] = []
+        self.siblings: dict[Sequence, list[Sequence]] = {}  # By the prefill that they fork from.
+        # Prefills and their siblings cannot be preempted, since others may read their blocks.
+        self.pinned: set[Sequence] = set()
+        self.num_rows = 0
+        self.is_paced = False  # Whether the pacer should learn from its time.
+
+    def add(self, sequence: Sequence, num_rows: int) -> Chunk:
+        start, num_prompt = sequence.num_computed, len(sequence.request.prepared.prompt_token_ids)
+        (blocks,) = sequence.lease.tables  # A runner has one cache group.
+        chunk = Chunk(sequence.choice.tokens, num_prompt, start, start + num_rows, blocks)
+        self.chunks[sequence] = chunk
+        self.num_rows += num_rows
+        return chunk
+
+    def discard(self, sequence: Sequence) -> None:
+        chunk = self.chunks.pop(sequence, None)
+        if chunk is not None:
+            self.num_rows -= chunk.end - chunk.start
+            if sequence.decoding:
+                del chunk.tokens[chunk.start + 1 :]  # Its draft.

@@ -1,0 +1,160 @@
+"""Shares a step's prefill rows among the calls.
+
+Calls are served by standing, one prompt after another, so that each prompt finds the blocks that
+it shares with those before it. A prompt that needs several steps lets shorter ones go first in
+every other step.
+"""
+
+from bisect import insort
+
+from tokenmill.engine.admission import Admission
+from tokenmill.engine.batch import Batch
+from tokenmill.engine.cache.manager import CacheManager, Hit
+from tokenmill.engine.pacer import TimeBudget
+from tokenmill.engine.queue import LOOKAHEAD, FairQueue, QueuedCall
+from tokenmill.engine.sequence import Sequence
+
+_MOST_FORKS_BESIDE_STREAMS = 32  # In one step. Each takes a draw, which the pacer does not count.
+
+
+class PrefillPlanner:
+    """Plans one step."""
+
+    def __init__(
+        self,
+        queue: FairQueue,
+        cache: CacheManager,
+        admission: Admission,
+        batch: Batch,
+        budget: TimeBudget,
+        allows_overtaking: bool,
+    ) -> None:
+        self.has_overtaken = False
+        self._queue = queue
+        self._cache = cache
+        self._admission = admission
+        self._batch = batch
+        self._budget = budget
+        self._allows_overtaking = allows_overtaking
+        self._line = queue.line()
+        self._has_time = True
+        self._num_tries = LOOKAHEAD  # Left for prompts that may turn out not to fit.
+        self._num_forks = 0
+        self._decoding_calls = {each.call_id for each in batch.chunks}
+
+    def plan(self) -> None:
+        while self._line:
+            call = self._line.pop(0)
+            if call.forking is not None:
+                self._fork(call, call.forking)
+            elif not self._has_time:
+                continue
+            elif call.prefilling is not None:
+                sequence = call.prefilling
+                if not self._is_overtaken(call, sequence, sequence.num_computed):
+                    self._add_chunk(call, sequence)
+            elif call.waiting and self._num_tries:
+                self._admit(call, call.waiting[0])
+
+    def _admit(self, call: QueuedCall, sequence: Sequence) -> None:
+        if not self._admission.has_slot_for(call, self._batch):
+            self._num_tries = 0  # There is none for those behind it either.
+            return
+        hit = self._cache.lookup(sequence.lease, sequence.num_readable)
+        if leader := self._leader_of(sequence, hit):
+            self._line.remove(leader)
+            self._line[:0] = leader, call
+            return
+        victims = self._admission.victims_for(call, hit, self._batch)
+        if victims is None:
+            self._num_tries -= 1
+        elif not self._is_overtaken(call, sequence, hit.num_positions):
+            self._add_chunk(call, self._admission.admit(call, hit, victims, self._batch))
+
+    def _leader_of(self, sequence: Sequence, hit: Hit) -> QueuedCall | None:
+        """A call whose prefill is about to compute what this sequence would compute first."""
+        for call in self._line:
+            other = call.prefilling
+            if other is not None and self._cache.would_extend(
+                sequence.lease, hit, sequence.num_readable, other.lease, len(other.choice.tokens)
+            ):
+                return call
+        return None
+
+    def _is_overtaken(self, call: QueuedCall, sequence: Sequence, start: int) -> bool:
+        """Puts shorter prompts ahead of one that would take the rest of the step."""
+        num_left = len(sequence.choice.tokens) - start
+        if not (self._allows_overtaking and self._line):
+            return False
+        if self._rows_for(sequence, start) == num_left:
+            return False
+        self._allows_overtaking = False
+        self._line.insert(0, call)
+        lengths = self._lengths(call.id[0])
+        shorter = [each for each in lengths if lengths[each] < num_left]
+        shorter.sort(key=lengths.__getitem__)
+        self._line = shorter + [each for each in self._line if each not in shorter]
+        self.has_overtaken = bool(shorter)
+        return True
+
+    def _lengths(self, priority: int) -> dict[QueuedCall, int]:
+        """The rows left for each call's prompt, if it can run without another call's slot."""
+        lengths, num_slots = {}, self._queue.num_free_slots
+        for call in self._line[:LOOKAHEAD]:
+            if call.id[0] != priority or call.forking is not None:
+                continue
+            if call.prefilling is not None:
+                sequence = call.prefilling
+                lengths[call] = len(sequence.choice.tokens) - sequence.num_computed
+                num_slots += 1  # It has one.
+            elif call.waiting:
+                sequence = call.waiting[0]
+                if num_slots > 0:
+                    hit = self._cache.lookup(sequence.lease, sequence.num_readable)
+                    if not self._leader_of(sequence, hit):
+                        lengths[call] = len(sequence.choice.tokens) - hit.num_positions
+            else:
+                continue
+            num_slots -= min(1 + sequence.request.num_unstarted, self._queue.part_size)
+        return lengths
+
+    def _rows_for(self, sequence: Sequence, start: int) -> int:
+        num_wanted = len(sequence.choice.tokens) - start
+        num_wanted = min(num_wanted, self._budget.max_rows - self._batch.num_rows)
+        return max(self._budget.rows_for(start, num_wanted, sequence.scoring), 1)
+
+    def _add_chunk(self, call: QueuedCall, sequence: Sequence) -> None:
+        batch, request, start = self._batch, sequence.request, sequence.num_computed
+        num_rows = self._rows_for(sequence, start)
+        if not self._admission.make_room(sequence, start + num_rows, batch):
+            return
+        chunk = batch.add(sequence, num_rows)
+        batch.pinned.add(sequence)
+        num_cached = self._cache.commit(sequence.lease, chunk.end)  # Later chunks may read them.
+        if not request.prompt_done:
+            request.num_cache_creation_tokens += num_cached
+        self._budget.spend(start, num_rows, sequence.scoring)
+        if chunk.end < len(chunk.tokens):
+            self._has_time = False
+            return
+        self._has_time = batch.num_rows < self._budget.max_rows and self._budget.has_time()
+        call.prefilling = None
+        self._go_on(call, sequence)
+
+    def _fork(self, call: QueuedCall, parent: Sequence) -> None:
+        is_limited = (
+            self._num_forks >= _MOST_FORKS_BESIDE_STREAMS
+            and parent.request.num_running >= self._queue.part_size
+            and self._decoding_calls - {call.id}
+        )
+        if is_limited or not self._admission.fork(call, parent, self._batch):
+            call.forking = None
+            return
+        self._num_forks += 1
+        self._go_on(call, parent)
+
+    def _go_on(self, call: QueuedCall, prefilled: Sequence) -> None:
+        """Puts the call back in line, for another choice of this prompt or for its next prompt."""
+        call.forking = prefilled if prefilled.can_fork else None
+        if call.forking is not None or call.waiting:
+            insort(self._line, call, key=self._queue.standing)

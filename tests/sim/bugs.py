@@ -1,0 +1,173 @@
+"""Bugs to plant in the engine, each with the complaint that the simulator must raise."""
+
+import itertools
+
+from tokenmill.engine import engine as engine_module
+from tokenmill.engine.admission import Admission
+from tokenmill.engine.cache import manager
+from tokenmill.engine.cache.full import FullAttention
+from tokenmill.engine.cache.manager import CacheManager
+from tokenmill.engine.choice import Choice
+from tokenmill.engine.engine import Engine
+from tokenmill.engine.failures import Failures
+from tokenmill.engine.prefill import PrefillPlanner
+from tokenmill.engine.scheduler import Scheduler
+
+BUGS = {}
+
+
+def bug(owner, name, symptom):
+    """The decorated function replaces `owner.name`, and gets the original as its first argument."""
+
+    def register(faulty):
+        original = getattr(owner, name)
+        BUGS[faulty.__name__] = owner, name, lambda *args: faulty(original, *args), symptom
+
+    return register
+
+
+@bug(Engine, "add", "out of order|disagree|is sequence")
+def key_by_label(add, self, *requests):
+    self._keys = iter([int(each.prepared.label.removeprefix("label-")) for each in requests])
+    add(self, *requests)
+
+
+@bug(Engine, "abort", "own answer")
+def abort_the_namesakes_too(abort, self, request):
+    for each in list(self.requests.values()):
+        if each.prepared.label == request.prepared.label:
+            abort(self, each)
+
+
+@bug(Admission, "stop", "block's count")
+def skip_the_release_of_an_aborted_sibling(stop, self, sequence):
+    if sequence.choice.index and sequence.choice.finish_reason == "abort":
+        sequence.lease.tables, sequence.num_computed = [], 0
+    stop(self, sequence)
+
+
+@bug(Admission, "fork", "leak")
+def keep_a_record_of_the_parent(fork, self, call, parent, batch):
+    vars(self).setdefault("parents", []).append(parent)
+    return fork(self, call, parent, batch)
+
+
+@bug(FullAttention, "_is_shared", "same answer")
+def share_a_partial_block(is_shared, self, table, position):
+    return False
+
+
+@bug(manager, "block_digest", "same answer|foreign hit")
+def name_a_block_without_its_history(digest, previous, tokens):
+    return digest(b"", tokens)
+
+
+@bug(manager, "root_digest", "foreign hit")
+def ignore_the_salt(digest, salt, *others):
+    return digest(*others)
+
+
+@bug(Scheduler, "_add_drafts", "writes to a published block")
+def publish_drafted_tokens(add_drafts, self, batch):
+    add_drafts(self, batch)
+    for sequence, chunk in batch.chunks.items():
+        self.cache.commit(sequence.lease, chunk.end)
+
+
+@bug(Engine, "_absorb_decode", "same answer")
+def trust_the_draft(absorb, self, sequence, results, now):
+    draft = sequence.choice.tokens[sequence.num_computed + 1 :]
+    trusted = [drawn._replace(token=token) for drawn, token in zip(results, draft, strict=False)]
+    absorb(self, sequence, [*trusted, results[-1]], now)
+
+
+@bug(Choice, "__init__", "same answer")
+def give_all_choices_one_seed(start, self, request, index):
+    start(self, request, 0)
+    self.index = index
+
+
+@bug(Admission, "stop", "same answer|against the mask")
+def restart_the_grammar_after_preemption(stop, self, sequence):
+    sequence.choice._matcher = None
+    stop(self, sequence)
+
+
+@bug(Admission, "victims_for", "free slot")
+def wait_for_a_slot_for_every_choice(victims_for, self, call, hit, batch):
+    num_wanted = min(1 + call.waiting[0].request.num_unstarted, self._queue.num_slots)
+    if 0 < self._queue.num_free_slots < num_wanted:
+        return None
+    return victims_for(self, call, hit, batch)
+
+
+@bug(PrefillPlanner, "_admit", "free slot")
+def stop_at_a_prompt_that_does_not_fit(admit, self, call, sequence):
+    self._num_tries = 1
+    admit(self, call, sequence)
+
+
+def spare(behind, is_spared):
+    return list(itertools.filterfalse(is_spared, behind))
+
+
+@bug(Admission, "_behind", "priority")
+def never_preempt_for_priority(behind, self, call, batch):
+    return spare(behind(self, call, batch), lambda each: each.call_id[0] > call.id[0])
+
+
+@bug(Admission, "_behind", "wide call blocks")
+def let_a_wide_call_keep_its_slots(behind, self, call, batch):
+    return spare(behind(self, call, batch), lambda each: each.call_id < call.id)
+
+
+@bug(Admission, "_behind", "keep an earlier one waiting")
+def let_later_calls_keep_what_was_free(behind, self, call, batch):
+    def is_later_and_narrow(each):
+        return each.call_id[0] == call.id[0] and self._queue.calls[each.call_id].num_parts == 1
+
+    return spare(behind(self, call, batch), is_later_and_narrow)
+
+
+@bug(PrefillPlanner, "_is_overtaken", "short prompt waits")
+def never_let_a_short_prompt_pass(is_overtaken, self, call, sequence, start):
+    return False
+
+
+@bug(PrefillPlanner, "__init__", "first call starves")
+def always_let_short_prompts_pass(start, self, *args):
+    start(self, *args[:-1], True)
+
+
+@bug(Scheduler, "_pace_wide_calls", "stream got no row")
+def pace_narrow_calls_too(pace, self, ready, seconds_spent, batch):
+    return ready[: self._pacer.least_rows], 0
+
+
+@bug(Engine, "_absorb_decode", "same answer|against the mask")
+def take_an_overflow_for_a_token(absorb, self, sequence, results, now):
+    absorb(self, sequence, [each._replace(token=abs(each.token)) for each in results], now)
+
+
+@bug(CacheManager, "retract", "bad block")
+def cache_the_blocks_of_a_chunk_that_never_ran(retract, self, lease, start):
+    pass
+
+
+@bug(engine_module, "run_apart", "same answer")
+def count_on_the_copies_of_a_failed_step(run_apart, runner, batch, failures):
+    batch.copies.clear()
+    return run_apart(runner, batch, failures)
+
+
+@bug(engine_module, "run_apart", "another's fault")
+def fail_everyone_in_the_step(run_apart, runner, batch, failures):
+    for sequence in batch.chunks:
+        failures.out_of_memory(sequence.request, MemoryError())
+    return [], list(batch.chunks)
+
+
+@bug(Failures, "out_of_memory", "leak")
+def keep_the_traceback(out_of_memory, self, request, cause):
+    out_of_memory(self, request, cause)
+    vars(self)["cause"] = cause

@@ -1,0 +1,68 @@
+"""A runner that runs out of memory, and whose logits overflow."""
+
+from tokenmill.engine.step import NOT_FINITE, Step
+
+
+class FaultyRunner:
+    """A runner with the scenario's pool and step size. `blamed` has the requests that may fail."""
+
+    def __init__(self, runner, scenario, rng, marks):
+        self.vocab_size, self.block_size = runner.vocab_size, runner.block_size
+        self.num_blocks = min(scenario.num_blocks, runner.num_blocks)
+        self.max_rows = min(scenario.max_rows, runner.max_rows)
+        self.free_rows = scenario.free_rows
+        if hasattr(runner, "clock"):
+            self.clock = runner.clock
+        self.blamed = set()
+        self.bad_blocks = set()  # Those that the latest step should have written, and did not.
+        self._runner, self._scenario, self._rng, self._marks = runner, scenario, rng, marks
+        self._too_large = set()  # Requests that make every step fail from now on.
+
+    def begin_step(self, running, on_plan):
+        self._running, self._on_plan = running, on_plan
+        self.bad_blocks.clear()
+
+    def forget(self):
+        self.blamed.clear()
+        self._too_large.clear()
+
+    def run(self, step):
+        assert step.chunks
+        by_table = {id(each.lease.tables[0]): each for each in self._running}
+        sequences = [by_table[id(chunk.blocks)] for chunk in step.chunks]
+        on_plan, self._on_plan = self._on_plan, None
+        if on_plan is not None:  # Else the engine is repeating a part of the step.
+            on_plan(dict(zip(sequences, step.chunks, strict=True)))
+            if self._rng.random() < self._scenario.no_memory_chance * (1 + 9 * bool(step.copies)):
+                if self._rng.random() < 0.5:  # Else the fault is nobody's, and passes.
+                    self._too_large.add(self._rng.choice(sequences).request)
+                    self.blamed |= self._too_large
+                self._run_out_of_memory(step)
+        if self._too_large and any(each.request in self._too_large for each in sequences):
+            self._run_out_of_memory(step)
+        results = self._runner.run(step)
+        if self.bad_blocks:
+            self.bad_blocks.difference_update(*map(self.written_by, step.chunks))
+        if on_plan is not None and self._rng.random() < self._scenario.overflow_chance:
+            self._overflow(step, sequences, results)
+        return results
+
+    def written_by(self, chunk):
+        return chunk.blocks[chunk.start // self.block_size : -(-chunk.end // self.block_size)]
+
+    def _run_out_of_memory(self, step):
+        """Some of the step may have been done by then."""
+        if num_done := self._rng.randint(0, len(step.chunks)):
+            self._runner.run(Step(step.chunks[:num_done], step.copies))
+        self.bad_blocks.update(*map(self.written_by, step.chunks))
+        self._marks["steps out of memory"] += 1
+        raise MemoryError("planted")
+
+    def _overflow(self, step, sequences, results):
+        index = self._rng.randrange(len(step.chunks))
+        chunk = step.chunks[index]
+        if chunk.draws:
+            self.blamed.add(sequences[index].request)
+        first = sum(len(earlier.draws) for earlier in step.chunks[:index])
+        for each in range(first, first + len(chunk.draws)):
+            results[each] = results[each]._replace(token=NOT_FINITE)

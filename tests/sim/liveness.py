@@ -1,0 +1,97 @@
+"""Checks each step for a request that waits although it could run.
+
+It works out who is entitled to what from the sequences alone, and not from the queue's standings.
+"""
+
+import itertools
+
+
+class Liveness:
+    def __init__(self, engine, runner, marks):
+        self._queue, self._runner, self._marks = engine.scheduler.queue, runner, marks
+        self._passed_over = None  # The first call, if the previous step did nothing for it.
+        self._stuck = {}  # For how many steps each short prompt has waited behind a long one.
+
+    def check(self, chunks):
+        """`chunks` maps each sequence of a planned step to its chunk."""
+        prefills = {each: chunk for each, chunk in chunks.items() if not each.decoding}
+        heads = [call.waiting[0] for call in self._queue.calls.values() if call.waiting]
+        if len(chunks) < len(self._queue.running):
+            self._check_streams(chunks)
+        if not prefills:
+            for head in heads:
+                self._check_it_cannot_start(head)
+        self._check_first_call(prefills)
+        self._check_short_prompts(heads, prefills)
+
+    def _check_streams(self, chunks):
+        """Only the choices of a wide call may sit a step out, apart from those without a mask."""
+        ready = [s for s in self._queue.running if s.decoding and not s.choice.awaits_mask]
+        for sequence in ready:
+            if sequence not in chunks:
+                self._marks["wide calls paced"] += 1
+                # Its call may have been wider when the step began.
+                width = sum(each.call_id == sequence.call_id for each in ready)
+                width += len(self._queue.calls[sequence.call_id].waiting)
+                assert width > self._queue.part_size, "liveness: a stream got no row"
+
+    def _check_it_cannot_start(self, head):
+        running, (priority, _) = self._queue.running, head.call_id
+        urgent = [each for each in running if each.call_id[0] <= priority]
+        first_parts = urgent
+        if not any(each.call_id == head.call_id for each in running):
+            first_parts = [
+                sequence
+                for call_id, of_call in itertools.groupby(urgent, lambda each: each.call_id)
+                for index, sequence in enumerate(of_call)
+                if call_id[0] < priority or index < self._queue.part_size
+            ]
+            older = [each for each in first_parts if each.call_id < head.call_id]
+        else:
+            older = urgent
+        if self._fits_beside(head, older):
+            assert not self._fits_beside(head, running), "liveness: a free slot is not used"
+            assert not self._fits_beside(head, urgent), "liveness: priority does not count"
+            assert not self._fits_beside(head, first_parts), "liveness: a wide call blocks another"
+            raise AssertionError("liveness: later calls keep an earlier one waiting")
+
+    def _fits_beside(self, head, others):
+        if len(others) >= self._queue.num_slots:
+            return False
+        held = set().union(*[each.lease.tables[0] for each in others])
+        num_needed = -(-len(head.choice.tokens) // self._runner.block_size) + len(others) + 1
+        return not others or len(held) + num_needed <= self._runner.num_blocks
+
+    def _check_first_call(self, prefills):
+        """Until it decodes, the first call advances at least in every other step."""
+        first = self._queue.calls[min(self._queue.calls)]
+        passed_over, self._passed_over = self._passed_over, None
+        own = [each for each in self._queue.running if each.call_id == first.id]
+        if any(each.decoding or each in prefills for each in own):
+            return
+        tokens = (own or first.waiting)[0].choice.tokens
+        if any(c.tokens[: c.start + 1] == tokens[: c.start + 1] for c in prefills.values()):
+            return  # Another call is computing its prefix.
+        assert passed_over != first.id, "liveness: the first call starves"
+        self._passed_over = first.id
+        self._marks["prompts overtaken"] += 1
+
+    def _check_short_prompts(self, heads, prefills):
+        """A prompt with plenty of room does not wait for the whole of a longer one."""
+        stuck, self._stuck = self._stuck, {}
+        queue = self._queue
+        if len(prefills) != 1 or queue.num_free_slots < queue.part_size * len(queue.calls):
+            return
+        ((long, chunk),) = prefills.items()
+        under_way = [each.choice.tokens[0] for each in queue.running if not each.decoding]
+        for head in heads:
+            if (
+                head.call_id[0] == long.call_id[0]
+                and len(head.choice.tokens) < len(chunk.tokens) - chunk.end
+                and head.choice.tokens[0] not in under_way
+                and not any(each.call_id == head.call_id for each in queue.running)
+                and self._fits_beside(head, queue.running)
+            ):
+                pair = (head.rank, long.rank)
+                self._stuck[pair] = stuck.get(pair, 0) + 1
+                assert self._stuck[pair] < 2, "liveness: a short prompt waits for a long one"
