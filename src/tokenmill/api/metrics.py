@@ -26,7 +26,7 @@ _REQUEST_BUCKETS = (
     0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680,
 )
 # fmt: on
-_ROW_BUCKETS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
+_STEP_BUCKETS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _GAP_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5)
 
 _COUNTERS = (  # Name, field of Counters, meaning.
@@ -36,6 +36,7 @@ _COUNTERS = (  # Name, field of Counters, meaning.
     ("vllm:prefix_cache_hits", "prefix_cache_hits", "Tokens found in the prefix cache."),
     ("vllm:prompt_tokens_cached", "prefix_cache_hits", "Prompt tokens that were not computed."),
     ("vllm:num_preemptions", "preemptions", "Times that a choice gave up its KV blocks."),
+    ("vllm:corrupted_requests", "corrupted_requests", "Requests whose logits were not finite."),
     ("vllm:spec_decode_num_drafts", "drafts", "Drafts made."),
     ("vllm:spec_decode_num_draft_tokens", "draft_tokens", "Tokens drafted."),
     ("vllm:spec_decode_num_accepted_tokens", "accepted_draft_tokens", "Drafted tokens kept."),
@@ -88,6 +89,14 @@ class _Readings:
             ("tokenmill:cached_kv_blocks", stats.cached_blocks, "KV blocks kept only for reuse."),
         ):
             yield _reading(GaugeMetricFamily, name, meaning, self._labels, value)
+        by_reason = GaugeMetricFamily(
+            "vllm:num_requests_waiting_by_reason",
+            "Waiting for their turn (capacity), or still being prepared (deferred).",
+            labels=[*self._labels, "reason"],
+        )
+        by_reason.add_metric([*self._labels.values(), "capacity"], stats.waiting - stats.preparing)
+        by_reason.add_metric([*self._labels.values(), "deferred"], stats.preparing)
+        yield by_reason
         for name, field, meaning in _COUNTERS:
             total = getattr(stats.counters, field)
             yield _reading(CounterMetricFamily, name, meaning, self._labels, total)
@@ -108,6 +117,22 @@ def _reading(
     return family
 
 
+class _OlderName:
+    """Shows a histogram a second time, for dashboards that were made for an earlier vLLM."""
+
+    def __init__(self, histogram: Histogram, name: str) -> None:
+        self._histogram = histogram
+        self._name = name
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._histogram.collect():
+            older = Metric(self._name, f"The older name of {family.name}.", family.type)
+            for sample in family.samples:
+                name = self._name + sample.name.removeprefix(family.name)
+                older.samples.append(sample._replace(name=name))
+            yield older
+
+
 class _Recorder:
     def __init__(self, registry: CollectorRegistry, labels: dict[str, str], context: int) -> None:
         def histogram(name: str, buckets: Sequence[float], meaning: str) -> Histogram:
@@ -120,16 +145,19 @@ class _Recorder:
         def length(name: str, meaning: str) -> Histogram:
             return histogram(f"vllm:request_{name}_tokens", _one_two_five(context), meaning)
 
-        self._rows = histogram("vllm:iteration_tokens_total", _ROW_BUCKETS, "Tokens in a step.")
+        self._step_tokens = histogram(
+            "vllm:iteration_tokens_total", _STEP_BUCKETS, "Tokens prefilled or generated in a step."
+        )
         self._gap = histogram(
             "tokenmill:step_gap_seconds", _GAP_BUCKETS, "Time between native calls, while busy."
         )
         self._first_token = histogram(
             "vllm:time_to_first_token_seconds", _FIRST_TOKEN_BUCKETS, "Arrival to first token."
         )
-        self._inter_token = histogram(
-            "vllm:inter_token_latency_seconds", _TOKEN_BUCKETS, "Time between a choice's outputs."
-        )
+        name, meaning = "vllm:inter_token_latency_seconds", "Time between a choice's outputs."
+        family = Histogram(name, meaning, list(labels), registry=registry, buckets=_TOKEN_BUCKETS)
+        self._inter_token = family.labels(**labels)
+        registry.register(_OlderName(family, "vllm:time_per_output_token_seconds"))
         self._per_token = histogram(
             "vllm:request_time_per_output_token_seconds", _TOKEN_BUCKETS, "A choice's mean gap."
         )
@@ -156,7 +184,7 @@ class _Recorder:
         }
 
     def on_step(self, record: StepRecord) -> None:
-        self._rows.observe(record.num_rows)
+        self._step_tokens.observe(record.num_tokens)
         if record.gap_seconds is not None:
             self._gap.observe(record.gap_seconds)
         for seconds in record.first_token_latencies:

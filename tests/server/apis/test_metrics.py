@@ -3,12 +3,13 @@ from tests.server.replies import GREEDY, answer, answers
 GAUGES = "num_requests_running num_requests_waiting kv_cache_usage_perc gpu_cache_usage_perc"
 COUNTERS = """prompt_tokens generation_tokens request_success prefix_cache_queries prefix_cache_hits
     prompt_tokens_cached num_preemptions spec_decode_num_drafts spec_decode_num_draft_tokens
-    spec_decode_num_accepted_tokens"""
+    spec_decode_num_accepted_tokens corrupted_requests"""
 HISTOGRAMS = """time_to_first_token_seconds inter_token_latency_seconds
     request_time_per_output_token_seconds e2e_request_latency_seconds request_queue_time_seconds
     request_prefill_time_seconds request_decode_time_seconds request_inference_time_seconds
     request_prompt_tokens request_generation_tokens request_max_num_generation_tokens
-    request_params_n request_params_max_tokens iteration_tokens_total"""
+    request_params_n request_params_max_tokens iteration_tokens_total
+    time_per_output_token_seconds"""
 LEDGER = ("tokenmill:live_requests", "tokenmill:live_sequences", "tokenmill:held_kv_blocks")
 
 
@@ -20,6 +21,7 @@ def test_every_series_exists_at_zero_from_the_start(start_server):
         *(f"vllm:{name}_total" for name in COUNTERS.split()),
         *(f"vllm:{name}_{part}" for name in HISTOGRAMS.split() for part in ("count", "bucket")),
         *LEDGER,
+        "vllm:num_requests_waiting_by_reason",
         "tokenmill:step_gap_seconds_sum",
         "tokenmill:native_step_seconds_total",
     }
@@ -68,6 +70,8 @@ def test_each_ending_counts_once_and_only_with_the_times_that_it_had(start_serve
     server.runner.advance(2)
     queued = server.complete([8])
     server.wait_for_requests(2)
+    by_reason = [s for s in server.samples() if s.name == "vllm:num_requests_waiting_by_reason"]
+    assert {s.labels["reason"]: s.value for s in by_reason} == {"capacity": 1, "deferred": 0}
     for count, call in ((1, queued), (0, running)):
         call.close()
         server.wait_for_handlers(count)
@@ -89,6 +93,8 @@ def test_each_ending_counts_once_and_only_with_the_times_that_it_had(start_serve
         "request_prefill_time_seconds_count": 4,
         "time_to_first_token_seconds_count": 4,
         "inter_token_latency_seconds_count": 3 * 3 + 2,
+        "time_per_output_token_seconds_count": 3 * 3 + 2,
+        "iteration_tokens_total_sum": (3 * 40 + 1 - 2 * 32) + (3 * 4 + 3),
     }
     assert {name: metrics[f"vllm:{name}"] for name in expected} == expected
     assert metrics["tokenmill:step_gap_seconds_sum"] > 0
