@@ -21,6 +21,9 @@ class UnsupportedError(VLLMValidationError):
 class PromptTooLongError(VLLMValidationError):
     """The prompt leaves no room in the model's context."""
 
+    max_tokens: int | None = None  # The most that a prompt may have.
+    num_tokens: int | None = None  # None if the prompt was too long to be worth tokenising.
+
 
 class ModelLoadError(TokenmillError, ValueError):
     """The model cannot be found, read or run on this machine."""

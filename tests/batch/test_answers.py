@@ -19,6 +19,7 @@ BODIES = {  # With the part of each reply that holds no random id.
     "/v1/chat/completions": ({"messages": HI, "max_tokens": 5, "logprobs": True}, "choices"),
     "/v1/completions": ({"prompt": ["red", "green"], "n": 2, "max_tokens": 5}, "choices"),
     "/v1/responses": ({"input": "Hi", "max_output_tokens": 5}, "incomplete_details"),
+    "/v1/responses/input_tokens": ({"input": "Hi"}, "input_tokens"),
     "/v1/messages": ({"messages": HI, "max_tokens": 5}, "content"),
     "/v1/messages/count_tokens": ({"messages": HI}, "input_tokens"),
 }
@@ -28,11 +29,21 @@ def test_each_route_answers_as_it_does_over_http(batch, capsys):
     bodies = {url: body | {"model": "tiny", "seed": 5} for url, (body, _) in BODIES.items()}
     batch.write(*({"custom_id": url, "url": url, "body": body} for url, body in bodies.items()))
     assert batch.run() == 0
-    assert "5/5" in capsys.readouterr().err
+    assert "6/6" in capsys.readouterr().err
     with live_server(batch.model) as server:
         for result, (url, (_, key)) in zip(batch.results(), BODIES.items(), strict=True):
             assert (result["custom_id"], status(result), result["error"]) == (url, 200, None)
             assert result["response"]["body"][key] == server.post(url, bodies[url]).json()[key]
+
+
+def test_no_response_is_stored(batch):
+    bodies = ({}, {"previous_response_id": "resp_1"})
+    ask = {"input": "Hi", "max_output_tokens": 1, "request_id": "1", "store": True}
+    batch.write(*({"custom_id": "", "url": "/v1/responses", "body": ask | it} for it in bodies))
+    batch.run()
+    first, second = batch.results()
+    assert first["response"]["body"]["store"] is False
+    assert status(second) == 404 and "stores no responses" in second["error"]["message"]
 
 
 def test_a_bad_line_fails_no_other(batch, caplog):

@@ -88,7 +88,7 @@ def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) 
     if not ids:
         raise VLLMValidationError("The prompt is empty: it has no tokens.", parameter="prompt")
     if len(ids) >= context:
-        raise _too_long(context, f"{len(ids)} tokens")
+        raise _too_long(context, f"{len(ids)} tokens", len(ids))
     return TokenizedPrompt(text, checks.token_ids("prompt", ids, model.config.vocab_size), salt)
 
 
@@ -110,12 +110,14 @@ def _encode(model: LoadedModel, text: str, tokenization: Tokenization) -> list[i
     return ids
 
 
-def _too_long(context: int, size: str) -> PromptTooLongError:
-    return PromptTooLongError(
+def _too_long(context: int, size: str, num_tokens: int | None = None) -> PromptTooLongError:
+    error = PromptTooLongError(
         f"This model's maximum context length is {context} tokens, of which a prompt may take "
         f"{context - 1}. This prompt has {size}.",
         parameter="prompt",
     )
+    error.max_tokens, error.num_tokens = context - 1, num_tokens
+    return error
 
 
 def prompt_fields(prompt: object) -> Mapping[str, Any]:

@@ -107,7 +107,8 @@ def _answer(
     requests: BatchInput,
     output: BatchOutput,
 ) -> None:
-    settings = filled(ServerSettings, args)
+    # Lines run in any order and a run can be resumed, so none may depend on another's response.
+    settings = filled(ServerSettings, args, response_store_bytes=0)
     llm = AsyncLLM.from_engine_args(engine_args)
     try:
         with tqdm(

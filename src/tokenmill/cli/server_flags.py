@@ -37,6 +37,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     """Every default is None, which tells a flag that was given from one left to the file."""
     _add_network_flags(parser.add_argument_group("network").add_argument)
     add_api_flags(parser)
+    _add_store_flags(parser.add_argument_group("stored responses").add_argument)
     _add_replica_flags(parser.add_argument_group("replicas, on Ray Serve").add_argument)
     IN_SERVE.add_to(parser)
 
@@ -117,6 +118,21 @@ def add_api_flags(parser: argparse.ArgumentParser) -> None:
         add(flag, help=summary, **SWITCH)
 
 
+def _add_store_flags(add: Callable[..., object]) -> None:
+    add(
+        "--response-store-bytes",
+        type=_bytes,
+        metavar="N",
+        help=f"their memory; 0 stores none (default: {ServerSettings.response_store_bytes})",
+    )
+    add(
+        "--response-store-seconds",
+        type=above_zero(float),
+        metavar="SECONDS",
+        help=f"forget one unused this long (default: {ServerSettings.response_store_seconds:g})",
+    )
+
+
 def _add_replica_flags(add: Callable[..., object]) -> None:
     add("--replicas", type=above_zero(int), metavar="N", help="run N engines behind the one port")
     add("--ray-address", metavar="HOST:PORT", help="a cluster's head (default: a private Ray)")
@@ -143,6 +159,12 @@ def _strings(text: str) -> list[str]:
     if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
         raise argparse.ArgumentTypeError("must be a JSON list of strings, such as '[\"*\"]'")
     return value
+
+
+def _bytes(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError("must be a whole number of bytes")
+    return int(text)
 
 
 def _seconds(text: str) -> float:

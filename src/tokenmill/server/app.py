@@ -19,7 +19,7 @@ from tokenmill.server.apis.openai.chat import CHAT_COMPLETIONS
 from tokenmill.server.apis.openai.completions import COMPLETIONS
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.models import MODEL, MODELS
-from tokenmill.server.apis.responses.routes import RESPONSES
+from tokenmill.server.apis.responses.routes import INPUT_TOKENS, RESPONSES, STORED_RESPONSES
 from tokenmill.server.errors import ApiError
 from tokenmill.server.http.endpoint import JSON, Content, Endpoint, PlainEndpoint
 from tokenmill.server.http.exchange import Exchange
@@ -30,7 +30,7 @@ from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
 
 # The routes that put a request to the model, and so may also stand in a batch file.
-MODEL_ENDPOINTS = (CHAT_COMPLETIONS, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS)
+MODEL_ENDPOINTS = (CHAT_COMPLETIONS, COMPLETIONS, RESPONSES, INPUT_TOKENS, MESSAGES, COUNT_TOKENS)
 
 _NOT_IMPLEMENTED = {  # Routes of vLLM, with the feature that each stands for.
     "/v1/embeddings": "embeddings",
@@ -84,7 +84,7 @@ class _Handler:
 
 
 def endpoints_for(settings: ServerSettings) -> list[Endpoint]:
-    endpoints: list[Endpoint] = [*MODEL_ENDPOINTS, MODELS, MODEL]
+    endpoints: list[Endpoint] = [*MODEL_ENDPOINTS, MODELS, MODEL, *STORED_RESPONSES]
     endpoints += [tokenization.TOKENIZE, tokenization.DETOKENIZE, *operations.STATUS]
     if settings.enable_tokenizer_info_endpoint:
         endpoints.append(tokenization.TOKENIZER_INFO)

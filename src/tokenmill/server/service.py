@@ -10,6 +10,7 @@ from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.metrics import EngineMetrics
 from tokenmill.server.errors import ApiError
 from tokenmill.server.settings import ServerSettings
+from tokenmill.server.store import ResponseStore, StoreMetrics
 from tokenmill.text.dialect import Dialect
 
 # The settings that change a prompt, or how a reply is constrained and parsed.
@@ -30,6 +31,11 @@ class Service:
         self.model_names = [names] if isinstance(names, str) else names  # The first is reported.
         self.metrics = EngineMetrics(llm, self.model_names[0])
         self.fingerprint = _fingerprint(llm.info.fingerprint, settings)
+        self.responses = ResponseStore(
+            settings.response_store_bytes, settings.response_store_seconds, settings.response_id_tag
+        )
+        labels = {"model_name": self.model_names[0], "engine": "0"}
+        self.metrics.registry.register(StoreMetrics(self.responses, labels))
 
     @functools.cached_property
     def dialect(self) -> Dialect:

@@ -32,6 +32,10 @@ class ServerSettings:
 
     disable_access_log_for_endpoints: Sequence[str] = ()
 
+    response_store_bytes: int = 128 * 2**20  # 0 stores no responses.
+    response_store_seconds: float = 24 * 3600.0  # How long an unused one is kept.
+    response_id_tag: str = ""  # Not a flag: a replica's mark on the ids of what it stores.
+
     max_body_bytes: int = 16 * 2**20
     client_timeout: float = 60.0  # Seconds for which a client may neither send nor read.
     sse_keep_alive_interval: float = 15.0  # Seconds for which a stream may be silent, or 0.

@@ -85,7 +85,7 @@ def test_one_generated_field_at_a_time(schema, fuzzed, path):
     """A wholly random body is refused at its first fault, and never reaches the engine."""
     operation, statuses = schema[path]["POST"], Counter()
 
-    @examples(25)
+    @examples(35)
     @hypothesis.given(operation.as_strategy(), st.booleans())
     def check(case, stream):
         for name, value in case.body.items():

@@ -1,6 +1,15 @@
-"""Builds the messages and tools of a chat request from those of another API."""
+"""Builds the messages of a chat request from the history of another API."""
 
+import base64
+from typing import NoReturn, TypeVar
+
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.server.jobs.request import JsonObject
+from tokenmill.utils.unicode import excerpt
+
+T = TypeVar("T")
+
+_PACKED_THOUGHT = "tokenmill.1."  # The 1 is the format's version.
 
 
 class Conversation:
@@ -27,6 +36,14 @@ class Conversation:
     def add_result(self, call_id: str, texts: list[str]) -> None:
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": texts})
 
+    def drop_earlier_thoughts(self) -> None:
+        """Keeps only the thoughts since the user last spoke."""
+        is_earlier = False
+        for message in reversed(self.messages):
+            is_earlier |= message["role"] == "user"
+            if is_earlier:
+                message.pop("reasoning", None)
+
     def _turn_of(self, role: str) -> JsonObject:
         """The last turn if it is that role's, else a new one."""
         if not self.messages or self.messages[-1]["role"] != role:
@@ -34,12 +51,41 @@ class Conversation:
         return self.messages[-1]
 
 
-def chat_tool(name: str, description: str | None, parameters: JsonObject | None) -> JsonObject:
-    function = {"name": name, "description": description, "parameters": parameters}
-    given = {key: value for key, value in function.items() if value is not None}
-    return {"type": "function", "function": given}
-
-
 def named_choice(name: str) -> JsonObject:
     """The tool choice that forces a call of that function."""
     return {"type": "function", "function": {"name": name}}
+
+
+def omission(kind: str) -> str:
+    """Stands for what the model cannot read. A refusal would recur on every later turn."""
+    return f"[{excerpt(kind, 64)} left out: this model cannot read it]"
+
+
+def refuse_type(kind: str, where: str) -> NoReturn:
+    message = f"{where}.type: {excerpt(kind, 64)!r} is not supported."
+    raise UnsupportedError(message, parameter=f"{where}.type")
+
+
+def needed(value: T | None, where: str) -> T:
+    """For a field that only some types of item, block or tool must have."""
+    if value is None:
+        raise VLLMValidationError(f"{where} is missing.", parameter=where)
+    return value
+
+
+def pack_thought(thought: str) -> str:
+    """For the opaque field in which a client carries a thought to its next request.
+
+    It is encoded and not encrypted, since the client could have asked to see the thought.
+    """
+    return _PACKED_THOUGHT + base64.b64encode(thought.encode()).decode()
+
+
+def unpack_thought(packed: str | None) -> str:
+    """Empty for another server's thought, which only that server can read."""
+    if not packed or not packed.startswith(_PACKED_THOUGHT):
+        return ""
+    try:
+        return base64.b64decode(packed.removeprefix(_PACKED_THOUGHT)).decode()
+    except ValueError:
+        return ""

@@ -61,7 +61,8 @@ class SegmentWriter(Writer):
     A plain reply is cut by the same code as a stream, so the two cannot differ.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_prewarming: bool) -> None:
+        self._is_prewarming = is_prewarming  # If so, the request only fills the prefix cache.
         self._segments: list[Segment] = []
         self._is_cut_off = False
         self._is_context_full = False  # Whether that, and not `max_tokens`, cut it off.
@@ -80,7 +81,7 @@ class SegmentWriter(Writer):
         yield _framed(self._absorb(progress))
 
     def keep_alive(self) -> bytes:
-        return _framed(self._on_silence()) or super().keep_alive()
+        return _framed(self._on_silence())
 
     def end(self, counts: TokenCounts) -> bytes:
         return _framed(self._on_end(counts))
@@ -109,9 +110,8 @@ class SegmentWriter(Writer):
     @abstractmethod
     def _on_failure(self, error: ApiError) -> Iterator[Event]: ...
 
-    def _on_silence(self) -> Iterator[Event]:
-        """The API's own keep-alive, if it has one."""
-        return iter(())
+    @abstractmethod
+    def _on_silence(self) -> Iterator[Event]: ...
 
     def _absorb(self, progress: Progress) -> Iterator[Event]:
         for part in progress.parts:
@@ -121,6 +121,8 @@ class SegmentWriter(Writer):
             self._is_context_full = progress.is_context_full
             if isinstance(progress.stop_reason, str):
                 self._stop_string = progress.stop_reason
+            if self._is_prewarming:
+                return
             if not self._segments:  # Clients read the first segment without looking for one.
                 yield from self._open(Kind.TEXT)
             yield from self._close(is_complete=not self._is_cut_off)

@@ -192,7 +192,11 @@ def test_max_tokens_is_a_ceiling(server, stream):
 @either_way
 def test_max_tokens_of_zero_warms_the_cache(server, stream):
     warming = create(server, stream, max_tokens=0, cache_salt=f"warm {stream}")
-    assert (warming.stop_reason, warming.usage.output_tokens) == ("max_tokens", 0)
+    assert (warming.content, warming.stop_reason, warming.usage.output_tokens) == (
+        [],
+        "max_tokens",
+        0,
+    )
     usage = create(server, stream, max_tokens=1, cache_salt=f"warm {stream}").usage
     assert usage.cache_read_input_tokens == warming.usage.cache_creation_input_tokens > 0
 
@@ -278,7 +282,10 @@ BAD_FORMAT = {"format": {"type": "json_schema", "schema": scripts.BAD_SCHEMA}}
     [
         (saying(IMAGE), "messages[0].content[0].type: 'image' is not supported"),
         (saying({"type": "document"}), "'document' is not supported"),
-        (saying({"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}), "'image' is not"),
+        (saying({"type": "tool_result"}), "messages[0].content[0].tool_use_id is missing"),
+        ({"thread": {"type": "create"}}, "thread is not supported"),
+        ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
+        ({"resumption": {"type": "enabled", "token": "x"}}, "resumption.token is not supported"),
         (saying(HISTORY[2]["content"][3]), "a user message cannot hold a tool_use block"),
         (saying(), "messages[0].content"),
         ({"messages": [{"role": "assistant", "content": ""}]}, "messages"),

@@ -44,8 +44,9 @@ def respond(server, stream, **fields):
     for index, item in enumerate(response["output"]):
         own = [event for event in events if event.get("output_index") == index]
         assert {event.get("item_id") or event["item"]["id"] for event in own} == {item["id"]}
-        text = item["arguments"] if "arguments" in item else item["content"][0]["text"]
-        assert "".join(event.get("delta", "") for event in own) == text
+        text = item["content"][0]["text"] if "content" in item else item.get("input")
+        if item["type"] != "tool_search_call":  # Its arguments are an object, and have no deltas.
+            assert "".join(event.get("delta", "") for event in own) == item.get("arguments", text)
     return Response.model_validate(response)
 
 
@@ -190,7 +191,7 @@ def test_a_call_can_be_forced(server, choice):
 def test_the_response_repeats_the_request(server):
     fields = {"instructions": "Be brief.", "metadata": {"job": "7"}, "max_output_tokens": 1}
     fields |= {"temperature": 0.5, "tool_choice": "none", "parallel_tool_calls": False}
-    ignored = {"store": True, "include": ["reasoning.encrypted_content"], "background": False}
+    ignored = {"store": False, "include": ["reasoning.encrypted_content"], "background": False}
     response = post(server, {"X-Request-Id": "mine"}, tools=[], **ignored, **fields).json()
     assert response.items() >= (fields | {"id": "resp_mine", "store": False}).items()
 
@@ -203,23 +204,24 @@ BAD_TOOL = {"type": "function", "name": "x", "parameters": scripts.BAD_SCHEMA}
 @pytest.mark.parametrize(
     ("fields", "parameter", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt", "not supported"),
         ({"background": True}, "background", "not supported"),
         ({"top_logprobs": 2}, "top_logprobs", "not supported"),
         ({"include": ["message.output_text.logprobs"]}, "include", "not supported"),
-        ({"truncation": "auto"}, "truncation", "not supported"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "'web_search' is not supported"),
-        ({"tool_choice": {"type": "mcp"}}, "tool_choice.type", "'mcp' is not supported"),
-        ({"input": [{"type": "item_reference"}]}, "input[0].type", "'item_reference' is not"),
+        ({"reasoning": {"experimental": {"a": 1}}}, "reasoning.experimental", "not supported"),
+        ({"tools": [{"type": "shell"}]}, "tools[0].type", "'shell' is not supported"),
+        ({"tools": [{"type": "mcp"}], "tool_choice": "required"}, "tool_choice", "forces 'mcp'"),
+        ({"tools": [{"type": "namespace", "name": "x" * 257}]}, "tools[0].name", "at most 256"),
+        ({"tool_choice": {"type": "mcp"}}, "tool_choice", "forces 'mcp'"),
+        ({"input": [{"type": "item_reference"}]}, "input[0].id", "missing"),
         (
             {"input": [{"role": "user", "content": [IMAGE]}]},
             "input[0].content[0].type",
             "'input_image' is not supported",
         ),
         ({"input": [{"role": "user"}]}, "input[0].content", "missing"),
-        ({"input": [{"type": "function_call_output"}]}, "input[0].call_id", "missing"),
+        ({"input": [{"type": "function_call_output"}]}, "input[0].output", "missing"),
         ({"input": []}, "input", "length"),
         ({"input": "word " * 3000}, "input", "maximum context length"),
         ({"max_output_tokens": 0}, "max_output_tokens", "at least 1"),

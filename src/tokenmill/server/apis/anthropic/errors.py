@@ -2,8 +2,9 @@
 
 from http import HTTPStatus
 
+from tokenmill.exceptions import PromptTooLongError
 from tokenmill.server.apis.anthropic.replies import Failure, FailureReply
-from tokenmill.server.errors import ApiError, ErrorFormat
+from tokenmill.server.errors import ApiError, ContextOverflowError, ErrorFormat
 
 _TYPES = {
     HTTPStatus.UNAUTHORIZED: "authentication_error",
@@ -17,7 +18,16 @@ def failure_reply(error: ApiError) -> FailureReply:
     """The format has no field for the parameter at fault, so the message must name it."""
     is_named = not error.parameter or error.parameter in error.message
     message = error.message if is_named else f"{error.parameter}: {error.message}"
+    if isinstance(error, ContextOverflowError):
+        message = f"{_too_long(error.cause)}. {error.message}"
     return FailureReply("error", Failure(_type_of(error), message))
+
+
+def _too_long(cause: PromptTooLongError) -> str:
+    """Clients match these words, and Claude Code also reads the numbers."""
+    if cause.num_tokens is None:
+        return "prompt is too long"
+    return f"prompt is too long: {cause.num_tokens} tokens > {cause.max_tokens} maximum"
 
 
 def _type_of(error: ApiError) -> str:

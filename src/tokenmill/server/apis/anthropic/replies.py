@@ -4,7 +4,23 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tokenmill.server.apis.anthropic.requests import TextBlock, ThinkingBlock, ToolUseBlock
+from tokenmill.server.jobs.request import JsonObject
+
+
+class TextBlock(Struct, tag="text"):
+    text: str
+
+
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str
+    signature: str
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: JsonObject
+
 
 OutputBlock = TextBlock | ThinkingBlock | ToolUseBlock
 StopReason = Literal[

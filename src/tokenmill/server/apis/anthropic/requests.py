@@ -1,4 +1,4 @@
-"""What clients send. The decoder refuses, by name, any `type` that is not listed here."""
+"""What clients send. A block or a tool has the fields of every type, and reads only its own."""
 
 from typing import Annotated, Literal
 
@@ -8,47 +8,68 @@ from tokenmill.server.apis.fields import CommonFields, Int64, Refused
 from tokenmill.server.jobs.request import JsonObject
 
 
-class TextBlock(Struct, tag="text"):
-    text: str
+class Tool(Struct):
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    input_schema: JsonObject | None = None
+    input_examples: list[JsonObject] | None = None
+    eager_input_streaming: bool | None = None
+    defer_loading: bool | None = None
+    allowed_callers: list[str] | None = None
 
 
-class ThinkingBlock(Struct, tag="thinking"):
-    """The signature is not checked."""
+class ToolChange(Struct):
+    """The tool that a system message adds or removes."""
 
-    thinking: str
+    type: str
+    name: str | None = None
+    definition: Tool | None = None
+
+
+class DocumentSource(Struct):
+    type: str
+    data: str | None = None
+    content: "str | list[InputBlock] | None" = None
+
+
+class InputBlock(Struct):
+    type: str
+    text: str | None = None
+    thinking: str | None = None
     signature: str | None = None
 
-
-class RedactedThinkingBlock(Struct, tag="redacted_thinking"):
-    """Another server's thought, which only that server can read. It is skipped."""
-
-
-class ToolUseBlock(Struct, tag="tool_use"):
-    id: str
-    name: str
-    input: JsonObject
-
-
-class ToolResultBlock(Struct, tag="tool_result"):
-    tool_use_id: str
-    content: str | list[TextBlock] | None = None
+    id: str | None = None
+    name: str | None = None
+    input: JsonObject | None = None
+    tool_use_id: str | None = None
+    content: "str | list[InputBlock] | InputBlock | None" = None
     is_error: bool | None = None
+    status: Literal["running", "completed", "failed"] | None = None
+    tool_name: str | None = None
+    tool: ToolChange | None = None
+
+    source: str | DocumentSource | None = None
+    title: str | None = None
+    context: str | None = None
 
 
-InputBlock = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: JsonObject
+
+
+class OutputConfig(Struct):
+    format: OutputFormat | None = None
+    effort: str | None = None
 
 
 class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[InputBlock], Meta(min_length=1)]
-
-
-class CustomTool(Struct):
-    name: str
-    input_schema: JsonObject
-    description: str | None = None
-    eager_input_streaming: bool | None = None
-    type: Literal["custom"] | None = None
+    content: str | list[InputBlock] | None = None
+    # Only a system message has these two.
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: OutputConfig | None = None
 
 
 class ToolUseChoice(Struct):
@@ -64,14 +85,10 @@ class ThinkingOptions(Struct):
     display: str | None = None
 
 
-class OutputFormat(Struct):
-    type: Literal["json_schema"]
-    schema: JsonObject
+class Resumption(Struct):
+    """No turn is ever paused here, so only a token from another server is refused."""
 
-
-class OutputConfig(Struct):
-    format: OutputFormat | None = None
-    effort: str | None = None
+    token: Refused = None
 
 
 class CountRequest(CommonFields, kw_only=True):
@@ -79,8 +96,8 @@ class CountRequest(CommonFields, kw_only=True):
 
     model: str
     messages: Annotated[list[InputMessage], Meta(min_length=1)]
-    system: str | list[TextBlock] | None = None
-    tools: list[CustomTool] | None = None
+    system: str | list[InputBlock] | None = None
+    tools: list[Tool] | None = None
     tool_choice: ToolUseChoice | None = None
     thinking: ThinkingOptions | None = None
     chat_template_kwargs: JsonObject | None = None
@@ -89,8 +106,12 @@ class CountRequest(CommonFields, kw_only=True):
 
     container: Refused = None
     mcp_servers: Refused = None
+    thread: Refused = None
 
 
 class MessagesRequest(CountRequest, kw_only=True):
     max_tokens: Int64
     stop_sequences: list[str] | None = None
+
+    compaction: Refused = None
+    resumption: Resumption | None = None

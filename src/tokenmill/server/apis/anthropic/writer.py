@@ -9,11 +9,11 @@ import msgspec
 from tokenmill.server.apis.anthropic import replies, requests
 from tokenmill.server.apis.anthropic.errors import failure_reply
 from tokenmill.server.apis.anthropic.replies import MessageEvent
+from tokenmill.server.apis.conversation import pack_thought
 from tokenmill.server.apis.segments import Kind, Segment, SegmentWriter
-from tokenmill.server.errors import ApiError, SchemaError
-from tokenmill.server.http.decoding import decode
+from tokenmill.server.apis.toolbox import as_object
+from tokenmill.server.errors import ApiError
 from tokenmill.server.jobs.job import TokenCounts
-from tokenmill.server.jobs.request import JsonObject
 
 
 class MessagesWriter(SegmentWriter):
@@ -23,7 +23,7 @@ class MessagesWriter(SegmentWriter):
     """
 
     def __init__(self, wire: requests.MessagesRequest, label: str, model: str) -> None:
-        super().__init__()
+        super().__init__(is_prewarming=wire.max_tokens == 0)
         self._id = label
         self._model = model
         self._shows_thoughts = not wire.thinking or wire.thinking.display != "omitted"
@@ -56,9 +56,9 @@ class MessagesWriter(SegmentWriter):
 
     def _on_close(self, segment: Segment) -> Iterator[MessageEvent]:
         if segment.kind is Kind.THOUGHT:
-            yield _delta(segment, replies.SignatureDelta(_signature(segment.text)))
+            yield _delta(segment, replies.SignatureDelta(self._signature(segment.text)))
         elif segment.kind is Kind.CALL and segment.name not in self._eager_tools:
-            whole = msgspec.json.encode(_tool_input(segment.text)).decode()
+            whole = msgspec.json.encode(as_object(segment.text)).decode()
             yield _delta(segment, replies.InputDelta(whole))
         yield MessageEvent("content_block_stop", index=segment.index)
 
@@ -76,12 +76,18 @@ class MessagesWriter(SegmentWriter):
         text = segment.text
         match segment.kind:
             case Kind.TEXT:
-                return requests.TextBlock(text)
+                return replies.TextBlock(text)
             case Kind.THOUGHT:
                 shown = text if self._shows_thoughts else ""
-                return requests.ThinkingBlock(shown, _signature(text) if text else "")
+                return replies.ThinkingBlock(shown, self._signature(text) if text else "")
             case Kind.CALL:
-                return requests.ToolUseBlock(segment.call_id, segment.name, _tool_input(text))
+                return replies.ToolUseBlock(segment.call_id, segment.name, as_object(text))
+
+    def _signature(self, thought: str) -> str:
+        """It carries a thought that is not shown. Otherwise it is only what the format demands."""
+        if self._shows_thoughts:
+            return hashlib.sha256(thought.encode()).hexdigest()
+        return pack_thought(thought)
 
     def _ending(self) -> replies.Ending:
         if self._is_context_full:
@@ -96,19 +102,6 @@ class MessagesWriter(SegmentWriter):
 
 def _delta(segment: Segment, delta: replies.BlockDelta) -> MessageEvent:
     return MessageEvent("content_block_delta", index=segment.index, delta=delta)
-
-
-def _tool_input(arguments: str) -> JsonObject:
-    """It must be an object. For broken JSON, an empty one would pass as a call with defaults."""
-    try:
-        return decode(arguments.encode(), JsonObject) if arguments else {}
-    except SchemaError:
-        return {"INVALID_JSON": arguments}
-
-
-def _signature(thought: str) -> str:
-    """The format demands one. It vouches for nothing."""
-    return hashlib.sha256(thought.encode()).hexdigest()
 
 
 def _usage(counts: TokenCounts) -> replies.MessageUsage:

@@ -6,11 +6,11 @@ from msgspec import Struct
 
 from tokenmill.server.apis.openai.replies import ErrorDetail
 from tokenmill.server.apis.responses.requests import (
-    FunctionTool,
     ReasoningOptions,
     TextOptions,
     ToolChoice,
 )
+from tokenmill.server.jobs.request import JsonObject
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 ErrorCode = Literal["invalid_prompt", "server_error"]
@@ -38,17 +38,36 @@ class ReasoningItem(Struct, tag="reasoning"):
     status: ItemStatus
     content: list[ReasoningText]
     summary: tuple[()] = ()
+    encrypted_content: str | None = None
 
 
-class CallItem(Struct, tag="function_call"):
+class CallItem(Struct, tag="function_call", omit_defaults=True):
     id: str
     status: ItemStatus
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
 
 
-OutputItem = MessageItem | ReasoningItem | CallItem
+class CustomCallItem(Struct, tag="custom_tool_call", omit_defaults=True):
+    id: str
+    status: ItemStatus
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+
+class SearchCallItem(Struct, tag="tool_search_call"):
+    id: str
+    status: ItemStatus
+    call_id: str
+    arguments: JsonObject
+    execution: Literal["client"] = "client"
+
+
+OutputItem = MessageItem | ReasoningItem | CallItem | CustomCallItem | SearchCallItem
 
 
 class InputDetails(Struct):
@@ -88,17 +107,29 @@ class Response(Struct, kw_only=True):
     incomplete_details: IncompleteDetails | None = None
     error: ResponseError | None = None
 
+    previous_response_id: str | None
     instructions: str | None
     max_output_tokens: int | None
     temperature: float
     top_p: float
-    tools: list[FunctionTool]
-    tool_choice: ToolChoice
+    tools: list[JsonObject]
+    tool_choice: str | ToolChoice
     parallel_tool_calls: bool
     text: TextOptions
     reasoning: ReasoningOptions | None
     metadata: dict[str, str]
-    store: bool = False
+    store: bool
+
+
+class Deletion(Struct):
+    id: str
+    object: Literal["response.deleted"] = "response.deleted"
+    deleted: bool = True
+
+
+class InputTokens(Struct):
+    input_tokens: int
+    object: Literal["response.input_tokens"] = "response.input_tokens"
 
 
 class ResponseEvent(Struct, omit_defaults=True):
@@ -118,6 +149,7 @@ class ResponseEvent(Struct, omit_defaults=True):
     logprobs: tuple[()] | None = None
     name: str | None = None
     arguments: str | None = None
+    input: str | None = None
 
     code: ErrorCode | None = None
     message: str | None = None

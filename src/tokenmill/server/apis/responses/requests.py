@@ -1,4 +1,4 @@
-"""What clients send. The decoder refuses, by name, any `type` that is not listed here."""
+"""What clients send. An item, part or tool has the fields of every type, and reads only its own."""
 
 from typing import Annotated, Literal
 
@@ -8,38 +8,32 @@ from tokenmill.server.apis.fields import CommonFields, Int64, Refused
 from tokenmill.server.jobs.request import JsonObject
 
 
-class InputPart(Struct):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
-    text: str
+class ToolFormat(Struct, omit_defaults=True):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
 
 
-class InputItem(Struct):
-    """An item without a type is a message. Each type needs its own fields and reads no others."""
-
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[InputPart] | None = None
-    summary: list[InputPart] | None = None
-    call_id: str | None = None
+class Tool(Struct, omit_defaults=True):
+    type: str | None = None
     name: str | None = None
-    arguments: str | None = None
-    output: str | list[InputPart] | None = None
-
-
-class FunctionTool(Struct):
-    type: Literal["function"]
-    name: str
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
+    output_schema: JsonObject | None = None
+    defer_loading: bool | None = None
+    allowed_callers: list[str] | None = None
+    format: ToolFormat | None = None
+    tools: "list[Tool] | None" = None
+    execution: Literal["server", "client"] | None = None
 
 
-class FunctionChoice(Struct):
-    type: Literal["function"]
-    name: str
-
-
-ToolChoice = Literal["none", "auto", "required"] | FunctionChoice
+class ToolChoice(Struct, omit_defaults=True):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: "list[ToolChoice] | None" = None
 
 
 class TextFormat(Struct, tag="text"):
@@ -65,28 +59,72 @@ class TextOptions(Struct):
 
 class ReasoningOptions(Struct):
     effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    experimental: Refused = None
 
 
-class ResponsesRequest(CommonFields, kw_only=True):
+class InputPart(Struct, omit_defaults=True):
+    type: str = ""
+    text: str | None = None
+    refusal: str | None = None
+
+
+class InputItem(Struct, omit_defaults=True):
+    """Without a type it is a message, or a reference if it has an id and no role."""
+
+    type: str | None = None
+    id: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[InputPart] | None = None
+    summary: list[InputPart] | None = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | JsonObject | None = None
+    input: str | None = None
+    output: str | list[InputPart] | InputPart | None = None
+    tools: list[Tool] | JsonObject | None = None
+    execution: Literal["server", "client"] | None = None
+    current_time: str | None = None
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
+
+
+class CacheOptions(Struct):
+    prewarm: bool | None = None
+
+
+class InputTokensRequest(CommonFields, kw_only=True):
+    """All that shapes the prompt."""
+
     model: str | None = None
-    input: str | Annotated[list[InputItem], Meta(min_length=1)]
+    input: str | list[InputItem] | None = None
+    previous_response_id: str | None = None
     instructions: str | None = None
-    max_output_tokens: Int64 | None = None
-    stop: str | list[str] | None = None
-    tools: list[FunctionTool] | None = None
-    tool_choice: ToolChoice | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     chat_template_kwargs: JsonObject | None = None
-    metadata: dict[str, str] | None = None
 
-    include: Annotated[list[str], Meta(description="Logprobs are refused.")] | None = None
-    truncation: Annotated[Literal["auto", "disabled"], Meta(description="Not auto.")] | None = None
-    previous_response_id: Refused = None
     conversation: Refused = None
     prompt: Refused = None
+
+
+class ResponsesRequest(InputTokensRequest, kw_only=True):
+    max_output_tokens: Int64 | None = None
+    stop: str | list[str] | None = None
+    store: bool | None = None
+    metadata: dict[str, str] | None = None
+    include: Annotated[list[str], Meta(description="Logprobs are refused.")] | None = None
+    prompt_cache_options: CacheOptions | None = None
+
     background: Refused = None
-    context_management: Refused = None
     moderation: Refused = None
     top_logprobs: Refused = None
+
+    @property
+    def is_prewarming(self) -> bool:
+        return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)

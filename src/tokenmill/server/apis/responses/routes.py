@@ -1,23 +1,55 @@
-"""POST /v1/responses."""
+"""The routes under /v1/responses."""
 
 import functools
 
+from tokenmill.exceptions import UnsupportedError
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
-from tokenmill.server.apis.responses.replies import Response, ResponseEvent
-from tokenmill.server.apis.responses.requests import ResponsesRequest
+from tokenmill.server.apis.responses.replies import Deletion, InputTokens, Response, ResponseEvent
+from tokenmill.server.apis.responses.requests import InputTokensRequest, ResponsesRequest
+from tokenmill.server.apis.responses.state import State, find
 from tokenmill.server.apis.responses.translate import as_chat
 from tokenmill.server.apis.responses.writer import ResponsesWriter
-from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
-from tokenmill.server.jobs.build import chat_job
+from tokenmill.server.apis.tokenization import tokenize_whole
+from tokenmill.server.http.endpoint import Content, ItemEndpoint, JsonEndpoint, RequestHead
+from tokenmill.server.jobs.build import chat_job, chat_turn
 from tokenmill.server.jobs.job import Job
 from tokenmill.server.service import Service
+from tokenmill.server.store import StoredResponse
 
 
 def _job(service: Service, wire: ResponsesRequest, head: RequestHead) -> Job:
     service.check_model(wire.model)
-    request = as_chat(wire, head)
+    state = State(service, wire, head.key_index)
+    request, tools = as_chat(wire, state, head)
+    keeper = state.keeper() if service.responses.max_bytes and wire.store is not False else None
     label, model = request.options.label, service.model_names[0]
-    return chat_job(service, request, functools.partial(ResponsesWriter, wire, label, model))
+    new_writer = functools.partial(ResponsesWriter, wire, tools, keeper, label, model)
+    return chat_job(service, request, new_writer)
+
+
+def _count(service: Service, wire: InputTokensRequest, head: RequestHead) -> Content:
+    """Also counts a prompt that is too long to answer."""
+    service.check_model(wire.model)
+    request, _ = as_chat(wire, State(service, wire, head.key_index), head)
+    tokens = tokenize_whole(service, chat_turn(service, request).prompt, "input")
+    return Content.of(InputTokens(len(tokens)))
+
+
+def _stored(service: Service, head: RequestHead) -> StoredResponse:
+    return find(service.responses, head.path_params["response_id"], head.key_index, "response_id")
+
+
+async def _retrieve(service: Service, head: RequestHead) -> Content:
+    if head.query.get("stream", "").lower() in ("true", "1"):
+        message = "stream is not supported here: a response is stored without its events."
+        raise UnsupportedError(message, parameter="stream")
+    return Content(_stored(service, head).body)
+
+
+async def _delete(service: Service, head: RequestHead) -> Content:
+    response = _stored(service, head)
+    service.responses.delete(response)
+    return Content.of(Deletion(response.id))
 
 
 RESPONSES = JsonEndpoint(
@@ -28,4 +60,17 @@ RESPONSES = JsonEndpoint(
     gives=Response,
     streams=ResponseEvent,
     errors=OPENAI_ERRORS,
+)
+INPUT_TOKENS = JsonEndpoint(
+    path="/v1/responses/input_tokens",
+    summary="Count the tokens of a Responses request's prompt",
+    takes=InputTokensRequest,
+    handler=_count,
+    gives=InputTokens,
+    errors=OPENAI_ERRORS,
+)
+_item = functools.partial(ItemEndpoint, path="/v1/responses/{response_id}", errors=OPENAI_ERRORS)
+STORED_RESPONSES = (
+    _item(summary="A stored response", handler=_retrieve, gives=Response),
+    _item(method="DELETE", summary="Forget a stored response", handler=_delete, gives=Deletion),
 )

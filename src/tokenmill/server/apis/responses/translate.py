@@ -1,97 +1,74 @@
 """A Responses request, as a chat request."""
 
-from typing import TypeVar
-
-from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.server.apis.conversation import Conversation, chat_tool, named_choice
+from tokenmill.exceptions import UnsupportedError
 from tokenmill.server.apis.fields import read_options, refuse_if_set
 from tokenmill.server.apis.responses import requests
+from tokenmill.server.apis.responses.history import History
+from tokenmill.server.apis.responses.state import State
+from tokenmill.server.apis.responses.tools import Tools
 from tokenmill.server.http.endpoint import RequestHead
-from tokenmill.server.jobs.request import ChatRequest, JsonObject
+from tokenmill.server.jobs.request import ChatRequest, JsonObject, Options
 
-T = TypeVar("T")
-
-_NOTHING_IS_STORED = "this server stores nothing, so send the whole conversation as input"
 _USE_CHAT = "/v1/chat/completions gives logprobs"
-_REFUSALS = {
-    "previous_response_id": _NOTHING_IS_STORED,
-    "conversation": _NOTHING_IS_STORED,
-    "prompt": _NOTHING_IS_STORED,
-    "background": "a response cannot be fetched later",
-    "context_management": "the input is never compacted",
+_PROMPT_REFUSALS = {
+    "conversation": "continue a conversation with previous_response_id",
+    "prompt": "this server stores no prompts, so send the text as instructions",
+}
+_REPLY_REFUSALS = {
+    "background": "a request ends when its client leaves",
     "moderation": "this server has no moderation model",
     "top_logprobs": _USE_CHAT,
 }
 _LOGPROBS = "message.output_text.logprobs"
 
 
-def as_chat(wire: requests.ResponsesRequest, head: RequestHead) -> ChatRequest:
-    _check(wire)
-    options = read_options(wire, head, "resp_", {"text.format": _constraint(wire.text)})
-    options.sampling["max_tokens"] = wire.max_output_tokens
+def as_chat(
+    wire: requests.InputTokensRequest, state: State, head: RequestHead
+) -> tuple[ChatRequest, Tools]:
+    history = _read_history(wire, state)
+    tools, tool_choice = history.tools.offer(wire.tool_choice)
+    formats = {"text.format": _constraint(history.text)}
+    if forced := history.tools.forced_grammar:
+        formats = {"tools": forced.grammar or {}}
+        history.conversation.add_texts("user", [f"Answer only with the input for {forced.name}."])
+    options = read_options(wire, head, "resp_", formats)
     options.wire_names |= {"messages": "input", "max_tokens": "max_output_tokens"}
-    choice = wire.tool_choice
-    return ChatRequest(
-        messages=_messages(wire),
-        tools=[chat_tool(t.name, t.description, t.parameters) for t in wire.tools or ()],
-        tool_choice=named_choice(choice.name)
-        if isinstance(choice, requests.FunctionChoice)
-        else choice,
+    if isinstance(wire, requests.ResponsesRequest):
+        _read_reply_fields(wire, options)
+    request = ChatRequest(
+        messages=history.conversation.messages,
+        tools=tools,
+        tool_choice=tool_choice,
         parallel_tool_calls=wire.parallel_tool_calls is not False,
-        reasoning_effort=wire.reasoning.effort if wire.reasoning else None,
+        reasoning_effort=history.effort,
         template_kwargs=wire.chat_template_kwargs,
         options=options,
     )
+    return request, history.tools
 
 
-def _check(wire: requests.ResponsesRequest) -> None:
-    refuse_if_set(wire, _REFUSALS)
+def _read_history(wire: requests.InputTokensRequest, state: State) -> History:
+    refuse_if_set(wire, _PROMPT_REFUSALS)
+    reasoning = wire.reasoning or requests.ReasoningOptions()
+    if reasoning.experimental:
+        field = "reasoning.experimental"
+        raise UnsupportedError(f"{field} is not supported.", parameter=field)
+    history = History(wire)
+    for index, item in enumerate(state.items, -state.num_earlier):
+        history.add(item, f"input[{index}]" if index >= 0 else "previous_response_id")
+    if reasoning.context == "current_turn":
+        history.conversation.drop_earlier_thoughts()
+    return history
+
+
+def _read_reply_fields(wire: requests.ResponsesRequest, options: Options) -> None:
+    refuse_if_set(wire, _REPLY_REFUSALS)
     if _LOGPROBS in (wire.include or ()):
         message = f"include: {_LOGPROBS} is not supported: {_USE_CHAT}."
         raise UnsupportedError(message, parameter="include")
-    if wire.truncation == "auto":
-        message = "truncation: 'auto' is not supported: the input is never shortened."
-        raise UnsupportedError(message, parameter="truncation")
-
-
-def _messages(wire: requests.ResponsesRequest) -> list[JsonObject]:
-    conversation = Conversation()
-    if wire.instructions:
-        conversation.begin_turn("system", [wire.instructions])
-    if isinstance(wire.input, str):
-        conversation.begin_turn("user", [wire.input])
-    else:
-        for index, item in enumerate(wire.input):
-            _add_item(conversation, item, f"input[{index}]")
-    return conversation.messages
-
-
-def _add_item(conversation: Conversation, item: requests.InputItem, where: str) -> None:
-    def needed(name: str, value: T | None) -> T:
-        if value is None:
-            message = f"{where}.{name} is missing; a {item.type or 'message'} item needs it."
-            raise VLLMValidationError(message, parameter=f"{where}.{name}")
-        return value
-
-    match item.type:
-        case "reasoning":
-            conversation.add_thoughts(_texts(item.content or item.summary or []))
-        case "function_call":
-            call_id, name = needed("call_id", item.call_id), needed("name", item.name)
-            conversation.add_call(call_id, name, needed("arguments", item.arguments))
-        case "function_call_output":
-            call_id = needed("call_id", item.call_id)
-            conversation.add_result(call_id, _texts(needed("output", item.output)))
-        case _:
-            role, texts = needed("role", item.role), _texts(needed("content", item.content))
-            if role == "assistant":  # The items of one earlier response were one turn.
-                conversation.add_texts(role, texts)
-            else:
-                conversation.begin_turn(role, texts)
-
-
-def _texts(content: str | list[requests.InputPart]) -> list[str]:
-    return [content] if isinstance(content, str) else [part.text for part in content]
+    options.sampling["max_tokens"] = 0 if wire.is_prewarming else wire.max_output_tokens
+    # Under a ceiling 0 only warms the cache, for which this API has a field of its own.
+    options.max_tokens_is_ceiling = wire.is_prewarming or wire.max_output_tokens != 0
 
 
 def _constraint(text: requests.TextOptions | None) -> JsonObject:

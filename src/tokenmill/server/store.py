@@ -1,0 +1,165 @@
+"""Finished responses, kept in memory so that a later request can build on them."""
+
+import asyncio
+import secrets
+import sys
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+_RECORD_BYTES = 512  # The record itself, its numbers and its place in the table.
+
+
+@dataclass(eq=False, slots=True)
+class StoredResponse:
+    """Holds its own items only, so a conversation takes memory in proportion to its length."""
+
+    id: str
+    owner: int | None  # The index of the API key that made it.
+    previous: "StoredResponse | None"
+    body: bytes  # The reply, as JSON.
+    inputs: bytes  # JSON items with commas between them.
+    outputs: tuple[bytes, ...]  # The JSON of each item.
+
+    last_used: float = 0.0
+    num_successors: int = 0  # Responses in the store whose `previous` is this one.
+    is_deleted: bool = False  # If so, it stays only for the sake of its successors.
+
+    @property
+    def num_bytes(self) -> int:
+        parts = (self.id, self.body, self.inputs, self.outputs, *self.outputs)
+        return _RECORD_BYTES + sum(map(sys.getsizeof, parts))
+
+    def chain(self) -> Iterator["StoredResponse"]:
+        """This response and all that it continues, newest first."""
+        response: StoredResponse | None = self
+        while response:
+            yield response
+            response = response.previous
+
+
+class ResponseStore:
+    """Forgets the least recently used first. Any thread may read it.
+
+    Using a response also uses all that it continues, oldest last. So a conversation is forgotten
+    from its end, and no response outlives one that it needs.
+    """
+
+    def __init__(
+        self,
+        max_bytes: int,
+        max_idle_seconds: float,
+        id_tag: str = "",
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.max_bytes = max_bytes
+        self.max_idle_seconds = max_idle_seconds
+        self.num_bytes = 0
+        self.num_evicted = 0
+        self._id_tag = id_tag
+        self._clock = clock
+        self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
+        self._lock = threading.Lock()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __len__(self) -> int:
+        return len(self._responses)
+
+    def new_id(self) -> str:
+        return f"resp_{self._id_tag}{secrets.token_hex(16)}"
+
+    def add(self, response: StoredResponse) -> bool:
+        """False if its conversation is larger than the whole store. Call it on the event loop."""
+        chain = list(response.chain())
+        if sum(link.num_bytes for link in chain) > self.max_bytes:
+            return False
+        with self._lock:
+            for link in chain:  # Earlier ones may have been dropped while this was generated.
+                if link.id not in self._responses:
+                    self._insert(link)
+            self._touch(response)
+            while self.num_bytes > self.max_bytes:
+                self._remove(self._oldest())
+                self.num_evicted += 1
+        self._sweep()
+        return True
+
+    def get(self, response_id: str, owner: int | None) -> StoredResponse | None:
+        """Another key's response is as absent as one that never existed."""
+        with self._lock:
+            self._expire()
+            response = self._responses.get(response_id)
+            if response is None or response.is_deleted or response.owner != owner:
+                return None
+            self._touch(response)
+            return response
+
+    def delete(self, response: StoredResponse) -> None:
+        with self._lock:
+            response.is_deleted = True
+            if response.id in self._responses and not response.num_successors:
+                self._remove(response)
+
+    def _insert(self, response: StoredResponse) -> None:
+        self._responses[response.id] = response
+        self.num_bytes += response.num_bytes
+        if response.previous:
+            response.previous.num_successors += 1
+
+    def _remove(self, response: StoredResponse) -> None:
+        """Also removes the deleted responses that stayed only for this one."""
+        for link in response.chain():
+            del self._responses[link.id]
+            self.num_bytes -= link.num_bytes
+            if previous := link.previous:
+                previous.num_successors -= 1
+                if previous.num_successors or not previous.is_deleted:
+                    break
+
+    def _touch(self, response: StoredResponse) -> None:
+        now = self._clock()
+        for link in response.chain():
+            link.last_used = now
+            self._responses.move_to_end(link.id)
+
+    def _oldest(self) -> StoredResponse:
+        return next(iter(self._responses.values()))
+
+    def _expire(self) -> None:
+        cutoff = self._clock() - self.max_idle_seconds
+        while self._responses and self._oldest().last_used <= cutoff:
+            self._remove(self._oldest())
+
+    def _sweep(self) -> None:
+        """Runs again when the next response expires, so that an idle server forgets too."""
+        if self._timer:
+            self._timer.cancel()
+        with self._lock:
+            self._expire()
+            if self._responses:
+                delay = self._oldest().last_used + self.max_idle_seconds - self._clock()
+                self._timer = asyncio.get_running_loop().call_later(delay, self._sweep)
+
+
+class StoreMetrics:
+    """A Prometheus collector."""
+
+    def __init__(self, store: ResponseStore, labels: Mapping[str, str]) -> None:
+        self._store = store
+        self._labels = labels
+
+    def collect(self) -> Iterator[Metric]:
+        store, gauge, counter = self._store, GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "stored_responses", "Responses kept for later requests.", len(store)),
+            (gauge, "stored_response_bytes", "The memory that they take.", store.num_bytes),
+            (counter, "evicted_responses", "Responses dropped to make room.", store.num_evicted),
+        ):
+            family = kind(f"tokenmill:{name}", meaning, labels=list(self._labels))
+            family.add_metric(list(self._labels.values()), value)
+            yield family

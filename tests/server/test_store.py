@@ -1,0 +1,92 @@
+"""The store of responses by itself: its bounds, and what outlives what."""
+
+import asyncio
+import functools
+import random
+
+from tests.support.http_client import wait_until
+from tokenmill.server.store import ResponseStore, StoredResponse
+
+
+def on_a_loop(test):
+    @functools.wraps(test)
+    def run():
+        asyncio.run(test())
+
+    del run.__wrapped__  # Pytest would take it for an asynchronous test.
+    return run
+
+
+def new(store, previous=None, size=1000):
+    return StoredResponse(store.new_id(), None, previous, b"{}", b"x" * size, (b"{}",))
+
+
+def added(store, previous=None, size=1000):
+    response = new(store, previous, size)
+    assert store.add(response)
+    return response
+
+
+def holds(store, response):
+    return store.get(response.id, None) is response
+
+
+@on_a_loop
+async def test_the_least_recently_used_conversation_goes_first_and_from_its_end():
+    store = ResponseStore(35_000, 60)
+    first = added(store, size=10_000)
+    second, other = added(store, first, 10_000), added(store, size=10_000)
+    assert holds(store, second)
+    added(store, size=10_000)
+    assert not holds(store, other)
+    added(store, size=10_000)
+    assert not holds(store, second) and holds(store, first)
+    assert store.num_evicted == 2
+
+
+@on_a_loop
+async def test_a_conversation_larger_than_the_store_evicts_nothing():
+    store = ResponseStore(20_000, 60)
+    first = added(store, size=10_000)
+    assert not store.add(new(store, first, 10_000))
+    assert holds(store, first) and len(store) == 1
+
+
+@on_a_loop
+async def test_use_keeps_a_whole_conversation_from_expiring():
+    now = 0
+    store = ResponseStore(10**6, 60, clock=lambda: now)
+    first, unused = added(store), added(store)
+    second = added(store, first)
+    now = 59
+    assert holds(store, second)
+    now = 60
+    assert holds(store, first) and not holds(store, unused)
+
+
+@on_a_loop
+async def test_an_idle_store_empties_itself():
+    store = ResponseStore(10**6, 0.01)
+    added(store)
+    await asyncio.to_thread(wait_until, lambda: not store.num_bytes, "an empty store")
+    assert len(store) == 0
+
+
+@on_a_loop
+async def test_the_accounts_hold_whatever_happens_while_responses_are_generated():
+    for seed in range(30):
+        rng, store = random.Random(seed), ResponseStore(20_000, 60)
+        finished, deleted = [], set()
+        for _ in range(200):
+            earlier = rng.choice([None, *finished[-12:]])  # It may be gone from the store by now.
+            if earlier and rng.random() < 0.3:
+                store.delete(earlier)
+                deleted.add(earlier)
+            elif store.add(response := new(store, earlier, rng.randrange(3000))):
+                assert holds(store, response)
+                finished.append(response)
+            assert store.num_bytes <= store.max_bytes
+        readable = {response for response in finished if holds(store, response)}
+        needed = {link for response in readable for link in response.chain()}
+        assert not readable & deleted
+        assert (len(store), store.num_bytes) == (len(needed), sum(r.num_bytes for r in needed))
