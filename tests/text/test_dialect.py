@@ -11,7 +11,7 @@ from tokenmill.text.chat.render import render_chat
 from tokenmill.text.dialect import TOOL_CALL_PARSERS, Dialect
 
 HI = [user("Hi")]
-TEMPLATES = ["smollm2", "hermes", "llama3", "mistral", "alternating"]
+TEMPLATES = ["smollm2", "hermes", "llama3", "mistral", "alternating", "any_role"]
 
 
 @pytest.fixture
@@ -30,6 +30,7 @@ def prepare(tagged, smollm2):
         ("hermes", "hermes"),
         ("llama3", "llama3_json"),
         ("mistral", "mistral"),
+        ("any_role", "phi4_mini_json"),
     ],
 )
 def test_the_format_is_inferred_unless_it_is_named(name, parser, prepare):
@@ -124,7 +125,8 @@ def test_each_tools_references_stay_its_own(prepare, compiler, tagged):
 @pytest.mark.parametrize(
     ("options", "parameter"),
     [
-        ({"tools": []}, "tools"),
+        ({"tools": [], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": [tool("f", a={"enum": [0] * 2_000_000})]}, "tools"),
         ({"tools": TOOLS * 513}, "tools"),
         ({"tools": [tool("cut \ud83c")]}, "tools"),
         ({"tools": ["now"]}, "tools[0]"),
@@ -141,6 +143,70 @@ def test_bad_tools_are_named(options, parameter, prepare):
     with pytest.raises(VLLMValidationError) as caught:
         prepare("hermes", **options)
     assert caught.value.parameter == parameter
+
+
+def test_an_empty_list_of_tools_is_none(prepare):
+    assert prepare("llama3", tools=[]).prompt == prepare("llama3").prompt
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_deferred_tool_can_be_called_but_is_not_shown(name, prepare):
+    tools = [TOOLS[0], TOOLS[1] | {"defer_loading": True}]
+    assert prepare(name, tools=tools).prompt == prepare(name, tools=TOOLS[:1]).prompt
+    assert prepare(name, tools=tools, tool_choice=named("add")).parse("{}").calls[0].name == "add"
+
+
+def test_results_do_not_go_under_the_tag_for_definitions(prepare):
+    prompt = prepare("any_role", WITH_CALLS, tools=TOOLS).prompt
+    assert "<|tool_response|>noon<|end|>" in prompt and "<|tool|>" not in prompt
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("choice", ["auto", "none", "required", named("add")], ids=str)
+def test_the_next_turn_begins_with_this_one_whatever_its_tool_choice(name, choice, prepare):
+    first = [{"role": "system", "content": "Be brief."}, WITH_CALLS[0]]
+    before = prepare(name, first, tools=TOOLS, tool_choice=choice).prompt
+    after = prepare(name, first + WITH_CALLS[1:4], tools=TOOLS).prompt
+    assert after.startswith(before[: before.index("7 more?")])
+    assert after.startswith(before) or choice != "auto"
+
+
+ADD = '{"name": "add", "arguments": {"a": 7}}'
+
+
+@pytest.mark.parametrize(
+    ("name", "parser", "call"),
+    [
+        ("smollm2", None, f"<tool_call>\n{ADD}\n</tool_call>"),
+        ("hermes", None, f"<think>Hm.</think>\n<tool_call>{ADD}</tool_call>"),
+        ("llama3", None, ADD.replace("arguments", "parameters")),
+        ("mistral", None, f"[TOOL_CALLS][{ADD}]"),
+        ("mistral", None, '[TOOL_CALLS]add[ARGS]{"a": 7}'),
+        ("any_role", None, f"<|tool_call|>[{ADD}]<|/tool_call|>"),
+        ("any_role", None, f"functools[{ADD}]"),
+        ("hermes", "granite", f"<|tool_call|>[{ADD}]"),
+    ],
+)
+def test_beside_a_format_the_reply_is_a_call_or_the_json(
+    name, parser, call, prepare, compiler, tagged
+):
+    schema = {"type": "object", "properties": {"note": {"type": "string"}}, "required": ["note"]}
+    turn = prepare(name, parsers=[parser], tools=TOOLS, constraint={"json": schema})
+    matcher, answer = compiler.compile(**turn.constraint), '{"note": "<tool_call>{}"}'
+    texts = [call, answer, call.replace("add", "sub"), "Words.", '{"other": 1}', answer + call]
+    assert [text for text in texts if can_write(tagged, matcher, text)] == [call, answer]
+    assert [(it.name, it.arguments) for it in turn.parse(call).calls] == [("add", '{"a": 7}')]
+    quoting = json.dumps({"note": call, "inner": json.loads(ADD)})
+    assert (turn.parse(quoting).content, turn.parse(quoting).calls) == (quoting, [])
+
+
+def test_one_odd_tool_is_loosened_with_a_warning(prepare, compiler, tagged, caplog):
+    odd = tool("odd", a={"type": "string", "pattern": r"(a)\1"}, b={"uniqueItems": True})
+    turn = prepare("smollm2", tools=[*TOOLS, odd], tool_choice="required")
+    matcher = compiler.compile(**turn.constraint)
+    assert can_write(tagged, matcher, '[{"name": "odd", "arguments": {"a": "aa", "b": [1, 2]}}]')
+    assert not can_write(tagged, matcher, '[{"name": "odd", "arguments": {"a": 1, "b": []}}]')
+    assert "In the tool 'odd', pattern is not enforced; uniqueItems is not" in caplog.text
 
 
 def continuing(text):

@@ -14,22 +14,32 @@ from typing import Any
 
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.text.chat.messages import normalize_messages
-from tokenmill.text.chat.render import render_chat
+from tokenmill.text.chat.render import render_conversation
 from tokenmill.text.chat.traits import traits_of
 from tokenmill.text.reply.parser import Reply, ReplyParser, ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.reply.reasoning import THINK_END, THINK_START, Reasoning
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
+from tokenmill.text.tools.beside_format import calls_grammar, read_calls_or_answer
 from tokenmill.text.tools.calls import ToolFormat
 from tokenmill.text.tools.forced import forcing_constraint, read_forced_calls
+from tokenmill.text.tools.granite import GRANITE
 from tokenmill.text.tools.hermes import HERMES
 from tokenmill.text.tools.llama3_json import LLAMA3_JSON
 from tokenmill.text.tools.mistral import MISTRAL
 from tokenmill.text.tools.offer import Offer
+from tokenmill.text.tools.phi4_mini_json import PHI4_MINI_JSON
 from tokenmill.text.tools.prompt import fit_to_template
 
 # Under vLLM's names. A template is tried against the tool formats in this order.
-TOOL_CALL_PARSERS = {"hermes": HERMES, "mistral": MISTRAL, "llama3_json": LLAMA3_JSON}
+TOOL_CALL_PARSERS = {
+    "hermes": HERMES,
+    "granite4": HERMES,
+    "granite": GRANITE,
+    "mistral": MISTRAL,
+    "llama3_json": LLAMA3_JSON,
+    "phi4_mini_json": PHI4_MINI_JSON,
+}
 # What each assumes when the prompt itself neither opens nor closes a thought.
 REASONING_PARSERS: dict[str, Reasoning] = {"qwen3": "optional", "deepseek_r1": "started"}
 
@@ -84,6 +94,8 @@ class Turn:
         match self.offer.choice:
             case "none":
                 return reader.copy_rest(reply.content)
+            case "auto" if self.constraint:
+                return read_calls_or_answer(reader, reply, self.offer, self.tool_format)
             case "auto":
                 return self.tool_format.read(reader, reply, self.offer.functions)
             case _:
@@ -119,26 +131,31 @@ class Dialect:
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> Turn:
-        """`constraint` is the request's own structured output; a forced call replaces it."""
+        """`constraint` is the request's own structured output.
+
+        A forced call replaces it. With `tool_choice` "auto", the reply may be calls instead.
+        """
         offer = Offer.of(tools, tool_choice)
-        source = self._tokenizer.get_chat_template(chat_template, tools)
+        source = self._tokenizer.get_chat_template(chat_template, tools or None)
         traits = traits_of(source)
         tool_format = self._tool_format(source, traits.shows_tools)
         conversation = normalize_messages(messages)
         continued = conversation[-1]["content"] if continue_final_message else ""
-        prompt = render_chat(
+        shown_tools = (offer.shown_tools or None) if traits.shows_tools else None
+        prompt = render_conversation(
             self._tokenizer,
-            fit_to_template(conversation, offer, traits, tool_format.history_id),
-            chat_template=source,
-            tools=(offer.tools or None) if traits.shows_tools else None,
-            documents=documents,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            template_kwargs=template_kwargs,
+            fit_to_template(conversation, offer, traits, tool_format),
+            source,
+            self._tokenizer.template_variables(shown_tools, documents, template_kwargs or {}),
+            add_generation_prompt,
+            continue_final_message,
         )
         reasoning = self._reasoning(source, prompt, continued)
         if offer.choice in ("required", "named"):
             constraint = forcing_constraint(offer, parallel_tool_calls)
+        elif constraint and offer.choice == "auto":
+            calls = calls_grammar(offer, tool_format, self._tokenizer.get_added_vocab())
+            constraint = {**constraint, "tool_calls": calls}
         if constraint and reasoning:
             constraint = {**constraint, "reasoning": reasoning}
         return Turn(
@@ -152,12 +169,12 @@ class Dialect:
         )
 
     def _tool_format(self, source: str, shows_tools: bool) -> ToolFormat:
-        if not shows_tools:
-            return self._named_format or HERMES  # The format that our own instructions ask for.
+        """Where the template shows no tools, our own instructions ask for the Hermes format."""
         inferred = (
             tool_format
             for tool_format in TOOL_CALL_PARSERS.values()
             if all(sign in source for sign in tool_format.signs)
+            and (shows_tools or tool_format.reads_hermes)
         )
         return self._named_format or next(inferred, HERMES)
 

@@ -1,5 +1,6 @@
 import copy
 import json
+import threading
 from datetime import datetime
 
 import pytest
@@ -14,11 +15,13 @@ from tests.text.vocabularies import NOW, load, sentencepiece_folder, template
 from tokenmill.exceptions import ModelLoadError, UnsupportedError, VLLMValidationError
 from tokenmill.text.chat.messages import normalize_messages
 from tokenmill.text.chat.render import render_chat
-from tokenmill.text.chat.template import compile_template
+from tokenmill.text.template import compile_template, render
+from tokenmill.utils.cancellation import Cancelled, cancelled_by
 from tokenmill.utils.textfile import read_text
 
 CHAT = [{"role": "system", "content": "Be <brief>."}, user(" Hi é 12\n"), assistant("Well, ")]
 DOCUMENTS = [{"title": "Owls <&>", "text": "🦉 hunt"}]
+ARGUMENTS = "messages[0].tool_calls[0].function.arguments"
 DUMP = "{{ messages | tojson }}"
 CASES = {
     "chat": (CHAT, {"add_generation_prompt": True}),
@@ -130,11 +133,28 @@ def test_a_request_cannot_name_a_file(tmp_path, smollm2):
         ("{{ strftime_now.__globals__.keys() }}", "unsafe"),
         ("{% include 'other.jinja' %}", "no loader"),
         ("{{ range(10**9) | length }}", "Range too big"),
+        ("{% for _ in range(99) %}{{ 'a' * 2**20 }}{% endfor %}", "more than 33,554,432 char"),
     ],
 )
 def test_any_template_failure_is_a_validation_error(source, cause, sentencepiece):
     with pytest.raises(VLLMValidationError, match=cause):
         render_chat(sentencepiece, CHAT, chat_template=source)
+
+
+ENDLESS = "{% for a in range(9999) %}{% for b in range(9999) %}{{ strftime_now('') }}"
+ENDLESS += "{% endfor %}{% endfor %}"
+
+
+def test_the_work_of_a_template_has_a_limit(sentencepiece, monkeypatch):
+    monkeypatch.setattr("tokenmill.text.template.MAX_LOOP_TURNS", 1000)
+    with pytest.raises(VLLMValidationError, match="loops more than 1,000 times"):
+        render_chat(sentencepiece, CHAT, chat_template=ENDLESS)
+
+
+def test_rendering_ends_when_its_caller_has_left():
+    left = threading.Event()
+    with cancelled_by(left), pytest.raises(Cancelled):
+        render(ENDLESS, [], {}, clock=lambda: left.set() or NOW, add_generation_prompt=False)
 
 
 def test_a_template_is_compiled_once():
@@ -229,6 +249,10 @@ def test_media_is_refused_by_name(kind, smollm2):
         ([user(object())], "messages"),
         (["Hi"], "messages[0]"),
         ([user("Hi"), {"content": "Hi"}], "messages[1].role"),
+        ([user("Hi") | dict.fromkeys(range(300_000))], "messages[0]"),
+        ([user("Hi") | {"list": [0] * 200_000}] * 6, "messages"),
+        ([assistant("", tool_calls=[call("c", "f", f"[{'[],' * 2**21}[]]")])], ARGUMENTS),
+        ([assistant("", tool_calls=[call("c", "f", f"[{'0,' * 2**18}0]")])], ARGUMENTS),
         ([user(7)], "messages[0].content"),
         ([user([7])], "messages[0].content[0]"),
         ([user([{"type": "poem"}])], "messages[0].content[0]"),

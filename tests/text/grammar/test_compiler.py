@@ -31,7 +31,11 @@ def tag(begin, end, trigger):
 
 
 CASES = {
-    "json": ({"json": NUMBER}, ['{"a":1}', '{\n    "a": 1,\n    "b": 2\n}'], ["{}", '{"a":"1"}']),
+    "json": (
+        {"json": NUMBER},
+        ['{"a":1}', '{\n    "a": 1\n}'],
+        ["{}", '{"a":"1"}', '{"a":1,"b":2}'],
+    ),
     "json as text": ({"json": json.dumps(NUMBER)}, ['{"a": 1}'], ['{"a": 1']),
     "any json": ({"json": {}}, ["[1]", "null"], ["word"]),
     "json_object": ({"json_object": True}, ["{}", '{"x": [true]}'], ["[]", "{} "]),
@@ -41,6 +45,11 @@ CASES = {
     "indented lark": ({"grammar": '// A comment.\n\n  start : "a"'}, ["a"], ["b"]),
     "lark": ({"grammar": 'start: "(" start* ")"'}, ["(()())"], ["(()"]),
     "lark with a token": ({"grammar": 'start: <tool_call> "x"'}, ["<tool_call>x"], ["x"]),
+    "lark that quotes a token": (
+        {"grammar": 'start: "<think>" /<think>/ // <think>'},
+        ["<think><think>"],
+        ["<think>"],
+    ),
     "gbnf": ({"grammar": 'root ::= "a" [0-9]+'}, ["a12"], ["a"]),
     "text of added tokens": (
         {"choice": ["<think>a<|im_end|>"]},
@@ -184,7 +193,7 @@ def test_the_constraint_starts_after_the_thought(
     assert [text for text in good + bad if can_write(tokenizer, matcher, text)] == good
 
 
-def test_a_closing_tag_that_is_spelled_out_ends_the_thought_too(compiler, tagged):
+def test_a_closing_tag_that_is_written_in_pieces_ends_the_thought_too(compiler, tagged):
     matcher = compiler.compile(choice=["7"], reasoning="started")
     for piece in ("Hm", "</", "think", ">"):
         assert all(map(matcher.accept, tagged.encode(piece)))
@@ -203,20 +212,31 @@ def chain(length):
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
 
 
+def flat(count, required):
+    properties = {f"p{index}": {"type": "string"} for index in range(count)}
+    return {"type": "object", "properties": properties, "required": list(properties) * required}
+
+
 BAD = {
     "pattern": ("json", {"type": "string", "pattern": "[a-"}, "unclosed character class"),
     "reference": ("json", {"$ref": "#/nowhere"}, "does not exist"),
     "only itself": ("json", {"$ref": "#"}, "no text can satisfy it"),
     "unsatisfiable": ("json", {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
-    "lenient": ("json", {"uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+    "lenient": ("json", {"contains": {}, "x-guidance": {"lenient": True}}, "contains"),
     "not json": ("json", "{", "not valid JSON"),
     "nan": ("json", {"minimum": float("nan")}, "not valid JSON"),
     "not a schema": ("json", "[]", "must be a JSON schema object"),
     "surrogate": ("json", '{"const": "\\ud83c"}', "lone surrogate"),
     "deep": ("json", nested(101), "limit of 100 levels"),
     "deep text": ("json", "[" * 100_000, "limit of 100 levels"),
-    "large": ("json", {"const": "a" * 2**20}, "limit of 1,048,576 bytes"),
-    "chain of references": ("json", chain(10_000), "nested too deeply"),
+    "large": ("json", {"const": "a" * 2**20}, "limit of 1,048,576 characters"),
+    "large once escaped": ("json", {"const": "猫" * 2**18}, "limit of 1,048,576 bytes"),
+    "huge enum": ("json", {"enum": [0] * 2_000_000}, "limit of 250,000 JSON values"),
+    "many choices": ("choice", [""] * 2_000_000, "limit of 250,000 JSON values"),
+    "many properties": ("json", flat(5001, required=True), "5,001 properties; the limit is 5,000"),
+    "many optional": ("json", flat(4000, required=False), "4,000 optional properties in a row"),
+    "many gbnf rules": ("grammar", "r ::= r\n" * 2001, "limit of 2,000 rules"),
+    "chain of references": ("json", chain(15_000), "nested too deeply"),
     "chain of rules": (
         "grammar",
         "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(10_000)) + 'r10000: "a"',
@@ -259,6 +279,22 @@ def test_large_constraints_within_the_limits_work(compiler, tagged):
     assert can_write(tagged, compiler.compile(json=nested(98)), "[[]]")
     assert can_write(tagged, compiler.compile(json=chain(100)), "null")
     assert can_write(tagged, compiler.compile(choice=[f"w{n}" for n in range(5000)]), "w4999")
+
+
+def test_objects_with_many_properties_work(compiler, tagged):
+    assert can_write(tagged, compiler.compile(json=flat(480, False)), '{"p0":"", "p479": "a"}')
+    matcher = compiler.compile(json=flat(4000, required=True))
+    assert all(map(matcher.accept, tagged.encode('{"p0": "", "p1": "')))
+
+
+def test_an_added_token_is_text_unless_it_is_special(compiler, tagged):
+    """Gemma's `<b>` and `<td>` are added tokens, as `<think>` is here."""
+    (tag,), (special,) = tagged.encode("<think>"), tagged.encode("[TOOL_CALLS]")
+    matcher = compiler.compile(json={"type": "string"})
+    assert tag not in allowed(matcher)
+    assert matcher.accept(*tagged.encode('"'))
+    assert tag in allowed(matcher) and special not in allowed(matcher)
+    assert matcher.accept(tag)
 
 
 def test_the_callers_schema_is_untouched(compiler):

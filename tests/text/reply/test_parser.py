@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from tests.support.fuzz import examples
 from tests.text.conversations import TOOLS, named, user
 from tests.text.vocabularies import template
 from tokenmill.text.dialect import Dialect
@@ -22,6 +23,8 @@ SETUPS = {
     "hermes": ("hermes", {}),
     "llama3": ("llama3", {}),
     "mistral": ("mistral", {}),
+    "phi": ("any_role", {}),
+    "format": ("hermes", {"constraint": {"json_object": True}}),
     "none": ("hermes", {"tool_choice": "none"}),
     "required": ("hermes", {"tool_choice": "required"}),
     "named": ("hermes", {"tool_choice": named("add")}),
@@ -84,6 +87,15 @@ CASES = [
     ),
     ("llama3", f'<|python_tag|>{{"type": "function", {ADD[1:]}\nDone.', "", "Done.", BOTH[1:]),
     only_content("llama3", ' {"name": "Ada", "parameters": {}}'),
+    ("llama3", f"Let me check.\n{ADD}", "", "Let me check.\n", BOTH[1:]),
+    ("llama3", f'f() {{ "a" }} {{x {NOW} or<|python_tag|>{ADD}', "", 'f() { "a" } {x or', BOTH),
+    only_content("llama3", f'{{"name": "Ada", "likes": {ADD}}} {{"example": {NOW}}}'),
+    ("phi", f"<|tool_call|>[{NOW}, {ADD}]<|/tool_call|>", "", "", BOTH),
+    ("phi", f"So: functools[{NOW}, {ADD}]", "", "So: ", BOTH),
+    ("phi", hermes(NOW, ADD), "", "", BOTH),
+    only_content("phi", "import functools\nfunctools[0] <|tool"),
+    ("format", hermes(NOW, ADD), "", "", BOTH),
+    only_content("format", f'{{"a": "{hermes(NOW)}"}}'),
     only_content("llama3", '{"age": 7} or so'),
     only_content("llama3", "<think>Not for this model.</think>"),
     ("mistral", f"[TOOL_CALLS] [{NOW}, {ADD}]", "", "", BOTH),
@@ -141,11 +153,12 @@ def garbled(rng):
     return text
 
 
+@pytest.mark.fuzz
 @pytest.mark.parametrize("setup", SETUPS)
 def test_any_text_split_anyhow_streams_as_it_parses_whole(setup, turns):
     turn, rng = turns[setup], random.Random(7)
     num_with_calls = 0
-    for _ in range(400):
+    for _ in range(examples(250)):
         text = garbled(rng)
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([1, 5, 60])))
         chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]

@@ -4,10 +4,13 @@ import json
 from typing import Any
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.chat.template import plain_data
+from tokenmill.text.json_data import measure, plain_data, require_short
 from tokenmill.utils.unicode import excerpt
 
 Message = dict[str, Any]
+
+INSTRUCTION_ROLES = ("system", "developer")
+MAX_CONVERSATION_VALUES = 1_000_000  # Python's garbage collector visits them with the GIL held.
 
 # The type of each content part that holds text, and the key that holds it.
 _TEXT_KEYS = {
@@ -28,10 +31,23 @@ def normalize_messages(messages: object) -> list[Message]:
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise _invalid("messages", "must be a list of at least one message")
-    return [
-        _normalize(message, f"messages[{index}]")
-        for index, message in enumerate(plain_data(messages, "messages"))
-    ]
+    conversation, num_values = [], 0
+    for index, given in enumerate(messages):
+        where = f"messages[{index}]"
+        num_values += measure(given, where)
+        message = _normalize(plain_data(given, "messages"), where)
+        for call_index, call in enumerate(message.get("tool_calls", ())):
+            num_values += _parse_arguments(call["function"], f"{where}.tool_calls[{call_index}]")
+            _require_few(num_values)
+        _require_few(num_values)
+        conversation.append(message)
+    return conversation
+
+
+def _require_few(num_values: int) -> None:
+    if num_values > MAX_CONVERSATION_VALUES:
+        problem = f"has more than the limit of {MAX_CONVERSATION_VALUES:,} JSON values"
+        raise _invalid("messages", problem)
 
 
 def _normalize(given: object, where: str) -> Message:
@@ -85,20 +101,25 @@ def _part_text(part: object, where: str) -> str:
 
 def _call(call: object, where: str) -> dict[str, Any]:
     match call:
-        case {"function": {"name": str()} as function} if isinstance(call, dict):
-            arguments = _arguments(function.get("arguments"))
-            return {**call, "function": {**function, "arguments": arguments}}
+        case {"function": {"name": str()}} if isinstance(call, dict):
+            return call
     raise _invalid(where, "must have a function with a name")
 
 
-def _arguments(arguments: object) -> dict[str, Any]:
-    """A model's own broken call comes back in the history, and must not end the conversation."""
+def _parse_arguments(function: dict[str, Any], where: str) -> int:
+    """Makes the arguments an object, in place. Returns how many values came out of text."""
+    arguments, num_values = function.get("arguments"), 0
     if isinstance(arguments, str):
+        where += ".function.arguments"
+        require_short(arguments, where)
         try:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError):
-            return {}
-    return arguments if isinstance(arguments, dict) else {}
+            # A model's own broken call comes back, and must not end the conversation.
+            arguments = {}
+        num_values = measure(arguments, where)
+    function["arguments"] = arguments if isinstance(arguments, dict) else {}
+    return num_values
 
 
 def _invalid(where: str, problem: str) -> VLLMValidationError:

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenmill.text.chat.messages import normalize_messages
-from tokenmill.text.chat.template import render
-from tokenmill.text.chat.traits import traits_of, with_parts
+from tokenmill.text.chat.messages import Message, normalize_messages
+from tokenmill.text.chat.roles import fit_roles
+from tokenmill.text.chat.traits import PROBE_NAME, probe_tool, traits_of, with_parts
+from tokenmill.text.template import render
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 
@@ -24,17 +25,44 @@ def render_chat(
 
     `chat_template` is Jinja text or the name of one of the model's templates, never a path.
     """
-    conversation = normalize_messages(messages)
-    source = tokenizer.get_chat_template(chat_template, tools)
-    traits = traits_of(source)
-    for message in conversation:
-        if message["role"] == "developer" and not traits.knows_developer:
-            message["role"] = "system"
-    return render(
-        source,
-        with_parts(conversation) if traits.needs_parts else conversation,
+    return render_conversation(
+        tokenizer,
+        normalize_messages(messages),
+        tokenizer.get_chat_template(chat_template, tools),
         tokenizer.template_variables(tools, documents, template_kwargs or {}),
-        clock=tokenizer.clock,
-        add_generation_prompt=add_generation_prompt,
-        continue_final_message=continue_final_message,
+        add_generation_prompt,
+        continue_final_message,
     )
+
+
+def render_conversation(
+    tokenizer: Tokenizer,
+    conversation: list[Message],
+    source: str,
+    variables: Mapping[str, Any],
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+) -> str:
+    """`render_chat` for messages that are normalised already."""
+    traits = traits_of(source)
+    if not traits.knows_developer:
+        conversation = [
+            message | {"role": "system"} if message["role"] == "developer" else message
+            for message in conversation
+        ]
+
+    def render_with(messages: list[Message], given: Mapping[str, Any], continues: bool) -> str:
+        return render(
+            source,
+            with_parts(messages) if traits.needs_parts else messages,
+            given,
+            clock=tokenizer.clock,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continues,
+        )
+
+    if [message["role"] for message in conversation] != ["user"]:
+        tool_name = PROBE_NAME if variables["tools"] and traits.shows_tools else None
+        cheap = {**variables, "tools": [probe_tool(tool_name)]} if tool_name else variables
+        conversation = fit_roles(conversation, lambda it: render_with(it, cheap, False), tool_name)
+    return render_with(conversation, variables, continue_final_message)

@@ -8,9 +8,9 @@ from typing import Any
 
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.text.chat.messages import Message
-from tokenmill.text.chat.template import render
+from tokenmill.text.template import render
 
-_MARK = "tokenmill_probe"
+PROBE_NAME = "tokenmill_probe"
 _CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine letters and digits.
 
 
@@ -34,7 +34,7 @@ def with_parts(messages: list[Message]) -> list[Message]:
 
 @functools.lru_cache(maxsize=16)
 def traits_of(source: str) -> TemplateTraits:
-    marked = [_turn("user", _MARK)]
+    marked = [_turn("user", PROBE_NAME)]
     needs_parts = not _shows_mark(source, marked) and _shows_mark(source, with_parts(marked))
 
     def shows(messages: list[Message], tool_name: str | None = None) -> bool:
@@ -45,29 +45,29 @@ def traits_of(source: str) -> TemplateTraits:
         needs_parts=needs_parts,
         # Many templates print any role, so rendering cannot tell which ones the model has seen.
         knows_developer=re.search(r"""["']developer["']""", source) is not None,
-        shows_system=shows([_turn("system", _MARK), question]),
-        shows_tools=shows([question], tool_name=_MARK),
-        shows_calls=shows([question, _call(_MARK)], tool_name="look"),
-        shows_parallel_calls=shows([question, _call("key", _MARK)], tool_name="look"),
-        shows_results=shows([question, _call("key"), _result(_MARK)], tool_name="look"),
+        shows_system=shows([_turn("system", PROBE_NAME), question]),
+        shows_tools=shows([question], tool_name=PROBE_NAME),
+        shows_calls=shows([question, _call(PROBE_NAME)], tool_name="look"),
+        shows_parallel_calls=shows([question, _call("key", PROBE_NAME)], tool_name="look"),
+        shows_results=shows([question, _call("key"), _result(PROBE_NAME)], tool_name="look"),
     )
 
 
 def _shows_mark(source: str, messages: list[Message], tool_name: str | None = None) -> bool:
-    tools = None if tool_name is None else [_tool(tool_name)]
+    tools = None if tool_name is None else [probe_tool(tool_name)]
     variables = {"bos_token": "", "eos_token": "", "tools": tools, "documents": None}
     try:
         text = render(source, messages, variables, clock=datetime.now, add_generation_prompt=True)
     except VLLMValidationError:
         return False
-    return _MARK in text
+    return PROBE_NAME in text
 
 
 def _turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _tool(name: str) -> dict[str, Any]:
+def probe_tool(name: str) -> dict[str, Any]:
     properties = {"key": {"type": "string", "description": "What to look up."}}
     parameters = {"type": "object", "properties": properties, "required": ["key"]}
     function = {"name": name, "description": "Looks a key up.", "parameters": parameters}

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 from tokenmill.exceptions import VLLMValidationError
-from tokenmill.text.grammar.schema import JsonStyle
 from tokenmill.text.reply.reasoning import Reasoning
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
@@ -18,14 +17,15 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
+        self._added_ids = tokenizer.get_added_vocab()
         self._vocab_size = vocab_size
         self._eos_token_ids = list(eos_token_ids)
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
 
     def prepare(self) -> "Vocabulary":
-        """Indexes the vocabulary, once. A server calls this before it takes requests, because
-        llguidance holds the GIL meanwhile: a second or so for a large vocabulary."""
+        """Indexes the vocabulary, once. llguidance holds the GIL meanwhile, so a server calls
+        this before it takes requests."""
         from tokenmill.text.grammar.matcher import Vocabulary
 
         with self._lock:
@@ -48,11 +48,15 @@ class GrammarCompiler:
         disable_additional_properties: bool = False,
         whitespace_pattern: str | None = None,
         reasoning: Reasoning | None = None,
+        tool_calls: str | None = None,
     ) -> "Matcher":
         """A fresh matcher for exactly one kind of constraint, compiled without the GIL.
 
-        With `reasoning`, the constraint applies to what follows the model's thought.
+        With `reasoning`, the constraint applies to what follows the model's thought. `tool_calls`
+        is a Lark grammar of the calls that may take the answer's place. Objects are always closed,
+        so `disable_additional_properties` changes nothing.
         """
+        from tokenmill.text.grammar.schema.prepare import JsonStyle
         from tokenmill.text.grammar.source import GrammarWriter
 
         kinds = {
@@ -75,9 +79,9 @@ class GrammarCompiler:
                 f"reasoning must be one of {get_args(Reasoning)}.", parameter="reasoning"
             )
         (kind,) = given
-        style = JsonStyle(disable_any_whitespace, disable_additional_properties, whitespace_pattern)
-        writer = GrammarWriter(self._tokenizer.get_added_vocab(), style)
-        return self.prepare().matcher(writer.write(kind, kinds[kind], reasoning), kind)
+        style = JsonStyle(disable_any_whitespace, whitespace_pattern)
+        writer = GrammarWriter(self._added_ids, style)
+        return self.prepare().matcher(writer.write(kind, kinds[kind], reasoning, tool_calls), kind)
 
 
 def compute_masks(matchers: Sequence["Matcher"]) -> list[bytes | None]:

@@ -1,20 +1,18 @@
 """A sequence's place in its grammar, and the vocabulary that masks are computed over."""
 
-import functools
 from collections.abc import Sequence
 
 import llguidance
 import numpy as np
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.grammar import trial as grammar_trial
+from tokenmill.exceptions import VLLMValidationError
+from tokenmill.text.grammar.trial import Trials
+from tokenmill.text.grammar.vocabulary import index_tokens
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils.unicode import excerpt
 
 MAX_GRAMMAR_BYTES = 1 << 20
-_TRIAL_FROM_BYTES = 2 << 10  # The deepest grammar found below this size fits a 2 MiB stack.
-_NUM_CACHED_TRIALS = 16
 # Counts of work, never times, so that load cannot make a request fail. They are
 # llguidance's defaults, written out so that an upgrade cannot move them.
 _LIMITS = llguidance.LLParserLimits(
@@ -58,23 +56,12 @@ class Matcher:
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int]) -> None:
-        if not eos_token_ids:
-            raise UnsupportedError(
-                "Structured output needs a model with an end-of-sequence token.",
-                parameter="structured_outputs",
-            )
         width = max(vocab_size, len(tokenizer))  # Either can be the larger.
-        try:
-            self._tokens = llguidance.LLTokenizer(tokenizer.to_json(), width, eos_token_ids)
-        except ValueError as error:
-            raise UnsupportedError(
-                f"Structured output cannot use this model's tokenizer: {excerpt(error)}",
-                parameter="structured_outputs",
-            ) from error
+        self._tokens = index_tokens(tokenizer, width, eos_token_ids)
         self._num_words = -(-width // 32)
         # A mask takes microseconds; a second thread measured no faster.
         self._executor = llguidance.LLExecutor(num_threads=1)
-        self._survives = functools.lru_cache(_NUM_CACHED_TRIALS)(grammar_trial.survives)
+        self._trials = Trials()
 
     def masks(self, matchers: Sequence[Matcher]) -> list[bytes | None]:
         rows = np.empty((len(matchers), self._num_words), np.int32)
@@ -86,11 +73,8 @@ class Vocabulary:
         """Compiled anew each time: a copy of a cached one could be failed by another request."""
         if len(grammar) > MAX_GRAMMAR_BYTES:
             problem = f"it is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes"
-        elif len(grammar) >= _TRIAL_FROM_BYTES and not self._survives(grammar):
-            problem = (
-                "its rules or references are nested too deeply, "
-                f"or compiling it takes over {grammar_trial.MAX_CPU_SECONDS} seconds"
-            )
+        elif fault := self._trials.fault_of(grammar):
+            problem = fault
         else:
             state = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
             state.compute_bitmask()  # Fails if there is no first token, or it costs too much.

@@ -10,30 +10,41 @@ import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.grammar.schema import JsonStyle, load_json, prepare_schema
+from tokenmill.text.grammar.schema.prepare import JsonStyle, prepare_schema
+from tokenmill.text.json_data import MAX_JSON_CHARACTERS, load_json, measure, require_short
 from tokenmill.text.reply.reasoning import THINK_END, THINK_START, Reasoning
 from tokenmill.utils.unicode import excerpt, require_unicode
 
-MAX_GBNF_CHARACTERS = 64 * 1024  # Its converter takes quadratic time.
+MAX_STRUCTURES = 1024  # Each is compared with every trigger.
+MAX_GBNF_CHARACTERS = 64 * 1024
+MAX_GBNF_RULES = 2000  # Its converter takes quadratic time on a chain of rules.
 # llguidance's own test for this takes quadratic time on blank lines, and holds the GIL.
 _SIGN_OF_LARK = re.compile(r"^[^\S\n]*+(?:%llguidance\b|start\s*+:)", re.MULTILINE)
-# Where only one text can follow, llguidance would spell out and tokenise all of it for each mask,
+# Where only one text can follow, llguidance would write out and tokenise all of it for each mask,
 # and a short regex can force gigabytes. With this, a mask looks no further than one token.
 # An inner grammar cannot turn it off.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
+# A string, a comment, a regex or the name of a token. Only the last is of interest, but the others
+# may hold what looks like one.
+_LARK_LEXEME = re.compile(r'"(?:\\.|[^"\\])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?|<[^<>\s]++>')
 
 Grammar = dict[str, Any]  # {"json_schema": ...} or {"lark_grammar": ...}
 
 
 @dataclass(frozen=True, slots=True)
 class GrammarWriter:
-    added_ids: Mapping[str, int]  # A grammar must name these by id; their text does not match them.
+    added_ids: Mapping[str, int]  # The tokenizer's added tokens, by name.
     style: JsonStyle
 
-    def write(self, kind: str, value: Any, reasoning: Reasoning | None) -> str:
-        answer = self._answer(kind, value) | {"name": "answer"}
-        rules = "start: @answer" if reasoning is None else self._thought_then_answer(reasoning)
-        return json.dumps({"grammars": [{"lark_grammar": f"{_NO_FORCING}\n{rules}"}, answer]})
+    def write(
+        self, kind: str, value: Any, reasoning: Reasoning | None, tool_calls: str | None
+    ) -> str:
+        parts = [self._answer(kind, value) | {"name": "answer"}]
+        if tool_calls is not None:
+            parts.append({"lark_grammar": self._lark(tool_calls, "tool_calls"), "name": "calls"})
+        reply = "@answer" if tool_calls is None else "(@answer | @calls)"
+        rules = f"start: {reply}" if reasoning is None else self._after_thought(reasoning, reply)
+        return json.dumps({"grammars": [{"lark_grammar": f"{_NO_FORCING}\n{rules}"}, *parts]})
 
     def _answer(self, kind: str, value: Any) -> Grammar:
         match kind:
@@ -43,20 +54,39 @@ class GrammarWriter:
                 return {"json_schema": prepare_schema({"type": "object"}, self.style, kind)}
             case "regex":
                 require_unicode(value, kind)
+                require_short(value, kind)
                 lark = f"start: /{llguidance.regex_to_lark(value, '')}/"
             case "choice":
                 lark = _choice(value)
             case "grammar":
-                lark = _lark(value)
+                lark = self._lark(value, kind)
             case _:
-                lark = self._structural_tag(value)
+                lark = self._with_token_ids(self._structural_tag(value))
         return {"lark_grammar": lark}
+
+    def _lark(self, text: str, parameter: str) -> str:
+        require_unicode(text, parameter)
+        require_short(text, parameter)
+        return self._with_token_ids(text if _SIGN_OF_LARK.search(text) else _from_gbnf(text))
+
+    def _with_token_ids(self, lark: str) -> str:
+        """llguidance knows only special tokens by name, and `<tool_call>` is seldom one."""
+
+        def by_id(lexeme: re.Match[str]) -> str:
+            is_added = lexeme[0][0] == "<" and lexeme[0] in self.added_ids
+            return f"<[{self.added_ids[lexeme[0]]}]>" if is_added else lexeme[0]
+
+        return _LARK_LEXEME.sub(by_id, lark)
 
     def _structural_tag(self, value: object) -> str:
         match load_json(value, "structural_tag"):
             case {"structures": [_, *_] as structures, "triggers": [_, *_] as triggers} if all(
                 trigger and isinstance(trigger, str) for trigger in triggers
             ):
+                if max(len(structures), len(triggers)) > MAX_STRUCTURES:
+                    raise _invalid(
+                        "structural_tag", f"has more than {MAX_STRUCTURES:,} structures or triggers"
+                    )
                 tags = [self._tag(structure, triggers) for structure in structures]
             case {"format": _}:
                 raise UnsupportedError(
@@ -80,10 +110,10 @@ class GrammarWriter:
                 return llguidance.StructTag(trigger=trigger, begin=begin, grammar=schema, end=end)
         raise _invalid("structural_tag", "needs begin, schema and end in every structure")
 
-    def _thought_then_answer(self, reasoning: Reasoning) -> str:
+    def _after_thought(self, reasoning: Reasoning, reply: str) -> str:
         """The reply cannot end inside the thought, so `stop` still implies a valid answer."""
         opening = json.dumps(THINK_START)
-        rest = "spelled"  # A tag that is one token can still be spelled out, and then counts too.
+        rest = "as_text"  # A tag that is one token also counts if it is written in pieces.
         started = "rest GAP?"
         if THINK_START in self.added_ids and THINK_END in self.added_ids:
             opening = f"<[{self.added_ids[THINK_START]}]>"
@@ -91,9 +121,9 @@ class GrammarWriter:
             started = f"{opening}? {started}"  # Some models repeat the tag.
         thought = started if reasoning == "started" else f"({opening} rest GAP?)?"
         rules = [
-            f"start: {thought} @answer",
+            f"start: {thought} {reply}",
             f"rest: {rest}",
-            f"spelled[lazy]: TEXT {json.dumps(THINK_END)}",
+            f"as_text[lazy]: TEXT {json.dumps(THINK_END)}",
             "TEXT: /(?s:.*)/",
             r"GAP: /\n{1,2}/",
         ]
@@ -103,6 +133,7 @@ class GrammarWriter:
 def _choice(choices: object) -> str:
     if not isinstance(choices, list | tuple) or not choices:
         raise _invalid("choice", "must be a list of at least one string")
+    measure(choices, "choice", max_characters=MAX_JSON_CHARACTERS)
     for choice in choices:
         require_unicode(choice, "choice")
     # One terminal, since the parser limits how many rules may be alive at once.
@@ -111,14 +142,13 @@ def _choice(choices: object) -> str:
     return f"start: CHOICE\nCHOICE: {literals}"
 
 
-def _lark(text: str) -> str:
-    require_unicode(text, "grammar")
-    if _SIGN_OF_LARK.search(text):
-        return text
+def _from_gbnf(text: str) -> str:
     if len(text) > MAX_GBNF_CHARACTERS:
         raise _invalid(
             "grammar", f"is longer than GBNF's limit of {MAX_GBNF_CHARACTERS:,} characters"
         )
+    if text.count("::=") > MAX_GBNF_RULES:
+        raise _invalid("grammar", f"has more than GBNF's limit of {MAX_GBNF_RULES:,} rules")
     try:
         return gbnf_to_lark(text)
     except Exception as error:  # The converter raises plain Exception.

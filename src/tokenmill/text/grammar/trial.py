@@ -1,51 +1,103 @@
 """Compiles a large grammar in a process of its own, to see whether that is safe.
 
-llguidance recurses along chains of rules or references, so a long chain overflows the stack and
-ends the process. Some large grammars also compile for minutes. Neither can be caught or
-interrupted from Python. This file is the child's script too, so it imports nothing of ours.
+llguidance recurses along chains of rules, references and properties, so a long chain overflows the
+stack and ends the process. Some large grammars also take minutes or gigabytes. None of this can be
+caught or interrupted from Python.
 """
 
-import resource
+import hashlib
+import logging
+import random
+import signal
 import subprocess
 import sys
+import tempfile
 import threading
 
-from llguidance import LLMatcher
+from tokenmill.exceptions import QueueFullError
+from tokenmill.text.grammar import trial_child
+from tokenmill.utils.cancellation import check_cancelled
+from tokenmill.utils.unicode import excerpt
 
-MAX_CPU_SECONDS = 5
-_MAX_WALL_SECONDS = 60
-_MAX_DATA_BYTES = 1 << 30
-_STACK_BYTES = 1 << 20  # Threads usually have 8 MiB, so whatever passes has room to spare.
+logger = logging.getLogger(__name__)
+
+TRIAL_FROM_BYTES = 2 << 10  # The deepest grammar found below this size fits a 2 MiB stack.
+_NUM_VERDICTS = 16_384  # About 100 bytes each.
+_NUM_ATTEMPTS = 3
+_POLL_SECONDS = 0.05
+# A minute. It is counted in polls, so that time in which this process is paused does not count.
+_MAX_POLLS = 1200
 
 
-def survives(grammar: str) -> bool:
-    """An invalid grammar survives: the real compilation reports what is wrong with it."""
-    try:
-        child = subprocess.run(
-            [sys.executable, "-P", __file__],
-            input=grammar.encode(),
-            capture_output=True,
-            timeout=_MAX_WALL_SECONDS,
+class Trials:
+    """Runs trials and remembers their verdicts. Safe to share between threads."""
+
+    def __init__(self) -> None:
+        self._verdicts: dict[bytes, str | None] = {}
+        self._lock = threading.Lock()
+
+    def fault_of(self, grammar: str) -> str | None:
+        """Why `grammar` must not be compiled in this process, or None if it may be.
+
+        An invalid grammar passes: the real compilation reports what is wrong with it.
+        """
+        if len(grammar) < TRIAL_FROM_BYTES:
+            return None
+        data = grammar.encode()
+        digest = hashlib.sha256(data).digest()
+        with self._lock:
+            if digest in self._verdicts:
+                return self._verdicts[digest]
+        verdict = _verdict(data)
+        with self._lock:
+            if len(self._verdicts) >= _NUM_VERDICTS:
+                # Dropping the oldest would miss every time once more than fit are used in turn.
+                del self._verdicts[random.choice(list(self._verdicts))]
+            self._verdicts[digest] = verdict
+        return verdict
+
+
+def _verdict(grammar: bytes) -> str | None:
+    """Only the child's own limits say anything about the grammar. All else is tried again."""
+    for _ in range(_NUM_ATTEMPTS):
+        try:
+            status, message = _run_child(grammar)
+        except OSError as error:
+            logger.warning("A grammar's trial could not start: %s", error)
+            continue
+        if status == 0:
+            return None
+        if status == -signal.SIGXCPU:
+            return f"compiling it takes over {trial_child.MAX_CPU_SECONDS} seconds"
+        if status == -signal.SIGABRT and "memory allocation" in message:
+            return f"compiling it takes over {trial_child.MAX_DATA_BYTES >> 20} MiB of memory"
+        if status == -signal.SIGSEGV:
+            return "its rules or references are nested too deeply, or an object has too many keys"
+        logger.warning("A grammar's trial ended with status %d. %s", status, excerpt(message))
+    raise QueueFullError("The constraint could not be checked just now. Try again.")
+
+
+def _run_child(grammar: bytes) -> tuple[int, str]:
+    """The child's exit status, which is negative for a signal, and what it printed."""
+    with tempfile.TemporaryFile() as source:  # A pipe would block while the child is paused.
+        source.write(grammar)
+        source.seek(0)
+        child = subprocess.Popen(
+            [sys.executable, "-P", trial_child.__file__],
+            stdin=source,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C goes to the whole group, and is not meant for it.
         )
-    except subprocess.TimeoutExpired:
-        return False
-    if child.returncode > 0:
-        raise RuntimeError(f"The grammar check could not run: {child.stderr.decode()}")
-    return child.returncode == 0  # Negative for a signal.
-
-
-def _compile_within_limits(grammar: str) -> None:
-    for kind, limit in (
-        (resource.RLIMIT_CPU, MAX_CPU_SECONDS),
-        (resource.RLIMIT_DATA, _MAX_DATA_BYTES),
-        (resource.RLIMIT_CORE, 0),
-    ):
-        _, ceiling = resource.getrlimit(kind)
-        if ceiling == resource.RLIM_INFINITY or limit < ceiling:
-            resource.setrlimit(kind, (limit, limit))
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=LLMatcher.validate_grammar, args=(grammar,)).start()
-
-
-if __name__ == "__main__":
-    _compile_within_limits(sys.stdin.buffer.read().decode())
+    with child:
+        try:
+            for _ in range(_MAX_POLLS):
+                check_cancelled()
+                try:
+                    _, message = child.communicate(timeout=_POLL_SECONDS)
+                except subprocess.TimeoutExpired:
+                    continue
+                return child.returncode, message.decode(errors="replace")
+            return -signal.SIGKILL, "It made no progress."
+        finally:
+            child.kill()

@@ -52,18 +52,20 @@ class Reply:
 
     @classmethod
     def of(cls, deltas: Iterable[Delta]) -> "Reply":
-        reply = cls()
+        reasoning, content = [], []
+        calls: list[tuple[CallStart, list[str]]] = []
         for delta in deltas:
             match delta:
                 case ReasoningDelta(text):
-                    reply.reasoning += text
+                    reasoning.append(text)
                 case ContentDelta(text):
-                    reply.content += text
-                case CallStart(_, call_id, name):
-                    reply.calls.append(Call(call_id, name))
+                    content.append(text)
+                case CallStart():
+                    calls.append((delta, []))
                 case ArgumentsDelta(index, text):
-                    reply.calls[index].arguments += text
-        return reply
+                    calls[index][1].append(text)
+        whole_calls = [Call(start.id, start.name, "".join(texts)) for start, texts in calls]
+        return cls("".join(reasoning), "".join(content), whole_calls)
 
 
 class ReplyWriter:
@@ -74,6 +76,7 @@ class ReplyWriter:
         self.num_calls_kept = 0
         self._parallel_calls = parallel_calls
         self._deltas: list[Delta] = []
+        self._texts: list[str] = []  # The pieces of the last delta, which are joined only once.
 
     def reasoning(self, text: str) -> None:
         self._add_text(ReasoningDelta(text))
@@ -85,6 +88,7 @@ class ReplyWriter:
         self.num_calls_read += 1
         if self._parallel_calls or not self.num_calls_kept:
             call_id = f"call_{secrets.token_hex(12)}"
+            self._join_last()
             self._deltas.append(CallStart(self.num_calls_kept, call_id, name))
             self.num_calls_kept += 1
 
@@ -93,15 +97,22 @@ class ReplyWriter:
             self._add_text(ArgumentsDelta(self.num_calls_kept - 1, text))
 
     def take(self) -> list[Delta]:
+        self._join_last()
         deltas, self._deltas = self._deltas, []
         return deltas
 
     def _add_text(self, delta: ReasoningDelta | ContentDelta | ArgumentsDelta) -> None:
-        last = self._deltas[-1] if self._deltas else None
-        if isinstance(last, type(delta)):
-            self._deltas[-1] = replace(last, text=last.text + delta.text)
-        elif delta.text:
+        if not delta.text:
+            return
+        if not (self._deltas and isinstance(self._deltas[-1], type(delta))):
+            self._join_last()
             self._deltas.append(delta)
+        self._texts.append(delta.text)
+
+    def _join_last(self) -> None:
+        if len(self._texts) > 1 and not isinstance(last := self._deltas[-1], CallStart):
+            self._deltas[-1] = replace(last, text="".join(self._texts))
+        self._texts.clear()
 
 
 ReadAnswer: TypeAlias = Callable[[Reader, ReplyWriter], Reading[None]]

@@ -5,6 +5,7 @@ is resumed when some has arrived. No decision depends on where the text was spli
 reply and a plain one parse alike by construction.
 """
 
+import functools
 import re
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
@@ -17,6 +18,12 @@ _SPACE = re.compile(r"\s*")
 _INSIDE_STRING = re.compile(r'[^"\\]*')
 _OUTSIDE_STRING = re.compile(r'[^"{}\[\]]*')
 _JSON_WORD = re.compile(r"[\w.+-]*")
+
+
+@functools.cache
+def _run_without(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Matches the characters with which none of the markers begins."""
+    return re.compile(f"[^{re.escape(''.join({marker[0] for marker in markers}))}]*")
 
 
 class Reader:
@@ -75,32 +82,47 @@ class Reader:
         while (yield from self.peek()):
             emit(self._take(len(self._text) - self._position))
 
-    def copy_until(self, marker: str, emit: Emit) -> Reading[bool]:
-        """Reads through `marker`, and emits what precedes it. False if the text ends first."""
-        while (yield from self.peek()):
-            found = self._text.find(marker[0], self._position)
-            emit(self._take((len(self._text) if found < 0 else found) - self._position))
-            if found >= 0:
-                if (yield from self.accept(marker)):
-                    return True
-                emit(self._take(1))
-        return False
+    def next_of(self, markers: tuple[str, ...]) -> Reading[str]:
+        """The marker that comes next, left unread, or else an empty string."""
+        for marker in markers:
+            while (ahead := self._text[self._position : self._position + len(marker)]) != marker:
+                if self._ended or not marker.startswith(ahead):
+                    break
+                yield
+            else:
+                return marker
+        return ""
+
+    def copy_up_to(self, markers: tuple[str, ...], emit: Emit) -> Reading[str]:
+        """Emits what precedes the first marker, and returns that unread. Empty if there is none."""
+        before_marker = _run_without(markers)
+        while True:
+            yield from self._copy_run(before_marker, emit)
+            if (marker := (yield from self.next_of(markers))) or not (yield from self.peek()):
+                return marker
+            emit(self._take(1))
 
     def copy_json(self, emit: Emit) -> Reading[None]:
         """Emits one JSON value as it is written. Only its quotes and brackets are examined."""
-        if (yield from self.peek()) not in ('"', "{", "["):
+        opening = yield from self.peek()
+        if opening not in ('"', "{", "["):
             yield from self._copy_run(_JSON_WORD, emit)
             return
-        depth = 0
-        while character := (yield from self.peek()):
+        emit(self._take(1))
+        yield from (self._copy_rest_of_string if opening == '"' else self.copy_rest_of_json)(emit)
+
+    def copy_rest_of_json(self, emit: Emit) -> Reading[None]:
+        """The same from inside an object or an array, between two of its tokens."""
+        depth = 1
+        while depth:
+            yield from self._copy_run(_OUTSIDE_STRING, emit)
+            if not (character := (yield from self.peek())):
+                return
             emit(self._take(1))
             if character == '"':
                 yield from self._copy_rest_of_string(emit)
             else:
                 depth += 1 if character in "{[" else -1
-            if depth == 0:
-                return
-            yield from self._copy_run(_OUTSIDE_STRING, emit)
 
     def _copy_rest_of_string(self, emit: Emit) -> Reading[None]:
         while True:

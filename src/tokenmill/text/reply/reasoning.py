@@ -18,5 +18,6 @@ def read_thought(reader: Reader, reasoning: Reasoning, emit: Emit) -> Reading[No
         reader.unread(space)
         if reasoning == "optional":
             return
-    yield from reader.copy_until(THINK_END, emit)
+    yield from reader.copy_up_to((THINK_END,), emit)
+    yield from reader.accept(THINK_END)
     yield from reader.read_space()

@@ -14,6 +14,7 @@ import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
 from tokenmill.exceptions import ModelLoadError, UnsupportedError, VLLMValidationError
+from tokenmill.text.json_data import measure, plain_data
 from tokenmill.text.tokenizer.files import TokenizerFiles, is_jinja, read_chat_template
 from tokenmill.text.tokenizer.pieces import Pieces, TokenNaming
 from tokenmill.text.tokenizer.windows import WINDOW_CHARACTERS, encode_in_windows
@@ -119,7 +120,7 @@ class Tokenizer:
 
     def use_chat_template(self, choice: str | os.PathLike[str]) -> None:
         """Replaces the model's template by a file's, by Jinja text or by one of its named ones."""
-        from tokenmill.text.chat.template import compile_template
+        from tokenmill.text.template import compile_template
 
         self.chat_template = self.chat_templates.get(str(choice)) or read_chat_template(choice)
         compile_template(self.get_chat_template())  # Fail now, not at every request.
@@ -256,7 +257,7 @@ class Tokenizer:
         **template_kwargs: Any,
     ) -> Any:
         """As in transformers, for one conversation or a list. Messages are passed as they are."""
-        from tokenmill.text.chat.template import render
+        from tokenmill.text.template import render
 
         for option in _TENSOR_OPTIONS:
             if template_kwargs.pop(option, None):
@@ -267,7 +268,7 @@ class Tokenizer:
         texts = [
             render(
                 source,
-                messages,
+                plain_data(messages, "messages"),
                 variables,
                 clock=self.clock,
                 add_generation_prompt=add_generation_prompt,
@@ -284,11 +285,13 @@ class Tokenizer:
     def template_variables(
         self, tools: object, documents: object, template_kwargs: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """What a template sees besides the messages."""
-        variables = {**self.special_tokens_map, **template_kwargs}
+        """What a template sees besides the messages, as plain data."""
+        measure(template_kwargs, "chat_template_kwargs")
+        variables = self.special_tokens_map | plain_data(template_kwargs, "chat_template_kwargs")
         for name, value in (("tools", tools), ("documents", documents)):
-            variables[name] = variables.get(name) if value is None else value
-        return variables
+            measure(value, name)
+            variables[name] = variables.get(name) if value is None else plain_data(value, name)
+        return dict(variables)
 
     def _role(self, role: str) -> tuple[str | None, int | None]:
         name = self.special_tokens_map.get(role)

@@ -4,41 +4,61 @@ Text that looks like a call and turns out not to be one is given back as content
 name and the start of its arguments have been read, it is a call, and the arguments stream.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 import msgspec
 
+from tokenmill.text.chat.as_text import WriteCalls, write_tagged
 from tokenmill.text.reply.parser import ReadAnswer, ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ToolFormat:
+    """How one family of models writes its calls."""
+
     signs: tuple[str, ...]  # A chat template that contains all of these writes this format.
-    markers: tuple[str, ...]  # Text that the parser must see, even if it is a special token.
+    openers: tuple[str, ...]  # The markers that announce calls.
+    inner_markers: tuple[str, ...] = ()
     read: Callable[[Reader, ReplyWriter, Container[str]], Reading[None]]  # Gets the tools' names.
+    # A reply of calls in Lark, over the rules of `calls_grammar`. {0} is the first of `markers`.
+    grammar: str
+    arguments_key: str = "arguments"
+    reads_hermes: bool = False  # So it also suits a template that shows no tools.
+    write: WriteCalls = write_tagged  # For a template that shows no past calls.
     history_id: Callable[[str], str] = str  # A past call's id, in a form the template accepts.
+    result_role: str = "tool"
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Text that the parser must see, even if it is a special token."""
+        return self.openers + self.inner_markers
 
 
 def read_marked_calls(
-    reader: Reader, reply: ReplyWriter, marker: str, read_calls: ReadAnswer
+    reader: Reader, reply: ReplyWriter, readers: Mapping[str, ReadAnswer]
 ) -> Reading[None]:
-    """Content with calls in it, each after `marker`. Mere space around calls is no content."""
+    """Content with calls in it. `readers` has what reads the calls that follow each marker.
+
+    White space alone around calls is no content.
+    """
+    markers = tuple(readers)
     while True:
         space = yield from reader.read_space()
         if reply.num_calls_read and not (yield from reader.peek()):
             return
-        if not (yield from reader.accept(marker)):
+        if not (marker := (yield from reader.next_of(markers))):
             reply.content(space)
             space = ""
-            if not (yield from reader.copy_until(marker, reply.content)):
+            if not (marker := (yield from reader.copy_up_to(markers, reply.content))):
                 return
+        yield from reader.accept(marker)
         num_before = reply.num_calls_read
         reader.record()
-        yield from read_calls(reader, reply)
+        yield from readers[marker](reader, reply)
         text = reader.stop_recording()
         if reply.num_calls_read == num_before:
             reply.content(space + marker + text)

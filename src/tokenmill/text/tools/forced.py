@@ -4,33 +4,46 @@ A named call is only its arguments. Required calls are an array of names and arg
 """
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.text.grammar.schema import JsonStyle, prepare_schema
+from tokenmill.exceptions import VLLMValidationError
+from tokenmill.text.json_data import MAX_JSON_CHARACTERS
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.calls import read_json_calls
 from tokenmill.text.tools.offer import Offer
 
-_COMBINING_KEYWORDS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
-
 
 def forcing_constraint(offer: Offer, parallel_calls: bool) -> dict[str, Any]:
     """Keyword arguments for `GrammarCompiler.compile`."""
+    # This imports llguidance, which a server without forced calls need not wait for.
+    from tokenmill.text.grammar.schema.prepare import JsonStyle, loosen_schema, prepare_schema
+
+    def arguments_schema(name: str) -> dict[str, Any]:
+        parameters = offer.functions[name].get("parameters") or {"properties": {}}
+        return loosen_schema({"type": "object", **parameters}, name)
+
     if offer.choice == "named":
-        (function,) = offer.functions.values()
-        return {"json": _arguments_schema(function)}
+        (name,) = offer.functions
+        return {"json": arguments_schema(name)}
     more_calls = '("," " "? call)*' if parallel_calls else ""
     rules = [
         f'start: "[" call {more_calls} "]"',
         "call: " + " | ".join(f"call_{index}" for index in range(len(offer.functions))),
     ]
+    size = 0
     # Each schema stays a document of its own, so that its references keep their meaning.
-    for index, (name, function) in enumerate(offer.functions.items()):
+    for index, name in enumerate(offer.functions):
         opening = f'{{"name": {json.dumps(name)}, "arguments": '
-        schema = prepare_schema(_arguments_schema(function), JsonStyle(), "tools")
+        schema = prepare_schema(arguments_schema(name), JsonStyle(), "tools")
         rules.append(f'call_{index}: {json.dumps(opening)} %json {json.dumps(schema)} "}}"')
+        size += len(rules[-1])
+        if size > MAX_JSON_CHARACTERS:
+            raise VLLMValidationError(
+                f"The tools' schemas are longer than the limit of {MAX_JSON_CHARACTERS:,} "
+                "characters for forced calls.",
+                parameter="tools",
+            )
     return {"grammar": "\n".join(rules)}
 
 
@@ -41,17 +54,3 @@ def read_forced_calls(reader: Reader, reply: ReplyWriter, offer: Offer) -> Readi
         (name,) = offer.functions
         reply.start_call(name)
         yield from reader.copy_rest(reply.arguments)
-
-
-def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
-    """A function takes only the parameters that it lists, though a schema allows any others."""
-    schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if (
-        isinstance(listed, dict)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in listed for name in required)
-        and _COMBINING_KEYWORDS.isdisjoint(schema)
-    ):
-        schema.setdefault("additionalProperties", False)
-    return schema

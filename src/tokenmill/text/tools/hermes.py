@@ -1,33 +1,31 @@
-"""Hermes, Qwen and SmolLM: <tool_call>{"name": ..., "arguments": {...}}</tool_call>"""
+"""Hermes, Qwen, SmolLM and Granite 4: <tool_call>{"name": ..., "arguments": {...}}</tool_call>"""
 
-import json
 import re
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Container
 
+from tokenmill.text.chat.as_text import CALL_END, CALL_START
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.calls import ToolFormat, read_json_calls, read_marked_calls
 
-START = "<tool_call>"
-END = "</tool_call>"
-
 _SURPLUS_BRACKETS = re.compile(r"[\s}\]]*")
 
 
-def write_call(function: Mapping[str, Any]) -> str:
-    call = {"name": function["name"], "arguments": function["arguments"]}
-    return f"{START}\n{json.dumps(call, ensure_ascii=False)}\n{END}"
+def read_block(reader: Reader, reply: ReplyWriter, end: str = CALL_END) -> Reading[None]:
+    """Calls, and the tag that ends them."""
+    yield from read_json_calls(reader, reply)
+    yield from reader.read_run(_SURPLUS_BRACKETS)
+    yield from reader.accept(end, even_if_cut=True)
 
 
 def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[None]:
-    return read_marked_calls(reader, reply, START, _read_block)
+    return read_marked_calls(reader, reply, {CALL_START: read_block})
 
 
-def _read_block(reader: Reader, reply: ReplyWriter) -> Reading[None]:
-    yield from read_json_calls(reader, reply)
-    yield from reader.read_run(_SURPLUS_BRACKETS)
-    yield from reader.accept(END, even_if_cut=True)
-
-
-HERMES = ToolFormat(signs=(START,), markers=(START, END), read=_read)
+HERMES = ToolFormat(
+    signs=(CALL_START,),
+    openers=(CALL_START,),
+    inner_markers=(CALL_END,),
+    read=_read,
+    grammar="({0} GAP? call GAP? {1} GAP?)+",
+)

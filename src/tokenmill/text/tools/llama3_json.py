@@ -1,4 +1,4 @@
-"""Llama 3.1 to 3.3: the reply is {"name": ..., "parameters": {...}}, or several with `;`."""
+"""Llama 3.1 to 3.3: {"name": ..., "parameters": {...}}, or several with `;`, among any text."""
 
 import re
 from collections.abc import Container
@@ -19,11 +19,20 @@ def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[
         yield from reader.accept(_PYTHON_TAG)
         is_call = yield from read_json_call(reader, reply, names)
         text = reader.stop_recording()
-        if not is_call:
-            reply.content(text)
-            yield from reader.copy_rest(reply.content)
+        if is_call:
+            yield from reader.read_run(_BETWEEN_CALLS)
+            continue
+        reply.content(text)
+        if '"' in text and not text.endswith("}"):  # What an answer in JSON holds is no call.
+            yield from reader.copy_rest_of_json(reply.content)
+        if not (yield from reader.copy_up_to((_PYTHON_TAG, "{"), reply.content)):
             return
-        yield from reader.read_run(_BETWEEN_CALLS)
 
 
-LLAMA3_JSON = ToolFormat(signs=("<|start_header_id|>", '"parameters"'), markers=(), read=_read)
+LLAMA3_JSON = ToolFormat(
+    signs=("<|start_header_id|>", '"parameters"'),
+    openers=(),
+    read=_read,
+    grammar='call (";" GAP? call)*',
+    arguments_key="parameters",
+)

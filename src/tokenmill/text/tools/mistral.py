@@ -16,7 +16,7 @@ _ID_LENGTH = 9
 
 
 def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[None]:
-    return read_marked_calls(reader, reply, _CALLS, _read_calls)
+    return read_marked_calls(reader, reply, {_CALLS: _read_calls})
 
 
 def _read_calls(reader: Reader, reply: ReplyWriter) -> Reading[None]:
@@ -42,5 +42,10 @@ def _history_id(call_id: str) -> str:
 
 
 MISTRAL = ToolFormat(
-    signs=(_CALLS,), markers=(_CALLS, _CALL_ID, _ARGUMENTS), read=_read, history_id=_history_id
+    signs=(_CALLS,),
+    openers=(_CALLS,),
+    inner_markers=(_CALL_ID, _ARGUMENTS),
+    read=_read,
+    grammar="({0} GAP? (calls | name ({1} /[a-zA-Z0-9]{{9}}/)? {2}? arguments))+",
+    history_id=_history_id,
 )

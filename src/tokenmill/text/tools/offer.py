@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.grammar.schema import load_json
+from tokenmill.text.json_data import load_json
 from tokenmill.utils.unicode import excerpt
 
 MAX_TOOLS = 1024
@@ -12,7 +12,9 @@ MAX_TOOLS = 1024
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    tools: list[dict[str, Any]]  # In OpenAI's shape, as the request gave them.
+    # In OpenAI's shape. A tool with `defer_loading` can be called but is not shown, because its
+    # definition comes later in the conversation.
+    shown_tools: list[dict[str, Any]]
     choice: Literal["none", "auto", "required", "named"]
     functions: dict[str, dict[str, Any]]  # By name. With "named", only that one.
 
@@ -24,26 +26,27 @@ class Offer:
             function = _function(tool, f"tools[{index}]")
             if functions.setdefault(function["name"], function) is not function:
                 raise _invalid(f"tools[{index}]", f"repeats the name {_quote(function['name'])}")
+        shown = [tool for tool in checked if not tool.pop("defer_loading", False)]
 
         match tool_choice:
             case None | "auto":
-                return cls(checked, "auto" if checked else "none", functions)
+                return cls(shown, "auto" if checked else "none", functions)
             case "none":
-                return cls(checked, "none", functions)
+                return cls(shown, "none", functions)
             case "required" if checked:
-                return cls(checked, "required", functions)
+                return cls(shown, "required", functions)
             case "required":
                 raise _invalid("tool_choice", "is 'required', but the request has no tools")
             case {"type": "function", "function": {"name": str(name)}}:
                 if name not in functions:
                     raise _invalid("tool_choice", f"names {_quote(name)}, which is not in tools")
-                return cls(checked, "named", {name: functions[name]})
+                return cls(shown, "named", {name: functions[name]})
         raise _invalid("tool_choice", "must be 'none', 'auto', 'required' or a named function")
 
 
 def _tool_list(tools: object) -> list[Any]:
-    if not isinstance(tools, list | tuple) or not 1 <= len(tools) <= MAX_TOOLS:
-        raise _invalid("tools", f"must be a list of 1 to {MAX_TOOLS} tools; leave it out for none")
+    if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
+        raise _invalid("tools", f"must be a list of at most {MAX_TOOLS} tools")
     return list(load_json(tools, "tools"))
 
 

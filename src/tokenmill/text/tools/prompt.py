@@ -1,56 +1,53 @@
 """Writes into the messages whatever a chat template would leave out: tools, calls and results."""
 
 import json
-from collections.abc import Callable
 
-from tokenmill.text.chat.messages import Message
+from tokenmill.text.chat.as_text import (
+    CALL_END,
+    CALL_START,
+    with_calls_as_text,
+    with_results_as_text,
+)
+from tokenmill.text.chat.messages import INSTRUCTION_ROLES, Message
 from tokenmill.text.chat.traits import TemplateTraits
-from tokenmill.text.tools import hermes
+from tokenmill.text.tools.calls import ToolFormat
 from tokenmill.text.tools.offer import Offer
 
-_HOW_TO_CALL = {
-    "none": "Do not call any of them now.",
-    "auto": (
-        "If one would help, call it like this, and wait for its result:\n"
-        f'{hermes.START}\n{{"name": <function name>, "arguments": <JSON object>}}\n{hermes.END}\n'
-        "Otherwise answer in words."
-    ),
-    "required": (
-        "Answer only with a JSON array of the calls that are needed: "
-        '[{"name": <function name>, "arguments": <JSON object>}]'
-    ),
-    "named": "Answer only with the arguments for this function, as a JSON object.",
-}
+_HOW_TO_CALL = (
+    "If one would help, call it like this, and wait for its result:\n"
+    f'{CALL_START}\n{{"name": <function name>, "arguments": <JSON object>}}\n{CALL_END}\n'
+    "Otherwise answer in words."
+)
 
 
 def fit_to_template(
-    messages: list[Message], offer: Offer, traits: TemplateTraits, history_id: Callable[[str], str]
+    messages: list[Message], offer: Offer, traits: TemplateTraits, tool_format: ToolFormat
 ) -> list[Message]:
     """Takes normalised messages, which it may change. Plain chats come back as they are."""
-    _rewrite_ids(messages, history_id)
+    _rewrite_ids(messages, tool_format)
     if not traits.shows_calls:
-        messages = [_with_calls_as_text(message) for message in messages]
+        messages = with_calls_as_text(messages, tool_format.write)
     elif not traits.shows_parallel_calls:
         messages = [single for message in messages for single in _one_call_each(message)]
     if not traits.shows_results:
-        messages = _with_results_as_user_turns(messages)
-    if offer.tools and not traits.shows_tools:
-        messages = _with_instructions(messages, _describe(offer), traits.shows_system)
+        messages = with_results_as_text(messages)
+    for message in messages:
+        if message["role"] == "tool":
+            message["role"] = tool_format.result_role
+    if offer.functions and not traits.shows_tools:
+        messages = _with_listing(messages, offer, traits.shows_system)
+        if offer.choice != "auto":
+            messages = _with_demand(messages, offer)
     return messages
 
 
-def _rewrite_ids(messages: list[Message], history_id: Callable[[str], str]) -> None:
+def _rewrite_ids(messages: list[Message], tool_format: ToolFormat) -> None:
     for message in messages:
         if isinstance(message.get("tool_call_id"), str):
-            message["tool_call_id"] = history_id(message["tool_call_id"])
+            message["tool_call_id"] = tool_format.history_id(message["tool_call_id"])
         for call in message.get("tool_calls", ()):
             if isinstance(call.get("id"), str):
-                call["id"] = history_id(call["id"])
-
-
-def _with_calls_as_text(message: Message) -> Message:
-    calls = [hermes.write_call(call["function"]) for call in message.pop("tool_calls", ())]
-    return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+                call["id"] = tool_format.history_id(call["id"])
 
 
 def _one_call_each(message: Message) -> list[Message]:
@@ -63,32 +60,33 @@ def _one_call_each(message: Message) -> list[Message]:
     ]
 
 
-def _with_results_as_user_turns(messages: list[Message]) -> list[Message]:
-    """Results and the user's next words share a turn, since many templates demand alternation."""
-    turns: list[Message] = []
-    follows_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result:
-            text = f"<tool_response>\n{message['content']}\n</tool_response>"
-            message = {"role": "user", "content": text}
-        if follows_result and message["role"] == "user":
-            turns[-1]["content"] += "\n" + message["content"]
-        else:
-            turns.append(message)
-        follows_result = is_result
-    return turns
-
-
-def _describe(offer: Offer) -> str:
-    listing = (json.dumps(function, ensure_ascii=False) for function in offer.functions.values())
-    return "\n".join(["These functions are available:", *listing, "", _HOW_TO_CALL[offer.choice]])
-
-
-def _with_instructions(messages: list[Message], text: str, as_system: bool) -> list[Message]:
+def _with_listing(messages: list[Message], offer: Offer, as_system: bool) -> list[Message]:
+    listing = (json.dumps(tool["function"], ensure_ascii=False) for tool in offer.shown_tools)
+    text = "\n".join(["These functions are available:", *listing, "", _HOW_TO_CALL])
     first, *others = messages
-    if first["role"] in ("system", "developer"):
+    if first["role"] in INSTRUCTION_ROLES:
         return [first | {"content": f"{first['content']}\n\n{text}"}, *others]
     if as_system:
         return [{"role": "system", "content": text}, *messages]
     return [first | {"content": f"{text}\n\n{first['content']}"}, *others]
+
+
+def _with_demand(messages: list[Message], offer: Offer) -> list[Message]:
+    """It goes last, so that the cached prompt survives an agent's change of `tool_choice`."""
+    match offer.choice:
+        case "none":
+            text = "Do not call any function now."
+        case "required":
+            text = (
+                "Answer only with a JSON array of the calls that are needed: "
+                '[{"name": <function name>, "arguments": <JSON object>}]'
+            )
+        case _:
+            (name,) = offer.functions
+            text = f"Answer only with the arguments for the function {name}, as a JSON object."
+    end = len(messages) - (messages[-1]["role"] == "assistant")  # That one may be continued.
+    if end and messages[end - 1]["role"] == "user":
+        messages[end - 1]["content"] += f"\n\n{text}"
+    else:
+        messages.insert(end, {"role": "user", "content": text})
+    return messages

@@ -1,23 +1,33 @@
 """Chat templates, run in Jinja's sandbox with the settings and helpers they are written for."""
 
 import functools
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-import msgspec
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.exceptions import VLLMValidationError
+from tokenmill.utils.cancellation import check_cancelled
 from tokenmill.utils.unicode import excerpt, require_unicode
 
+MAX_PROMPT_CHARACTERS = 32 << 20
+MAX_LOOP_TURNS = 2_000_000  # Some templates search all of the messages for each one of them.
+
+_TURNS = "_tokenmill_turns"  # The variable that counts them, and the filter that uses it.
 # Appended to a message that is to be continued. If its space survives, so did the message's own.
 _CUT_HERE = "TOKENMILL_CONTINUES_HERE "
+
+
+class TemplateRefusal(VLLMValidationError):
+    """The template raised an error. It might accept the same messages in another form."""
 
 
 class _GenerationTag(Extension):
@@ -33,7 +43,38 @@ class _GenerationTag(Extension):
 
 def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    if indent is None:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **options)
+    return _join_within_limit(encoder.iterencode(value))  # Indenting multiplies deep data.
+
+
+def _join_within_limit(pieces: Iterable[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        check_cancelled()
+        kept.append(piece)
+        size += len(piece)
+        if size > MAX_PROMPT_CHARACTERS:
+            raise _over_limit(f"writes more than {MAX_PROMPT_CHARACTERS:,} characters")
+    return "".join(kept)
+
+
+@jinja2.pass_context
+def _count_turns(context: Context, items: Iterable[object]) -> Iterator[object]:
+    """Every loop of a template runs over this."""
+    turns = context[_TURNS]
+    for item in items:
+        check_cancelled()
+        if next(turns) >= MAX_LOOP_TURNS:
+            raise _over_limit(f"loops more than {MAX_LOOP_TURNS:,} times")
+        yield item
+
+
+def _over_limit(problem: str) -> VLLMValidationError:
+    return VLLMValidationError(
+        f"The chat template {problem} on these messages, which is the limit.", parameter="messages"
+    )
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -44,13 +85,18 @@ _SANDBOX = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
 )
 _SANDBOX.filters["tojson"] = _to_json
+_SANDBOX.filters[_TURNS] = _count_turns
 _SANDBOX.globals["raise_exception"] = _raise_exception
 
 
 @functools.lru_cache(maxsize=16)
 def compile_template(source: str) -> jinja2.Template:
     try:
-        return _SANDBOX.from_string(source)
+        tree = _SANDBOX.parse(source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = nodes.Filter(loop.iter, _TURNS, [], [], None, None, lineno=loop.lineno)
+        tree.set_environment(_SANDBOX)
+        return _SANDBOX.from_string(tree)
     except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
         line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise VLLMValidationError(
@@ -68,6 +114,7 @@ def render(
     add_generation_prompt: bool,
     continue_final_message: bool = False,
 ) -> str:
+    """`messages` and `variables` must be plain data: a template can call any method it reaches."""
     if add_generation_prompt and continue_final_message:
         raise VLLMValidationError(
             "continue_final_message needs add_generation_prompt to be false: "
@@ -75,49 +122,31 @@ def render(
             parameter="continue_final_message",
         )
     template = compile_template(source)
-    context = plain_data(variables, "chat_template_kwargs") | {
-        "messages": plain_data(messages, "messages"),
+    context = {
+        **variables,
+        "messages": _with_end_marked(messages) if continue_final_message else messages,
         "add_generation_prompt": add_generation_prompt,
         "strftime_now": lambda pattern: clock().strftime(pattern),
+        _TURNS: itertools.count(),
     }
-    if continue_final_message:
-        _mark_end(context["messages"])
     try:
-        text = template.render(context)
+        text = _join_within_limit(template.generate(context))
+    except (VLLMValidationError, MemoryError):
+        raise
     except Exception as error:  # A template is a program, and can raise anything.
-        raise VLLMValidationError(
+        raise TemplateRefusal(
             f"The chat template failed on these messages: {excerpt(error)}", parameter="messages"
         ) from error
     require_unicode(text, "messages")
     return _cut_at_mark(text) if continue_final_message else text
 
 
-def plain_data(value: object, parameter: str) -> Any:
-    """A copy made of JSON's types alone, so that a template can reach no object's methods."""
-    try:
-        return msgspec.to_builtins(value, enc_hook=_unwrap)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise VLLMValidationError(
-            f"{parameter} must be plain JSON data: {excerpt(error)}", parameter=parameter
-        ) from error
-
-
-def _unwrap(value: Any) -> object:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, str):
-        return str.__str__(value)
-    if hasattr(value, "model_dump"):  # A message that the OpenAI client returned.
-        return value.model_dump(exclude_none=True)
-    raise TypeError(f"found a {type(value).__name__}")
-
-
-def _mark_end(messages: Sequence[Any]) -> None:
+def _with_end_marked(messages: Sequence[Any]) -> list[Any]:
     match messages:
-        case [*_, {"content": str()} as message]:
-            message["content"] += _CUT_HERE
-        case [*_, {"content": [*_, {"text": str()} as part]}]:
-            part["text"] += _CUT_HERE
+        case [*earlier, {"content": str(text)} as last]:
+            return [*earlier, {**last, "content": text + _CUT_HERE}]
+        case [*earlier, {"content": [*parts, {"text": str(text)} as part]} as last]:
+            return [*earlier, {**last, "content": [*parts, {**part, "text": text + _CUT_HERE}]}]
         case _:
             raise VLLMValidationError(
                 "continue_final_message needs a last message with text.",

@@ -1,0 +1,50 @@
+"""A tokenizer's tokens, indexed by llguidance for computing masks."""
+
+import llguidance
+
+from tokenmill.exceptions import UnsupportedError
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
+from tokenmill.utils.unicode import excerpt
+
+
+class _TokenList:
+    """What `llguidance.TokenizerWrapper` reads.
+
+    Given tokenizer.json instead, llguidance would take every added token in angle brackets for a
+    special one, and mask it in all text. Gemma's `<b>` and `<td>` are such tokens.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, width: int, eos_token_ids: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = eos_token_ids[0]
+        self.tokens = [b""] * width
+        for name, token_id in tokenizer.get_vocab().items():
+            self.tokens[token_id] = tokenizer.naming.to_bytes(name)
+        added_eos_ids = tokenizer.added_tokens.keys() & eos_token_ids
+        self.special_token_ids = sorted(tokenizer.skipped_ids | added_eos_ids)
+        for token_id in self.special_token_ids:
+            self.tokens[token_id] = tokenizer.added_tokens[token_id].encode()
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def index_tokens(
+    tokenizer: Tokenizer, width: int, eos_token_ids: list[int]
+) -> llguidance.LLTokenizer:
+    """`width` is the number of tokens in a mask. Those that the tokenizer lacks never fit."""
+    if not eos_token_ids:
+        raise UnsupportedError(
+            "Structured output needs a model with an end-of-sequence token.",
+            parameter="structured_outputs",
+        )
+    tokens = llguidance.TokenizerWrapper(_TokenList(tokenizer, width, eos_token_ids))
+    try:
+        return llguidance.LLTokenizer(tokens, eos_token=eos_token_ids)
+    except ValueError as error:
+        raise UnsupportedError(
+            f"Structured output cannot use this model's tokenizer: {excerpt(error)}",
+            parameter="structured_outputs",
+        ) from error

@@ -1,0 +1,32 @@
+"""Granite 3: <|tool_call|>[{"name": ..., "arguments": {...}}]"""
+
+import json
+from collections.abc import Container
+from typing import Any
+
+from tokenmill.text.chat.as_text import CALL_START
+from tokenmill.text.reply.parser import ReplyWriter
+from tokenmill.text.reply.reader import Reader, Reading
+from tokenmill.text.tools.calls import ToolFormat, read_json_calls, read_marked_calls
+from tokenmill.text.tools.hermes import read_block
+
+_CALLS = "<|tool_call|>"
+
+
+def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[None]:
+    """The models also write the marker without its bars."""
+    return read_marked_calls(reader, reply, {_CALLS: read_json_calls, CALL_START: read_block})
+
+
+def _write(calls: list[dict[str, Any]]) -> str:
+    return _CALLS + json.dumps(calls, ensure_ascii=False)
+
+
+GRANITE = ToolFormat(
+    signs=("<|start_of_role|>", _CALLS),
+    openers=(_CALLS, CALL_START),
+    read=_read,
+    grammar="({0} | {1}) GAP? calls",
+    reads_hermes=True,
+    write=_write,
+)

@@ -1,0 +1,32 @@
+"""Phi-4-mini: <|tool_call|>[{"name": ..., "arguments": {...}}]<|/tool_call|> or functools[...]"""
+
+import functools
+from collections.abc import Container
+
+from tokenmill.text.chat.as_text import CALL_END, CALL_START
+from tokenmill.text.reply.parser import ReadAnswer, ReplyWriter
+from tokenmill.text.reply.reader import Reader, Reading
+from tokenmill.text.tools.calls import ToolFormat, read_json_calls, read_marked_calls
+from tokenmill.text.tools.hermes import read_block
+
+_END = "<|/tool_call|>"
+_READERS: dict[str, ReadAnswer] = {
+    "<|tool_call|>": functools.partial(read_block, end=_END),
+    "functools": read_json_calls,
+    CALL_START: read_block,  # Its own template shows no tools, so our instructions ask for this.
+}
+
+
+def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[None]:
+    return read_marked_calls(reader, reply, _READERS)
+
+
+PHI4_MINI_JSON = ToolFormat(
+    signs=("<|tool|>", "<|/tool|>"),
+    openers=tuple(_READERS),
+    inner_markers=(_END, CALL_END),
+    read=_read,
+    grammar="{0} calls {3}? | {1} calls | ({2} GAP? call GAP? {4} GAP?)+",
+    result_role="tool_response",  # Its template prints any role, and <|tool|> opens definitions.
+    reads_hermes=True,
+)
