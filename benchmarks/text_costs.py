@@ -96,13 +96,13 @@ def report_masks(name: str, new_matcher: Callable[[], Matcher], ids: list[int]) 
     )
 
 
-def report_dearest_mask(name: str, matcher: Matcher, ids: list[int]) -> None:
+def report_slowest_mask(name: str, matcher: Matcher, ids: list[int]) -> None:
     costs = []
     for token_id in ids:
         costs.append(seconds(lambda: compute_masks([matcher])))
         if not matcher.accept(token_id):
             break
-    print(f"dearest of {len(costs)} masks, {name}: {max(costs) * 1e3:.2f} ms ({matcher.error})")
+    print(f"slowest of {len(costs)} masks, {name}: {max(costs) * 1e3:.2f} ms ({matcher.error})")
 
 
 def main() -> None:
@@ -129,7 +129,7 @@ def main() -> None:
     )
     for name, constraint, text in COSTLY:
         ids = tokenizer.encode(text, add_special_tokens=False)
-        report_dearest_mask(name, compiler.compile(grammar=constraint), ids)
+        report_slowest_mask(name, compiler.compile(grammar=constraint), ids)
 
 
 if __name__ == "__main__":
