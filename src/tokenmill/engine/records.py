@@ -23,7 +23,6 @@ class Counters:
 
     steps: int = 0
     ended_requests: int = 0
-    corrupted_requests: int = 0  # Those that ended because their logits were not finite.
     prompt_tokens: int = 0  # Once per request, when its prompt is done; cached ones included.
     generation_tokens: int = 0
     prefix_cache_queries: int = 0  # In tokens, once per request.
@@ -36,6 +35,7 @@ class Counters:
     accepted_draft_tokens: int = 0
     run_seconds: float = 0.0  # Inside the runner.
     gap_seconds: float = 0.0  # Between runner calls while there was work.
+    corrupted_requests: int = 0  # Those that ended because their logits were not finite.
 
 
 @dataclass(frozen=True, slots=True)
