@@ -1,13 +1,15 @@
 """Whose turn it is. The simulator checks that no turn changes an answer."""
 
+import random
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 
 from tests.engine.helpers import is_done, lengths, prepared, tokens
 from tests.sim.answers import deliver, drain, make_engine, run_until, submit, submit_call
 from tests.sim.fakes import FakeRunner
-from tokenmill.engine.step import Sampling
+from tokenmill.engine.step import Drawn, Sampling
 
 
 def roomy_runner():
@@ -90,20 +92,36 @@ def test_a_wide_request_ends_although_single_ones_never_stop_coming():
     assert is_done(wide) and engine.stats().waiting > 0
 
 
-def test_a_prompt_that_does_not_fit_yet_lets_others_pass_and_loses_no_time_by_it():
+@pytest.mark.parametrize(("length", "num_steps"), [(14, 1), (40, 17)])
+def test_a_prompt_that_does_not_fit_yet_lets_others_pass_and_loses_no_time_by_it(length, num_steps):
     def first_token_step(has_company):
         engine = make_engine(FakeRunner(num_blocks=64, max_rows=256, row_seconds=1e-5))
         elder = submit(engine, prepared(tokens(100), 30))
         run_until(engine, lambda: elder.prompt_done)
         long = submit(engine, prepared(tokens(230, 1)))
         if has_company:
-            later = submit(engine, prepared(tokens(30, 2), 200))
-            run_steps(engine, 1)
+            later = submit(engine, prepared(tokens(length, 2), 200))
+            run_steps(engine, num_steps)
             assert later.prompt_done
         run_until(engine, lambda: is_done(long))
         return engine.counters.steps
 
     assert first_token_step(True) == first_token_step(False)
+
+
+def test_passing_wastes_little_when_the_pool_is_always_full():
+    rng = random.Random(0)
+    runner = FakeRunner(num_blocks=300, block_size=16, max_rows=2048)
+    runner.run = lambda step: [Drawn(5, 0.0, 1, []) for each in step.chunks for _ in each.draws]
+    engine = make_engine(runner)
+    sizes = [(rng.randint(20, 1000), rng.randint(10, 60)) for _ in range(60)]
+    for seed, (length, max_tokens) in enumerate(sizes):
+        submit(engine, prepared(tokens(length, seed), max_tokens))
+    rows = []
+    observer = SimpleNamespace(on_step=lambda step: rows.append(step.num_rows), on_finish=id)
+    engine.reporter.observers.append(observer)
+    drain(engine)
+    assert sum(rows) < 1.04 * sum(map(sum, sizes))
 
 
 def test_a_long_prompt_and_short_ones_take_turns():

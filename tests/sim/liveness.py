@@ -10,6 +10,7 @@ class Liveness:
     def __init__(self, engine, runner, marks):
         self._queue, self._runner, self._marks = engine.scheduler.queue, runner, marks
         self._passed_over = None  # The first call, if the previous step did nothing for it.
+        self._state, self._num_stalled = None, 0  # Steps in which nobody came, went or prefilled.
         self._stuck = {}  # For how many steps each short prompt has waited behind a long one.
 
     def check(self, chunks):
@@ -18,9 +19,13 @@ class Liveness:
         heads = [call.waiting[0] for call in self._queue.calls.values() if call.waiting]
         if len(chunks) < len(self._queue.running):
             self._check_streams(chunks)
+        state = len(self._queue.running), [head.rank for head in heads]
+        self._num_stalled = self._num_stalled + 1 if state == self._state and not prefills else 0
+        self._state = state
         if not prefills:
             for head in heads:
-                self._check_it_cannot_start(head)
+                if not self._may_be_held_back(head, heads):
+                    self._check_it_cannot_start(head)
         self._check_first_call(prefills)
         self._check_short_prompts(heads, prefills)
 
@@ -34,6 +39,13 @@ class Liveness:
                 width = sum(each.call_id == sequence.call_id for each in ready)
                 width += len(self._queue.calls[sequence.call_id].waiting)
                 assert width > self._queue.part_size, "liveness: a stream got no row"
+
+    def _may_be_held_back(self, head, heads):
+        """A prompt that lacks blocks holds another back for a time that grows with its length."""
+        if self._num_stalled > 8 + len(head.choice.tokens) / 2:
+            return False
+        running = self._queue.running
+        return any(each is not head and not self._has_blocks(each, running) for each in heads)
 
     def _check_it_cannot_start(self, head):
         running, (priority, _) = self._queue.running, head.call_id
@@ -56,8 +68,9 @@ class Liveness:
             raise AssertionError("liveness: later calls keep an earlier one waiting")
 
     def _fits_beside(self, head, others):
-        if len(others) >= self._queue.num_slots:
-            return False
+        return len(others) < self._queue.num_slots and self._has_blocks(head, others)
+
+    def _has_blocks(self, head, others):
         held = set().union(*[each.lease.tables[0] for each in others])
         num_needed = -(-len(head.choice.tokens) // self._runner.block_size) + len(others) + 1
         return not others or len(held) + num_needed <= self._runner.num_blocks
@@ -83,6 +96,11 @@ class Liveness:
         if len(prefills) != 1 or queue.num_free_slots < queue.part_size * len(queue.calls):
             return
         ((long, chunk),) = prefills.items()
+        size = self._runner.block_size
+        num_wanted = sum(len(each.choice.tokens) // size + 2 for each in heads)
+        num_wanted += sum(len(each.lease.tables[0]) + 1 for each in queue.running)
+        if num_wanted > self._runner.num_blocks:
+            return
         under_way = [each.choice.tokens[0] for each in queue.running if not each.decoding]
         for head in heads:
             if (
@@ -90,7 +108,6 @@ class Liveness:
                 and len(head.choice.tokens) < len(chunk.tokens) - chunk.end
                 and head.choice.tokens[0] not in under_way
                 and not any(each.call_id == head.call_id for each in queue.running)
-                and self._fits_beside(head, queue.running)
             ):
                 pair = (head.rank, long.rank)
                 self._stuck[pair] = stuck.get(pair, 0) + 1

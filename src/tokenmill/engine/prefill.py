@@ -2,9 +2,11 @@
 
 Calls are served by standing, one prompt after another, so that each prompt finds the blocks that
 it shares with those before it. A prompt that needs several steps lets shorter ones go first in
-every other step.
+every other step. One that does not fit the pool yet lets short ones pass at once, and longer ones
+as it goes on waiting: it may have to preempt them, which wastes their prefill.
 """
 
+import math
 from bisect import insort
 
 from tokenmill.engine.admission import Admission
@@ -15,6 +17,8 @@ from tokenmill.engine.queue import LOOKAHEAD, FairQueue, QueuedCall
 from tokenmill.engine.sequence import Sequence
 
 _MOST_FORKS_BESIDE_STREAMS = 32  # In one step. Each takes a draw, which the pacer does not count.
+_PASSING_SHARE = 1 / 16  # Of a blocked prompt's length: what may pass it at once.
+_PASSING_ROWS_PER_STEP = 2  # What is added to that for each step that it waits.
 
 
 class PrefillPlanner:
@@ -27,9 +31,13 @@ class PrefillPlanner:
         admission: Admission,
         batch: Batch,
         budget: TimeBudget,
+        step: int,
         allows_overtaking: bool,
     ) -> None:
         self.has_overtaken = False
+        self.has_held_back = False  # Whether a prompt was too long to pass a blocked one yet.
+        self._step = step
+        self._most_passing = math.inf  # Rows. It is set by the first prompt that does not fit.
         self._queue = queue
         self._cache = cache
         self._admission = admission
@@ -65,11 +73,22 @@ class PrefillPlanner:
             self._line.remove(leader)
             self._line[:0] = leader, call
             return
-        victims = self._admission.victims_for(call, hit, self._batch)
-        if victims is None:
+        if len(sequence.choice.tokens) - hit.num_positions > self._most_passing:
+            self.has_held_back = True
+            self._num_tries -= 1
+        elif (victims := self._admission.victims_for(call, hit, self._batch)) is None:
+            self._note_blocked(sequence)
             self._num_tries -= 1
         elif not self._is_overtaken(call, sequence, hit.num_positions):
+            sequence.blocked_since = None
             self._add_chunk(call, self._admission.admit(call, hit, victims, self._batch))
+
+    def _note_blocked(self, sequence: Sequence) -> None:
+        if sequence.blocked_since is None:
+            sequence.blocked_since = self._step
+        if self._most_passing == math.inf:
+            self._most_passing = _PASSING_SHARE * len(sequence.choice.tokens)
+            self._most_passing += _PASSING_ROWS_PER_STEP * (self._step - sequence.blocked_since)
 
     def _leader_of(self, sequence: Sequence, hit: Hit) -> QueuedCall | None:
         """A call whose prefill is about to compute what this sequence would compute first."""
@@ -98,24 +117,26 @@ class PrefillPlanner:
         return True
 
     def _lengths(self, priority: int) -> dict[QueuedCall, int]:
-        """The rows left for each call's prompt, if it can run without another call's slot."""
-        lengths, num_slots = {}, self._queue.num_free_slots
+        """The rows left in each prompt that may go early, without the room of those before it."""
+        cache, queue = self._cache, self._queue
+        num_slots, num_blocks = queue.num_free_slots, cache.num_available - len(queue.running)
+        lengths, most_rows = {}, math.inf
         for call in self._line[:LOOKAHEAD]:
             if call.id[0] != priority or call.forking is not None:
                 continue
             if call.prefilling is not None:
                 sequence = call.prefilling
                 lengths[call] = len(sequence.choice.tokens) - sequence.num_computed
-                num_slots += 1  # It has one.
-            elif call.waiting:
-                sequence = call.waiting[0]
-                if num_slots > 0:
-                    hit = self._cache.lookup(sequence.lease, sequence.num_readable)
-                    if not self._leader_of(sequence, hit):
-                        lengths[call] = len(sequence.choice.tokens) - hit.num_positions
-            else:
-                continue
-            num_slots -= min(1 + sequence.request.num_unstarted, self._queue.part_size)
+                num_slots -= min(sequence.request.num_unstarted, queue.part_size - 1)
+            elif call.waiting and num_slots > 0:
+                sequence, end = call.waiting[0], len(call.waiting[0].choice.tokens)
+                hit = cache.lookup(sequence.lease, sequence.num_readable)
+                if end - hit.num_positions <= most_rows and not self._leader_of(sequence, hit):
+                    lengths[call] = end - hit.num_positions
+                num_slots -= min(1 + sequence.request.num_unstarted, queue.part_size)
+                num_blocks -= 1 + cache.num_available - cache.num_left(hit, end)
+                if num_blocks < 0 and most_rows == math.inf:
+                    most_rows = _PASSING_SHARE * end
         return lengths
 
     def _rows_for(self, sequence: Sequence, start: int) -> int:

@@ -4,6 +4,7 @@ A step gives rows to decoding sequences, then to prefill, and any that are still
 """
 
 import itertools
+import math
 from collections.abc import Iterable
 from operator import attrgetter
 
@@ -21,6 +22,7 @@ from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.step import Runner
 
 _LEAST_DRAFT_CHANCE = 0.45  # Even a free row costs its attention, logits and draw.
+_SEARCH_INTERVAL = 8  # Steps between searches while a prompt waits to pass a blocked one.
 
 
 class Scheduler:
@@ -35,6 +37,7 @@ class Scheduler:
         self._counters = counters
         self._free_rows = min(runner.free_rows, runner.max_rows)
         self._was_overtaken = False  # In the latest step with prefill.
+        self._next_search = math.inf  # The step in which to look at the queue even without news.
 
     def queue_next_choice(self, request: Request) -> None:
         """Its later choices fork from this one's prefill, as far as there are slots."""
@@ -65,7 +68,7 @@ class Scheduler:
         if len(ready) > self._pacer.least_rows and len(self.queue.calls) > 1:
             ready, num_unpaced = self._pace_wide_calls(ready, seconds_spent, batch)
         self._add_decodes(ready, batch)
-        if self._admission.has_news:
+        if self._admission.has_news or self._counters.steps >= self._next_search:
             self._add_prefills(batch, num_unpaced, seconds_spent)
         if self._config.max_draft_tokens and 0 < batch.num_rows < self._free_rows:
             self._add_drafts(batch)
@@ -115,11 +118,13 @@ class Scheduler:
             _spend_on_decodes(budget, batch.chunks)
         else:
             budget = pacer.idle_budget(least_rows)
+        step = self._counters.steps
         planner = PrefillPlanner(
-            self.queue, self.cache, self._admission, batch, budget, not self._was_overtaken
+            self.queue, self.cache, self._admission, batch, budget, step, not self._was_overtaken
         )
         planner.plan()
         self._was_overtaken = planner.has_overtaken
+        self._next_search = step + _SEARCH_INTERVAL if planner.has_held_back else math.inf
         self._admission.has_news = bool(batch.pinned)  # Else searching again would find the same.
         batch.is_paced |= bool(batch.pinned) and batch.num_rows >= pacer.least_rows
 

@@ -20,6 +20,7 @@ class Sequence:
         self.num_computed = 0  # Positions whose state is in the cache.
         self.running = False  # It has a slot and blocks.
         self.decoding = False  # It is running, and only its latest token is not computed.
+        self.blocked_since: int | None = None  # The step in which it first found too few blocks.
         self.drafter: Drafter | None = None
         request.num_started += 1
 
