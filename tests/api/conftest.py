@@ -1,8 +1,9 @@
+import contextlib
 import dataclasses
 
 import pytest
 
-from tokenmill import LLM, EngineArgs
+from tokenmill import LLM, AsyncLLM, EngineArgs
 
 
 @pytest.fixture
@@ -14,6 +15,18 @@ def make_llm(tiny_loaded):
         return LLM.from_engine_args(EngineArgs(model.config.model, **options), model)
 
     return make
+
+
+@pytest.fixture
+def make_async_llm(tiny_loaded):
+    with contextlib.ExitStack() as stack:
+
+        def make(**options):
+            llm = AsyncLLM(EngineArgs(tiny_loaded.config.model, **options), tiny_loaded)
+            stack.callback(llm.shutdown)
+            return llm
+
+        yield make
 
 
 @pytest.fixture

@@ -1,5 +1,8 @@
 """Prompts, exact views of outputs, and wrappers that bend a real runner."""
 
+import asyncio
+import functools
+import inspect
 import random
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,6 +11,31 @@ import pytest
 
 from tokenmill import SamplingParams
 from tokenmill.exceptions import VLLMValidationError
+
+PATIENCE = 60  # Seconds. Only a hang takes this long.
+
+
+def in_a_loop(test):
+    assert inspect.iscoroutinefunction(test)
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(asyncio.wait_for(test(*args, **kwargs), PATIENCE))
+
+    return run
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110 (another thread makes it true)
+        await asyncio.sleep(0.001)
+
+
+async def read(outputs):
+    return [output async for output in outputs]
+
+
+async def last(outputs):
+    return (await read(outputs))[-1]
 
 
 def random_ids(count, seed=0):

@@ -3,15 +3,24 @@
 import asyncio
 import contextlib
 import dataclasses
-import functools
 import gc
-import inspect
 import threading
 import weakref
 
 import pytest
 
-from tests.api.helpers import Wrapped, answer, greedy, invalid, random_ids
+from tests.api.helpers import (
+    PATIENCE,
+    Wrapped,
+    answer,
+    greedy,
+    in_a_loop,
+    invalid,
+    last,
+    random_ids,
+    read,
+    until,
+)
 from tokenmill import AsyncEngineArgs, AsyncLLM, SamplingParams, TokensPrompt
 from tokenmill.api.workers import Lane
 from tokenmill.engine.records import Ledger
@@ -19,17 +28,6 @@ from tokenmill.exceptions import EngineDeadError, QueueFullError
 from tokenmill.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 DELTA, FINAL_ONLY = RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY
-PATIENCE = 60  # Seconds. Only a hang takes this long.
-
-
-def in_a_loop(test):
-    assert inspect.iscoroutinefunction(test)
-
-    @functools.wraps(test)
-    def run(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), PATIENCE))
-
-    return run
 
 
 class Gated(Wrapped):
@@ -65,19 +63,6 @@ class Gated(Wrapped):
             if condition():
                 return
             self.permit(1)
-
-
-async def until(condition):
-    while not condition():  # noqa: ASYNC110 (another thread makes it true)
-        await asyncio.sleep(0.001)
-
-
-async def read(outputs):
-    return [output async for output in outputs]
-
-
-async def last(outputs):
-    return (await read(outputs))[-1]
 
 
 def endless(**fields):

@@ -1,6 +1,7 @@
 """The reading end of an asynchronous request."""
 
 import asyncio
+import copy
 from collections.abc import Callable
 from typing import Self
 
@@ -33,7 +34,7 @@ class Mailbox:
         """Whether there is an output to take. False after the last one."""
         while True:
             if self.collector.error is not None:
-                raise self.collector.error
+                raise copy.copy(self.collector.error)  # Its traceback would form a cycle.
             if self.collector.has_output:
                 return True
             if self.collector.finished:

@@ -54,7 +54,8 @@ class Workers:
         pool, task = self._pools[lane], _Task(functools.partial(function, *args))
         try:
             pool.add(task)
-            result: _Result = await asyncio.wrap_future(task.future)
+            await asyncio.wrap_future(task.settled)
+            result: _Result = task.take_result()
             return result
         finally:
             pool.abandon(task)
@@ -63,33 +64,42 @@ class Workers:
         """The callers get the error at once, whether or not their work can be interrupted."""
         for pool in self._preparing:
             for task in pool.tasks():
-                task.settle(None, make_error())
+                task.settle(make_error())
                 pool.abandon(task)
 
 
 class _Task:
     def __init__(self, function: Callable[[], Any]) -> None:
-        self.future: Future[Any] = Future()
+        self.settled: Future[None] = Future()
         self.abandoned = threading.Event()
         self._function = function
+        self._result: Any = None
+        self._errors: list[Exception] = []
 
-    def run(self) -> tuple[Any, Exception | None]:
+    def run(self) -> None:
         try:
             with cancelled_by(self.abandoned):
-                return self._function(), None
+                self._result = self._function()
         except Cancelled:
-            return None, None  # Nobody is waiting.
+            pass  # Nobody is waiting.
         except BaseException as error:  # A panic in a Rust library is not an Exception.
-            if isinstance(error, Exception) and not isinstance(error, MemoryError | StopIteration):
-                return None, error
-            return None, report_failure(error)
+            if not isinstance(error, Exception) or isinstance(error, MemoryError):
+                self._errors.append(report_failure(error))
+            elif not self.abandoned.is_set():
+                self._errors.append(error)
 
-    def settle(self, result: object, error: Exception | None) -> None:
+    def settle(self, error: Exception | None = None) -> None:
+        if error is not None:
+            self._errors.append(error)
         with contextlib.suppress(InvalidStateError):  # It was cancelled, or failed by a shutdown.
-            if error is None:
-                self.future.set_result(result)
-            else:
-                self.future.set_exception(error)
+            self.settled.set_result(None)
+
+    def take_result(self) -> Any:
+        # An error's traceback holds this task. If the task kept the error, that cycle would keep
+        # a refused request's megabytes until the next full collection.
+        if self._errors:
+            raise self._errors.pop()
+        return self._result
 
 
 class _ThreadPool:
@@ -131,8 +141,8 @@ class _ThreadPool:
                 return False
             task, _ = self._waiting.popitem(last=False)
             self._running.add(task)
-        outcome = task.run()
+        task.run()
         with self._changed:
             self._running.remove(task)  # First, so that a caller who has its result counts zero.
-        task.settle(*outcome)
+        task.settle()
         return True
