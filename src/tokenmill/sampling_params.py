@@ -63,7 +63,7 @@ class StructuredOutputsParams:
     # The constraint applies after a thought, which the reply may open or the prompt has opened.
     reasoning: Literal["optional", "started"] | None = None
     # A Lark grammar of the tool calls that the reply may be instead.
-    tool_calls: str | None = None
+    tool_calls: str | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self.json_object = self.json_object or None
