@@ -135,6 +135,13 @@ def test_the_environment_gives_a_key_that_the_flag_overrides(launch, monkeypatch
     assert "from-environment" not in repr(launch("m").settings)
 
 
+def test_vllms_other_ways_to_name_a_parser_and_to_quiet_the_log(launch):
+    flags = "--structured-outputs-config.reasoning_parser qwen3"
+    seen = launch(f"m {flags} --disable-access-log-for-endpoints /health,/metrics")
+    assert seen.settings.reasoning_parser == "qwen3" and not seen.engine.ignored_options()
+    assert seen.settings.disable_access_log_for_endpoints == ["/health", "/metrics"]
+
+
 def test_an_empty_key_in_the_environment_is_warned_of(launch, monkeypatch, caplog):
     monkeypatch.setenv("VLLM_API_KEY", "")
     assert launch("m").settings.api_key == []

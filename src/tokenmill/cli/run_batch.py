@@ -16,7 +16,13 @@ from tokenmill.batch.input import BatchInput
 from tokenmill.batch.output import BatchOutput
 from tokenmill.batch.run import answer_the_rest
 from tokenmill.cli.parser import add_config_flag, with_config
-from tokenmill.cli.server_flags import NOT_THE_ENGINES, above_zero, add_api_flags, filled
+from tokenmill.cli.server_flags import (
+    NOT_THE_ENGINES,
+    above_zero,
+    add_api_flags,
+    filled,
+    take_reasoning_parser,
+)
 from tokenmill.cli.unused_flags import IN_RUN_BATCH
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.config.flags import add_engine_flags, engine_args_from
@@ -60,6 +66,7 @@ def run(args: argparse.Namespace) -> int:
     IN_RUN_BATCH.check(args)
     if args.input_file is None or args.output_file is None:
         raise TokenmillError("Name the input with -i and the output with -o.")
+    take_reasoning_parser(args)
     engine_args, path = engine_args_from(args, besides=NOT_THE_ENGINES), args.output_file
     if path.exists() and not path.is_file():
         raise TokenmillError(f"The output must be a regular file, and {path} is not.")

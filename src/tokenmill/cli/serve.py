@@ -15,6 +15,7 @@ from tokenmill.cli.server_flags import (
     ONLY_WITH_REPLICAS,
     add_server_flags,
     filled,
+    take_reasoning_parser,
 )
 from tokenmill.cli.unused_flags import IN_SERVE, flag_for
 from tokenmill.config.flags import add_engine_flags, engine_args_from
@@ -41,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
     _check_replica_flags(args)
     _configure_logging(args)
     IN_SERVE.check(args)
+    take_reasoning_parser(args)
     engine_args = engine_args_from(args, besides=NOT_THE_ENGINES)
     settings = filled(ServerSettings, args, api_key=_api_keys(args), dev_mode=_is_dev_mode())
     tls = tls_context(

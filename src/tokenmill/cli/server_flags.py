@@ -10,6 +10,7 @@ from tokenmill.cli.unused_flags import IN_SERVE
 from tokenmill.server.serve import Hosting
 from tokenmill.server.settings import ServerSettings
 from tokenmill.text.dialect import REASONING_PARSERS, TOOL_CALL_PARSERS
+from tokenmill.utils import checks
 from tokenmill.utils.flag_parser import SWITCH, json_object, json_or_text
 
 if TYPE_CHECKING:
@@ -46,6 +47,13 @@ def filled(record: type[T], args: argparse.Namespace, **others: Any) -> T:
     """The record, from the flags that were given and from `others`."""
     values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(record)}
     return record(**{name: value for name, value in (values | others).items() if value is not None})
+
+
+def take_reasoning_parser(args: argparse.Namespace) -> None:
+    """vLLM also reads `--reasoning-parser` from `--structured-outputs-config`."""
+    name = (args.structured_outputs_config or {}).pop("reasoning_parser", None)
+    if name and not args.reasoning_parser:
+        args.reasoning_parser = checks.one_of("reasoning_parser", name, REASONING_PARSERS)
 
 
 def _add_network_flags(add: Callable[..., object]) -> None:
@@ -90,6 +98,12 @@ def _add_network_flags(add: Callable[..., object]) -> None:
     )
     add("--uvicorn-log-level", choices=_LOG_LEVELS, help="for the HTTP layer")
     add("--disable-uvicorn-access-log", help="log no line for each request", **SWITCH)
+    add(
+        "--disable-access-log-for-endpoints",
+        type=lambda text: [path.strip() for path in text.split(",")],
+        metavar="PATHS",
+        help="log none for these, such as /health,/metrics",
+    )
 
 
 def add_api_flags(parser: argparse.ArgumentParser) -> None:

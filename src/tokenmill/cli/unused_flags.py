@@ -66,7 +66,6 @@ IN_SERVE = UnusedFlags(
         **_IN_BOTH.ignored,
         "api_server_count": _VALUE,
         "data_parallel_supervisor_port": _VALUE,
-        "disable_access_log_for_endpoints": _VALUE,
         "disable_fastapi_docs": SWITCH,
         "disable_frontend_multiprocessing": SWITCH,
         "dp_supervisor_probe_failure_threshold": _VALUE,
