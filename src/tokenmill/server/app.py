@@ -15,7 +15,7 @@ from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.server.apis import operations, tokenization
 from tokenmill.server.apis.anthropic.errors import ANTHROPIC_ERRORS
 from tokenmill.server.apis.anthropic.routes import COUNT_TOKENS, MESSAGES
-from tokenmill.server.apis.openai.chat import CHAT_COMPLETIONS
+from tokenmill.server.apis.openai.chat import CHAT_BATCH, CHAT_COMPLETIONS
 from tokenmill.server.apis.openai.completions import COMPLETIONS
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.models import MODEL, MODELS
@@ -84,7 +84,7 @@ class _Handler:
 
 
 def endpoints_for(settings: ServerSettings) -> list[Endpoint]:
-    endpoints: list[Endpoint] = [*MODEL_ENDPOINTS, MODELS, MODEL, *STORED_RESPONSES]
+    endpoints: list[Endpoint] = [*MODEL_ENDPOINTS, CHAT_BATCH, MODELS, MODEL, *STORED_RESPONSES]
     endpoints += [tokenization.TOKENIZE, tokenization.DETOKENIZE, *operations.STATUS]
     if settings.enable_tokenizer_info_endpoint:
         endpoints.append(tokenization.TOKENIZER_INFO)

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.server.apis.fields import Int64
+from tokenmill.server.apis.openai.chat_tools import as_functions, read_history
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.requests import Messages
 from tokenmill.server.http.endpoint import Content, JsonEndpoint, PlainEndpoint, RequestHead
@@ -93,8 +94,8 @@ def _text_of(service: Service, wire: TokenizeRequest) -> str:
     if wire.prompt is not None or wire.messages is None:
         raise VLLMValidationError("Give either prompt or messages.", parameter="prompt")
     request = ChatRequest(
-        messages=wire.messages,
-        tools=wire.tools,
+        messages=read_history(wire.messages),
+        tools=as_functions(wire.tools or []),
         chat_template=wire.chat_template,
         template_kwargs=wire.chat_template_kwargs,
         add_generation_prompt=wire.add_generation_prompt,

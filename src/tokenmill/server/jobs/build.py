@@ -1,6 +1,6 @@
 """Makes a job of a request, with the server's settings and the model's defaults."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenmill.api.prepare import Submission
@@ -21,18 +21,32 @@ NewWriter = Callable[[SamplingParams], Writer]
 
 
 def chat_job(service: Service, request: ChatRequest, new_writer: NewWriter) -> Job:
-    options = request.options
-    turn = chat_turn(service, request)
+    return job_of_turns(service, [chat_turn(service, request)], request.options, new_writer)
+
+
+def job_of_turns(
+    service: Service, turns: Sequence[Turn], options: Options, new_writer: NewWriter
+) -> Job:
+    """The turns come from requests that differ only in their messages."""
     wire_names = {"prompt": options.wire_names.get("messages", "messages"), **_wire_names(options)}
-    if turn.offer.choice in ("required", "named"):  # The tools' schemas are then the constraint.
-        wire_names |= _blaming("tools")
-    return _job(service, [turn.prompt], options, new_writer, wire_names, turn)
+    if turns[0].offer.choice in ("required", "named"):  # The tools' schemas are the constraint.
+        wire_names |= _blaming(options.wire_names.get("tools", "tools"))
+    with renaming(wire_names):  # The messages decide only whether a thought may come first.
+        kinds = {turn.reasoning: turn for turn in turns}
+        params = {kind: _sampling_params(service, options, turn) for kind, turn in kinds.items()}
+    submissions = [_submission(turn.prompt, params[turn.reasoning], options) for turn in turns]
+    writer = new_writer(submissions[0].params)
+    return Job(submissions=submissions, writer=writer, turns=turns, wire_names=wire_names)
 
 
 def completion_job(
-    service: Service, prompts: Sequence[str | list[int]], options: Options, new_writer: NewWriter
+    service: Service, prompts: Sequence[str | list[int]], options: Options, writer: Writer
 ) -> Job:
-    return _job(service, prompts, options, new_writer, _wire_names(options), None)
+    wire_names = _wire_names(options)
+    with renaming(wire_names):
+        params = _sampling_params(service, options, None)
+    submissions = [_submission(prompt, params, options) for prompt in prompts]
+    return Job(submissions=submissions, writer=writer, wire_names=wire_names)
 
 
 def chat_turn(service: Service, request: ChatRequest) -> Turn:
@@ -66,36 +80,20 @@ def chat_turn(service: Service, request: ChatRequest) -> Turn:
         )
 
 
-def _job(
-    service: Service,
-    prompts: Sequence[str | list[int]],
-    options: Options,
-    new_writer: NewWriter,
-    wire_names: Mapping[str, str],
-    turn: Turn | None,
-) -> Job:
-    score_only = options.max_tokens_is_ceiling and options.sampling.get("max_tokens") == 0
-    with renaming(wire_names):
-        params = _sampling_params(service, options, turn, score_only)
-    submissions = [
-        Submission(
-            TextPrompt(prompt=prompt, cache_salt=options.cache_salt)
-            if isinstance(prompt, str)
-            else TokensPrompt(prompt_token_ids=prompt, cache_salt=options.cache_salt),
-            params,
-            options.label,
-            options.priority,
-            options.tokenization,
-            score_only,
-        )
-        for prompt in prompts
-    ]
-    return Job(submissions=submissions, writer=new_writer(params), turn=turn, wire_names=wire_names)
+def _submission(prompt: str | list[int], params: SamplingParams, options: Options) -> Submission:
+    return Submission(
+        TextPrompt(prompt=prompt, cache_salt=options.cache_salt)
+        if isinstance(prompt, str)
+        else TokensPrompt(prompt_token_ids=prompt, cache_salt=options.cache_salt),
+        params,
+        options.label,
+        options.priority,
+        options.tokenization,
+        options.generates_nothing,
+    )
 
 
-def _sampling_params(
-    service: Service, options: Options, turn: Turn | None, score_only: bool
-) -> SamplingParams:
+def _sampling_params(service: Service, options: Options, turn: Turn | None) -> SamplingParams:
     """With no `max_tokens` from the request or the model, a reply may fill the context."""
     model = service.llm.model_config
     given = {name: value for name, value in options.sampling.items() if value is not None}
@@ -106,7 +104,7 @@ def _sampling_params(
         if (size := len(given.get(name, ()))) > model.vocab_size:
             checks.refuse(name, f"at most {model.vocab_size} entries long", size)
     chosen: dict[str, Any] = {"max_tokens": None, **model.default_sampling, **given}
-    if score_only:
+    if options.generates_nothing:
         chosen["max_tokens"] = 1  # SamplingParams refuses 0, and the engine does not read this.
     constraint = options.constraint.options if options.constraint else None
     if turn is not None:

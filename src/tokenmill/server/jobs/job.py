@@ -89,13 +89,14 @@ class Writer(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    submissions: list[Submission]  # One for each prompt. They share their params.
+    submissions: list[Submission]  # One for each prompt.
     writer: Writer
-    turn: Turn | None = None  # How to parse a chat reply.
+    turns: Sequence[Turn] = ()  # For a chat, how to parse the reply to each prompt.
     wire_names: Mapping[str, str] = field(default_factory=dict)  # As in `Options`.
 
     @property
     def params(self) -> SamplingParams:
+        """The first prompt's. Those of the others differ at most in how a thought is handled."""
         return self.submissions[0].params
 
     @property

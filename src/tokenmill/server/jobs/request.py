@@ -32,6 +32,10 @@ class Options:
     # The client's name for each field that the engine names otherwise, for use in errors.
     wire_names: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def generates_nothing(self) -> bool:
+        return self.max_tokens_is_ceiling and self.sampling.get("max_tokens") == 0
+
 
 @dataclass(kw_only=True, slots=True)
 class ChatRequest:

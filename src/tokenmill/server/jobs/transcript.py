@@ -15,7 +15,7 @@ class Transcript:
     """Keeps state only for the prompts and choices that are under way."""
 
     def __init__(self, job: Job, prompts: Sequence[list[int]], max_model_len: int) -> None:
-        self._turn = job.turn
+        self._turns = job.turns
         self._n = job.params.n
         self._max_tokens = job.params.max_tokens
         self._max_model_len = max_model_len
@@ -24,7 +24,7 @@ class Transcript:
         self._parsers: dict[int, _ChoiceParser] = {}
         self.counts = TokenCounts(
             prompt_tokens=sum(map(len, prompts)),
-            reasoning_tokens=0 if job.turn and job.turn.reasoning else None,
+            reasoning_tokens=0 if any(turn.reasoning for turn in job.turns) else None,
         )
 
     def absorb(self, prompt_index: int, output: RequestOutput) -> Iterator[Progress]:
@@ -64,9 +64,9 @@ class Transcript:
         )
         self.counts.completion_tokens += len(choice.token_ids)
         self._lengths[index] += len(choice.token_ids)
-        if self._turn is not None:
+        if self._turns:
             if progress.is_first:
-                self._parsers[index] = _ChoiceParser(self._turn)
+                self._parsers[index] = _ChoiceParser(self._turns[index // self._n])
             progress.parts = self._parsers[index].parse(choice)
         if choice.finished():
             self._finish(progress)

@@ -57,7 +57,6 @@ ON_BOTH_ROUTES = [
     ("stop", {"stop": [""]}),
     ("stop", {"stop": ["x"] * 257}),
     ("stop", {"stop": [HALF_EMOJI]}),
-    ("stream_options", {"stream": False, "stream_options": {"include_usage": True}}),
     ("prompt_logprobs", {"stream": True, "prompt_logprobs": 1}),
     ("request_id", {"request_id": "x" * (limits.MAX_REQUEST_ID_CHARS + 1)}),
     ("truncate_prompt_tokens", {"truncate_prompt_tokens": 0}),

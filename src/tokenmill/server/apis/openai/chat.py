@@ -1,199 +1,132 @@
-"""POST /v1/chat/completions."""
+"""POST /v1/chat/completions, for one conversation or for a batch of them."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import dataclasses
 
+import msgspec
+
+from tokenmill.api.failures import naming_prompt
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.logprobs import Logprob
-from tokenmill.server.apis.conversation import named_choice
+from tokenmill.server.apis.fields import refuse_if_set
 from tokenmill.server.apis.openai import replies, translate
+from tokenmill.server.apis.openai.chat_tools import read_history, read_tools
+from tokenmill.server.apis.openai.chat_writer import ChatWriter, opening_of
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
-from tokenmill.server.apis.openai.requests import ChatCompletionRequest, NamedToolChoice
-from tokenmill.server.apis.openai.writer import OpenAIWriter, event, finite, lazily, ranked
-from tokenmill.server.apis.serializing import serialize
-from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
-from tokenmill.server.jobs.build import chat_job
-from tokenmill.server.jobs.job import Job, Progress, TokenCounts
-from tokenmill.server.jobs.request import ChatRequest
-from tokenmill.server.service import Service
-from tokenmill.text.chat.messages import normalize_messages
-from tokenmill.text.reply.parser import (
-    ArgumentsDelta,
-    CallStart,
-    ContentDelta,
-    Delta,
-    ReasoningDelta,
-    Reply,
+from tokenmill.server.apis.openai.requests import (
+    BatchChatRequest,
+    ChatCompletionRequest,
+    ChatFields,
 )
+from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
+from tokenmill.server.jobs.build import chat_turn, job_of_turns
+from tokenmill.server.jobs.job import Job
+from tokenmill.server.jobs.request import ChatRequest, JsonObject, Options
+from tokenmill.server.service import Service
 from tokenmill.utils import checks
+from tokenmill.utils.cancellation import check_cancelled
+
+_REFUSALS = {
+    "audio": "this server writes text only",
+    "moderation": "this server has no moderation model",
+}
+_ONE_PROMPT_ONLY = "a batch has no one prompt, so send the conversation by itself"
+_BATCH_REFUSALS = {
+    "stream": "a batch is answered whole",
+    "prompt_logprobs": _ONE_PROMPT_ONLY,
+    "return_prompt_text": _ONE_PROMPT_ONLY,
+}
 
 
-def _job(service: Service, wire: ChatCompletionRequest, head: RequestHead) -> Job:
+def _chat_job(service: Service, wire: ChatCompletionRequest, head: RequestHead) -> Job:
+    return _job(service, wire, head, [wire.messages])
+
+
+def _batch_job(service: Service, wire: BatchChatRequest, head: RequestHead) -> Job:
+    refuse_if_set(wire, _BATCH_REFUSALS)
+    if wire.n not in (None, 1):
+        checks.refuse("n", "1 in a batch, where each conversation has one choice", wire.n)
+    return _job(service, wire, head, wire.messages)
+
+
+def _job(
+    service: Service, wire: ChatFields, head: RequestHead, conversations: list[list[JsonObject]]
+) -> Job:
     service.check_model(wire.model)
-    request = _chat_request(wire, head)
-    return chat_job(service, request, lambda _: _ChatWriter(service, wire, request.options.label))
-
-
-def _chat_request(wire: ChatCompletionRequest, head: RequestHead) -> ChatRequest:
-    options = translate.options_of(wire, head, "chatcmpl-", add_special_tokens=False)
-    if wire.top_logprobs and not wire.logprobs:
-        raise VLLMValidationError("top_logprobs needs logprobs=true.", parameter="top_logprobs")
-    if any(modality != "text" for modality in wire.modalities or ()):
-        message = "modalities other than text are not supported."
-        raise UnsupportedError(message, parameter="modalities")
-    options.sampling["logprobs"] = (wire.top_logprobs or 0) if wire.logprobs else None
-    options.wire_names["logprobs"] = "top_logprobs"
-    if wire.max_completion_tokens is not None:
-        options.sampling["max_tokens"] = wire.max_completion_tokens
-        options.wire_names["max_tokens"] = "max_completion_tokens"
-    choice = wire.tool_choice
-    return ChatRequest(
-        messages=wire.messages,
-        tools=wire.tools,
-        tool_choice=named_choice(choice.function.name)
-        if isinstance(choice, NamedToolChoice)
-        else choice,
-        parallel_tool_calls=wire.parallel_tool_calls is not False,
+    options = _options(wire, head)
+    tools = read_tools(wire)
+    if tools.is_legacy:
+        options.wire_names |= {"tools": "functions", "tool_choice": "function_call"}
+    verbosity = {"verbosity": wire.verbosity} if wire.verbosity else {}
+    shared = ChatRequest(
+        messages=[],
+        tools=tools.tools,
+        tool_choice=tools.choice,
+        parallel_tool_calls=wire.parallel_tool_calls is not False and not tools.is_legacy,
         reasoning_effort=wire.reasoning_effort,
         documents=wire.documents,
         chat_template=wire.chat_template,
-        template_kwargs=wire.chat_template_kwargs,
+        template_kwargs=verbosity | (wire.chat_template_kwargs or {}),
         add_generation_prompt=wire.add_generation_prompt,
         continue_final_message=bool(wire.continue_final_message),
         options=options,
     )
+    _check_batch_size(service, shared, len(conversations))
+    turns, openings = [], []
+    for index, given in enumerate(conversations):
+        check_cancelled()
+        with naming_prompt(index, among_many=len(conversations) > 1):
+            messages = read_history(given)
+            turns.append(chat_turn(service, dataclasses.replace(shared, messages=messages)))
+            openings.append(opening_of(service, wire, messages[-1]))
+    writer = ChatWriter(service, wire, options.label, tools, openings, turns[0].prompt)
+    return job_of_turns(service, turns, options, lambda _: writer)
 
 
-class _ChatWriter(OpenAIWriter):
-    def __init__(self, service: Service, wire: ChatCompletionRequest, label: str) -> None:
-        super().__init__(service, wire, label)
-        (last,) = normalize_messages(wire.messages[-1:])
-        continues = wire.continue_final_message or wire.add_generation_prompt is False
-        self._role = last["role"] if continues else service.settings.response_role
-        self._echo = last["content"] if wire.echo and last["role"] == self._role else ""
-        limit = service.settings.max_body_bytes
-        if (len(self._role) + len(self._echo)) * (wire.n or 1) > limit:
-            expected = f"such that the choices repeat at most {limit} characters of the request"
-            checks.refuse("n", expected, wire.n)
-        self._n = wire.n or 1
-        self._shows_reasoning = wire.include_reasoning is not False
-        lists_all = wire.top_logprobs == -1 or wire.logprob_token_ids is not None
-        self._num_alternatives = None if lists_all else wire.top_logprobs or 0
+def _options(wire: ChatFields, head: RequestHead) -> Options:
+    options = translate.options_of(wire, head, "chatcmpl-", add_special_tokens=False)
+    refuse_if_set(wire, _REFUSALS)
+    if wire.web_search_options is not None:  # Even an empty object asks for a search.
+        message = "web_search_options is not supported: this server runs no tools itself."
+        raise UnsupportedError(message, parameter="web_search_options")
+    if any(modality != "text" for modality in wire.modalities or ()):
+        message = "modalities other than text are not supported."
+        raise UnsupportedError(message, parameter="modalities")
+    if wire.top_logprobs and not wire.logprobs:
+        raise VLLMValidationError("top_logprobs needs logprobs=true.", parameter="top_logprobs")
+    options.sampling["logprobs"] = (wire.top_logprobs or 0) if wire.logprobs else None
+    options.wire_names["logprobs"] = "top_logprobs"
+    if wire.max_completion_tokens is not None:
+        translate.set_max_tokens(options, wire.max_completion_tokens, "max_completion_tokens")
+    return options
 
-    def whole(self, choices: list[Progress], counts: TokenCounts) -> Iterator[bytes]:
-        prompt = choices[0].prompt
-        return serialize(
-            replies.ChatCompletion(
-                self._id,
-                "chat.completion",
-                self._created,
-                self._model,
-                self._fingerprint,
-                lazily(map(self._whole_choice, choices)),
-                self._usage(counts),
-                prompt.token_ids if self._has_token_ids else None,
-                ranked(prompt.logprobs),
-            )
+
+def _check_batch_size(service: Service, shared: ChatRequest, num_conversations: int) -> None:
+    """What the conversations share is rendered again for each, so the product is limited."""
+    if num_conversations == 1:
+        return
+    parts = (shared.tools, shared.documents, shared.chat_template, shared.template_kwargs)
+    size = len(msgspec.json.encode([*parts, shared.reasoning_effort, shared.options.constraint]))
+    if size * num_conversations > (limit := service.settings.max_body_bytes):
+        raise VLLMValidationError(
+            f"{num_conversations} conversations would each repeat {size} bytes of tools, "
+            f"documents, template and schema; the limit is {limit} bytes in all.",
+            parameter="messages",
         )
-
-    def start(self, prompts: Sequence[list[int]], counts: TokenCounts) -> Iterator[bytes]:
-        delta = replies.MessageDelta(role=self._role, content=self._echo)
-        for index in range(self._n):
-            choice = replies.ChatChunkChoice(index, delta, None, None)
-            chunk = self._chunk([choice], self._running_usage(counts))
-            if self._has_token_ids and index == 0:
-                chunk.prompt_token_ids = prompts[0]
-            yield from event(chunk)
-
-    def events(self, progress: Progress, counts: TokenCounts) -> Iterator[bytes]:
-        choice = replies.ChatChunkChoice(
-            progress.index,
-            self._delta(progress.parts),
-            self._logprobs(progress),
-            progress.finish_reason,
-            progress.stop_reason,
-            progress.token_ids if self._has_token_ids else None,
-        )
-        return event(self._chunk([choice], self._running_usage(counts)))
-
-    def _chunk(self, choices: list[Any], usage: replies.Usage | None) -> replies.ChatChunk:
-        return replies.ChatChunk(
-            self._id,
-            "chat.completion.chunk",
-            self._created,
-            self._model,
-            self._fingerprint,
-            choices,
-            usage,
-        )
-
-    def _whole_choice(self, progress: Progress) -> replies.ChatChoice:
-        reply = Reply.of(progress.parts)
-        content = self._echo + reply.content
-        calls = [
-            replies.ToolCall(call.id, "function", replies.Function(call.name, call.arguments))
-            for call in reply.calls
-        ]
-        message = replies.ChatMessage(
-            self._role,
-            None if not content and (calls or reply.reasoning) else content,
-            (reply.reasoning or None) if self._shows_reasoning else None,
-            calls or None,
-        )
-        return replies.ChatChoice(
-            progress.index,
-            message,
-            self._logprobs(progress),
-            progress.finish_reason,
-            progress.stop_reason,
-            progress.token_ids if self._has_token_ids else None,
-        )
-
-    def _delta(self, parts: Sequence[Delta]) -> replies.MessageDelta:
-        content = reasoning = ""
-        calls: list[replies.ToolCallDelta] = []
-        for part in parts:
-            match part:
-                case ContentDelta():
-                    content += part.text
-                case ReasoningDelta() if self._shows_reasoning:
-                    reasoning += part.text
-                case CallStart(index, call_id, name):
-                    function = replies.FunctionDelta("", name)
-                    calls.append(replies.ToolCallDelta(index, function, call_id, "function"))
-                case ArgumentsDelta() if calls:  # Clients expect each index once in a chunk.
-                    calls[-1].function.arguments += part.text
-                case ArgumentsDelta(index, text):
-                    calls.append(replies.ToolCallDelta(index, replies.FunctionDelta(text)))
-        if calls or reasoning:
-            return replies.MessageDelta(None, content or None, reasoning or None, calls or None)
-        return replies.MessageDelta(None, content)
-
-    def _logprobs(self, progress: Progress) -> replies.ChatLogprobs | None:
-        if progress.logprobs is None:
-            return None
-        positions = zip(progress.token_ids, progress.logprobs, strict=True)
-        return replies.ChatLogprobs(lazily(itertools.starmap(self._token_logprob, positions)))
-
-    def _token_logprob(self, token: int, position: dict[int, Logprob]) -> replies.TokenLogprob:
-        alternatives = itertools.islice(position.items(), self._num_alternatives)
-        return replies.TokenLogprob(
-            *self._describe(token, position[token]),
-            [replies.TopLogprob(*self._describe(*entry)) for entry in alternatives],
-        )
-
-    def _describe(self, token: int, entry: Logprob) -> tuple[str, float, list[int]]:
-        raw = self._llm.get_tokenizer().token_bytes(token)
-        return self._token_name(token), finite(entry), list(raw)
 
 
 CHAT_COMPLETIONS = JsonEndpoint(
     path="/v1/chat/completions",
     summary="Answer a conversation",
     takes=ChatCompletionRequest,
-    handler=_job,
+    handler=_chat_job,
     gives=replies.ChatCompletion,
     streams=replies.ChatChunk,
+    errors=OPENAI_ERRORS,
+)
+CHAT_BATCH = JsonEndpoint(
+    path="/v1/chat/completions/batch",
+    summary="Answer several conversations, with one choice for each",
+    takes=BatchChatRequest,
+    handler=_batch_job,
+    gives=replies.ChatCompletion,
     errors=OPENAI_ERRORS,
 )

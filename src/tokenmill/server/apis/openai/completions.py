@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.logprobs import Logprob, PromptLogprobs, SampleLogprobs
+from tokenmill.server.apis.fields import refuse_if_set
 from tokenmill.server.apis.openai import translate
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.replies import (
@@ -26,27 +27,33 @@ from tokenmill.server.service import Service
 from tokenmill.utils import checks
 
 _DEFAULT_MAX_TOKENS = 16
+_REFUSALS = {
+    "suffix": "write the model's infill tokens into the prompt",
+    "prompt_embeds": "a prompt is text or token ids",
+}
 
 
 def _job(service: Service, wire: CompletionRequest, head: RequestHead) -> Job:
     service.check_model(wire.model)
     options = translate.options_of(wire, head, "cmpl-", add_special_tokens=True)
-    for name in ("suffix", "prompt_embeds"):
-        if getattr(wire, name):
-            raise UnsupportedError(f"{name} is not supported.", parameter=name)
+    refuse_if_set(wire, _REFUSALS)
+    if (wire.best_of or 1) > (wire.n or 1):
+        message = "best_of above n is not supported: ask for n choices with logprobs, and pick one."
+        raise UnsupportedError(message, parameter="best_of")
+    if isinstance(wire.logprobs, bool):  # As on the chat route.
+        wire.logprobs = options.sampling["logprobs"] = 1 if wire.logprobs else None
     prompts = _prompts(wire)
     _check_size(wire, len(prompts))
-    if wire.max_tokens is None:
+    if options.sampling["max_tokens"] is None:
         options.sampling["max_tokens"] = _DEFAULT_MAX_TOKENS
-    # With `echo`, 0 scores the prompt. The default may be more than a small context holds.
-    options.max_tokens_is_ceiling = wire.max_tokens is None or bool(
-        wire.echo and not wire.max_tokens
-    )
+        options.max_tokens_is_ceiling = True  # The context may be smaller still.
+    elif wire.echo and wire.max_tokens == 0:
+        options.max_tokens_is_ceiling = True  # This scores the prompt.
     if wire.echo and wire.prompt_logprobs is None:
         options.sampling["prompt_logprobs"] = wire.logprobs
         options.wire_names["prompt_logprobs"] = "logprobs"
     writer = _CompletionWriter(service, wire, options.label)
-    return completion_job(service, prompts, options, lambda _: writer)
+    return completion_job(service, prompts, options, writer)
 
 
 def _prompts(wire: CompletionRequest) -> list[str] | list[list[int]]:
@@ -100,21 +107,17 @@ class _CompletionWriter(OpenAIWriter):
     def _choice(self, progress: Progress) -> CompletionChoice:
         prompt = progress.prompt
         echoes = self._echoes and progress.is_first
-        choice = CompletionChoice(
+        has_prompt_logprobs = self._has_prompt_logprobs and progress.is_first
+        return CompletionChoice(
             progress.index,
             self._echo(prompt) + progress.text if echoes else progress.text,
-            None,
+            self._logprobs(progress, echoes) if self._has_logprobs else None,
             progress.finish_reason,
             progress.stop_reason,
+            progress.token_ids if self._has_token_ids else None,
+            prompt.token_ids if self._has_token_ids and progress.is_first else None,
+            ranked(prompt.logprobs) if has_prompt_logprobs else None,
         )
-        if self._has_logprobs:
-            choice.logprobs = self._logprobs(progress, echoes)
-        if self._has_token_ids:
-            choice.token_ids = progress.token_ids
-            choice.prompt_token_ids = prompt.token_ids if progress.is_first else None
-        if self._has_prompt_logprobs and progress.is_first:
-            choice.prompt_logprobs = ranked(prompt.logprobs)
-        return choice
 
     def _echo(self, prompt: ScoredPrompt) -> str:
         if prompt.text is not None and not self._may_truncate:

@@ -1,4 +1,7 @@
-"""What the server sends. A field with a default is left out while it has that value."""
+"""What the server sends. A field with a default is left out while it has that value.
+
+vLLM's additions are sent as null, because reading an absent one raises in OpenAI's SDK.
+"""
 
 from typing import Literal
 
@@ -47,9 +50,9 @@ class CompletionChoice(WireStruct):
     logprobs: CompletionLogprobs | None
     finish_reason: str | None
     stop_reason: int | str | None
-    token_ids: list[int] | None = None
-    prompt_token_ids: list[int] | None = None
-    prompt_logprobs: PromptLogprobs | None = None
+    token_ids: list[int] | None
+    prompt_token_ids: list[int] | None
+    prompt_logprobs: PromptLogprobs | None
 
 
 class Completion(WireStruct):
@@ -83,17 +86,25 @@ class Function(WireStruct):
     arguments: str
 
 
+class CustomCall(WireStruct):
+    name: str
+    input: str
+
+
 class ToolCall(WireStruct):
     id: str
-    type: Literal["function"]
-    function: Function
+    type: Literal["function", "custom"]
+    function: Function | None = None
+    custom: CustomCall | None = None
 
 
 class ChatMessage(WireStruct):
     role: str
     content: str | None
-    reasoning: str | None = None
+    reasoning: str | None
+    reasoning_content: str | None  # The same, under its older name.
     tool_calls: list[ToolCall] | None = None
+    function_call: Function | None = None
 
 
 class ChatChoice(WireStruct):
@@ -102,7 +113,7 @@ class ChatChoice(WireStruct):
     logprobs: ChatLogprobs | None
     finish_reason: str | None
     stop_reason: int | str | None
-    token_ids: list[int] | None = None
+    token_ids: list[int] | None
 
 
 class ChatCompletion(WireStruct):
@@ -113,8 +124,9 @@ class ChatCompletion(WireStruct):
     system_fingerprint: str
     choices: list[ChatChoice]
     usage: Usage
-    prompt_token_ids: list[int] | None = None
-    prompt_logprobs: PromptLogprobs | None = None
+    prompt_token_ids: list[int] | None
+    prompt_logprobs: PromptLogprobs | None
+    prompt_text: str | None
 
 
 class FunctionDelta(WireStruct):
@@ -126,16 +138,19 @@ class ToolCallDelta(WireStruct):
     """Only a call's first delta has its id, type and name, because clients join strings."""
 
     index: int
-    function: FunctionDelta
+    function: FunctionDelta | None = None
     id: str | None = None
-    type: Literal["function"] | None = None
+    type: Literal["function", "custom"] | None = None
+    custom: CustomCall | None = None
 
 
 class MessageDelta(WireStruct):
     role: str | None = None
     content: str | None = None
     reasoning: str | None = None
+    reasoning_content: str | None = None
     tool_calls: list[ToolCallDelta] | None = None
+    function_call: FunctionDelta | None = None
 
 
 class ChatChunkChoice(WireStruct):
@@ -143,8 +158,8 @@ class ChatChunkChoice(WireStruct):
     delta: MessageDelta
     logprobs: ChatLogprobs | None
     finish_reason: str | None
-    stop_reason: int | str | None = None
-    token_ids: list[int] | None = None
+    stop_reason: int | str | None
+    token_ids: list[int] | None
 
 
 class ChatChunk(WireStruct):
@@ -154,8 +169,9 @@ class ChatChunk(WireStruct):
     model: str
     system_fingerprint: str
     choices: list[ChatChunkChoice]
+    prompt_token_ids: list[int] | None
     usage: Usage | None = None
-    prompt_token_ids: list[int] | None = None
+    prompt_text: str | None = None
 
 
 class ErrorDetail(WireStruct):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tokenmill.server.apis.fields import CommonFields, Int64
+from tokenmill.server.apis.fields import CommonFields, Int64, Refused
 from tokenmill.server.jobs.request import JsonObject
 from tokenmill.server.limits import MAX_PROMPTS
 
@@ -37,13 +37,33 @@ class JsonSchemaFormat(Struct):
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    schema: JsonObject | None = None  # Where llama.cpp takes it, with either JSON type.
     json_schema: JsonSchemaFormat | None = None
     structures: list[JsonObject] | None = None
     triggers: list[str] | None = None
     format: JsonObject | None = None
 
 
-class GenerationRequest(CommonFields, kw_only=True):
+class LlamaCppFields(CommonFields, kw_only=True):
+    """llama.cpp's names. Where a request has ours as well, ours counts."""
+
+    grammar: str | None = None
+    json_schema: JsonObject | None = None
+    n_predict: Int64 | None = None
+    repeat_penalty: float | None = None
+
+    repeat_last_n: Annotated[Int64, Meta(description="With a penalty, only -1.")] | None = None
+    typical_p: Annotated[float, Meta(description="Refused below 1.")] | None = None
+    top_n_sigma: Annotated[float, Meta(description="Refused above 0.")] | None = None
+    dry_multiplier: Refused = None
+    dynatemp_range: Refused = None
+    mirostat: Refused = None
+    xtc_probability: Refused = None
+    n_probs: Refused = None
+    lora: Refused = None
+
+
+class GenerationRequest(LlamaCppFields, kw_only=True):
     """What the two routes share."""
 
     n: Int64 | None = None
@@ -61,6 +81,7 @@ class GenerationRequest(CommonFields, kw_only=True):
     max_tokens: Int64 | None = None
     echo: bool | None = None
     stream_options: StreamOptions | None = None
+    stream_interval: Int64 | None = None
 
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
@@ -76,7 +97,11 @@ class GenerationRequest(CommonFields, kw_only=True):
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
-    use_beam_search: Annotated[bool, Meta(description="Refused if true.")] | None = None
+    use_beam_search: Refused = None
+    watermarking: Refused = None
+    return_weight_versions: Refused = None
+    kv_transfer_params: Refused = None
+    ec_transfer_params: Refused = None
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
@@ -84,35 +109,62 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         str | list[str | Int64 | list[Int64]],
         Meta(description=f"A text, a list of token ids, or up to {MAX_PROMPTS} of either."),
     ]
-    logprobs: Int64 | None = None
-    suffix: Annotated[str, Meta(description="Refused unless empty.")] | None = None
-    prompt_embeds: Annotated[Any, Meta(description="Refused.")] = None
+    logprobs: Int64 | bool | None = None
+    best_of: Annotated[Int64, Meta(description="Refused above n.")] | None = None
+    suffix: Refused = None
+    prompt_embeds: Refused = None
 
 
-class FunctionName(Struct):
+class ToolName(Struct):
     name: str
 
 
-class NamedToolChoice(Struct):
-    function: FunctionName
-    type: Literal["function"] | None = None
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[JsonObject]
 
 
-class ChatCompletionRequest(GenerationRequest, kw_only=True):
-    messages: Messages
+class ToolChoice(Struct):
+    """`type` names the one other field that is read. Without it, that is `function`."""
+
+    type: Literal["function", "custom", "allowed_tools"] | None = None
+    function: ToolName | None = None
+    custom: ToolName | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class ChatFields(GenerationRequest, kw_only=True):
+    """All but the messages."""
+
     max_completion_tokens: Int64 | None = None
     logprobs: bool | None = None
     top_logprobs: Int64 | None = None
 
     tools: list[JsonObject] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
+    functions: list[JsonObject] | None = None
+    function_call: Literal["none", "auto"] | ToolName | None = None
+
     reasoning_effort: str | None = None
+    verbosity: str | None = None
     include_reasoning: bool | None = None
     modalities: Annotated[list[str], Meta(description="Refused unless only text.")] | None = None
+    web_search_options: Annotated[Any, Meta(description="Refused unless null.")] = None
+    audio: Refused = None
+    moderation: Refused = None
 
     chat_template: str | None = None
     chat_template_kwargs: JsonObject | None = None
     documents: list[JsonObject] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    return_prompt_text: bool | None = None
+
+
+class ChatCompletionRequest(ChatFields, kw_only=True):
+    messages: Messages
+
+
+class BatchChatRequest(ChatFields, kw_only=True):
+    messages: Annotated[list[Messages], Meta(min_length=1, max_length=MAX_PROMPTS)]

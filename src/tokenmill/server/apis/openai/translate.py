@@ -1,15 +1,34 @@
 """The fields that the chat and completions routes read alike."""
 
+import sys
+
 import msgspec
 
 from tokenmill.api.prompts import Tokenization
-from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.server.apis.fields import given, read_options
+from tokenmill.exceptions import VLLMValidationError
+from tokenmill.server.apis.fields import given, read_options, refuse_if_set
 from tokenmill.server.apis.openai.requests import GenerationRequest, ResponseFormat
 from tokenmill.server.http.endpoint import RequestHead
 from tokenmill.server.jobs.request import JsonObject, Options
+from tokenmill.utils import checks
 
 _GUIDED_KINDS = ("json", "regex", "choice", "grammar")
+_NO_LIMIT = (-1, -2)  # For llama.cpp and its clients, a `max_tokens` that fills the context.
+_NO_SUCH_SAMPLER = "this server lacks that sampler of llama.cpp"
+_ONE_ENGINE = "this server passes no cache to another"
+_REFUSALS = {
+    "use_beam_search": "LLM.beam_search offers it in Python",
+    "watermarking": "this server marks no text",
+    "return_weight_versions": "the weights never change; see system_fingerprint",
+    "kv_transfer_params": _ONE_ENGINE,
+    "ec_transfer_params": _ONE_ENGINE,
+    "n_probs": "use logprobs",
+    "lora": "this server loads no adapters",
+    "dry_multiplier": _NO_SUCH_SAMPLER,
+    "dynatemp_range": _NO_SUCH_SAMPLER,
+    "mirostat": _NO_SUCH_SAMPLER,
+    "xtc_probability": _NO_SUCH_SAMPLER,
+}
 
 
 def options_of(
@@ -25,21 +44,46 @@ def options_of(
         wire.truncate_prompt_tokens,
         wire.truncation_side,
     )
+    del options.sampling["watermarking"]  # False is as good as absent here.
+    if wire.stop == "":
+        options.sampling["stop"] = None
+    if wire.repetition_penalty is None and wire.repeat_penalty is not None:
+        options.sampling["repetition_penalty"] = wire.repeat_penalty
+        options.wire_names["repetition_penalty"] = "repeat_penalty"
+    if wire.max_tokens is not None:
+        set_max_tokens(options, wire.max_tokens, "max_tokens")
+    elif wire.n_predict is not None:
+        set_max_tokens(options, wire.n_predict, "n_predict")
     return options
 
 
+def set_max_tokens(options: Options, count: int, wire_name: str) -> None:
+    has_no_limit = count in _NO_LIMIT
+    options.sampling["max_tokens"] = sys.maxsize if has_no_limit else count
+    options.max_tokens_is_ceiling = has_no_limit or wire_name == "n_predict"
+    options.wire_names["max_tokens"] = wire_name
+
+
 def _check(wire: GenerationRequest) -> None:
-    if wire.use_beam_search:
-        raise UnsupportedError("use_beam_search is not supported.", parameter="use_beam_search")
-    if wire.stream_options is not None and not wire.stream:
-        raise VLLMValidationError("stream_options needs stream=true.", parameter="stream_options")
+    refuse_if_set(wire, _REFUSALS)
+    if wire.typical_p is not None and wire.typical_p < 1:
+        checks.refuse("typical_p", f"1, since {_NO_SUCH_SAMPLER}", wire.typical_p)
+    if wire.top_n_sigma is not None and wire.top_n_sigma > 0:
+        checks.refuse("top_n_sigma", f"-1, since {_NO_SUCH_SAMPLER}", wire.top_n_sigma)
+    if wire.repeat_penalty not in (None, 1) and wire.repeat_last_n not in (None, -1):
+        expected = "-1, since the penalty covers the whole context"
+        checks.refuse("repeat_last_n", expected, wire.repeat_last_n)
     if wire.prompt_logprobs and wire.stream:
         message = "prompt_logprobs cannot be streamed."
         raise VLLMValidationError(message, parameter="prompt_logprobs")
 
 
 def _formats(wire: GenerationRequest) -> dict[str, JsonObject]:
-    formats = {"response_format": _from_format(wire.response_format)}
+    formats = {
+        "response_format": _from_format(wire.response_format),
+        "json_schema": given({"json": wire.json_schema}),
+        "grammar": given({"grammar": wire.grammar or None}),  # llama.cpp's clients send "".
+    }
     for kind in _GUIDED_KINDS:
         formats[f"guided_{kind}"] = given({kind: getattr(wire, f"guided_{kind}")})
     return formats
@@ -49,11 +93,13 @@ def _from_format(response_format: ResponseFormat | None) -> JsonObject:
     if response_format is None or response_format.type == "text":
         return {}
     if response_format.type == "json_object":
-        return {"json_object": True}
+        return {"json": response_format.schema} if response_format.schema else {"json_object": True}
     if response_format.type == "structural_tag":
         tag = given(msgspec.to_builtins(response_format))
         return {"structural_tag": msgspec.json.encode(tag).decode()}
     if response_format.json_schema is None:
+        if response_format.schema is not None:
+            return {"json": response_format.schema}
         message = "A response_format of type json_schema needs json_schema.schema."
         raise VLLMValidationError(message, parameter="response_format")
     return {"json": response_format.json_schema.schema}
