@@ -14,6 +14,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from tests.support import fuzz
 from tests.support.http_client import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.support.live_server import MODEL_NAME, live_server
 from tokenmill.server.apis.openai.chat import CHAT_COMPLETIONS
@@ -37,7 +38,7 @@ VALID = {
 
 def examples(count):
     return hypothesis.settings(
-        max_examples=count,
+        max_examples=fuzz.examples(count),
         derandomize=True,
         database=None,
         deadline=None,
@@ -65,6 +66,7 @@ def test_the_document_is_valid_and_says_what_needs_a_key(schema, fuzzed):
     assert "security" not in schema.raw_schema["paths"][CHAT]["post"]
 
 
+@pytest.mark.fuzz
 @pytest.mark.parametrize("mode", list(GenerationMode))
 def test_no_route_fails_or_departs_from_the_document(schema, fuzzed, mode):
     for result in schema.get_all_operations():
@@ -80,6 +82,7 @@ def test_no_route_fails_or_departs_from_the_document(schema, fuzzed, mode):
         check()
 
 
+@pytest.mark.fuzz
 @pytest.mark.parametrize("path", VALID)
 def test_one_generated_field_at_a_time(schema, fuzzed, path):
     """A wholly random body is refused at its first fault, and never reaches the engine."""

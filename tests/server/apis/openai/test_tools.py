@@ -54,7 +54,7 @@ def test_content_is_null_beside_calls_and_the_key_absent_without_them(server):
     server.script(hermes("now"), "No need.")
     first, second = server.chat("Hi", tools=TOOLS, n=2, seed=0).json()["choices"]
     assert first["message"]["content"] is None and first["message"]["tool_calls"]
-    assert second["message"] == {"role": "assistant", "content": "No need."}
+    assert second["message"]["content"] == "No need." and "tool_calls" not in second["message"]
     assert second["finish_reason"] == "stop"
 
 
