@@ -144,3 +144,14 @@ def test_media_in_a_result_becomes_a_note(thinker):
 def test_a_refusal_in_the_history_is_what_the_assistant_said(server, message):
     plain = prompt_of(server, [*HI, {"role": "assistant", "content": "I cannot."}, *HI])
     assert prompt_of(server, [*HI, {"role": "assistant", **message}, *HI]) == plain
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_beside_a_format_the_reply_is_a_call_or_the_json(server, stream):
+    fields = {"tools": [ADD_TOOL], "response_format": {"type": "json_object"}, "stream": stream}
+    server.script(hermes("add", a=7))
+    call = answer(server.chat(HI, **fields))
+    assert (call["calls"], call["finish_reason"]) == ([("add", '{"a": 7}')], "tool_calls")
+    server.script('{"sum": 7}')
+    text = answer(server.chat(HI, **fields))
+    assert (text["text"], text["calls"], text["finish_reason"]) == ('{"sum": 7}', [], "stop")
