@@ -61,6 +61,11 @@ def test_a_load_format_that_reads_the_checkpoints_weights_is_ignored(name):
     assert EngineArgs("m", load_format=name).ignored_options() == ["load_format"]
 
 
+def test_a_dotted_key_with_a_plus_extends_a_list():
+    words = ["--hf-overrides.a.ids+", "1,2", "--hf-overrides.a.ids+=x"]
+    assert parser_of("serve").parse_args(words).hf_overrides == {"a": {"ids": [1, 2, "x"]}}
+
+
 def test_a_script_may_keep_the_words_that_the_engine_does_not_know():
     parser = FlagParser()
     add_engine_flags(parser, positional_model=False)

@@ -44,7 +44,7 @@ class FlagParser(argparse.ArgumentParser):
         plain, dotted = self._split_dotted(sys.argv[1:] if args is None else args)
         parsed, unknown = super().parse_known_args(plain, namespace)
         for dest, keys, text in dotted:
-            setattr(parsed, dest, _with_key(getattr(parsed, dest, None), keys, json_or_text(text)))
+            setattr(parsed, dest, _with_key(getattr(parsed, dest, None), keys, text))
         return parsed, unknown
 
     def parse_args(  # type: ignore[override]
@@ -100,8 +100,12 @@ class FlagParser(argparse.ArgumentParser):
         return plain, dotted
 
 
-def _with_key(tree: Any, keys: list[str], value: Any) -> Any:
+def _with_key(tree: Any, keys: list[str], text: str) -> Any:
     if not keys:
-        return value
+        return json_or_text(text)
     branches = tree if isinstance(tree, dict) else {}
-    return {**branches, keys[0]: _with_key(branches.get(keys[0]), keys[1:], value)}
+    if len(keys) == 1 and keys[0].endswith("+"):  # `--flag.key+ a,b` extends a list.
+        earlier = branches.get(keys[0][:-1])
+        items = earlier if isinstance(earlier, list) else []
+        return {**branches, keys[0][:-1]: [*items, *map(json_or_text, text.split(","))]}
+    return {**branches, keys[0]: _with_key(branches.get(keys[0]), keys[1:], text)}
