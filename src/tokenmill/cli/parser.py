@@ -19,17 +19,18 @@ _LLAMA_CPP_ADVICE = {
     "--chat-template-file": "use --chat-template",
     "--chat-template-kwargs": "use --default-chat-template-kwargs",
     "-s": "use --seed",
+    "--lora --lora-scaled": "merge the adapter into the model first",
     "-p --prompt": "give the prompt after the model, as in: tokenmill run MODEL PROMPT",
     "-f": "use --file of tokenmill run",
     "-sys --system-prompt": "use --system of tokenmill run",
     "--predict --n-predict": "use --max-tokens of tokenmill run, or max_tokens in a request",
-    "--temp": f"use --temperature of tokenmill run; for a server, {_SAMPLING}",
+    "--temp --temperature": f"use --temperature of tokenmill run; for a server, {_SAMPLING}",
     "--top-k --top-p --min-p --presence-penalty --frequency-penalty": _SAMPLING,
     "--repeat-penalty": f"it is repetition_penalty here; {_SAMPLING}",
-    "-ngl --n-gpu-layers --gpu-layers -nkvo -ncmoe": "leave it out, since only the CPU is used",
+    "-ngl --n-gpu-layers --gpu-layers -nkvo -ncmoe -ncffn": "leave it out, since no GPU is used",
     "-ctk -ctv --cache-type-k --cache-type-v": "leave it out, since the KV cache is always int16",
     "-fa --flash-attn -cb --cont-batching --jinja --metrics": "leave it out, since it is always on",
-    "--mlock --no-mmap --numa -nocb -no-cnv -cnv": "leave it out",
+    "--mlock --no-mmap --numa -nr -nocb -no-cnv -cnv": "leave it out",
 }
 _ADVICE = {flag: advice for flags, advice in _LLAMA_CPP_ADVICE.items() for flag in flags.split()}
 
