@@ -161,7 +161,7 @@ class Engine:
         for sequence, chunk in batch.chunks.items():
             own = results[offset : offset + len(chunk.draws)]
             offset += len(own)
-            if sequence.request in self._failures:
+            if self._failures and sequence.request in self._failures:
                 continue
             try:
                 if sequence.decoding:

@@ -104,15 +104,17 @@ class Scheduler:
     def _add_decodes(self, ready: list[Sequence], batch: Batch) -> None:
         for sequence in ready:
             start = sequence.num_computed
-            # An earlier sequence may have preempted this one.
-            if sequence.running and self._admission.make_room(sequence, start + 1, batch):
-                batch.add(sequence, 1)
+            if start >= sequence.lease.num_writable:  # Once a block, or if it was just preempted.
+                if not (sequence.running and self._admission.make_room(sequence, start + 1, batch)):
+                    continue
                 self.cache.commit(sequence.lease, start)
+            batch.add(sequence, 1)
 
     def _add_prefills(self, batch: Batch, num_unpaced: int, seconds_spent: float) -> None:
         pacer = self._pacer
         # Even if the step overruns, prefill gets some rows, so a crowd cannot starve a newcomer.
-        least_rows = max(pacer.least_rows, num_unpaced // 2)
+        # If wide calls were paced, they have had half of those rows.
+        least_rows = max(pacer.least_rows // (2 if batch.is_paced else 1), num_unpaced // 2)
         if any(sequence.decoding for sequence in self.queue.running):
             budget = pacer.busy_budget(seconds_spent, least_rows)
             _spend_on_decodes(budget, batch.chunks)
@@ -138,6 +140,7 @@ class Scheduler:
             draft = self._draft(sequence, fair_share, least_chance)
             end = chunk.end + len(draft)
             if draft and self.cache.reserve(sequence.lease, chunk.start, end, batch.copies):
+                self.cache.commit(sequence.lease, chunk.start)
                 chunk.tokens += draft
                 chunk.end = end
                 batch.num_rows += len(draft)
