@@ -28,7 +28,7 @@ def added(store, previous=None, size=1000):
 
 
 def holds(store, response):
-    return store.get(response.id, None) is response
+    return response.id in store.find([response.id], None)
 
 
 @on_a_loop
@@ -85,6 +85,7 @@ async def test_the_accounts_hold_whatever_happens_while_responses_are_generated(
             elif store.add(response := new(store, earlier, rng.randrange(3000))):
                 assert holds(store, response)
                 finished.append(response)
+            store.find([it.id for it in rng.sample(finished, min(len(finished), 3))], None)
             assert store.num_bytes <= store.max_bytes
         readable = {response for response in finished if holds(store, response)}
         needed = {link for response in readable for link in response.chain()}

@@ -1,13 +1,14 @@
 """Finished responses, kept in memory so that a later request can build on them."""
 
 import asyncio
+import itertools
 import secrets
 import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -26,14 +27,18 @@ class StoredResponse:
     inputs: bytes  # JSON items with commas between them.
     outputs: tuple[bytes, ...]  # The JSON of each item.
 
+    num_bytes: int = field(init=False)
+    chain_bytes: int = field(init=False)  # This and the next include all that it continues.
+    chain_length: int = field(init=False)
     last_used: float = 0.0
     num_successors: int = 0  # Responses in the store whose `previous` is this one.
     is_deleted: bool = False  # If so, it stays only for the sake of its successors.
 
-    @property
-    def num_bytes(self) -> int:
+    def __post_init__(self) -> None:
         parts = (self.id, self.body, self.inputs, self.outputs, *self.outputs)
-        return _RECORD_BYTES + sum(map(sys.getsizeof, parts))
+        self.num_bytes = _RECORD_BYTES + sum(map(sys.getsizeof, parts))
+        self.chain_bytes = self.num_bytes + (self.previous.chain_bytes if self.previous else 0)
+        self.chain_length = 1 + (self.previous.chain_length if self.previous else 0)
 
     def chain(self) -> Iterator["StoredResponse"]:
         """This response and all that it continues, newest first."""
@@ -75,29 +80,27 @@ class ResponseStore:
 
     def add(self, response: StoredResponse) -> bool:
         """False if its conversation is larger than the whole store. Call it on the event loop."""
-        chain = list(response.chain())
-        if sum(link.num_bytes for link in chain) > self.max_bytes:
+        if response.chain_bytes > self.max_bytes:
             return False
         with self._lock:
-            for link in chain:  # Earlier ones may have been dropped while this was generated.
+            for link in response.chain():  # Some may have been dropped while this was generated.
                 if link.id not in self._responses:
                     self._insert(link)
-            self._touch(response)
+            self._touch([response])
             while self.num_bytes > self.max_bytes:
                 self._remove(self._oldest())
                 self.num_evicted += 1
         self._sweep()
         return True
 
-    def get(self, response_id: str, owner: int | None) -> StoredResponse | None:
-        """Another key's response is as absent as one that never existed."""
+    def find(self, ids: Iterable[str], owner: int | None) -> dict[str, StoredResponse]:
+        """Those that exist, by id. Another key's response is as absent as one that never did."""
         with self._lock:
             self._expire()
-            response = self._responses.get(response_id)
-            if response is None or response.is_deleted or response.owner != owner:
-                return None
-            self._touch(response)
-            return response
+            held = filter(None, map(self._responses.get, ids))
+            found = {it.id: it for it in held if it.owner == owner and not it.is_deleted}
+            self._touch(found.values())
+            return found
 
     def delete(self, response: StoredResponse) -> None:
         with self._lock:
@@ -121,9 +124,13 @@ class ResponseStore:
                 if previous.num_successors or not previous.is_deleted:
                     break
 
-    def _touch(self, response: StoredResponse) -> None:
+    def _touch(self, responses: Iterable[StoredResponse]) -> None:
+        """Visits each link once, however many of the responses continue it."""
+        links: set[StoredResponse] = set()
+        for response in responses:
+            links.update(itertools.takewhile(lambda link: link not in links, response.chain()))
         now = self._clock()
-        for link in response.chain():
+        for link in sorted(links, key=lambda link: -link.chain_length):
             link.last_used = now
             self._responses.move_to_end(link.id)
 

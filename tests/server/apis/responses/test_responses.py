@@ -237,6 +237,17 @@ def test_a_refusal_names_the_field_before_any_stream_begins(server, fields, para
     assert error["param"] == parameter and words in error["message"]
 
 
+def test_a_silent_stream_repeats_an_event_and_not_a_comment(start_server):
+    server = start_server(sse_keep_alive_interval=0.01)
+    server.runner.hold()
+    call = post(server, stream=True, max_output_tokens=1)
+    lines = iter(call.response.readline, b"")
+    next(line for line in lines if line.startswith(b"event: response.in_progress"))
+    names = [next(line for line in lines if line.startswith((b"event", b":"))) for _ in range(2)]
+    assert names == [b"event: response.in_progress\n"] * 2
+    call.close()
+
+
 def test_a_wrong_key_or_model(start_server):
     server = start_server(api_key=["secret"])
     with server.openai("wrong") as client, pytest.raises(openai.AuthenticationError):

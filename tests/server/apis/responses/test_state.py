@@ -6,6 +6,7 @@ import pytest
 from tests.server.apis.responses.test_responses import TOOLS, either_way, post, respond
 from tests.server.scripts import EVERY_KIND, prompt_of
 from tests.support.http_client import RESPONSES, Call
+from tokenmill.server.apis.responses import state
 
 HI = {"role": "user", "content": "Hi"}
 STORED_BYTES = "tokenmill:stored_response_bytes"
@@ -123,6 +124,12 @@ def test_each_turn_of_a_chain_costs_the_same_memory(server):
         previous = post(server, input="word " * 50, previous_response_id=previous).json()["id"]
         sizes.append(server.metrics()[STORED_BYTES])
     assert sizes[-1] - sizes[-2] == pytest.approx(sizes[1] - sizes[0], abs=20)
+
+
+def test_a_chain_has_a_greatest_length(server, monkeypatch):
+    monkeypatch.setattr(state, "MAX_CHAIN_LENGTH", 2)
+    second = short(server, previous_response_id=short(server).json()["id"]).json()
+    assert "2 responses" in short(server, previous_response_id=second["id"]).error()["message"]
 
 
 def test_stored_items_count_towards_the_size_of_a_body(start_server):

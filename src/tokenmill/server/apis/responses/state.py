@@ -14,6 +14,7 @@ from tokenmill.server.http.decoding import decode
 from tokenmill.server.service import Service
 from tokenmill.server.store import ResponseStore, StoredResponse
 
+MAX_CHAIN_LENGTH = 10_000  # Each use of a response walks its chain, partly on the event loop.
 _INDEX_DIGITS = 4
 
 _encode = msgspec.json.Encoder().encode
@@ -26,7 +27,6 @@ class State:
         self._store = service.responses
         self._owner = owner
         self._bytes_left = self._max_bytes = service.settings.max_body_bytes
-        self._found: dict[str, StoredResponse | None] = {}
         given = (
             [InputItem(role="user", content=wire.input)]
             if isinstance(wire.input, str)
@@ -42,6 +42,8 @@ class State:
             raise VLLMValidationError(message, parameter="input")
 
         earlier = self._earlier_items()
+        referenced = {_response_id(item.id) for item in given if item.id and _is_reference(item)}
+        self._found = self._store.find(referenced, owner)
         self._own = [
             self._look_up(item, f"input[{index}].id") if _is_reference(item) else item
             for index, item in enumerate(given)
@@ -55,6 +57,9 @@ class State:
     def _earlier_items(self) -> list[InputItem]:
         if not self._previous:
             return []
+        if self._previous.chain_length >= MAX_CHAIN_LENGTH:
+            message = f"previous_response_id: a chain may have {MAX_CHAIN_LENGTH} responses."
+            raise VLLMValidationError(message, parameter="previous_response_id")
         chain = reversed(list(self._previous.chain()))
         pieces = [piece for link in chain for piece in (link.inputs, *link.outputs) if piece]
         self._charge(sum(map(len, pieces)), "previous_response_id")
@@ -62,10 +67,7 @@ class State:
 
     def _look_up(self, reference: InputItem, where: str) -> InputItem:
         wanted = needed(reference.id, where)
-        response_id = f"resp_{wanted.partition('_')[2][:-_INDEX_DIGITS]}"
-        if response_id not in self._found:  # Each look-up walks the response's whole chain.
-            self._found[response_id] = self._store.get(response_id, self._owner)
-        response = self._found[response_id]
+        response = self._found.get(_response_id(wanted))
         try:
             stored = response.outputs[int(wanted[-_INDEX_DIGITS:], 16)] if response else None
         except (ValueError, IndexError):
@@ -107,8 +109,12 @@ def item_id(prefix: str, response_key: str, index: int) -> str:
     return f"{prefix}_{response_key}{index:0{_INDEX_DIGITS}x}"
 
 
+def _response_id(item_id: str) -> str:
+    return f"resp_{item_id.partition('_')[2][:-_INDEX_DIGITS]}"
+
+
 def find(store: ResponseStore, response_id: str, owner: int | None, where: str) -> StoredResponse:
-    if response := store.get(response_id, owner):
+    if response := store.find([response_id], owner).get(response_id):
         return response
     raise _not_found(store, "response", response_id, where)
 
