@@ -154,6 +154,7 @@ def test_a_copy_of_the_embedding_is_stored_once(saved, converted):
         ("llama2", {"attention.head_count_kv": [2, 1]}, "head_count_kv differs between layers"),
         ("llama2", {"attention.value_length": 32}, "value_length differs"),
         ("llama2", {"rope.dimension_count": 32}, "partial_rotary_factor 0.5"),
+        ("llama2", {"rope.dimension_count": 0}, "llama.rope.dimension_count is 0"),
         ("llama2", {"rope.dimension_count": 128}, "a head has 64 columns"),
         ("llama2", {"rope.scaling.type": "ntk"}, "rope.scaling.type 'ntk'"),
         ("llama2", {"rope.scaling.type": "longrope"}, "rope_factors_short"),
@@ -210,7 +211,7 @@ def test_any_settings_give_a_program_or_a_clear_error(tmp_path):
     keys += [f"rope.scaling.{key}" for key in ("type", "factor", "original_context_length")]
     keys += ["expert_count", "logit_scale", "\n"]
     values = [0, 1, 2, 64, -1, 2**64 - 1, 0.5, 1e-40, 1e300, float("nan"), True, "yarn", "\n"]
-    values += [[], [4, 4], [True], ["a"], [float("nan")]]
+    values += [[], [4, 4], [True], ["a"], [float("nan")], 4, 512, 8.0, "linear", "none"]
     for seed in range(examples(1500)):
         randomness = random.Random(seed)
         name = randomness.choice(["llama", randomness.choice(ARCHITECTURES).name])

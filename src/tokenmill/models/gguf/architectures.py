@@ -44,14 +44,14 @@ def architecture_of(file: GGUFFile) -> Architecture:
 
 def _llama(settings: Settings) -> Config:
     config = decoder_config(settings)
-    if window := settings.take("attention.sliding_window", Length, None):
+    if window := settings.take_unless_off("attention.sliding_window", Length):
         return config | {"model_type": "mistral", "sliding_window": window}
     return config
 
 
 def _phi3(settings: Settings) -> Config:
     return decoder_config(settings) | {
-        "sliding_window": settings.take("attention.sliding_window", Length, None),
+        "sliding_window": settings.take_unless_off("attention.sliding_window", Length),
         "original_max_position_embeddings": None,  # The default would outrank the file's.
     }
 
@@ -59,40 +59,40 @@ def _phi3(settings: Settings) -> Config:
 def _granite(settings: Settings) -> Config:
     config = decoder_config(settings)
     if not settings.take("rope.scaling.finetuned", bool, True):  # Granite's switch for RoPE.
-        layer_types = [FULL] * config["num_hidden_layers"]
         config |= {
             "model_type": "granitemoehybrid",
-            "layer_types": layer_types,
+            "layer_types": [FULL] * config["num_hidden_layers"],
             "num_local_experts": 0,
             "shared_intermediate_size": config["intermediate_size"],
         }
-    usual_scale = 1 / math.sqrt(config["head_dim"])
+    usual = 1 / math.sqrt(config["head_dim"])
     return config | {
-        "embedding_multiplier": settings.take("embedding_scale", Positive, 1.0),
-        "attention_multiplier": settings.take("attention.scale", Positive, usual_scale),
-        "residual_multiplier": settings.take("residual_scale", Positive, 1.0),
+        "embedding_multiplier": settings.take_unless_off("embedding_scale", Positive) or 1.0,
+        "attention_multiplier": settings.take_unless_off("attention.scale", Positive) or usual,
+        "residual_multiplier": settings.take_unless_off("residual_scale", Positive) or 1.0,
         "logits_scaling": settings.take("logit_scale", Positive),
     }
 
 
 def _gemma2(settings: Settings) -> Config:
-    return _gemma(settings, window=4096, period=2, layers_of_27b=46) | {
+    window = settings.take("attention.sliding_window", Length, 4096)
+    return _gemma(settings, window, period=2, layers_of_27b=46) | {
         "attn_logit_softcapping": settings.take("attn_logit_softcapping", Positive, 50.0),
         "final_logit_softcapping": settings.take("final_logit_softcapping", Positive, 30.0),
     }
 
 
 def _gemma3(settings: Settings) -> Config:
-    return _gemma(settings, window=None, period=6, layers_of_27b=62) | {
+    window = settings.take_unless_off("attention.sliding_window", Length)
+    return _gemma(settings, window, period=6, layers_of_27b=62) | {
         "rope_local_base_freq": settings.take("rope.freq_base_swa", Theta, DEFAULT_THETA),
-        "final_logit_softcapping": settings.take("final_logit_softcapping", Positive, None),
+        "final_logit_softcapping": settings.take_unless_off("final_logit_softcapping", Positive),
     }
 
 
 def _gemma(settings: Settings, window: int | None, period: int, layers_of_27b: int) -> Config:
     config = decoder_config(settings)
     layers = config["num_hidden_layers"]
-    window = settings.take("attention.sliding_window", Length, window)
     sliding = settings.take("attention.sliding_window_pattern", Count | list[bool], period)
     if isinstance(sliding, int):
         sliding = [(layer + 1) % sliding != 0 for layer in range(layers)]

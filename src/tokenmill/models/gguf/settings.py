@@ -53,9 +53,8 @@ class Settings:
         }
 
     def take(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
-        """As in llama.cpp, a number that may be left out may also be given as 0."""
         value = self._left.pop(key, None)
-        if default is not _REQUIRED and (value is None or (kind is not bool and value == 0)):
+        if value is None and default is not _REQUIRED:
             return default
         if value is None:
             raise ValueError(f"{self._prefix}{key} is missing")
@@ -63,6 +62,12 @@ class Settings:
             return msgspec.convert(value, kind)
         except msgspec.ValidationError as error:
             raise ValueError(f"{self._prefix}{key} is {quoted(value)} ({error})") from error
+
+    def take_unless_off(self, key: str, kind: Any) -> Any:
+        """None for a number that is left out or 0, which are llama.cpp's two ways to say "off"."""
+        if self._left.get(key) == 0:
+            del self._left[key]
+        return self.take(key, kind, None)
 
     def take_for_all_layers(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
         """A setting that may also be a list, with a value for each layer."""
@@ -93,7 +98,7 @@ def decoder_config(settings: Settings) -> Config:
     rotated = settings.take("rope.dimension_count", Width, head_size)
     if rotated > head_size:
         raise ValueError(f"rope.dimension_count is {rotated}, but a head has {head_size} columns")
-    original_length = settings.take("rope.scaling.original_context_length", Length, None)
+    original_length = settings.take_unless_off("rope.scaling.original_context_length", Length)
     return {
         "hidden_size": width,
         "intermediate_size": settings.take_for_all_layers("feed_forward_length", Width),
@@ -117,8 +122,8 @@ def decoder_config(settings: Settings) -> Config:
 
 def _rope_scaling(settings: Settings) -> Config:
     kind = settings.take("rope.scaling.type", str, "linear")
-    older_factor = settings.take("rope.scale_linear", Positive, 1)
-    factor = settings.take("rope.scaling.factor", Positive, older_factor)
+    older_factor = settings.take_unless_off("rope.scale_linear", Positive)
+    factor = settings.take_unless_off("rope.scaling.factor", Positive) or older_factor or 1
     kinds = ("none", "linear", "yarn", "longrope")
     if kind not in kinds:
         raise unsupported(f"the rope.scaling.type {quoted(kind)}", *kinds)
