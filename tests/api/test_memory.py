@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import pickle
+import pkgutil
 import tracemalloc
 
 import pytest
@@ -23,7 +24,7 @@ from tokenmill import AsyncLLM, EngineArgs, SamplingParams
 from tokenmill.api.budget import TOKEN_BYTES, logprob_bytes
 from tokenmill.api.collector import Collector
 from tokenmill.api.prepare import Submission
-from tokenmill.exceptions import PromptTooLongError, RequestFailedError
+from tokenmill.exceptions import GenerationError, PromptTooLongError, RequestFailedError
 from tokenmill.logprobs import FlatLogprobs
 from tokenmill.sampling_params import RequestOutputKind
 
@@ -189,3 +190,38 @@ def test_no_memory_while_preparing_spares_what_is_queued(llm, tokenizer, monkeyp
     with pytest.raises(RequestFailedError, match="not enough memory"):
         generate_one(llm, "Hi", greedy())
     assert len(llm.wait_for_completion(use_tqdm=False)) == 1
+
+
+@pytest.fixture(params=["tokenmill.engine.sequence.Choice", "tokenmill.engine.queue.insort"])
+def fail_next_queueing(request, monkeypatch):
+    real = pkgutil.resolve_name(request.param)
+
+    def fail(*args, **kwargs):
+        monkeypatch.setattr(request.param, real)
+        raise MemoryError
+
+    return lambda: monkeypatch.setattr(request.param, fail)
+
+
+def test_a_request_that_cannot_be_queued_fails_alone_in_a_batch(llm, fail_next_queueing):
+    params = SamplingParams(n=2, seed=1, max_tokens=3)
+    alone = generate_one(llm, "Two", params)
+    fail_next_queueing()
+    failed, spared = llm.generate(["One", "Two"], params, use_tqdm=False)
+    assert [choice.finish_reason for choice in failed.outputs] == ["error", "error"]
+    assert answer(spared) == answer(alone)
+    fail_next_queueing()
+    assert generate_one(llm, "One", greedy()).outputs[0].finish_reason == "error"
+    assert not any(llm.ledger())
+
+
+@in_a_loop
+async def test_a_request_that_cannot_be_queued_spares_the_engine(
+    make_async_llm, fail_next_queueing
+):
+    llm = make_async_llm()
+    fail_next_queueing()
+    with pytest.raises(GenerationError, match="not enough memory"):
+        await last(llm.generate("One", greedy(), "failed"))
+    assert (await last(llm.generate("Two", greedy(2), "next"))).finished
+    assert llm.is_running and not any(llm.ledger())

@@ -143,7 +143,7 @@ class LLMEngine(EngineClient):
         return [collector.new_request(collector) for collector in collectors]
 
     def add_all(self, requests: list[Request]) -> None:
-        self._change(self._engine.add, *requests)
+        self._change(self._add, requests)
 
     def run_all(self, requests: list[Request], on_output: _OnOutput) -> list[RequestOutput]:
         """The whole outputs of a batch, in its order. However this ends, none of it is left."""
@@ -189,8 +189,12 @@ class LLMEngine(EngineClient):
         self._unread.clear()
         self._changing = False
 
-    def _add_and_finish(self, requests: list[Request], on_output: _OnOutput) -> list[RequestOutput]:
+    def _add(self, requests: list[Request]) -> None:
         self._engine.add(*requests)
+        self._collect()  # A request that could not be queued has ended already.
+
+    def _add_and_finish(self, requests: list[Request], on_output: _OnOutput) -> list[RequestOutput]:
+        self._add(requests)
         return self._finish(requests, on_output)
 
     def _finish(self, requests: list[Request], on_output: _OnOutput) -> list[RequestOutput]:

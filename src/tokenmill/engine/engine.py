@@ -56,7 +56,10 @@ class Engine:
         self.reporter.went_idle()
 
     def add(self, *requests: Request) -> None:
-        """Queues the prompts of one call. Together they get one caller's share of the slots."""
+        """Queues the prompts of one call. Together they get one caller's share of the slots.
+
+        One that there is no memory to queue ends at once, with an error in its updates.
+        """
         for request in requests:
             request.key = next(self._keys)
             request.call_key = requests[0].key
@@ -64,7 +67,11 @@ class Engine:
             request.seed = self._seeds.getrandbits(64) if seed is None else seed
             request.queued_time = self._clock()
             self.requests[request.key] = request
-            self.scheduler.queue_next_choice(request)
+            try:
+                self.scheduler.queue_next_choice(request)
+            except MemoryError as cause:
+                self._failures.out_of_memory(request, cause)
+                self._end_unstarted(request, "error", self._failures.pop(request), self._clock())
 
     def abort(self, request: Request) -> None:
         """Ends its unfinished choices, started or not. Does nothing if it has ended."""
@@ -259,6 +266,11 @@ class Engine:
                     last = choice.take_update()
             self.scheduler.remove(sequence)
             self._end_choice(last, choice, now)
+        self._end_unstarted(request, reason, error, now)
+
+    def _end_unstarted(
+        self, request: Request, reason: FinishReason, error: GenerationError | None, now: float
+    ) -> None:
         while request.num_unstarted:
             last = ChoiceUpdate(request, request.num_started, [], "", (), reason, None, error)
             request.num_started += 1

@@ -45,12 +45,16 @@ class FairQueue:
         return self.num_slots - len(self.running)
 
     def add(self, sequence: Sequence) -> None:
-        """Makes it wait."""
-        call = self.calls.get(sequence.call_id)
-        if call is None:
-            call = self.calls[sequence.call_id] = QueuedCall(sequence.call_id)
-            insort(self._ids, call.id)
-        insort(call.waiting, sequence, key=_rank)
+        """Makes it wait. A MemoryError leaves the queue as it was."""
+        if (call := self.calls.get(sequence.call_id)) is not None:
+            insort(call.waiting, sequence, key=_rank)
+            return
+        self.calls[sequence.call_id] = QueuedCall(sequence.call_id, [sequence])
+        try:
+            insort(self._ids, sequence.call_id)
+        except MemoryError:
+            del self.calls[sequence.call_id]
+            raise
 
     def start(self, sequence: Sequence) -> None:
         """Gives a slot to a waiting sequence."""

@@ -41,7 +41,12 @@ class Scheduler:
 
     def queue_next_choice(self, request: Request) -> None:
         """Its later choices fork from this one's prefill, as far as there are slots."""
-        self.queue.add(Sequence(request, self.cache))
+        sequence = Sequence(request, self.cache)
+        try:
+            self.queue.add(sequence)
+        except MemoryError:
+            request.num_started -= 1  # Otherwise nothing would ever end this choice.
+            raise
         self._admission.has_news = True
 
     def remove(self, sequence: Sequence) -> None:
