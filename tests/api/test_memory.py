@@ -23,7 +23,7 @@ from tests.api.helpers import (
 from tokenmill import AsyncLLM, EngineArgs, SamplingParams
 from tokenmill.api.budget import TOKEN_BYTES, logprob_bytes
 from tokenmill.api.collector import Collector
-from tokenmill.api.prepare import Submission
+from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.exceptions import GenerationError, PromptTooLongError, RequestFailedError
 from tokenmill.logprobs import FlatLogprobs
 from tokenmill.sampling_params import RequestOutputKind
@@ -100,7 +100,7 @@ def test_long_lists_of_words_and_long_texts_are_refused_early(llm, tokenizer, mo
 async def test_the_prompts_of_one_submit_share_the_limit(make_async_llm):
     llm = make_async_llm(max_request_bytes="10k")
     scoring = greedy(1, prompt_logprobs=1, logprobs=1, output_kind=FINAL_ONLY)
-    submissions = [Submission(random_ids(50), scoring, "id")] * 3
+    submissions = [Submission(random_ids(50), scoring, RequestOptions())] * 3
     with invalid("prompt_logprobs", "max_request_bytes"):
         await llm.submit(submissions)
     streams = await llm.submit(submissions[:2]) + await llm.open_many(

@@ -87,14 +87,16 @@ def checked(
             with naming_prompt(index, params_differ):
                 copies[id(given.params)] = _own_copy(given.params, output_kind)
         with naming_prompt(index, len(submissions) > 1):
-            label = checks.text("request_id", given.label)
-            priority = checks.integer("priority", given.priority)
+            label = checks.text("request_id", given.options.label)
+            priority = checks.integer("priority", given.options.priority)
         params = copies[id(given.params)]
-        own = dataclasses.replace(given, params=params, label=label, priority=priority)
+        options = dataclasses.replace(given.options, label=label, priority=priority)
         if (length := params.truncate_prompt_tokens) is not None:
-            tokenization = dataclasses.replace(own.tokenization, truncate_prompt_tokens=length)
-            own = dataclasses.replace(own, tokenization=tokenization)
-        result.append(own)
+            with naming_prompt(index, params_differ):
+                options.tokenization = dataclasses.replace(
+                    options.tokenization, truncate_prompt_tokens=length
+                )
+        result.append(dataclasses.replace(given, params=params, options=options))
     return result
 
 

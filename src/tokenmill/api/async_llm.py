@@ -25,7 +25,7 @@ from tokenmill.api.base import EngineClient
 from tokenmill.api.collector import Collector
 from tokenmill.api.engine_thread import EngineThread
 from tokenmill.api.loading import LoadedModel, load_model
-from tokenmill.api.prepare import Submission
+from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.api.prompts import Tokenization
 from tokenmill.api.stream import Mailbox, RequestStream
 from tokenmill.api.workers import Lane, Workers
@@ -138,13 +138,14 @@ class AsyncLLM(EngineClient):
         """
         checks.text("request_id", label)  # Now, since any `abort` looks at it from here on.
         tokenization = Tokenization.of(tokenization_kwargs)
+        options = RequestOptions(label=label, priority=priority, tokenization=tokenization)
         # The caller may reuse its objects for the next request before a worker has read them.
         batch = list(map(snapshot, checks.items("prompts", prompts)))
         given = params if isinstance(params, list | tuple) else [params]
         copies = {id(one): snapshot(one) for one in given}
         each = one_each("sampling_params", params, len(batch))
         submissions = [
-            Submission(prompt, copies[id(one)], label, priority, tokenization, score_only)
+            Submission(prompt, copies[id(one)], options, score_only)
             for prompt, one in zip(batch, each, strict=True)
         ]
         arrival = time.monotonic() if arrival_time is None else arrival_time
@@ -246,7 +247,7 @@ class AsyncLLM(EngineClient):
         if len(submissions) > self._max_open:
             checks.refuse("prompt", f"at most {self._max_open} prompts at once", len(submissions))
         self._thread.check_room(len(submissions), len(self._preparations))  # And again below.
-        preparation = _Preparation(frozenset(each.label for each in submissions))
+        preparation = _Preparation(frozenset(each.options.label for each in submissions))
         self._preparations.add(preparation)
         try:
             collectors = await self.workers.run(_lane_for(submissions), prepare)
@@ -258,7 +259,7 @@ class AsyncLLM(EngineClient):
         self._thread.submit(requests, preparation.aborted)
         if self._logs_requests and requests:
             sizes = [len(request.prepared.prompt_token_ids) for request in requests]
-            logger.info("Request %r has prompts of %s tokens.", submissions[0].label, sizes)
+            logger.info("Request %r has prompts of %s tokens.", requests[0].prepared.label, sizes)
         return [RequestStream(request, self._abort_request) for request in requests]
 
     def _abort_request(self, request: Request) -> None:

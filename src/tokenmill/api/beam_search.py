@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tokenmill.api.llm_engine import LLMEngine
-from tokenmill.api.prepare import Submission
+from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.beam_search import BeamSearchOutput, BeamSearchSequence
 from tokenmill.engine.request import Matcher, PreparedRequest
 from tokenmill.engine.step import Sampling
@@ -107,7 +107,8 @@ def beam_search(
         structured_outputs=params.structured_outputs,
         output_kind=RequestOutputKind.DELTA,  # Only one token is held at a time.
     )
-    roots = engine.prepare(list(map(Submission, prompts, itertools.repeat(stopping), labels)))
+    options = [RequestOptions(label=label) for label in labels]
+    roots = engine.prepare(list(map(Submission, prompts, itertools.repeat(stopping), options)))
     searches = [_Search(root.prepared, params) for root in roots]
     # Twice the width, so that enough candidates remain after those that end.
     sampling = Sampling(num_logprobs=min(2 * params.beam_width, engine.model_config.vocab_size))

@@ -12,7 +12,7 @@ from tokenmill.api.beam_search import beam_search
 from tokenmill.api.failures import naming_prompt
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.loading import LoadedModel
-from tokenmill.api.prepare import Submission
+from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.api.progress import BatchProgress, UseTqdm
 from tokenmill.api.prompts import Tokenization
 from tokenmill.beam_search import BeamSearchOutput
@@ -104,7 +104,7 @@ class LLM:
         batch = self._submissions(prompts, sampling_params, priority, tokenization_kwargs)
         with self._turn() as engine:
             engine.add_all(engine.prepare(batch, RequestOutputKind.FINAL_ONLY))
-        return [submission.label for submission in batch]
+        return [submission.options.label for submission in batch]
 
     def wait_for_completion(
         self, output_type: type | tuple[type, ...] | None = None, *, use_tqdm: UseTqdm = True
@@ -255,9 +255,12 @@ class LLM:
             params = self.get_default_sampling_params()
         each_params = one_each("sampling_params", params, len(batch))
         priorities = one_each("priority", 0 if priority is None else priority, len(batch))
-        tokenization = itertools.repeat(Tokenization.of(tokenization_kwargs))
-        labels = self._new_labels(len(batch))
-        return list(map(Submission, batch, each_params, labels, priorities, tokenization))
+        tokenization = Tokenization.of(tokenization_kwargs)
+        options = [
+            RequestOptions(label=label, priority=its_priority, tokenization=tokenization)
+            for label, its_priority in zip(self._new_labels(len(batch)), priorities, strict=True)
+        ]
+        return list(map(Submission, batch, each_params, options))
 
     def _render(self, messages: object, **options: Any) -> list[str]:
         self.llm_engine.refuse_after_fork()

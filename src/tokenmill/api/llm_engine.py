@@ -16,7 +16,7 @@ from tokenmill.api.arguments import (
 from tokenmill.api.base import EngineClient
 from tokenmill.api.failures import report_failure
 from tokenmill.api.loading import LoadedModel, load_model
-from tokenmill.api.prepare import Submission
+from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.api.prompts import Tokenization
 from tokenmill.config import EngineArgs
 from tokenmill.engine.config import EngineConfig
@@ -76,8 +76,8 @@ class LLMEngine(EngineClient):
         if arrival_time is not None:
             waited = max(0.0, time.time() - checks.number("arrival_time", arrival_time, 0, 2**40))
         prompt, tokenization = with_text(prompt, prompt_text), Tokenization.of(tokenization_kwargs)
-        submission = Submission(prompt, params, request_id, priority, tokenization)
-        self.add_all(self.prepare([submission], seconds_waited=waited))
+        options = RequestOptions(label=request_id, priority=priority, tokenization=tokenization)
+        self.add_all(self.prepare([Submission(prompt, params, options)], seconds_waited=waited))
         return request_id
 
     def abort_request(self, request_ids: str | Iterable[str], internal: bool = False) -> None:

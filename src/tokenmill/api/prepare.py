@@ -28,15 +28,22 @@ _TOKEN_ID_FIELDS = ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", 
 _LOGPROBS_INTERVAL = 32  # Tokens whose logprobs may wait in the engine before they are packed.
 
 
+@dataclasses.dataclass(kw_only=True, slots=True)
+class RequestOptions:
+    """What a request asks for beside its prompt and its `SamplingParams`."""
+
+    label: str = ""  # The caller's id. It is never a key: two requests may share it.
+    priority: int = 0
+    tokenization: Tokenization = dataclasses.field(default_factory=Tokenization)
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Submission:
     """One prompt, and all that is asked of it. Whoever submits it must leave its parts alone."""
 
     prompt: PromptType
     params: SamplingParams
-    label: str  # The caller's request id.
-    priority: int = 0
-    tokenization: Tokenization = dataclasses.field(default_factory=Tokenization)
+    options: RequestOptions
     score_only: bool = False  # No token is generated.
 
 
@@ -66,9 +73,9 @@ class Preparer:
         collectors = []
         for index, submission in enumerate(submissions):
             check_cancelled()
-            params = submission.params
+            params, options = submission.params, submission.options
             with naming_prompt(index, len(submissions) > 1):
-                prompt = read_prompt(self._model, submission.prompt, submission.tokenization)
+                prompt = read_prompt(self._model, submission.prompt, options.tokenization)
             if id(params) not in shared:
                 with naming_prompt(index, params_differ):
                     shared[id(params)] = _SharedParts(
@@ -76,8 +83,8 @@ class Preparer:
                     )
             make_request, stops = shared[id(params)]
             prepared = make_request(
-                label=submission.label,
-                priority=submission.priority if self._args.scheduling_policy == "priority" else 0,
+                label=options.label,
+                priority=options.priority if self._args.scheduling_policy == "priority" else 0,
                 prompt_token_ids=prompt.token_ids,
                 cache_salt=prompt.cache_salt,
                 max_tokens=0 if submission.score_only else self._max_tokens(params, prompt),

@@ -86,9 +86,7 @@ def _submission(prompt: str | list[int], params: SamplingParams, options: Option
         if isinstance(prompt, str)
         else TokensPrompt(prompt_token_ids=prompt, cache_salt=options.cache_salt),
         params,
-        options.label,
-        options.priority,
-        options.tokenization,
+        options,
         options.generates_nothing,
     )
 

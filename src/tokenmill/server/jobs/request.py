@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tokenmill.api.prepare import RequestOptions
 from tokenmill.api.prompts import Tokenization
 
 JsonObject = dict[str, Any]
@@ -16,17 +17,15 @@ class Constraint(NamedTuple):
 
 
 @dataclass(kw_only=True, slots=True)
-class Options:
+class Options(RequestOptions):
     """How to generate, from a conversation or from plain prompts."""
 
-    label: str = ""  # The caller's id. It is never a key: two requests may share it.
     # Fields of SamplingParams. One that is missing or None takes the model's default.
     sampling: JsonObject = field(default_factory=dict)
     # If set, `max_tokens` may exceed the context, and 0 reads the prompt and generates nothing.
     max_tokens_is_ceiling: bool = False
     constraint: Constraint | None = None
     is_streamed: bool = False
-    priority: int = 0
     cache_salt: str | None = None
     tokenization: Tokenization = field(default_factory=lambda: Tokenization(False))
     # The client's name for each field that the engine names otherwise, for use in errors.
