@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import re
 import time
 from pathlib import Path
@@ -30,7 +31,8 @@ def rank_of(call):
 
 
 def tripwire(log):
-    return {"PYTHONPATH": str(Path(__file__).with_name("tripwire")), "TRIPWIRE_LOG": str(log)}
+    paths = [str(Path(__file__).with_name("tripwire")), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "TRIPWIRE_LOG": str(log)}
 
 
 def is_alive(process):

@@ -26,7 +26,7 @@ from tests.replicas.fleet import (
     tripwire,
 )
 from tests.server.replies import GREEDY, answer
-from tests.support.http_client import COMPLETIONS, Client, wait_until
+from tests.support.http_client import COMPLETIONS, RESPONSES, Client, wait_until
 from tests.support.live_server import live_server
 from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
@@ -76,6 +76,19 @@ def test_the_usual_routes_answer(fleet):
     assert fleet.post("/tokenize", {"prompt": "Hi"}).json()["count"] == 1
     assert fleet.get("/health").status == 200
     assert fleet.get("/").body.lower().startswith(b"<!doctype html>")
+
+
+def test_a_stored_response_is_found_on_the_replica_that_made_it(fleet):
+    def ask(**fields):
+        call = fleet.post(RESPONSES, {"input": "Hi", "max_output_tokens": 1, **fields})
+        return call.json(), rank_of(call)
+
+    first, home = ask()
+    reference = {"type": "item_reference", "id": first["output"][0]["id"]}
+    for _ in range(4):
+        assert ask(previous_response_id=first["id"])[1] == ask(input=[reference])[1] == home
+        assert fleet.get(f"{RESPONSES}/{first['id']}", AUTHORIZED).json() == first
+    assert fleet.get(f"{RESPONSES}/resp_{'0' * 40}", AUTHORIZED).error(404)
 
 
 def test_the_page_hears_from_a_busy_replica_too(fleet):

@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.types import Message, Send
 
 from tokenmill.replicas.affinity import Prefix
+from tokenmill.replicas.homes import home_of
 from tokenmill.replicas.merging import Merge
 from tokenmill.replicas.messages import RANK_HEADER, HttpRequest, RawHeaders, WholeReply
 from tokenmill.server.apis.openai.chat import CHAT_COMPLETIONS
@@ -86,7 +87,8 @@ class Relay:
             await self._end(b"%bdata: %b\n\ndata: [DONE]\n\n" % (gap, body))
 
     async def _pass_on(self, request: HttpRequest, prefix: Prefix | None) -> None:
-        batches = self._replicas.options(stream=True).answer.remote(request, prefix=prefix)
+        answer = self._replicas.options(stream=True).answer
+        batches = answer.remote(request, prefix=prefix, home=home_of(request))
         assert isinstance(batches, DeploymentResponseGenerator)
         try:
             async with asyncio.timeout(_PLACEMENT_SECONDS):

@@ -1,6 +1,7 @@
 """One engine with the usual application around it, called through Ray in place of a socket."""
 
 import asyncio
+import dataclasses
 import logging
 from collections.abc import AsyncIterator
 from typing import Any
@@ -15,6 +16,7 @@ from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.replicas.affinity import Prefix
 from tokenmill.replicas.cluster import LOOPBACK
+from tokenmill.replicas.homes import tag_of
 from tokenmill.replicas.messages import RANK_HEADER, HttpRequest, WholeReply
 from tokenmill.replicas.shares import Node, args_for_replica
 from tokenmill.runner import host
@@ -38,7 +40,8 @@ class Replica:
             resources["CPU"], resources["memory"], host.usable_cores(), host.available_memory()
         )
         self._llm = AsyncLLM(args_for_replica(args, self._rank, cpus, node))
-        app = build_app(self._llm, settings)
+        tag = tag_of(serve.get_replica_context().replica_id.unique_id)
+        app = build_app(self._llm, dataclasses.replace(settings, response_id_tag=tag))
         self._app = access_log.AccessLog(app, settings.disable_access_log_for_endpoints)
         access_log.logger.setLevel(logging.INFO if logs_access else logging.WARNING)
         logger.info("Replica %d. %s", self._rank, describe_engine(self._llm))
@@ -49,9 +52,9 @@ class Replica:
         await self._llm.check_health()
 
     async def answer(
-        self, request: HttpRequest, *, prefix: Prefix | None
+        self, request: HttpRequest, *, prefix: Prefix | None, home: str | None = None
     ) -> AsyncIterator[list[Message]]:
-        """Yields an empty list at once, then ASGI messages. `prefix` is for the router."""
+        """Yields an empty list at once, then ASGI messages. The keywords are for the router."""
         outbox: asyncio.Queue[Message | None] = asyncio.Queue()
         work = asyncio.create_task(self._run(request, outbox.put))
         work.add_done_callback(lambda _: outbox.put_nowait(None))

@@ -8,11 +8,13 @@ from typing import Any
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from tokenmill.replicas.affinity import Affinity
+from tokenmill.replicas.homes import tag_of
 
 
 class PrefixRouter(RequestRouter):
     """Reads the keyword argument `prefix` of a call, where None asks for any replica at random.
 
+    The argument `home` overrules it: only that replica has what the call refers to.
     Ray queues, probes and retries.
     """
 
@@ -40,6 +42,11 @@ class PrefixRouter(RequestRouter):
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True  # If no replica takes it.
         shuffled = random.sample(candidate_replicas, len(candidate_replicas))  # To break ties.
+        # If the home has died, any other replica can say that the id is unknown.
+        if home := pending_request.kwargs["home"]:
+            for replica in shuffled:
+                if tag_of(replica.replica_id.unique_id) == home:
+                    return [[replica]]
         prefix = pending_request.kwargs["prefix"]
         if prefix is None:
             return [[replica] for replica in shuffled]
