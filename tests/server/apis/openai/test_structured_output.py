@@ -44,7 +44,7 @@ class Order(pydantic.BaseModel, extra="forbid"):
         ({"guided_grammar": 'root ::= "a" "b"? "!"'}, re.compile("ab?!").fullmatch),
     ],
 )
-def test_every_spelling_constrains_every_choice(server, route, constraint, is_valid):
+def test_every_form_constrains_every_choice(server, route, constraint, is_valid):
     fields = {"n": 3, "seed": 1, "max_tokens": 300, **constraint}
     plain = answers(getattr(server, route)("Go", **fields))
     assert all(choice["finish_reason"] == "stop" and is_valid(choice["text"]) for choice in plain)
