@@ -103,7 +103,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer = Tokenizer.load(ModelSource(parser.parse_args().model).folder())
-    for name, (size, prepare) in workloads(tokenizer).items():
+    cases = workloads(tokenizer)
+    gc.freeze()  # As the server does, so that a full collection skips the loaded modules.
+    for name, (size, prepare) in cases.items():
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         small = sum(measure(prepare(size // 10))[0] for _ in range(3)) / 3
         large, stall = measure(prepare(size))

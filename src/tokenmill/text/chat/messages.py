@@ -50,10 +50,12 @@ def _require_few(num_values: int) -> None:
         raise _invalid("messages", problem)
 
 
-def _normalize(given: object, where: str) -> Message:
-    if not isinstance(given, dict):
+def _normalize(message: object, where: str) -> Message:
+    """Changes `message`, which must be a private copy."""
+    if not isinstance(message, dict):
         raise _invalid(where, "must be an object with a role and content")
-    message = {key: value for key, value in given.items() if value is not None}
+    for null_key in [key for key, value in message.items() if value is None]:
+        del message[null_key]
     if not isinstance(message.get("role"), str) or not message["role"]:
         raise _invalid(f"{where}.role", "must be a string such as 'user'")
     if "audio" in message:
