@@ -222,26 +222,40 @@ def test_end_tokens_can_be_replaced(tiny_folder, tmp_path):
     assert (ending(2, **override), ending(77, **override)) == ("length", "stop")
 
 
-def test_each_key_of_an_override_is_honoured_harmless_or_refused(tiny_folder):
+def test_each_key_of_an_override_is_honoured_harmless_or_warned_of(tiny_folder, caplog):
     def defaults(**override):
         llm = LLM(tiny_folder, skip_tokenizer_init=True, override_generation_config=override)
         return llm.get_default_sampling_params()
 
     assert defaults(do_sample=False, top_p=0.5) == SamplingParams(temperature=0)
     assert defaults(do_sample=True, pad_token_id=2, num_beams=1, top_a=None) == SamplingParams()
-    for key, value in [
-        ("num_beams", 4),
-        ("temprature", 0),
-        ("eos_token_id", [10**6]),
-        ("top_p", 7),
-    ]:
+    assert "Not applying" not in caplog.text
+    for key, value in [("num_beams", 4), ("temprature", 0), ("enable_thinking", False)]:
+        assert defaults(**{key: value}) == defaults()  # vLLM starts with these too.
+        assert f"Not applying {key!r}" in caplog.text
+    for key, value in [("eos_token_id", [10**6]), ("top_p", 7)]:
         with invalid("override_generation_config", key):
             defaults(**{key: value})
 
 
-def test_a_key_of_the_structured_outputs_config_that_is_not_read_is_named():
-    args = EngineArgs("m", structured_outputs_config={"backend": "a", "disable_any_whitespace": 1})
-    assert args.ignored_options() == ["structured_outputs_config.backend"]
+def test_a_key_of_the_structured_outputs_config_that_is_not_read_is_named(tiny_folder, caplog):
+    config = {"backend": "a", "disable_any_whitespace": 1, "reasoning_parser": "qwen3"}
+    LLM(tiny_folder, skip_tokenizer_init=True, structured_outputs_config=config)
+    assert "no effect here: structured_outputs_config.backend." in caplog.text
+    assert "Not applying structured_outputs_config.reasoning_parser, so" in caplog.text
+
+
+def test_chat_warns_of_what_does_not_reach_the_prompt(llm, caplog):
+    def warnings_of(**options):
+        caplog.clear()
+        llm.chat([{"role": "user", "content": "Hi"}], greedy(1), use_tqdm=False, **options)
+        return caplog.text
+
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    assert not warnings_of(chat_template_content_format="string")
+    assert "joined" in warnings_of(chat_template_content_format="openai")
+    assert not warnings_of(tools=tools, chat_template="{{ tools }}{{ messages }}")
+    assert "does not show tools" in warnings_of(tools=tools, chat_template="{{ messages }}")
 
 
 def test_the_fingerprint_follows_what_can_change_an_answer(tiny_folder):

@@ -142,6 +142,13 @@ def test_vllms_other_ways_to_name_a_parser_and_to_quiet_the_log(launch):
     assert seen.settings.disable_access_log_for_endpoints == ["/health", "/metrics"]
 
 
+def test_a_content_format_that_could_change_a_prompt_is_warned_of(launch, caplog):
+    assert launch("m --chat-template-content-format string").status == 0
+    assert "may differ" not in caplog.text
+    assert launch("m --chat-template-content-format openai").status == 0
+    assert "prompts may differ from vLLM's" in caplog.text
+
+
 def test_an_empty_key_in_the_environment_is_warned_of(launch, monkeypatch, caplog):
     monkeypatch.setenv("VLLM_API_KEY", "")
     assert launch("m").settings.api_key == []

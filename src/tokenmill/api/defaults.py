@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs
-from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.exceptions import VLLMValidationError
 from tokenmill.models import Model
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.utils import checks
@@ -83,10 +83,11 @@ def _overridden_sampling(overrides: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in overrides.items():
         has_effect = key not in _HARMLESS_KEYS and value not in (None, _NEUTRAL_VALUES.get(key))
         if has_effect and key not in _HONOURED_KEYS:
-            raise UnsupportedError(
-                f"{key!r} in override_generation_config is not supported. "
-                f"It takes {', '.join(_HONOURED_KEYS)}.",
-                parameter="override_generation_config",
+            logger.warning(
+                "Not applying %r of override_generation_config, so answers are as without it. "
+                "The keys that apply are %s.",
+                key,
+                ", ".join(_HONOURED_KEYS),
             )
     fields = _sampling_fields(overrides)
     try:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -28,6 +29,8 @@ from tokenmill.v1.metrics.reader import Metric, read_metrics
 
 if TYPE_CHECKING:
     from tokenmill.api.metrics import EngineMetrics
+
+logger = logging.getLogger(__name__)
 
 _Prompts = PromptType | Sequence[PromptType]
 _Params = SamplingParams | Sequence[SamplingParams] | None
@@ -135,6 +138,7 @@ class LLM:
         """Answers one conversation or a list of them. The content format is always inferred."""
         prompts = self._render(
             messages,
+            chat_template_content_format,
             chat_template=chat_template,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
@@ -168,6 +172,7 @@ class LLM:
         """`enqueue` for what `chat` takes."""
         prompts = self._render(
             messages,
+            chat_template_content_format,
             chat_template=chat_template,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
@@ -262,10 +267,16 @@ class LLM:
         ]
         return list(map(Submission, batch, each_params, options))
 
-    def _render(self, messages: object, **options: Any) -> list[str]:
+    def _render(self, messages: object, content_format: str, **options: Any) -> list[str]:
         self.llm_engine.refuse_after_fork()
         from tokenmill.text.chat.render import render_chat
+        from tokenmill.text.chat.traits import traits_of, warn_of_content_format
 
+        warn_of_content_format(content_format)
+        if tools := options["tools"]:
+            source = self.get_tokenizer().get_chat_template(options["chat_template"], tools)
+            if not traits_of(source).shows_tools:
+                logger.warning("The chat template does not show tools, so the model sees none.")
         given: list[Any] = checks.items("messages", messages)
         conversations = given if given and isinstance(given[0], list | tuple) else [given]
         prompts = []

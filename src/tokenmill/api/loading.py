@@ -64,6 +64,13 @@ class LoadedModel:
 def load_model(args: EngineArgs) -> LoadedModel:
     if ignored := args.ignored_options():
         logger.warning("Ignoring options that have no effect here: %s.", ", ".join(ignored))
+    if unapplied := args.unapplied_options():
+        logger.warning(
+            "Not applying %s, so constrained answers may differ from vLLM's. A constraint holds "
+            "after the model's thought in a server's chat, or with StructuredOutputsParams("
+            "reasoning=...), and otherwise from the first token.",
+            ", ".join(unapplied),
+        )
     environment.bind_to_cores()
     source = model_source(args)
     model = open_model(source, args.hf_overrides)

@@ -20,7 +20,7 @@ _SHORT_FLAGS = {"api_server_count": ["-asc"]}
 class UnusedFlags(NamedTuple):
     """Each mapping gives a name's arguments for `add_argument`."""
 
-    ignored: Mapping[str, dict[str, Any]]  # These cannot change an answer.
+    ignored: Mapping[str, dict[str, Any]]  # Any that could change an answer gets its own warning.
     refused: Mapping[str, dict[str, Any]]
 
     def add_to(self, parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,10 @@ class UnusedFlags(NamedTuple):
             logger.warning(
                 "Ignoring server options that have no effect here: %s.", ", ".join(given)
             )
+        if "chat_template_content_format" in given:
+            from tokenmill.text.chat.traits import warn_of_content_format
+
+            warn_of_content_format(args.chat_template_content_format)
 
 
 def flag_for(name: str) -> str:

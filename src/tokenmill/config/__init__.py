@@ -30,6 +30,7 @@ SCHEDULING_POLICIES = ("fcfs", "priority")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _MAX_DRAFT_TOKENS = 15
 _JSON_OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
+_BACKEND_OPTIONS = ("backend", "disable_fallback")  # There is one backend.
 
 
 @dataclass(repr=False, eq=False)
@@ -143,10 +144,17 @@ class EngineArgs(UnusedArgs):
         names = super().ignored_options()
         if not self._asks_for_ngrams():
             names.append("speculative_config (drafts come from n-grams only)")
-        for key, value in (self.structured_outputs_config or {}).items():
-            if value and key not in _JSON_OPTIONS:
-                names.append(f"structured_outputs_config.{key}")
+        config = self.structured_outputs_config or {}
+        names += [f"structured_outputs_config.{key}" for key in _BACKEND_OPTIONS if config.get(key)]
         return names
+
+    def unapplied_options(self) -> list[str]:
+        """Options that were given and have no effect, though they may change vLLM's answers."""
+        return [
+            f"structured_outputs_config.{key}"
+            for key, value in (self.structured_outputs_config or {}).items()
+            if value and key not in (*_JSON_OPTIONS, *_BACKEND_OPTIONS)
+        ]
 
     def _asks_for_ngrams(self) -> bool:
         config = self.speculative_config or {}

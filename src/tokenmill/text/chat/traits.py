@@ -1,6 +1,7 @@
 """What a chat template can show, found by rendering small conversations with it."""
 
 import functools
+import logging
 import re
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,6 +10,8 @@ from typing import Any
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.text.chat.messages import Message
 from tokenmill.text.template import render
+
+logger = logging.getLogger(__name__)
 
 PROBE_NAME = "tokenmill_probe"
 _CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine letters and digits.
@@ -23,6 +26,17 @@ class TemplateTraits:
     shows_calls: bool
     shows_parallel_calls: bool
     shows_results: bool
+
+
+def warn_of_content_format(content_format: object) -> None:
+    """Of vLLM's formats, only "openai" can give a prompt that the inferred one does not."""
+    if content_format not in (None, "auto", "string"):
+        logger.warning(
+            "Not applying chat_template_content_format=%r, so prompts may differ from vLLM's. "
+            "A message's text parts are always joined by newlines, and the template gets the "
+            "result as a string unless it can only read a list of parts.",
+            content_format,
+        )
 
 
 def with_parts(messages: list[Message]) -> list[Message]:
