@@ -225,3 +225,15 @@ async def test_a_request_that_cannot_be_queued_spares_the_engine(
         await last(llm.generate("One", greedy(), "failed"))
     assert (await last(llm.generate("Two", greedy(2), "next"))).finished
     assert llm.is_running and not any(llm.ledger())
+
+
+def test_a_later_choice_that_cannot_be_queued_still_ends(make_llm, monkeypatch):
+    def fail(queue, sequence):
+        raise MemoryError
+
+    engine = make_llm(max_num_seqs=1).llm_engine
+    engine.add_request("wide", "One", SamplingParams(n=3, max_tokens=3))
+    monkeypatch.setattr("tokenmill.engine.queue.FairQueue.add", fail)
+    (output,) = engine.step()
+    assert output.finished and not any(engine.ledger())
+    assert [choice.finish_reason for choice in output.outputs] == ["error"] * 3
