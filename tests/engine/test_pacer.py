@@ -82,6 +82,16 @@ def test_wide_requests_by_themselves_get_a_row_for_every_choice():
     assert list(itertools.chain(*map(lengths, wide))) == [each + 1 for each in before]
 
 
+@pytest.mark.parametrize(("priority", "is_paced"), [(-1, False), (0, True), (1, True)])
+def test_a_wide_request_is_paced_only_for_a_stream_that_is_as_urgent(priority, is_paced):
+    engine, _ = start_stream(Timed(0.01))
+    wide = submit(engine, prepared([1], max_tokens=50, n=64, priority=priority))
+    run_until(engine, lambda: min(lengths(wide)) > 0)
+    before = sum(lengths(wide))
+    run_until(engine, lambda: sum(lengths(wide)) > before)
+    assert (sum(lengths(wide)) - before < 64) == is_paced
+
+
 def test_a_step_reports_a_bounded_number_of_logprobs():
     runner = Timed(1e-7)
     engine = make_engine(runner)

@@ -135,6 +135,32 @@ def test_a_long_prompt_and_short_ones_take_turns():
     assert is_done(long) and sum(map(is_done, shorts)) == 19
 
 
+@pytest.mark.parametrize("max_tokens", [0, 1, 2])
+@pytest.mark.parametrize(("num_calls", "length"), [(1, 50), (1, 120), (2, 120)])
+def test_calls_of_many_prompts_leave_every_other_step_to_a_longer_prompt(
+    max_tokens, num_calls, length
+):
+    engine = make_engine(FakeRunner(num_blocks=2048, max_rows=50, row_seconds=1e-5))
+    for call in range(num_calls):
+        submit_call(
+            engine, [prepared(tokens(length, 30 * call + i), max_tokens) for i in range(30)]
+        )
+    run_steps(engine, 15)
+    later = submit(engine, prepared(tokens(480, 99)))
+    run_steps(engine, 2 * 10)
+    assert is_done(later)
+
+
+def test_nobody_overtakes_on_the_turn_of_a_more_urgent_call():
+    engine = make_engine(FakeRunner(num_blocks=2048, max_rows=50, row_seconds=1e-5))
+    submit(engine, prepared(tokens(500), priority=1))
+    run_steps(engine, 1)
+    lesser = [submit(engine, prepared(tokens(50, seed), priority=1)) for seed in range(1, 21)]
+    urgent = submit(engine, prepared([*tokens(500), 1, 2]))
+    run_steps(engine, 10)
+    assert is_done(urgent) and not any(map(is_done, lesser))
+
+
 def test_a_short_prompt_does_not_compute_a_prefix_that_a_long_one_is_computing():
     runner = FakeRunner(num_blocks=2048, max_rows=32)
     engine = make_engine(runner)

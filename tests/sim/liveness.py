@@ -101,6 +101,9 @@ class Liveness:
         num_wanted += sum(len(each.lease.tables[0]) + 1 for each in queue.running)
         if num_wanted > self._runner.num_blocks:
             return
+        first_token = chunk.tokens[0]
+        if any(h.call_id[0] < long.call_id[0] and h.choice.tokens[0] == first_token for h in heads):
+            return  # It may be running on a more urgent call's turn.
         under_way = [each.choice.tokens[0] for each in queue.running if not each.decoding]
         for head in heads:
             if (

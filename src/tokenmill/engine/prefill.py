@@ -2,8 +2,9 @@
 
 Calls are served by standing, one prompt after another, so that each prompt finds the blocks that
 it shares with those before it. A prompt that needs several steps lets shorter ones go first in
-every other step. One that does not fit the pool yet lets short ones pass at once, and longer ones
-as it goes on waiting: it may have to preempt them, which wastes their prefill.
+every other step, and a call of many prompts does so for calls that have had fewer prefills. A
+prompt that does not fit the pool yet lets short ones pass at once, and longer ones as it goes on
+waiting: it may have to preempt them, which wastes their prefill.
 """
 
 import math
@@ -34,7 +35,7 @@ class PrefillPlanner:
         step: int,
         allows_overtaking: bool,
     ) -> None:
-        self.has_overtaken = False
+        self.overtakers: list[QueuedCall] = []  # Those that were put ahead of their standing.
         self.has_held_back = False  # Whether a prompt was too long to pass a blocked one yet.
         self._step = step
         self._most_passing = math.inf  # Rows. It is set by the first prompt that does not fit.
@@ -72,12 +73,15 @@ class PrefillPlanner:
         if leader := self._leader_of(sequence, hit):
             self._line.remove(leader)
             self._line[:0] = leader, call
+            if leader.id[0] > call.id[0]:  # Its peers have no claim to a more urgent call's turn.
+                self._allows_overtaking = False
             return
         if len(sequence.choice.tokens) - hit.num_positions > self._most_passing:
             self.has_held_back = True
             self._num_tries -= 1
         elif (victims := self._admission.victims_for(call, hit, self._batch)) is None:
-            self._note_blocked(sequence)
+            if call not in self.overtakers:  # It must not hold back those that it has passed.
+                self._note_blocked(sequence)
             self._num_tries -= 1
         elif not self._is_overtaken(call, sequence, hit.num_positions):
             sequence.blocked_since = None
@@ -90,9 +94,9 @@ class PrefillPlanner:
             self._most_passing = _PASSING_SHARE * len(sequence.choice.tokens)
             self._most_passing += _PASSING_ROWS_PER_STEP * (self._step - sequence.blocked_since)
 
-    def _leader_of(self, sequence: Sequence, hit: Hit) -> QueuedCall | None:
+    def _leader_of(self, sequence: Sequence, hit: Hit, *others: QueuedCall) -> QueuedCall | None:
         """A call whose prefill is about to compute what this sequence would compute first."""
-        for call in self._line:
+        for call in (*others, *self._line):
             other = call.prefilling
             if other is not None and self._cache.would_extend(
                 sequence.lease, hit, sequence.num_readable, other.lease, len(other.choice.tokens)
@@ -101,28 +105,37 @@ class PrefillPlanner:
         return None
 
     def _is_overtaken(self, call: QueuedCall, sequence: Sequence, start: int) -> bool:
-        """Puts shorter prompts ahead of one that would take the rest of the step."""
+        """Lets calls with fewer prefills go first, and shorter prompts if this one fills the step.
+
+        Standing alone would put a call first again and again if its parts end as soon as they run.
+        """
         num_left = len(sequence.choice.tokens) - start
         if not (self._allows_overtaking and self._line):
             return False
-        if self._rows_for(sequence, start) == num_left:
+        fits = self._rows_for(sequence, start) == num_left
+        if fits and all(each.num_prefills >= call.num_prefills for each in self._line):
+            return False
+        lengths = self._lengths(call, num_left)
+        ahead = []
+        for each, length in lengths.items():
+            lead = each.num_prefills - call.num_prefills
+            has_had_its_turn = lead > 0 and each.id < call.id
+            if lead < 0 or (length < num_left and not fits and not has_had_its_turn):
+                ahead.append(each)
+        if fits and not ahead:
             return False
         self._allows_overtaking = False
-        self._line.insert(0, call)
-        lengths = self._lengths(call.id[0])
-        shorter = [each for each in lengths if lengths[each] < num_left]
-        shorter.sort(key=lengths.__getitem__)
-        self._line = shorter + [each for each in self._line if each not in shorter]
-        self.has_overtaken = bool(shorter)
+        self.overtakers = sorted(ahead, key=lambda each: (each.num_prefills, lengths[each]))
+        self._line = [*self.overtakers, call, *(each for each in self._line if each not in ahead)]
         return True
 
-    def _lengths(self, priority: int) -> dict[QueuedCall, int]:
+    def _lengths(self, first: QueuedCall, num_left: int) -> dict[QueuedCall, int]:
         """The rows left in each prompt that may go early, without the room of those before it."""
         cache, queue = self._cache, self._queue
         num_slots, num_blocks = queue.num_free_slots, cache.num_available - len(queue.running)
         lengths, most_rows = {}, math.inf
-        for call in self._line[:LOOKAHEAD]:
-            if call.id[0] != priority or call.forking is not None:
+        for call in (first, *self._line[: LOOKAHEAD - 1]):
+            if call.id[0] != first.id[0] or call.forking is not None:
                 continue
             if call.prefilling is not None:
                 sequence = call.prefilling
@@ -131,10 +144,12 @@ class PrefillPlanner:
             elif call.waiting and num_slots > 0:
                 sequence, end = call.waiting[0], len(call.waiting[0].choice.tokens)
                 hit = cache.lookup(sequence.lease, sequence.num_readable)
-                if end - hit.num_positions <= most_rows and not self._leader_of(sequence, hit):
-                    lengths[call] = end - hit.num_positions
                 num_slots -= min(1 + sequence.request.num_unstarted, queue.part_size)
                 num_blocks -= 1 + cache.num_available - cache.num_left(hit, end)
+                length = end - hit.num_positions
+                may_pass = num_blocks >= 0 or (length < num_left and length <= most_rows)
+                if may_pass and not self._leader_of(sequence, hit, first):
+                    lengths[call] = length
                 if num_blocks < 0 and most_rows == math.inf:
                     most_rows = _PASSING_SHARE * end
         return lengths
@@ -160,6 +175,7 @@ class PrefillPlanner:
             return
         self._has_time = batch.num_rows < self._budget.max_rows and self._budget.has_time()
         call.prefilling = None
+        call.num_prefills += not sequence.choice.num_generated
         self._go_on(call, sequence)
 
     def _fork(self, call: QueuedCall, parent: Sequence) -> None:

@@ -30,6 +30,7 @@ class QueuedCall:
     prefilling: Sequence | None = None  # A call prefills one sequence at a time.
     forking: Sequence | None = None  # Only while the step that ends that prefill is planned.
     num_parts: int = 0  # Those that are running.
+    num_prefills: int = 0  # Those that have ended, without repeats after a preemption.
 
 
 class FairQueue:

@@ -82,29 +82,34 @@ class Scheduler:
     def _pace_wide_calls(
         self, ready: list[Sequence], seconds_spent: float, batch: Batch
     ) -> tuple[list[Sequence], int]:
-        """While a narrow call decodes, wide ones get only the rows that fit the step's time.
+        """Beside a narrow call that is at least as urgent, wide ones get only the rows that fit.
 
         Returns the sequences to decode, and how many of them are certain of a row in every step.
         """
-        narrow: list[Sequence] = []
-        wide: list[Sequence] = []
-        for _, group in itertools.groupby(ready, attrgetter("call_id")):
-            of_call = list(group)
-            (wide if len(of_call) > self.queue.part_size else narrow).extend(of_call)
-        if not (narrow and wide):
+        calls = [list(group) for _, group in itertools.groupby(ready, attrgetter("call_id"))]
+        part_size = self.queue.part_size
+        narrow_priority = min(
+            (call[0].call_id[0] for call in calls if len(call) <= part_size), default=math.inf
+        )
+        paced: list[Sequence] = []
+        unpaced: list[Sequence] = []
+        for call in calls:
+            is_paced = len(call) > part_size and call[0].call_id[0] >= narrow_priority
+            (paced if is_paced else unpaced).extend(call)
+        if not paced:
             return ready, len(ready)
         share = 0.5 if self._admission.has_news else 1.0  # The rest is for prefill.
         budget = self._pacer.busy_budget(seconds_spent, self._pacer.least_rows // 2, share)
-        _spend_on_decodes(budget, narrow)
-        chosen = set(narrow)
-        for sequence in sorted(wide, key=_turn):
+        _spend_on_decodes(budget, unpaced)
+        chosen = set(unpaced)
+        for sequence in sorted(paced, key=_turn):
             start, sampling = sequence.num_computed, sequence.request.prepared.sampling
             if not budget.rows_for(start, 1, sampling):
                 break
             budget.spend(start, 1, sampling)
             chosen.add(sequence)
         batch.is_paced = True
-        return [sequence for sequence in ready if sequence in chosen], len(narrow)
+        return [sequence for sequence in ready if sequence in chosen], len(unpaced)
 
     def _add_decodes(self, ready: list[Sequence], batch: Batch) -> None:
         for sequence in ready:
@@ -130,7 +135,7 @@ class Scheduler:
             self.queue, self.cache, self._admission, batch, budget, step, not self._was_overtaken
         )
         planner.plan()
-        self._was_overtaken = planner.has_overtaken
+        self._was_overtaken = bool(planner.overtakers)
         self._next_search = step + _SEARCH_INTERVAL if planner.has_held_back else math.inf
         self._admission.has_news = bool(batch.pinned)  # Else searching again would find the same.
         batch.is_paced |= bool(batch.pinned) and batch.num_rows >= pacer.least_rows
