@@ -47,6 +47,7 @@ constexpr Kernels make_kernels(const char* name) {
       .gemv = gemv,
       .gemm = gemm,
       .norm = norm,
+      .elementwise = elementwise,
       .rotate = rotate,
       .cache_head = cache_head,
       .attend = attend,

@@ -3,8 +3,8 @@
 // Order, for one query: within a segment, a weight is exp(score - the segment's exact maximum).
 // Position p adds its weight to lane p % 16 of the total, ascending. The weights, times their
 // values' scales, are rounded to int16 at a scale of this query and segment alone. Segments are
-// then folded in ascending order. A position that the query does not see has the integer weight
-// zero, so what a block held before cannot matter.
+// then folded in ascending order, after the sink if there is one. A position that the query does
+// not see has the integer weight zero, so what a block held before cannot matter.
 
 constexpr int kExpVectors = kRegisters == 1 ? 4 : 2;
 
@@ -167,6 +167,14 @@ INLINE void fold(const Partial& next, int head_size, Partial& folded) {
   folded.total = lane(fma(splat(next.total), new_weight, splat(folded.total) * old_weight), 0);
 }
 
+// A sink counts as one position whose value is zero.
+INLINE void start_fold(const Query& query, int head_size, Partial& folded) {
+  folded.total = query.sink ? 1 : 0;
+  if (!query.sink) return;
+  folded.max = *query.sink;
+  for (int d = 0; d < head_size; d += kLanes) store(folded.sums + d, splat(0));
+}
+
 INLINE void normalize(const Partial& folded, int head_size, float* out) {
   const Floats inverse = splat(1 / folded.total);
   for (int d = 0; d < head_size; d += kLanes) store(out + d, load(folded.sums + d) * inverse);
@@ -178,7 +186,7 @@ void attend(const AttentionTask& task, AttentionScratch& scratch) {
   for (int i = 0; i < task.num_queries; ++i) {
     begin = smaller(begin, task.queries[i].begin);
     end = larger(end, task.queries[i].end);
-    scratch.folded[i].total = 0;
+    start_fold(task.queries[i], task.head_size, scratch.folded[i]);
   }
   for (int segment = begin / kSegmentSize; segment * kSegmentSize < end; ++segment) {
     compute_segment(task, segment, scratch, [&](int query, const Partial& partial) {
@@ -198,8 +206,10 @@ void attend_segment(const AttentionTask& task, int segment, AttentionScratch& sc
   });
 }
 
-void fold_segments(const Partial* segments, int count, int head_size, float* out) {
-  Partial folded{};
+void fold_segments(const Partial* segments, int count, int head_size, const Query& query) {
+  Partial folded;
+  folded.max = 0;
+  start_fold(query, head_size, folded);
   for (int i = 0; i < count; ++i) fold(segments[i], head_size, folded);
-  normalize(folded, head_size, out);
+  normalize(folded, head_size, query.out);
 }

@@ -6,6 +6,8 @@ INLINE Floats activate(Floats x, const Epilogue& epilogue) {
       return silu(x);
     case Activation::kGeluTanh:
       return gelu_tanh(x);
+    case Activation::kSigmoid:
+      return sigmoid(x);
     case Activation::kSoftCap:
       return soft_cap(x, epilogue.soft_cap);
     default:

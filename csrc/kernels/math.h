@@ -35,6 +35,7 @@ INLINE Floats over_one_plus_exp(Floats x, Floats y) {
   return x / (splat(1) + exp(min(splat(87), y)));
 }
 
+INLINE Floats sigmoid(Floats x) { return over_one_plus_exp(splat(1), splat(0) - x); }
 INLINE Floats silu(Floats x) { return over_one_plus_exp(x, splat(0) - x); }
 
 // (1 + tanh u) / 2 is 1 / (1 + e^-2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3).

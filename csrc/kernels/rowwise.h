@@ -1,4 +1,4 @@
-// Work on one row: norms and rotary positions.
+// Work on one row: norms, elementwise functions and rotary positions.
 
 // Order: element i goes to lane i % 16, ascending, and the lanes fold by the fixed tree.
 // Columns past the length, up to a whole vector, must be zero, and stay so.
@@ -22,6 +22,17 @@ void norm(const NormWeights& weights, const float* x, float* out) {
     Floats y = (load(x + i) - mean) * inverse * load(weights.weight + i);
     if (weights.bias) y = y + load(weights.bias + i);
     store(out + i, weights.accumulate ? load(out + i) + y : y);
+  }
+}
+
+// Columns past the count, up to a whole vector, become zero: the sigmoid of zero is not.
+void elementwise(const Epilogue& epilogue, const float* x, int count, float* out) {
+  const Epilogue own = epilogue;  // A store to `out` could otherwise change it.
+  for (int i = 0; i < count; i += kLanes) {
+    Floats y = activate(load(x + i) * splat(own.scale), own);
+    if (own.combine == Combine::kAdd) y = load(out + i) + y;
+    if (own.combine == Combine::kMultiply) y = load(out + i) * y;
+    store(out + i, if_less(lane_numbers(), splat(float(count - i)), y, splat(0)));
   }
 }
 

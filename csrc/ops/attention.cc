@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kAllShared = std::numeric_limits<int>::max();
 constexpr int kTasksPerThread = 4;      // Fewer would leave threads idle at the end.
-constexpr size_t kMaxPartials = 32768;  // 34 MiB. Beyond that there are rows enough to share out.
+constexpr size_t kMaxPartials = 32768;  // 66 MiB. Beyond that there are rows enough to share out.
 
 // A row, as a member of a group.
 struct Member {
@@ -89,6 +89,10 @@ class Attention : public Op {
             "queries, keys and values do not fit together");
     require(heads_per_kv_ <= kMaxQueries, "more than 96 query heads share one KV head");
     require(window_ > 0, "a window must be positive");
+    if (record.has("sinks")) {
+      sinks_ = record.vector("sinks");
+      require(sinks_.size() == size_t(num_heads()), "there must be one sink for each query head");
+    }
     scratch_.workers.reserve(context.num_workers * sizeof(AttentionScratch));
   }
 
@@ -125,7 +129,7 @@ class Attention : public Op {
     for (int m = groups_.starts[group]; m < groups_.starts[group + 1]; ++m) {
       const Member& member = groups_.members[m];
       for (int head = 0; head < heads_per_kv_; ++head) {
-        const int column = (kv_head * heads_per_kv_ + head) * kv_.head_size;
+        const int query_head = kv_head * heads_per_kv_ + head, column = query_head * kv_.head_size;
         queries[count++] = {
             .q = q_.row(member.row) + column,
             .out = out_.row(member.row) + column,
@@ -133,6 +137,7 @@ class Attention : public Op {
             .begin = std::max(0, member.position + 1 - window_),
             .end = member.position + 1,
             .shared = head == 0 ? member.shared : kAllShared,
+            .sink = sinks_.empty() ? nullptr : &sinks_[query_head],
         };
       }
     }
@@ -169,7 +174,7 @@ class Attention : public Op {
       const int num_queries = make_task(task, queries).num_queries;
       for (int i = 0; i < num_queries; ++i) {
         kernels_.fold_segments(partials + task * task_stride + size_t(i) * count, count,
-                               kv_.head_size, queries[i].out);
+                               kv_.head_size, queries[i]);
       }
     });
   }
@@ -184,6 +189,7 @@ class Attention : public Op {
   RowGroups& groups_;
   float scale_, soft_cap_;
   int window_;
+  std::vector<float> sinks_;
 };
 
 const RegisterOp<Attention> kAttentionOp("Attention");

@@ -13,7 +13,7 @@ class CacheKv : public Op {
         v_(context.columns(record, "v")),
         head_size_(record.integer("head_size")) {
     require(head_size_ > 0 && head_size_ % kLanes == 0 && head_size_ <= kMaxHeadSize,
-            "the head size must be a multiple of 16, up to 256");
+            "the head size must be a multiple of 16, up to 512");
     require(k_.width % head_size_ == 0 && v_.width == k_.width,
             "keys and values do not fit together");
     layer_ = context.cache.add_layer({k_.width / head_size_, head_size_});

@@ -5,13 +5,6 @@
 namespace tokenmill {
 namespace {
 
-Activation activation_named(const std::string& name) {
-  if (name == "SILU") return Activation::kSilu;
-  if (name == "GELU_TANH") return Activation::kGeluTanh;
-  require(name == "NONE", "no such activation");
-  return Activation::kNone;
-}
-
 class Linear : public Op {
  public:
   Linear(const Record& record, OpContext& context)
@@ -22,13 +15,12 @@ class Linear : public Op {
     require(matrix_.inputs() == x.width && matrix_.outputs() == out.width,
             "a matrix does not fit its buffers");
     if (record.has("bias")) bias_ = matrix_.arrange(record.vector("bias"));
-    const Epilogue epilogue{.bias = bias_.empty() ? nullptr : bias_.data(),
-                            .scale = record.number("scale"),
-                            .activation = activation_named(record.text("activation")),
-                            .gated = matrix_.gated(),
-                            .combine = record.flag("accumulate") ? Combine::kAdd
-                                       : record.flag("multiply") ? Combine::kMultiply
-                                                                 : Combine::kReplace};
+    Epilogue epilogue = epilogue_of(record);
+    epilogue.bias = bias_.empty() ? nullptr : bias_.data();
+    epilogue.gated = matrix_.gated();
+    // It would turn the zeros past the last column into halves.
+    require(epilogue.activation != Activation::kSigmoid || out.width % kLanes == 0,
+            "a matmul with a sigmoid must fill whole vectors of 16");
     items_ = matmul_items(matrix_, x, out, epilogue);
   }
 

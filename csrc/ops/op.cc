@@ -39,6 +39,22 @@ const PackedMatrix& OpContext::matrix(const Record& record, const std::string& n
   return matrices[index];
 }
 
+Activation activation_named(const std::string& name) {
+  if (name == "SILU") return Activation::kSilu;
+  if (name == "GELU_TANH") return Activation::kGeluTanh;
+  if (name == "SIGMOID") return Activation::kSigmoid;
+  require(name == "NONE", "no such activation");
+  return Activation::kNone;
+}
+
+Epilogue epilogue_of(const Record& record) {
+  return {.scale = record.number("scale"),
+          .activation = activation_named(record.text("activation")),
+          .combine = record.flag("accumulate") ? Combine::kAdd
+                     : record.flag("multiply") ? Combine::kMultiply
+                                               : Combine::kReplace};
+}
+
 std::map<std::string, OpFactory>& op_factories() {
   static std::map<std::string, OpFactory> factories;
   return factories;

@@ -40,6 +40,11 @@ struct OpContext {
   }
 };
 
+Activation activation_named(const std::string& name);
+
+// From the fields scale, activation, accumulate and multiply.
+Epilogue epilogue_of(const Record& record);
+
 class Op {
  public:
   virtual ~Op() = default;

@@ -17,10 +17,14 @@ class Rotate : public Op {
   Rotate(const Record& record, OpContext& context)
       : kernels_(context.kernels),
         q_(context.columns(record, "q")),
-        k_(context.columns(record, "k")),
+        k_(record.has("k.width") ? context.columns(record, "k") : View{}),
         head_size_(record.integer("head_size")),
         frequencies_(record.vector("rope.frequencies")),
-        magnitude_(record.number("rope.magnitude")) {
+        magnitude_(record.number("rope.magnitude")),
+        query_gain_(record.has("rope.query_scale.gain") ? record.number("rope.query_scale.gain")
+                                                        : 0),
+        query_period_(query_gain_ != 0 ? record.integer("rope.query_scale.period") : 1) {
+    require(query_period_ > 0, "the period of a query scale must be positive");
     require(head_size_ > 0 && q_.width % head_size_ == 0 && k_.width % head_size_ == 0 &&
                 2 * frequencies_.size() <= size_t(head_size_),
             "the rotary frequencies do not fit a head");
@@ -40,11 +44,18 @@ class Rotate : public Op {
         kernels_.rotate(heads.row(row), heads.width / head_size_, head_size_, cosines, sines,
                         pairs);
       }
+      if (query_gain_ != 0) scale_queries(pass.rows[row].position, q_.row(row));
     });
     angles_->rows_version = pass.rows_version;
   }
 
  private:
+  void scale_queries(int position, float* q) const {
+    if (position < query_period_) return;
+    const float scale = float(1 + query_gain_ * logarithm(1 + position / query_period_));
+    kernels_.elementwise({.scale = scale}, q, q_.width, q);
+  }
+
   void compute_angles(int position, float* cosines, float* sines) const {
     for (size_t i = 0; i < frequencies_.size(); ++i) {
       // The product is rounded to fp32, as it was when the model was trained.
@@ -55,10 +66,11 @@ class Rotate : public Op {
   }
 
   const Kernels& kernels_;
-  View q_, k_;
+  View q_, k_;  // Without keys, k_ has no columns.
   int head_size_;
   std::vector<float> frequencies_;
-  float magnitude_;
+  float magnitude_, query_gain_;
+  int query_period_;
   Angles* angles_;
 };
 

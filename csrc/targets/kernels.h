@@ -36,7 +36,7 @@ struct ByteGroup {
   uint32_t start;  // What a sum starts from, to cancel the weights' center.
 };
 
-enum class Activation { kNone, kSilu, kGeluTanh, kSoftCap };
+enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kSoftCap };
 
 // How a result joins what the output holds.
 enum class Combine { kReplace, kAdd, kMultiply };
@@ -89,7 +89,7 @@ struct NormWeights {
 // each position: keys as [head size / 2][16 positions][2], then values as [8][head size][2].
 constexpr int kBlockSize = kLanes;
 constexpr int kCacheScaleBytes = kBlockSize * sizeof(float);
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
 
 // Softmax runs over segments at fixed absolute positions, folded in ascending order.
 constexpr int kSegmentSize = 256;
@@ -102,6 +102,7 @@ struct Query {
   const int32_t* blocks;
   int begin, end;  // The positions it sees.
   int shared;      // Positions below this lie in the same blocks as the previous query's.
+  const float* sink = nullptr;  // A score that joins the softmax and has no value.
 };
 
 struct AttentionTask {
@@ -123,7 +124,7 @@ struct alignas(64) Partial {
 constexpr int kScoreStride = kSegmentSize + 2 * kLanes;
 
 struct alignas(64) AttentionScratch {
-  int16_t q[kMaxQueries][kMaxHeadSize];
+  int16_t q[kMaxQueries][kMaxHeadSize + 2 * kLanes];
   float q_scales[kMaxQueries];
   Partial folded[kMaxQueries];
   // Of the current tile and segment.
@@ -155,6 +156,8 @@ struct Kernels {
   void (*gemm)(const MatmulTask& task);
 
   void (*norm)(const NormWeights& weights, const float* x, float* out);
+  // Applies the epilogue's scale, activation and way of combining. `out` may be `x`.
+  void (*elementwise)(const Epilogue& epilogue, const float* x, int count, float* out);
   void (*rotate)(float* heads, int num_heads, int head_size, const float* cosines,
                  const float* sines, int num_pairs);
   void (*cache_head)(const float* key, const float* value, int head_size, uint8_t* keys, int slot);
@@ -163,7 +166,7 @@ struct Kernels {
   // The same in two phases, for more tasks: one segment at a time, then each query's fold.
   void (*attend_segment)(const AttentionTask& task, int segment, AttentionScratch& scratch,
                          Partial* out, size_t out_stride);
-  void (*fold_segments)(const Partial* segments, int count, int head_size, float* out);
+  void (*fold_segments)(const Partial* segments, int count, int head_size, const Query& query);
 
   // Sampling. `count` is a multiple of 64.
   bool (*all_finite)(const float* x, int count);

@@ -70,7 +70,9 @@ def random_program(folder, seed, dtypes=("BF16",)):
         ops.Columns(2, kv_width, q_width + kv_width),
     )
     pairs = pick(head_size // 2, 5)
-    rope = ops.Rope((0.7 ** np.arange(pairs)).astype(np.float32), pick(1.0, 1.2))
+    query_scale = ops.QueryScale(0.3, 50) if seed % 4 == 1 else None
+    sinks = np.linspace(4, -2, group * kv_heads, dtype=np.float32) if seed % 2 == 0 else None
+    rope = ops.Rope((0.7 ** np.arange(pairs)).astype(np.float32), pick(1.0, 1.2), query_scale)
 
     table = matrix(vocab, width)
     program = [ops.Embed(x, table, width**0.5), ops.Embed(x, matrix(640, width), 2.0, True)]
@@ -84,11 +86,13 @@ def random_program(folder, seed, dtypes=("BF16",)):
             *pick(*[[ops.Rotate(q, k, head_size, rope)]] * 2, []),
             ops.CacheKv(k, v, head_size),
             *[ops.SelectRows()] * layer,
-            ops.Attention(q, heads, layer, head_size**-0.5, window, pick(None, 2.0)),
+            ops.Attention(q, heads, layer, head_size**-0.5, window, pick(None, 2.0), sinks),
+            ops.Elementwise(q, heads, ops.Activation.SIGMOID, multiply=True),
             linear(heads, h, width),
             norm(h, x, width, accumulate=True),
             linear(x, hidden, *[inner] * (1 + gated), activation=activation, gated=gated),
             linear(hidden, x, width, accumulate=True, scale=0.75 if seed % 2 else 1.0),
+            ops.Elementwise(h, x, list(ops.Activation)[seed % 4], accumulate=True, scale=0.3),
         ]
     program += [
         norm(x, h, width),

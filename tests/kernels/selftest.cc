@@ -27,6 +27,7 @@ constexpr int kVocab = 77, kWidth = 75, kHidden = 41, kHeadSize = 48, kHeads = 3
 constexpr int kQueries = kHeads * kHeadSize, kStacked = kQueries + 2 * kHeadSize;
 constexpr int kTokens = 275, kBlocks = divide_up(kTokens, kBlockSize), kWindow = 37;
 constexpr float kScale = 0.25f, kCap = 5, kEps = 1e-5f;
+const std::vector<float> kSinks{2, -1, 0.5f};
 
 using Values = std::vector<double>;
 
@@ -56,7 +57,8 @@ struct Matrix {
   }
 };
 
-// Both layers use the same weights. The second has a window and a soft cap.
+// Both layers use the same weights. The second has a window and a soft cap. Heads have sinks, and
+// their queries gate them.
 struct Fixture {
   std::ofstream file;
   Matrix table, qkv, output, gate, up, down;
@@ -90,7 +92,7 @@ Values plain_attention(const std::vector<Values>& rows, int layer) {
             first = layer ? std::max(0, position + 1 - kWindow) : 0;
   Values out(kQueries);
   for (int head = 0; head < kQueries; head += kHeadSize) {
-    double total = 0;
+    double total = std::exp(kSinks[head / kHeadSize]);
     for (int at = first; at <= position; ++at) {
       const double *q = &rows.back()[head], *key = &rows[at][kQueries], *value = key + kHeadSize;
       const double score = kScale * std::inner_product(q, q + kHeadSize, key, 0.0);
@@ -98,7 +100,8 @@ Values plain_attention(const std::vector<Values>& rows, int layer) {
       total += weight;
       for (int d = 0; d < kHeadSize; ++d) out[head + d] += weight * value[d];
     }
-    for (int d = 0; d < kHeadSize; ++d) out[head + d] /= total;
+    for (int d = 0; d < kHeadSize; ++d)
+      out[head + d] /= total * (1 + std::exp(-rows.back()[head + d]));
   }
   return out;
 }
@@ -195,7 +198,10 @@ void record(const Fixture& f, Format format, Model& model) {
               {{"layer", double(layer)},
                {"scale", double(kScale)},
                {"window", double(layer ? kWindow : kTokens)},
-               {"soft_cap", double(layer ? kCap : 0)}});
+               {"soft_cap", double(layer ? kCap : 0)},
+               {"sinks", kSinks}});
+    model.add("Elementwise", {{"x", q}, {"out", heads}},
+              {{"activation", "SIGMOID"}, {"multiply", 1.0}});
     linear(heads, x, {f.output.source});
     norm();
     linear(h, hidden, {f.gate.source, f.up.source});

@@ -87,6 +87,8 @@ def test_a_copy_outside_the_pool_is_refused(runner):
         (ops.Rotate, {"rope": ops.Rope(np.ones(200, np.float32))}, "rotary"),
         (ops.Attention, {"layer": 1}, "no earlier op caches"),
         (ops.Attention, {"window": 0}, "window"),
+        (ops.Attention, {"sinks": np.zeros(99, np.float32)}, "one sink for each"),
+        (ops.Elementwise, {"x": ops.Columns(2, 16), "out": ops.Columns(2, 32)}, "does not fit"),
     ],
 )
 def test_an_op_that_does_not_fit_is_refused_at_load(program, kind, change, cause):

@@ -150,7 +150,7 @@ def test_int16_sums_do_not_overflow_when_row_and_weights_are_parallel(
     )
 
 
-@pytest.mark.parametrize("head_size", [16, 64, 256])
+@pytest.mark.parametrize("head_size", [16, 64, 256, 512])
 @pytest.mark.parametrize("target", TARGETS)
 def test_attention_sums_do_not_overflow(tmp_path, monkeypatch, target, head_size):
     """Queries are parallel to keys, and a segment has equal weights and the largest values."""

@@ -39,9 +39,15 @@ def run_program(program, tokens, *, round_weights=None, round_inputs=None):
                 sums = np.hstack([product(op.x, part) for part in op.parts])
                 factor = view(op.out) if op.multiply else 1
                 store(op.out, _activate(op, sums) * factor, op.accumulate)
+            case ops.Elementwise():
+                factor = view(op.out) if op.multiply else 1
+                values = _apply(op.activation, view(op.x) * op.scale)
+                store(op.out, values * factor, op.accumulate)
             case ops.Rotate():
-                for x in op.q, op.k:
+                for x in filter(None, (op.q, op.k)):
                     store(x, _merge_heads(_rotate(_split_heads(view(x), op.head_size), op.rope)))
+                if rule := op.rope.query_scale:
+                    view(op.q)[:] *= 1 + rule.gain * np.log1p(positions // rule.period)[:, None]
             case ops.CacheKv():
                 cache.append([_split_heads(view(x).copy(), op.head_size) for x in (op.k, op.v)])
             case ops.Attention():
@@ -103,11 +109,18 @@ def _norm(op, x):
 def _activate(op, sums):
     sums = (sums if op.bias is None else sums + op.bias) * op.scale
     x, gate = np.hsplit(sums, 2) if op.gated else (sums, 1)
-    if op.activation is ops.Activation.SILU:
-        x = x / (1 + np.exp(-x))
-    elif op.activation is ops.Activation.GELU_TANH:
-        x = x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
-    return x * gate
+    return _apply(op.activation, x) * gate
+
+
+def _apply(activation, x):
+    match activation:
+        case ops.Activation.SILU:
+            return x / (1 + np.exp(-x))
+        case ops.Activation.GELU_TANH:
+            return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+        case ops.Activation.SIGMOID:
+            return 1 / (1 + np.exp(-x))
+    return x
 
 
 def _attend(op, q, k, v):
@@ -118,8 +131,10 @@ def _attend(op, q, k, v):
     scores = _soft_cap(q @ k.swapaxes(1, 2) * op.scale, op.soft_cap)
     distance = np.arange(length)[:, None] - np.arange(length)
     scores[:, (distance < 0) | (distance >= (op.window or length))] = -np.inf
-    shares = np.exp(scores - scores.max(-1, keepdims=True))
-    return _merge_heads(shares / shares.sum(-1, keepdims=True) @ v)
+    sinks = -np.inf if op.sinks is None else op.sinks[:, None, None]
+    top = np.maximum(scores.max(-1, keepdims=True), sinks)
+    shares = np.exp(scores - top)
+    return _merge_heads(shares / (shares.sum(-1, keepdims=True) + np.exp(sinks - top)) @ v)
 
 
 def _split_heads(x, head_size):

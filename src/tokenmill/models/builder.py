@@ -66,6 +66,18 @@ class Builder:
         )
         return out
 
+    def add(self, x: Columns, other: Columns, scale: float = 1.0) -> None:
+        """x += other * scale."""
+        self._ops.append(ops.Elementwise(other, x, accumulate=True, scale=scale))
+
+    def multiply(self, x: Columns, gate: Columns, activation: Activation = Activation.NONE) -> None:
+        """x *= activation(gate)."""
+        self._ops.append(ops.Elementwise(gate, x, activation, multiply=True))
+
+    def scale(self, x: Columns, factor: float) -> None:
+        """x *= factor."""
+        self._ops.append(ops.Elementwise(x, x, scale=factor))
+
     def attention(
         self,
         q: Columns,
@@ -76,13 +88,22 @@ class Builder:
         rope: Rope | None = None,
         window: int | None = None,
         soft_cap: float | None = None,
+        sinks: Vector | None = None,
     ) -> Columns:
         out = self._new(q.width)
         if rope is not None:
             self._ops.append(ops.Rotate(q, k, head_size, rope))
         self._ops.append(ops.CacheKv(k, v, head_size))
-        self._ops.append(ops.Attention(q, out, self._num_kv_layers, scale, window, soft_cap))
+        self._ops.append(ops.Attention(q, out, self._num_kv_layers, scale, window, soft_cap, sinks))
         self._num_kv_layers += 1
+        return out
+
+    def shared_attention(self, q: Columns, source: Columns, head_size: int, rope: Rope) -> Columns:
+        """New queries over the keys and values of the `attention` that returned `source`."""
+        earlier = next(op for op in self._ops if isinstance(op, ops.Attention) and op.out == source)
+        out = self._new(q.width)
+        self._ops.append(ops.Rotate(q, None, head_size, rope))
+        self._ops.append(dataclasses.replace(earlier, q=q, out=out))
         return out
 
     def logits(

@@ -55,6 +55,23 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True):
         raise NotImplementedError
 
 
+def text_settings(config: Config) -> Config:
+    """The keys of the text model inside a multimodal one, brought to the top level."""
+    text_config = config.get("text_config") or {}
+    if not isinstance(text_config, dict):
+        raise ValueError("text_config must be an object")
+    flat = config | text_config
+    if config.get("tie_word_embeddings") is not None:  # The outer model has the output layer.
+        flat["tie_word_embeddings"] = config["tie_word_embeddings"]
+    return flat
+
+
+def text_modules(root: Module) -> tuple[Module, Module]:
+    """The decoder and the output layer, wherever a checkpoint with a vision tower keeps them."""
+    decoders = ("model.language_model", "language_model.model", "language_model", "model", "")
+    return root.first_of(decoders), root.first_of(("lm_head", "language_model.lm_head"))
+
+
 def activation_named(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise unsupported(f"the activation {quoted(name)}", *_ACTIVATIONS)
@@ -62,8 +79,8 @@ def activation_named(name: str) -> Activation:
 
 
 def check_head_size(head_size: int) -> None:
-    if head_size not in range(16, 257, 16):
-        raise unsupported(f"a head size of {head_size}", "multiples of 16 up to 256")
+    if head_size not in range(16, 513, 16):
+        raise unsupported(f"a head size of {head_size}", "multiples of 16 up to 512")
 
 
 def unsupported(setting: str, *supported: str) -> ValueError:

@@ -6,7 +6,15 @@ import math
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import FULL, SLIDING, Decoder
-from tokenmill.models.definition import Config, Count, Length, Positive, Width
+from tokenmill.models.definition import (
+    Config,
+    Count,
+    Length,
+    Positive,
+    Width,
+    text_modules,
+    text_settings,
+)
 from tokenmill.models.module import Module
 from tokenmill.models.rope import RopeSettings, Scaling, Theta, Unscaled, normalize_rope
 
@@ -89,11 +97,7 @@ class Gemma3(_GemmaSettings, frozen=True, kw_only=True):
 
     def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
         m = Blocks(builder, self, norms_add_one=True)
-        # A checkpoint with a vision tower keeps the text model under "language_model".
-        model = root.first_of(
-            ("model.language_model", "language_model.model", "language_model", "model", "")
-        )
-        head = root.first_of(("lm_head", "language_model.lm_head"))
+        model, head = text_modules(root)
         global_rope = self.rotation.rope(max_model_len)
         local_rope = self.local_rotation.rope(max_model_len)
         local, windows = self.local_layers(), self.windows()
@@ -152,10 +156,4 @@ class Gemma3WithVision(Gemma3, frozen=True, kw_only=True):
 
     @classmethod
     def respell(cls, config: Config) -> Config:
-        text_config = config.get("text_config") or {}
-        if not isinstance(text_config, dict):
-            raise ValueError("text_config must be an object")
-        flat = config | text_config
-        if config.get("tie_word_embeddings") is not None:  # The outer model has the output layer.
-            flat["tie_word_embeddings"] = config["tie_word_embeddings"]
-        return super().respell(flat)
+        return super().respell(text_settings(config))

@@ -36,8 +36,10 @@ def _format_value(value: object, widths: tuple[int, ...]) -> str:
             return "+".join(_format_value(part, widths) for part in value)
         case np.ndarray():
             return f"[{len(value)}]"
-        case Rope(frequencies, magnitude):
-            return f"[{len(frequencies)}]*{magnitude:g}"
+        case Rope(frequencies, magnitude, query_scale):
+            return f"[{len(frequencies)}]*{magnitude:g}" + (
+                f",{query_scale}" if query_scale else ""
+            )
         case Activation():
             return value.name.lower()
         case float():

@@ -24,6 +24,15 @@ class Activation(Enum):
     NONE = 0
     SILU = 1
     GELU_TANH = 2
+    SIGMOID = 3
+
+
+@dataclass(frozen=True)
+class QueryScale:
+    """Multiplies a query by 1 + gain * ln(1 + position // period)."""
+
+    gain: float
+    period: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +41,7 @@ class Rope:
 
     frequencies: Vector  # [n], with 2n at most the head size. Layers share one object.
     magnitude: float = 1.0  # Multiplies the cosine and the sine.
+    query_scale: QueryScale | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,11 +91,26 @@ class Linear:
 
 
 @dataclass(frozen=True, eq=False)
+class Elementwise:
+    """out = activation(x * scale), with `accumulate` and `multiply` as in Linear.
+
+    Both may be parts of buffers, and `out` may be `x`.
+    """
+
+    x: Columns
+    out: Columns
+    activation: Activation = Activation.NONE
+    accumulate: bool = False
+    multiply: bool = False
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
 class Rotate:
     """Applies `rope` to each head of q and k, in place."""
 
     q: Columns
-    k: Columns
+    k: Columns | None  # None in a layer that reads the keys of another.
     head_size: int
     rope: Rope
 
@@ -94,7 +119,7 @@ class Rotate:
 class CacheKv:
     """Writes k and v, in 16 bits, to a new layer of the KV cache. Layers are numbered from 0.
 
-    Head sizes are multiples of 16, up to 256.
+    Head sizes are multiples of 16, up to 512.
     """
 
     k: Columns
@@ -107,7 +132,8 @@ class Attention:
     """Attends causally over a layer of the KV cache.
 
     A score is q . k * scale, then soft_cap * tanh(score / soft_cap) if there is a cap. With a
-    window, position p sees the last `window` positions, p included.
+    window, position p sees the last `window` positions, p included. A sink is one more score in
+    its head's softmax, for a value of zero.
     """
 
     q: Columns
@@ -116,6 +142,7 @@ class Attention:
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+    sinks: Vector | None = None  # One for each query head.
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +160,9 @@ class Logits:
     scale: float = 1.0
 
 
-Op: TypeAlias = Embed | Norm | Linear | Rotate | CacheKv | Attention | SelectRows | Logits
+Op: TypeAlias = (
+    Embed | Norm | Linear | Elementwise | Rotate | CacheKv | Attention | SelectRows | Logits
+)
 
 # The ops that leave something for a sequence's later positions, and so must see every row.
 CacheWrite: TypeAlias = CacheKv

@@ -1,0 +1,32 @@
+// Scales and activates some columns, then stores, adds or multiplies them into others.
+#include "ops/op.h"
+
+namespace tokenmill {
+namespace {
+
+class Elementwise : public Op {
+ public:
+  Elementwise(const Record& record, OpContext& context)
+      : kernels_(context.kernels),
+        x_(context.columns(record, "x")),
+        out_(context.columns(record, "out")),
+        epilogue_(epilogue_of(record)) {
+    require(x_.width == out_.width, "an elementwise op does not fit its columns");
+  }
+
+  void run(Pass& pass) override {
+    pass.for_each_row([&](int row, int) {
+      kernels_.elementwise(epilogue_, x_.row(row), x_.width, out_.row(row));
+    });
+  }
+
+ private:
+  const Kernels& kernels_;
+  View x_, out_;
+  Epilogue epilogue_;
+};
+
+const RegisterOp<Elementwise> kElementwiseOp("Elementwise");
+
+}  // namespace
+}  // namespace tokenmill
