@@ -13,21 +13,20 @@ def llm(tiny_loaded):
 
 
 @pytest.fixture
-def launch(monkeypatch, capsys, tiny_loaded):
+def launch(monkeypatch, capsys):
     """Runs the command up to the loading of the model, and returns what it would have served."""
 
     def launch(line):
         seen = SimpleNamespace(engine=None)
 
-        def load(args):
-            seen.engine = args
-            return SimpleNamespace(info=tiny_loaded.info, model_config=tiny_loaded.config)
+        def load(models):
+            seen.models, (seen.engine, seen.settings) = models, models[0]
 
         def record(_, settings, listener, hosting):
-            seen.settings, seen.hosting, seen.address = settings, hosting, listener.getsockname()
+            seen.hosting, seen.address = hosting, listener.getsockname()
             return 0
 
-        monkeypatch.setattr(serve.AsyncLLM, "from_engine_args", load)
+        monkeypatch.setattr(serve, "load_models", load)
         monkeypatch.setattr(serve, "serve", record)
         monkeypatch.setattr(serve, "_configure_logging", lambda _: None)
         try:

@@ -85,7 +85,7 @@ def test_a_vllm_command_line_starts(launch):
         ("m -e", "unknown flag -e"),
         ("m --rope-scaling {}x", "hf_overrides"),
         ("m --middleware my.guard", "--middleware is not supported"),
-        ("m extra", "unexpected 'extra'"),
+        ("m --seed 1 extra", "unexpected 'extra'"),
         ("m --max-model-len lots", "max_model_len"),
         ("m --enable-lora", "enable_lora"),
         ("m --lora-modules a=b", "lora_modules"),

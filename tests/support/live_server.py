@@ -16,6 +16,7 @@ from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.engine.records import Ledger
 from tokenmill.server.http.listener import claim_port
+from tokenmill.server.model import ServedModel
 from tokenmill.server.serve import Hosting, Server
 from tokenmill.server.settings import ServerSettings
 
@@ -57,7 +58,7 @@ def live_server(model, *, limits=None, **options):
     args = AsyncEngineArgs(model.config.model, **{"served_model_name": MODEL_NAME, **options})
     runner = SteeredRunner(model.runner, **(limits or {}))
     llm = AsyncLLM(args, dataclasses.replace(model, runner=runner))
-    server = Server(llm, settings, hosting)
+    server = Server([ServedModel(llm, settings)], settings, hosting)
     with claim_port("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -66,12 +66,10 @@ async def _reply(
         raise ApiError(
             HTTPStatus.BAD_REQUEST, "stream must be false in a batch.", parameter="stream"
         )
-    if (
-        job.params.seed is None and len(job.submissions) == 1
-    ):  # Several prompts would share the seed.
-        job.params.seed = _seed(service.llm.args.seed, position)
+    if job.params.seed is None and len(job.submissions) == 1:  # Several would share the seed.
+        job.params.seed = _seed(job.model.llm.args.seed, position)
     async with room.take(len(job.submissions) * job.params.n):
-        return await complete(service.llm, job)
+        return await complete(job)
 
 
 def _seed(engine_seed: int, position: int) -> int:

@@ -20,7 +20,7 @@ async def answer_the_rest(
     max_open_lines: int | None = None,
 ) -> None:
     """Only this task writes, so nothing can follow a line that a full disk cut short."""
-    args = service.llm.args
+    args = service.models[0].llm.args
     most_open = max_open_lines or 2 * args.max_num_seqs  # A line is ready when a sequence ends.
     room = Room(args.max_num_seqs + args.max_num_queued_reqs)
     waiting = (pair for pair in enumerate(requests) if not output.has(pair[0]))

@@ -15,7 +15,7 @@ from tokenmill.version import __version__
 
 _COMMANDS = {
     "run": "Answer a prompt, or chat in the terminal",
-    "serve": "Serve a model over an OpenAI-compatible HTTP API",
+    "serve": "Serve models over an OpenAI-compatible HTTP API",
     "run-batch": "Answer a file of requests in OpenAI's batch format",
     "bench": "Measure a server or the engine",
 }

@@ -3,10 +3,11 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
+from tokenmill.cli.parser import AddArguments
 from tokenmill.exceptions import TokenmillError
 from tokenmill.utils.flag_parser import FlagParser
 from tokenmill.utils.textfile import read_text
@@ -25,31 +26,61 @@ class _UniqueKeyLoader(yaml.BaseLoader):
         return mapping
 
 
-def config_words(path: Path, parser: FlagParser) -> list[str]:
-    """The words that the file stands for, so that it passes the same checks as a command line."""
-    words = []
-    keys: dict[tuple[str, str], object] = {}  # By what they set: a flag, or a dotted key of one.
-    values, as_written = _load(path)
-    for key, value in values.items():
-        flag = "--" + str(key).replace("_", "-").removeprefix("--")
-        action = parser.action_for(flag.partition(".")[0])
-        if action is None or action.dest in ("config", "help"):
-            raise TokenmillError(f"{path}: {parser.describe_unknown(flag)}")
-        if (first := keys.setdefault((action.dest, str(key).partition(".")[2]), key)) != key:
-            raise TokenmillError(f"{path}: {first} and {key} set the same flag")
-        if value is None and action.dest == "api_key":  # Skipping it would leave the server open.
-            raise TokenmillError(f"{path}: {key} is empty. Leave it out to serve without a key.")
-        if value is None:
-            continue
-        if action.nargs == 0 and not isinstance(value, bool):
-            raise TokenmillError(f"{path}: {key} must be true or false, not {value!r}")
-        takes_text = action.type is None and action.nargs != 0
-        words += _words(flag, action, as_written.get(key, value) if takes_text else value)
-    return words
+class Section(NamedTuple):
+    """Flags from the file: its top level, or one entry of a list in it."""
+
+    where: str  # For errors.
+    values: dict[Any, Any]
+    as_written: dict[str, Any]  # To YAML, a key of 0123 is 83 and a name 1.10 is 1.1.
+
+    def take_list(self, key: str) -> list["Section"]:
+        """Removes a list of sections. An entry that is only a name stands for `model: NAME`."""
+        entries = self.values.pop(key, None)
+        if entries is None:
+            return []
+        if not isinstance(entries, list):
+            raise TokenmillError(f"{self.where}: {key} must be a list, with `- model: NAME` lines.")
+        pairs = zip(entries, self.as_written.get(key, entries), strict=True)
+        return [
+            Section(
+                f"{self.where}, entry {number} of {key}",
+                *(each if isinstance(each, dict) else {"model": each} for each in pair),
+            )
+            for number, pair in enumerate(pairs, start=1)
+        ]
+
+    def parse(self, add_arguments: AddArguments) -> argparse.Namespace:
+        parser = FlagParser(prog="tokenmill", exit_on_error=False)
+        add_arguments(parser)
+        try:
+            return parser.parse_args(self._as_words(parser))
+        except argparse.ArgumentError as error:
+            raise TokenmillError(f"{self.where}: {error}") from None
+
+    def _as_words(self, parser: FlagParser) -> list[str]:
+        """The words that it stands for, so that it passes the same checks as a command line."""
+        where, words = self.where, []
+        keys: dict[tuple[str, str], object] = {}  # By what they set: a flag, or a key of one.
+        for key, value in self.values.items():
+            flag = "--" + str(key).replace("_", "-").removeprefix("--")
+            action = parser.action_for(flag.partition(".")[0])
+            if action is None or action.dest in ("config", "help"):
+                raise TokenmillError(f"{where}: {parser.describe_unknown(flag)}")
+            if (first := keys.setdefault((action.dest, str(key).partition(".")[2]), key)) != key:
+                raise TokenmillError(f"{where}: {first} and {key} set the same flag")
+            if value is None and action.dest == "api_key":  # The server would be left open.
+                message = f"{where}: {key} is empty. Leave it out to serve without a key."
+                raise TokenmillError(message)
+            if value is None:
+                continue
+            if action.nargs == 0 and not isinstance(value, bool):
+                raise TokenmillError(f"{where}: {key} must be true or false, not {value!r}")
+            takes_text = action.type is None and action.nargs != 0
+            words += _words(flag, action, self.as_written.get(key, value) if takes_text else value)
+        return words
 
 
-def _load(path: Path) -> tuple[dict[Any, Any], dict[str, Any]]:
-    """The values, and the same as written: to YAML, a key of 0123 is 83 and a name 1.10 is 1.1."""
+def read_config(path: Path) -> Section:
     text = read_text(path)
     try:
         values, as_written = yaml.safe_load(text), yaml.load(text, _UniqueKeyLoader)
@@ -57,7 +88,7 @@ def _load(path: Path) -> tuple[dict[Any, Any], dict[str, Any]]:
         raise TokenmillError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if values is not None and not isinstance(values, dict):
         raise TokenmillError(f"{path} must hold one `flag: value` pair on each line.")
-    return values or {}, as_written or {}
+    return Section(str(path), values or {}, as_written or {})
 
 
 def _words(flag: str, action: argparse.Action, value: Any) -> list[str]:

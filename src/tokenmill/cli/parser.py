@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from tokenmill.exceptions import TokenmillError
 from tokenmill.utils.flag_parser import FlagParser
+
+AddArguments = Callable[[argparse.ArgumentParser], None]
 
 _SAMPLING = "set it in each request, or for all in --override-generation-config"
 _LLAMA_CPP_ADVICE = {
@@ -59,19 +60,18 @@ def add_config_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of flags")
 
 
-def with_config(
-    args: argparse.Namespace, add_arguments: Callable[[argparse.ArgumentParser], None]
-) -> argparse.Namespace:
+def with_config(args: argparse.Namespace, add_arguments: AddArguments) -> argparse.Namespace:
     """`args`, with the file's values for the flags that were not given."""
     if args.config is None:
         return args
-    from tokenmill.cli.config_file import config_words  # Importing YAML would slow every launch.
+    from tokenmill.cli.config_file import read_config  # Importing YAML would slow every launch.
 
-    parser = FlagParser(prog="tokenmill", exit_on_error=False)
-    add_arguments(parser)
-    try:
-        from_file = parser.parse_args(config_words(args.config, parser))
-    except argparse.ArgumentError as error:
-        raise TokenmillError(f"{args.config}: {error}") from None
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    return argparse.Namespace(**vars(from_file) | given)
+    return overlaid(read_config(args.config).parse(add_arguments), args)
+
+
+def overlaid(*layers: argparse.Namespace) -> argparse.Namespace:
+    """Each flag has its value from the last layer that gives it one."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        values |= {k: v for k, v in vars(layer).items() if v is not None or k not in values}
+    return argparse.Namespace(**values)

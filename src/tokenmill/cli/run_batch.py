@@ -27,6 +27,7 @@ from tokenmill.cli.unused_flags import IN_RUN_BATCH
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.config.flags import add_engine_flags, engine_args_from
 from tokenmill.exceptions import TokenmillError
+from tokenmill.server.model import ServedModel
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
 
@@ -125,7 +126,7 @@ def _answer(
             dynamic_ncols=True,
             mininterval=0.1 if sys.stderr.isatty() else _LOGGED_PROGRESS_SECONDS,
         ) as bar:
-            service = Service(llm, settings)
+            service = Service([ServedModel(llm, settings)], settings)
             asyncio.run(answer_the_rest(service, requests, output, bar.update, args.max_inflight))
     except BaseException:
         logger.info("Stopped with %d results. The same command resumes.", output.num_done)

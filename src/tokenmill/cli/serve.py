@@ -4,9 +4,9 @@ import argparse
 import logging
 import os
 
-from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.environment import listed_cores
-from tokenmill.cli.parser import add_config_flag, with_config
+from tokenmill.cli.model_flags import add_more_models, model_options, with_models
+from tokenmill.cli.parser import add_config_flag
 from tokenmill.cli.server_flags import (
     DEFAULT_HOST,
     DEFAULT_PORT,
@@ -15,16 +15,16 @@ from tokenmill.cli.server_flags import (
     ONLY_WITH_REPLICAS,
     add_server_flags,
     filled,
-    take_reasoning_parser,
 )
 from tokenmill.cli.unused_flags import IN_SERVE, flag_for
-from tokenmill.config.flags import add_engine_flags, engine_args_from
+from tokenmill.config.flags import add_engine_flags
 from tokenmill.exceptions import TokenmillError
 from tokenmill.replicas.launch import serve_replicas
 from tokenmill.replicas.options import Fleet
 from tokenmill.server.http.listener import claim_path, claim_port
 from tokenmill.server.http.tls import tls_context
-from tokenmill.server.serve import Hosting, describe_engine, log_to_stderr, serve
+from tokenmill.server.loading import load_models
+from tokenmill.server.serve import Hosting, log_to_stderr, serve
 from tokenmill.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -34,17 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_flag(parser)
     add_server_flags(parser)
     add_engine_flags(parser, besides=NOT_THE_ENGINES)
+    add_more_models(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    """Checks everything that it can, the port included, before the slow load of the model."""
-    args = with_config(args, add_arguments)
+    """Checks everything that it can, the port included, before the slow load of the models."""
+    args, each_model = with_models(args, add_arguments)
     _check_replica_flags(args)
     _configure_logging(args)
     IN_SERVE.check(args)
-    take_reasoning_parser(args)
-    engine_args = engine_args_from(args, besides=NOT_THE_ENGINES)
     settings = filled(ServerSettings, args, api_key=_api_keys(args), dev_mode=_is_dev_mode())
+    models = model_options(each_model, settings)
     tls = tls_context(
         certfile=args.ssl_certfile,
         keyfile=args.ssl_keyfile,
@@ -55,12 +55,10 @@ def run(args: argparse.Namespace) -> int:
     host = DEFAULT_HOST if args.host is None else args.host
     port = DEFAULT_PORT if args.port is None else args.port
     if args.replicas is not None:
-        serve_replicas(engine_args, settings, filled(Fleet, args), host, port)
+        serve_replicas(models, settings, filled(Fleet, args), host, port)
         return 0
     with claim_path(args.uds) if args.uds else claim_port(host, port) as listener:
-        llm = AsyncLLM.from_engine_args(engine_args)
-        logger.info(describe_engine(llm))
-        return serve(llm, settings, listener, filled(Hosting, args, tls=tls))
+        return serve(load_models(models), settings, listener, filled(Hosting, args, tls=tls))
 
 
 def _check_replica_flags(args: argparse.Namespace) -> None:

@@ -51,7 +51,7 @@ def filled(record: type[T], args: argparse.Namespace, **others: Any) -> T:
 
 def take_reasoning_parser(args: argparse.Namespace) -> None:
     """vLLM also reads `--reasoning-parser` from `--structured-outputs-config`."""
-    name = (args.structured_outputs_config or {}).pop("reasoning_parser", None)
+    name = (getattr(args, "structured_outputs_config", None) or {}).pop("reasoning_parser", None)
     if name and not args.reasoning_parser:
         args.reasoning_parser = checks.one_of("reasoning_parser", name, REASONING_PARSERS)
 

@@ -109,8 +109,13 @@ class EngineArgs(UnusedArgs):
     @property
     def model_name(self) -> str:
         """The name that outputs and metrics report."""
+        return self.model_names[0]
+
+    @property
+    def model_names(self) -> list[str]:
+        """All the names that a server answers to."""
         names = self.served_model_name or self.model
-        return names if isinstance(names, str) else names[0]
+        return [names] if isinstance(names, str) else list(names)
 
     @property
     def max_draft_tokens(self) -> int:

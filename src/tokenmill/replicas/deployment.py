@@ -18,7 +18,6 @@ from ray.serve.config import HTTPOptions, RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import LoggingConfig
 
-from tokenmill.config import AsyncEngineArgs
 from tokenmill.exceptions import TokenmillError
 from tokenmill.replicas.ingress import Ingress
 from tokenmill.replicas.options import Fleet
@@ -26,6 +25,7 @@ from tokenmill.replicas.replica import Replica, this_node
 from tokenmill.replicas.router import PrefixRouter
 from tokenmill.replicas.shares import cpus_per_replica
 from tokenmill.server.http.listener import describe
+from tokenmill.server.loading import ModelOptions
 from tokenmill.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -41,16 +41,19 @@ _CALL_SECONDS = 10
 _FLUSH_SECONDS = 2  # For the last errors to reach clients.
 
 
-def run(args: AsyncEngineArgs, settings: ServerSettings, fleet: Fleet, port: socket.socket) -> None:
+def run(
+    models: list[ModelOptions], settings: ServerSettings, fleet: Fleet, port: socket.socket
+) -> None:
     """Serves on the address of `port` until a signal. Ray must be connected."""
     _check_cluster()
     free_cpus = [node.get("CPU", 0) for node in available_resources_per_node().values()]
-    cpus = args.threads or cpus_per_replica(free_cpus, fleet.replicas)
+    cpus = models[0].args.threads or cpus_per_replica(free_cpus, fleet.replicas)
     with _serve_running(fleet, port):
-        ingress = _deploy(_application(args, settings, fleet, cpus))
+        ingress = _deploy(_application(models, settings, fleet, cpus))
         signals = _catch_signals()
         address = describe(port, "https" if fleet.ssl_certfile else "http")
-        logger.info("Serving %s on %d replicas at %s", args.model_name, fleet.replicas, address)
+        names = ", ".join(model.args.model_name for model in models)
+        logger.info("Serving %s on %d replicas at %s", names, fleet.replicas, address)
         _wait_for(signals)
         _drain(ingress, fleet.shutdown_timeout, signals)
 
@@ -86,7 +89,7 @@ def _serve_running(fleet: Fleet, port: socket.socket) -> Iterator[None]:
 
 
 def _application(
-    args: AsyncEngineArgs, settings: ServerSettings, fleet: Fleet, cpus: int
+    models: list[ModelOptions], settings: ServerSettings, fleet: Fleet, cpus: int
 ) -> serve.Application:
     # Ray's proxy always sends the header, and a second one would spoil it.
     settings = dataclasses.replace(settings, enable_request_id_headers=False)
@@ -108,8 +111,8 @@ def _application(
     ingress = deployment(Ingress).options(
         ray_actor_options={"num_cpus": 0, "resources": {_HEAD: 0.001}}
     )
-    has_affinity = fleet.prefix_affinity and args.enable_prefix_caching
-    engines = replicas.bind(args, settings, cpus, not fleet.disable_uvicorn_access_log)
+    has_affinity = fleet.prefix_affinity and any(m.args.enable_prefix_caching for m in models)
+    engines = replicas.bind(models, settings, cpus, not fleet.disable_uvicorn_access_log)
     return ingress.bind(engines, settings, has_affinity, fleet.root_path)
 
 

@@ -3,30 +3,32 @@
 import contextlib
 
 from tokenmill.api.loading import model_source
-from tokenmill.config import AsyncEngineArgs
 from tokenmill.models import open_model
 from tokenmill.replicas import cluster
 from tokenmill.replicas.options import Fleet
 from tokenmill.runner.host import usable_cores
 from tokenmill.server.http.listener import reserve_port
+from tokenmill.server.loading import ModelOptions, naming_model
 from tokenmill.server.settings import ServerSettings
 
 
 def serve_replicas(
-    args: AsyncEngineArgs, settings: ServerSettings, fleet: Fleet, host: str, port: int
+    models: list[ModelOptions], settings: ServerSettings, fleet: Fleet, host: str, port: int
 ) -> None:
     """Returns once a signal has drained the replicas."""
     cluster.require_ray()
-    with reserve_port(host, port) as reserved, _ray(args, fleet):
+    with reserve_port(host, port) as reserved, _ray(models, fleet):
         from tokenmill.replicas import deployment  # It imports Ray, which is now configured.
 
-        deployment.run(args, settings, fleet, reserved)
+        deployment.run(models, settings, fleet, reserved)
 
 
-def _ray(args: AsyncEngineArgs, fleet: Fleet) -> contextlib.AbstractContextManager[object]:
+def _ray(models: list[ModelOptions], fleet: Fleet) -> contextlib.AbstractContextManager[object]:
     if fleet.ray_address is not None:
         return cluster.joined(fleet.ray_address)
     # A misspelt or unsupported model need not wait for Ray to start.
-    open_model(model_source(args), args.hf_overrides)
-    threads = args.threads or max(1, usable_cores() // fleet.replicas)
+    for args, _ in models:
+        with naming_model(args, len(models) > 1):
+            open_model(model_source(args), args.hf_overrides)
+    threads = models[0].args.threads or max(1, usable_cores() // fleet.replicas)
     return cluster.embedded(num_cpus=threads * fleet.replicas)

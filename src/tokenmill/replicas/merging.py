@@ -1,41 +1,35 @@
 """The routes that concern every replica, and how their replies become one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
-from prometheus_client import CollectorRegistry, Metric, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import Gauge, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenmill.replicas.messages import WholeReply
 from tokenmill.server.apis.operations import CacheReset, Load
+from tokenmill.server.metrics import MergedMetrics
 
 Merge = Callable[[Sequence[WholeReply]], bytes]
 
 
-class _Scrapes:
-    """Each metric once, with a series for each replica: its rank is the label `engine`."""
+class _Scrape:
+    """One replica's metrics, with its rank as the label `engine`."""
 
-    def __init__(self, replies: Sequence[WholeReply]) -> None:
-        self._replies = replies
+    def __init__(self, reply: WholeReply) -> None:
+        self._reply = reply
 
-    def collect(self) -> list[Metric]:
-        families: dict[str, Metric] = {}
-        for reply in self._replies:
-            engine = {"engine": str(reply.rank)}
-            for family in text_string_to_metric_families(reply.body.decode()):
-                samples = [one._replace(labels=one.labels | engine) for one in family.samples]
-                family.samples = []
-                families.setdefault(family.name, family).samples += samples
-        count = len(self._replies)
-        up = GaugeMetricFamily("tokenmill:replicas", "Replicas that answered this scrape.", count)
-        return [*families.values(), up]
+    def collect(self) -> Iterator[Metric]:
+        engine = {"engine": str(self._reply.rank)}
+        for family in text_string_to_metric_families(self._reply.body.decode()):
+            family.samples = [one._replace(labels=one.labels | engine) for one in family.samples]
+            yield family
 
 
 def _metrics(replies: Sequence[WholeReply]) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Scrapes(replies))
-    return generate_latest(registry)
+    up = Gauge("tokenmill:replicas", "Replicas that answered this scrape.", registry=None)
+    up.set(len(replies))
+    return generate_latest(MergedMetrics(*map(_Scrape, replies), up))
 
 
 def _load(replies: Sequence[WholeReply]) -> bytes:

@@ -1,4 +1,4 @@
-"""One engine with the usual application around it, called through Ray in place of a socket."""
+"""The engines with the usual application around them, called through Ray in place of a socket."""
 
 import asyncio
 import dataclasses
@@ -12,8 +12,6 @@ from ray import serve
 from ray._common.tls_utils import add_port_to_grpc_server
 from starlette.types import Message, Send
 
-from tokenmill.api.async_llm import AsyncLLM
-from tokenmill.config import AsyncEngineArgs
 from tokenmill.replicas.affinity import Prefix
 from tokenmill.replicas.cluster import LOOPBACK
 from tokenmill.replicas.homes import tag_of
@@ -22,15 +20,14 @@ from tokenmill.replicas.shares import Node, args_for_replica
 from tokenmill.runner import host
 from tokenmill.server.app import build_app
 from tokenmill.server.http import access_log
-from tokenmill.server.serve import describe_engine, log_to_stderr, tune_interpreter
+from tokenmill.server.loading import ModelOptions, load_models
+from tokenmill.server.serve import log_to_stderr, tune_interpreter
 from tokenmill.server.settings import ServerSettings
-
-logger = logging.getLogger(__name__)
 
 
 class Replica:
     def __init__(
-        self, args: AsyncEngineArgs, settings: ServerSettings, cpus: int, logs_access: bool
+        self, models: list[ModelOptions], settings: ServerSettings, cpus: int, logs_access: bool
     ) -> None:
         keep_to_loopback()
         log_to_stderr()
@@ -39,17 +36,18 @@ class Replica:
         node = Node(
             resources["CPU"], resources["memory"], host.usable_cores(), host.available_memory()
         )
-        self._llm = AsyncLLM(args_for_replica(args, self._rank, cpus, node))
+        own = [m._replace(args=args_for_replica(m.args, self._rank, cpus, node)) for m in models]
+        self._models = load_models(own, f"Replica {self._rank}. ")
         tag = tag_of(serve.get_replica_context().replica_id.unique_id)
-        app = build_app(self._llm, dataclasses.replace(settings, response_id_tag=tag))
+        app = build_app(self._models, dataclasses.replace(settings, response_id_tag=tag))
         self._app = access_log.AccessLog(app, settings.disable_access_log_for_endpoints)
         access_log.logger.setLevel(logging.INFO if logs_access else logging.WARNING)
-        logger.info("Replica %d. %s", self._rank, describe_engine(self._llm))
         tune_interpreter()
 
     async def check_health(self) -> None:
-        """Ray calls this, and replaces a replica whose engine has died."""
-        await self._llm.check_health()
+        """Ray calls this, and replaces a replica in which an engine has died."""
+        for model in self._models:
+            await model.llm.check_health()
 
     async def answer(
         self, request: HttpRequest, *, prefix: Prefix | None, home: str | None = None

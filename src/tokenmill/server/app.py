@@ -25,6 +25,7 @@ from tokenmill.server.http.endpoint import JSON, Content, Endpoint, PlainEndpoin
 from tokenmill.server.http.exchange import Exchange
 from tokenmill.server.http.openapi import openapi_document
 from tokenmill.server.http.paths import PathFinder, PathMiddleware
+from tokenmill.server.model import ServedModel
 from tokenmill.server.page.routes import page_endpoints
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
@@ -48,9 +49,12 @@ _NOT_IMPLEMENTED = {  # Routes of vLLM, with the feature that each stands for.
 }
 
 
-def build_app(llm: AsyncLLM, settings: ServerSettings) -> Starlette:
-    """Serves `llm`, which stays the caller's to shut down. Any ASGI server can run the result."""
-    service = Service(llm, settings)
+def build_app(llm: AsyncLLM | Sequence[ServedModel], settings: ServerSettings) -> Starlette:
+    """Serves one engine or several, which stay the caller's to shut down.
+
+    Any ASGI server can run the result.
+    """
+    service = Service([ServedModel(llm, settings)] if isinstance(llm, AsyncLLM) else llm, settings)
     endpoints = endpoints_for(settings)
     endpoints += [_document(endpoints, settings), *map(_not_implemented, _NOT_IMPLEMENTED)]
     endpoints += page_endpoints(service)  # No part of the API, so not in its document.

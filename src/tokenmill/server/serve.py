@@ -1,4 +1,4 @@
-"""Runs the application in this process until a signal or the engine's death, then drains it."""
+"""Runs the application in this process until a signal or an engine's death, then drains it."""
 
 import asyncio
 import contextlib
@@ -10,18 +10,18 @@ import socket
 import ssl
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, cast
 
 import uvicorn
 
-from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.server.app import build_app
 from tokenmill.server.http.access_log import AccessLog
 from tokenmill.server.http.connection import Connection
 from tokenmill.server.http.listener import AcceptPaused, describe, start_listening
-from tokenmill.server.service import count_open_requests
+from tokenmill.server.model import ServedModel
 from tokenmill.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -41,18 +41,21 @@ class Hosting:
 
 
 def serve(
-    llm: AsyncLLM, settings: ServerSettings, listener: socket.socket, hosting: Hosting
+    models: Sequence[ServedModel],
+    settings: ServerSettings,
+    listener: socket.socket,
+    hosting: Hosting,
 ) -> int:
     """Returns the exit status. Tunes the interpreter, so it is for a process of its own."""
-    server = Server(llm, settings, hosting)
+    server = Server(models, settings, hosting)
     _raise_file_limit()
     tune_interpreter()
     server.run([listener])
-    return 1 if llm.errored else 0
+    return 1 if any(model.llm.errored for model in models) else 0
 
 
 def tune_interpreter() -> None:
-    """For a process that exists to serve one engine, once that has loaded."""
+    """For a process that exists to serve, once its models have loaded."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # Full collections then skip all that was loaded, and stall no stream.
 
@@ -62,22 +65,15 @@ def log_to_stderr() -> None:
     logging.getLogger("tokenmill").setLevel(logging.INFO)
 
 
-def describe_engine(llm: AsyncLLM) -> str:
-    info, context = llm.info, llm.model_config.max_model_len
-    return (
-        f"Kernels: {info.target} on {info.threads} threads. "
-        f"Weights: {info.weight_bytes / 2**20:,.0f} MiB of {info.weight_format}. "
-        f"KV cache: up to {info.kv_capacity_tokens:,} tokens. Context: {context:,}."
-    )
-
-
 class Server(uvicorn.Server):
-    """Stops the engine when it stops, and stops when the engine does."""
+    """Stops the engines when it stops, and stops when any of them does."""
 
-    def __init__(self, llm: AsyncLLM, settings: ServerSettings, hosting: Hosting) -> None:
+    def __init__(
+        self, models: Sequence[ServedModel], settings: ServerSettings, hosting: Hosting
+    ) -> None:
         protocol = functools.partial(Connection, client_timeout=settings.client_timeout)
         config = uvicorn.Config(
-            AccessLog(build_app(llm, settings), settings.disable_access_log_for_endpoints),
+            AccessLog(build_app(models, settings), settings.disable_access_log_for_endpoints),
             http=cast(type[asyncio.Protocol], protocol),
             loop="asyncio",  # Not uvloop, just because another package has brought it.
             ws="none",
@@ -90,7 +86,7 @@ class Server(uvicorn.Server):
         config.load()
         config.ssl = hosting.tls
         super().__init__(config)
-        self._llm = llm
+        self._models = models
         self._hosting = hosting
         self._has_second_signal = False
 
@@ -101,10 +97,10 @@ class Server(uvicorn.Server):
         asyncio.get_running_loop().set_exception_handler(_report_unless_logged)
         await super().startup(sockets)
         address = describe(listener, "https" if self._hosting.tls else "http")
-        logger.info("Serving %s at %s", self._llm.args.model_name, address)
+        logger.info("Serving %s at %s", ", ".join(model.name for model in self._models), address)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._llm.is_stopped
+        return await super().on_tick(counter) or any(m.llm.is_stopped for m in self._models)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, it does not raise the signal again later: a drain is a success."""
@@ -113,17 +109,23 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Open requests get until the timeout or a second signal to finish, and then an error."""
-        if num_open := count_open_requests(self._llm):
+        engines = [model.llm for model in self._models]
+        for model in self._models:
+            if model.llm.errored:
+                logger.error("The server stops, because the engine of %s failed.", model.name)
+        if num_open := sum(model.count_open_requests() for model in self._models):
             timeout = self._hosting.shutdown_timeout
             logger.info("Waiting up to %g s for %d open requests.", timeout, num_open)
         draining = asyncio.create_task(super().shutdown(sockets))  # Ends with the last connection.
         deadline = time.monotonic() + self._hosting.shutdown_timeout
-        while self._llm.is_running and not (self._has_second_signal or draining.done()):
-            if time.monotonic() >= deadline:
+        while any(llm.is_running for llm in engines) and not draining.done():
+            if self._has_second_signal or time.monotonic() >= deadline:
                 break
             await asyncio.wait([draining], timeout=0.1)
-        self._llm.shutdown(timeout=0)
-        await self._llm.wait_stopped()
+        for llm in engines:
+            llm.shutdown(timeout=0)
+        for llm in engines:
+            await llm.wait_stopped()
         await asyncio.wait([draining], timeout=_FLUSH_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

@@ -1,66 +1,69 @@
-"""One engine with its settings: all that a route needs to know."""
+"""A server's models and what they share, and which model a request is for."""
 
-import functools
-import hashlib
-import json
 import time
+from collections.abc import Iterable, Sequence
 from http import HTTPStatus
 
-from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.metrics import EngineMetrics
+from tokenmill.exceptions import TokenmillError
 from tokenmill.server.errors import ApiError
+from tokenmill.server.metrics import MergedMetrics
+from tokenmill.server.model import ServedModel
 from tokenmill.server.settings import ServerSettings
 from tokenmill.server.store import ResponseStore, StoreMetrics
-from tokenmill.text.dialect import Dialect
-
-# The settings that change a prompt, or how a reply is constrained and parsed.
-_ANSWER_SETTINGS = (
-    "default_chat_template_kwargs",
-    "tool_call_parser",
-    "reasoning_parser",
-    "exclude_tools_when_tool_choice_none",
-)
+from tokenmill.utils.unicode import excerpt
 
 
 class Service:
-    def __init__(self, llm: AsyncLLM, settings: ServerSettings) -> None:
-        self.llm = llm
+    def __init__(self, models: Sequence[ServedModel], settings: ServerSettings) -> None:
+        check_names(model.names for model in models)
+        self.models = models  # One for each engine.
+        self.by_name = {name: model for model in models for name in model.names}
         self.settings = settings
         self.created = int(time.time())
-        names = llm.args.served_model_name or llm.args.model
-        self.model_names = [names] if isinstance(names, str) else names  # The first is reported.
-        self.metrics = EngineMetrics(llm, self.model_names[0])
-        self.fingerprint = _fingerprint(llm.info.fingerprint, settings)
+        # A body is decoded before its model is known, so that counts as the first model's work.
+        self.workers = models[0].llm.workers
         self.responses = ResponseStore(
             settings.response_store_bytes, settings.response_store_seconds, settings.response_id_tag
         )
-        labels = {"model_name": self.model_names[0], "engine": "0"}
-        self.metrics.registry.register(StoreMetrics(self.responses, labels))
+        self.metrics = MergedMetrics(
+            *(EngineMetrics(model.llm, model.name).registry for model in models),
+            StoreMetrics(self.responses, {"model_name": models[0].name, "engine": "0"}),
+        )
 
-    @functools.cached_property
-    def dialect(self) -> Dialect:
-        """Made on first use, because an engine may have no tokenizer."""
-        parsers = (self.settings.tool_call_parser, self.settings.reasoning_parser)
-        return Dialect(self.llm.get_tokenizer(), *parsers)
+    def find(self, name: str | None) -> ServedModel:
+        """The model of that name, whatever its kind. Without a name, the first."""
+        if model := self.by_name.get(name) if name else self.models[0]:
+            return model
+        raise ApiError(
+            HTTPStatus.NOT_FOUND,
+            f"The model `{excerpt(name or '', 256)}` does not exist. "
+            f"This server has {_listed(self.models)}.",
+            parameter="model",
+        )
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            raise ApiError(
-                HTTPStatus.NOT_FOUND,
-                f"The model `{name}` does not exist. This server has `{self.model_names[0]}`.",
-                parameter="model",
+    def generator(self, name: str | None) -> ServedModel:
+        """For a request that is answered with text."""
+        return self.find(name)
+
+    async def check_health(self) -> None:
+        for model in self.models:
+            await model.llm.check_health()
+
+    def count_open_requests(self) -> int:
+        return sum(model.count_open_requests() for model in self.models)
+
+
+def check_names(names_of_models: Iterable[Sequence[str]]) -> None:
+    taken: set[str] = set()
+    for names in names_of_models:
+        if shared := taken.intersection(names):
+            raise TokenmillError(
+                f"Two models are named {min(shared)}. Give one another served-model-name, under "
+                "`models` in --config."
             )
+        taken.update(names)
 
 
-def count_open_requests(llm: AsyncLLM) -> int:
-    """Those in the engine, and those that are still being rendered, tokenised or compiled."""
-    return llm.ledger().requests + llm.workers.num_preparing
-
-
-def _fingerprint(of_engine: str, settings: ServerSettings) -> str:
-    """The engine's, with a suffix if the server changes its answers."""
-    changed = {name: value for name in _ANSWER_SETTINGS if (value := getattr(settings, name))}
-    if not changed:
-        return of_engine
-    text = json.dumps(changed, sort_keys=True, default=repr)
-    return f"{of_engine}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+def _listed(models: Iterable[ServedModel]) -> str:
+    return ", ".join(f"`{model.name}`" for model in models)

@@ -4,6 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+# The settings that change a prompt, or how a reply is constrained and parsed.
+ANSWER_SETTINGS = (
+    "default_chat_template_kwargs",
+    "tool_call_parser",
+    "reasoning_parser",
+    "exclude_tools_when_tool_choice_none",
+)
+MODEL_SETTINGS = (*ANSWER_SETTINGS, "response_role")  # Each of several models may have its own.
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:

@@ -12,6 +12,7 @@ from tokenmill.server.apis.openai import completions
 from tokenmill.server.errors import ApiError
 from tokenmill.server.http.endpoint import RequestHead
 from tokenmill.server.jobs import generation
+from tokenmill.server.model import ServedModel
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
 
@@ -52,12 +53,12 @@ def test_choices_that_nobody_reads_are_never_serialized(start_server, monkeypatc
 
 def test_a_reply_that_must_be_held_is_refused_past_a_limit(server, monkeypatch):
     monkeypatch.setattr(generation, "MAX_HELD_REPLY_BYTES", 1000)
-    service = Service(server.llm, ServerSettings())
+    service = Service([ServedModel(server.llm, ServerSettings())], ServerSettings())
 
     async def complete(n):
         body = b'{"prompt": "Hi", "max_tokens": 1, "n": %d}' % n
         job = await completions.COMPLETIONS.answer(service, body, RequestHead())
-        return await generation.complete(server.llm, job)
+        return await generation.complete(job)
 
     assert asyncio.run(complete(1))
     with pytest.raises(ApiError, match="larger than 1,000 bytes"):

@@ -7,7 +7,11 @@ from tokenmill.server.jobs.transcript import Transcript
 
 def test_blocks_that_a_preempted_prompt_wrote_twice_count_once():
     prompt = [1] * 40
-    job = Job(submissions=[Submission(prompt, SamplingParams(), RequestOptions())], writer=None)
+    job = Job(
+        model=None,
+        submissions=[Submission(prompt, SamplingParams(), RequestOptions())],
+        writer=None,
+    )
     output = RequestOutput("", None, prompt, None, [], False, None, 16, 48)
     transcript = Transcript(job, [prompt], max_model_len=64)
     assert list(transcript.absorb(0, output)) == []

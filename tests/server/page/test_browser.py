@@ -45,7 +45,7 @@ def record_requests(page):
 
 def report(page, status):
     """Answers every later poll with `status`, which the caller may go on changing."""
-    page.route(f"**{STATUS_PATH}", lambda route: route.fulfill(json=status))
+    page.route(f"**{STATUS_PATH}", lambda route: route.fulfill(json=[status]))
 
 
 def test_an_answer_streams_and_shows_its_speed(page, server):
@@ -321,7 +321,7 @@ def test_a_hidden_tab_does_not_poll(page, server):
 
 
 def test_each_replica_gets_its_own_rate_and_a_silent_one_goes(page, server):
-    status = server.get(STATUS_PATH).json()
+    (status,) = server.get(STATUS_PATH).json()
     ticks = itertools.count(1000)
     rates = {"slow": 7, "fast": 300}
 
@@ -329,7 +329,7 @@ def test_each_replica_gets_its_own_rate_and_a_silent_one_goes(page, server):
         tick = next(ticks)
         engine = list(rates)[tick % len(rates)]
         totals = {"uptime": tick, "generation_tokens": tick * rates[engine]}
-        route.fulfill(json=status | totals | {"engine": engine})
+        route.fulfill(json=[status | totals | {"engine": engine}])
 
     page.route(f"**{STATUS_PATH}", balance)
     page.goto(server.url)
@@ -341,7 +341,7 @@ def test_each_replica_gets_its_own_rate_and_a_silent_one_goes(page, server):
 
 
 def test_a_restarted_engine_replaces_its_card_at_once(page, server):
-    status = server.get(STATUS_PATH).json()
+    (status,) = server.get(STATUS_PATH).json()
     report(page, status)
     page.goto(server.url)
     expect(page.locator(".id")).to_have_text(status["engine"])

@@ -20,7 +20,7 @@ def test_the_status_counts_a_request_and_quotes_nothing_of_it(start_server):
     )
     server.runner.advance(1)
     reply = server.get(STATUS_PATH)
-    status = reply.json()
+    (status,) = reply.json()
     assert b"private" not in reply.body
     assert [key for key, value in status.items() if isinstance(value, str)] == [
         "engine",

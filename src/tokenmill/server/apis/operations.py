@@ -7,7 +7,7 @@ from prometheus_client import PROCESS_COLLECTOR, generate_latest
 
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.http.endpoint import Content, PlainEndpoint
-from tokenmill.server.service import Service, count_open_requests
+from tokenmill.server.service import Service
 from tokenmill.version import __version__
 
 _EMPTY = Content(b"", "text/plain")
@@ -26,7 +26,7 @@ class CacheReset(Struct):
 
 
 async def _health(service: Service) -> Content:
-    await service.llm.check_health()
+    await service.check_health()
     return _EMPTY
 
 
@@ -35,22 +35,23 @@ async def _version(_: Service) -> Content:
 
 
 async def _load(service: Service) -> Content:
-    return Content.of(Load(count_open_requests(service.llm)))
+    return Content.of(Load(service.count_open_requests()))
 
 
 async def _metrics(service: Service) -> Content:
-    text = generate_latest(service.metrics.registry) + generate_latest(PROCESS_COLLECTOR)
+    text = generate_latest(service.metrics) + generate_latest(PROCESS_COLLECTOR)
     return Content(text, "text/plain; version=0.0.4; charset=utf-8")
 
 
 async def _reset_prefix_cache(service: Service) -> Content:
-    return Content.of(CacheReset(await service.llm.reset_prefix_cache()))
+    resets = [await model.llm.reset_prefix_cache() for model in service.models]
+    return Content.of(CacheReset(all(resets)))
 
 
 _public = functools.partial(PlainEndpoint, errors=OPENAI_ERRORS, is_public=True)
 
 STATUS = (
-    _public(path="/health", summary="200 while the engine runs, else 503", handler=_health),
+    _public(path="/health", summary="200 while every engine runs, else 503", handler=_health),
     _public(path="/ping", summary="The same as /health", handler=_health),
     _public(path="/ping", method="POST", summary="The same as /health", handler=_health),
     _public(path="/version", summary="The version of tokenmill", handler=_version, gives=Version),

@@ -10,11 +10,12 @@ from tokenmill.server.apis.fields import Int64
 from tokenmill.server.apis.openai.chat_tools import as_functions, read_history
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.requests import Messages
-from tokenmill.server.http.endpoint import Content, JsonEndpoint, PlainEndpoint, RequestHead
+from tokenmill.server.http.endpoint import Content, ItemEndpoint, JsonEndpoint, RequestHead
 from tokenmill.server.http.keys import check_key
 from tokenmill.server.jobs.build import chat_turn
 from tokenmill.server.jobs.request import ChatRequest, JsonObject
 from tokenmill.server.limits import MAX_DETOKENIZE_BYTES, MAX_DETOKENIZE_TOKENS, MAX_TOKENIZE_BYTES
+from tokenmill.server.model import ServedModel
 from tokenmill.server.service import Service
 from tokenmill.utils import checks
 
@@ -64,31 +65,31 @@ class TokenizerInfo(Struct):
 
 
 def tokenize_whole(
-    service: Service, text: str, parameter: str, *, add_special_tokens: bool = False
+    model: ServedModel, text: str, parameter: str, *, add_special_tokens: bool = False
 ) -> list[int]:
     """Also for a text that is longer than the context. `parameter` is the field that held it."""
     if len(text) > MAX_TOKENIZE_BYTES or len(text.encode(errors="replace")) > MAX_TOKENIZE_BYTES:
         message = f"The text is longer than the limit of {MAX_TOKENIZE_BYTES} bytes."
         raise VLLMValidationError(message, parameter=parameter)
-    return service.llm.get_tokenizer().encode(text, add_special_tokens)
+    return model.llm.get_tokenizer().encode(text, add_special_tokens)
 
 
 def _tokenize(service: Service, wire: TokenizeRequest, head: RequestHead) -> Content:
     if wire.chat_template is not None:  # It is a program, and this route is public.
         check_key(service.settings.api_key, head.headers)
-    service.check_model(wire.model)
-    text = _text_of(service, wire)
+    model = service.find(wire.model)
+    text = _text_of(model, wire)
     parameter = "messages" if wire.messages else "prompt"
-    tokenizer = service.llm.get_tokenizer()
+    tokenizer = model.llm.get_tokenizer()
     add_special = not wire.messages if wire.add_special_tokens is None else wire.add_special_tokens
-    tokens = tokenize_whole(service, text, parameter, add_special_tokens=add_special)
+    tokens = tokenize_whole(model, text, parameter, add_special_tokens=add_special)
     names = None
     if wire.return_token_strs:  # With one string for each distinct token, and not for each use.
         names = list(map(functools.cache(tokenizer.convert_ids_to_tokens), tokens))
-    return Content.of(Tokenized(len(tokens), service.llm.model_config.max_model_len, tokens, names))
+    return Content.of(Tokenized(len(tokens), model.llm.model_config.max_model_len, tokens, names))
 
 
-def _text_of(service: Service, wire: TokenizeRequest) -> str:
+def _text_of(model: ServedModel, wire: TokenizeRequest) -> str:
     if wire.prompt is not None and wire.messages is None:
         return wire.prompt
     if wire.prompt is not None or wire.messages is None:
@@ -101,12 +102,12 @@ def _text_of(service: Service, wire: TokenizeRequest) -> str:
         add_generation_prompt=wire.add_generation_prompt,
         continue_final_message=bool(wire.continue_final_message),
     )
-    return chat_turn(service, request).prompt
+    return chat_turn(model, request).prompt
 
 
 def _detokenize(service: Service, wire: DetokenizeRequest, _: RequestHead) -> Content:
-    service.check_model(wire.model)
-    tokenizer = service.llm.get_tokenizer()
+    model = service.find(wire.model)
+    tokenizer = model.llm.get_tokenizer()
     size = len(tokenizer)
     for token in wire.tokens:
         if not 0 <= token < size:
@@ -117,8 +118,9 @@ def _detokenize(service: Service, wire: DetokenizeRequest, _: RequestHead) -> Co
     return Content.of(Detokenized(tokenizer.decode(wire.tokens)))
 
 
-async def _tokenizer_info(service: Service) -> Content:
-    tokenizer = service.llm.get_tokenizer()
+async def _tokenizer_info(service: Service, head: RequestHead) -> Content:
+    model = service.find(head.query.get("model"))
+    tokenizer = model.llm.get_tokenizer()
     return Content.of(
         TokenizerInfo(
             _TOKENIZER_CLASS,
@@ -126,7 +128,7 @@ async def _tokenizer_info(service: Service) -> Content:
             tokenizer.eos_token,
             tokenizer.pad_token,
             tokenizer.unk_token,
-            service.llm.model_config.max_model_len,
+            model.llm.model_config.max_model_len,
             tokenizer.chat_template,
         )
     )
@@ -150,9 +152,9 @@ DETOKENIZE = JsonEndpoint(
     errors=OPENAI_ERRORS,
     is_public=True,
 )
-TOKENIZER_INFO = PlainEndpoint(
+TOKENIZER_INFO = ItemEndpoint(
     path="/tokenizer_info",
-    summary="Describe the tokenizer",
+    summary="Describe the tokenizer of the first model, or of ?model=NAME",
     handler=_tokenizer_info,
     gives=TokenizerInfo,
     errors=OPENAI_ERRORS,

@@ -34,7 +34,8 @@ class AccessLog:
             details = _describe(scope[OUTCOME_KEY], start) if OUTCOME_KEY in scope else []
             details += [f"total={time.monotonic() - start:.3f}s", *notes]
             request = (_client(scope), scope["method"], target, scope.get("http_version", "1.1"))
-            logger.info('%s - "%s %s HTTP/%s" %d ' + " ".join(details), *request, status)
+            ending = " ".join(details).replace("%", "%%")
+            logger.info('%s - "%s %s HTTP/%s" %d ' + ending, *request, status)
 
         async def watch(message: Message) -> None:
             nonlocal status, has_ended
@@ -54,7 +55,8 @@ class AccessLog:
 
 def _describe(outcome: Outcome, start: float) -> list[str]:
     counts = outcome.counts
-    details = [f"in={counts.prompt_tokens}"]
+    details = [f"model={quote(outcome.model_name, safe='/:')}"] if outcome.model_name else []
+    details.append(f"in={counts.prompt_tokens}")
     if outcome.has_output:  # A reply that is not streamed is counted only at its end.
         details += [f"cached={counts.cached_tokens}", f"out={counts.completion_tokens}"]
     if outcome.first_token_time:

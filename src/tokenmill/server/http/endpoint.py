@@ -70,7 +70,7 @@ class PlainEndpoint(Endpoint):
 
 @dataclass(frozen=True, kw_only=True)
 class ItemEndpoint(Endpoint):
-    """Like a `PlainEndpoint`, for one item that its path names, as in `/v1/models/{model}`."""
+    """Like a `PlainEndpoint`, for one item that its URL names, as in `/v1/models/{model}`."""
 
     handler: Callable[[Service, RequestHead], Awaitable[Content]]
     method: str = "GET"
@@ -89,6 +89,6 @@ class JsonEndpoint(Endpoint, Generic[T]):
     streams: type | None = None  # The type of a server-sent event's data.
 
     async def answer(self, service: Service, body: bytes, head: RequestHead) -> Content | Job:
-        return await service.llm.workers.run(
+        return await service.workers.run(
             Lane.for_size(len(body)), lambda: self.handler(service, decode(body, self.takes), head)
         )

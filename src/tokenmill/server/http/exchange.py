@@ -115,7 +115,9 @@ class Exchange:
             await self._refuse(as_api_error(error))
 
     async def _open(self, job: Job) -> Generation:
-        generation = await Generation.open(self._service.llm, job, self._arrival_time)
+        generation = await Generation.open(job, self._arrival_time)
+        if len(self._service.by_name) > len(job.model.names):  # Else it goes without saying.
+            generation.outcome.model_name = job.model.name
         self._scope[OUTCOME_KEY] = generation.outcome
         return generation
 

@@ -10,7 +10,7 @@ from tokenmill.sampling_params import RequestOutputKind, SamplingParams, Structu
 from tokenmill.server.errors import renaming
 from tokenmill.server.jobs.job import Job, Writer
 from tokenmill.server.jobs.request import ChatRequest, Options
-from tokenmill.server.service import Service
+from tokenmill.server.model import ServedModel
 from tokenmill.text.dialect import Turn
 from tokenmill.utils import checks
 
@@ -20,12 +20,12 @@ _TOKEN_COLLECTIONS = ("allowed_token_ids", "stop_token_ids", "logit_bias")
 NewWriter = Callable[[SamplingParams], Writer]
 
 
-def chat_job(service: Service, request: ChatRequest, new_writer: NewWriter) -> Job:
-    return job_of_turns(service, [chat_turn(service, request)], request.options, new_writer)
+def chat_job(model: ServedModel, request: ChatRequest, new_writer: NewWriter) -> Job:
+    return job_of_turns(model, [chat_turn(model, request)], request.options, new_writer)
 
 
 def job_of_turns(
-    service: Service, turns: Sequence[Turn], options: Options, new_writer: NewWriter
+    model: ServedModel, turns: Sequence[Turn], options: Options, new_writer: NewWriter
 ) -> Job:
     """The turns come from requests that differ only in their messages."""
     wire_names = {"prompt": options.wire_names.get("messages", "messages"), **_wire_names(options)}
@@ -33,25 +33,27 @@ def job_of_turns(
         wire_names |= _blaming(options.wire_names.get("tools", "tools"))
     with renaming(wire_names):  # The messages decide only whether a thought may come first.
         kinds = {turn.reasoning: turn for turn in turns}
-        params = {kind: _sampling_params(service, options, turn) for kind, turn in kinds.items()}
+        params = {kind: _sampling_params(model, options, turn) for kind, turn in kinds.items()}
     submissions = [_submission(turn.prompt, params[turn.reasoning], options) for turn in turns]
     writer = new_writer(submissions[0].params)
-    return Job(submissions=submissions, writer=writer, turns=turns, wire_names=wire_names)
+    return Job(
+        model=model, submissions=submissions, writer=writer, turns=turns, wire_names=wire_names
+    )
 
 
 def completion_job(
-    service: Service, prompts: Sequence[str | list[int]], options: Options, writer: Writer
+    model: ServedModel, prompts: Sequence[str | list[int]], options: Options, writer: Writer
 ) -> Job:
     wire_names = _wire_names(options)
     with renaming(wire_names):
-        params = _sampling_params(service, options, None)
+        params = _sampling_params(model, options, None)
     submissions = [_submission(prompt, params, options) for prompt in prompts]
-    return Job(submissions=submissions, writer=writer, wire_names=wire_names)
+    return Job(model=model, submissions=submissions, writer=writer, wire_names=wire_names)
 
 
-def chat_turn(service: Service, request: ChatRequest) -> Turn:
+def chat_turn(model: ServedModel, request: ChatRequest) -> Turn:
     """Renders the prompt."""
-    settings, constraint = service.settings, request.options.constraint
+    settings, constraint = model.settings, request.options.constraint
     if request.chat_template is not None and not settings.trust_request_chat_template:
         raise VLLMValidationError(
             "A request may bring a chat_template only if the server was started with "
@@ -66,7 +68,7 @@ def chat_turn(service: Service, request: ChatRequest) -> Turn:
     if add_generation_prompt is None:
         add_generation_prompt = not request.continue_final_message
     with renaming(_wire_names(request.options)):
-        return service.dialect.prepare(
+        return model.dialect.prepare(
             request.messages,
             tools=None if hides_tools else request.tools or None,
             tool_choice=request.tool_choice,
@@ -91,17 +93,17 @@ def _submission(prompt: str | list[int], params: SamplingParams, options: Option
     )
 
 
-def _sampling_params(service: Service, options: Options, turn: Turn | None) -> SamplingParams:
+def _sampling_params(model: ServedModel, options: Options, turn: Turn | None) -> SamplingParams:
     """With no `max_tokens` from the request or the model, a reply may fill the context."""
-    model = service.llm.model_config
+    config = model.llm.model_config
     given = {name: value for name, value in options.sampling.items() if value is not None}
-    if given.get("max_tokens", 0) > model.max_model_len and not options.max_tokens_is_ceiling:
-        expected = f"at most the model's context of {model.max_model_len} tokens"
+    if given.get("max_tokens", 0) > config.max_model_len and not options.max_tokens_is_ceiling:
+        expected = f"at most the model's context of {config.max_model_len} tokens"
         checks.refuse("max_tokens", expected, given["max_tokens"])
     for name in _TOKEN_COLLECTIONS:  # Checking a million entries one by one would take seconds.
-        if (size := len(given.get(name, ()))) > model.vocab_size:
-            checks.refuse(name, f"at most {model.vocab_size} entries long", size)
-    chosen: dict[str, Any] = {"max_tokens": None, **model.default_sampling, **given}
+        if (size := len(given.get(name, ()))) > config.vocab_size:
+            checks.refuse(name, f"at most {config.vocab_size} entries long", size)
+    chosen: dict[str, Any] = {"max_tokens": None, **config.default_sampling, **given}
     if options.generates_nothing:
         chosen["max_tokens"] = 1  # SamplingParams refuses 0, and the engine does not read this.
     constraint = options.constraint.options if options.constraint else None

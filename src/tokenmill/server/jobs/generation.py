@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 from http import HTTPStatus
 from typing import Self
 
-from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.stream import RequestStream
 from tokenmill.outputs import RequestOutput
 from tokenmill.server.errors import ApiError, renaming
@@ -36,8 +35,9 @@ class Generation:
         self.outcome = Outcome(self._transcript.counts)
 
     @classmethod
-    async def open(cls, llm: AsyncLLM, job: Job, arrival_time: float | None = None) -> Self:
+    async def open(cls, job: Job, arrival_time: float | None = None) -> Self:
         """Queues all of the job's prompts, or raises and queues none."""
+        llm = job.model.llm
         with renaming(job.wire_names):
             streams = await llm.submit(job.submissions, arrival_time)
         return cls(job, streams, llm.model_config.max_model_len)
@@ -104,10 +104,10 @@ class Generation:
         yield from self._job.writer.whole(choices, self.counts)
 
 
-async def complete(llm: AsyncLLM, job: Job) -> bytes:
+async def complete(job: Job) -> bytes:
     """The reply to a job that is not streamed, in one piece. Cancelling this aborts the job."""
     body = bytearray()
-    with contextlib.closing(await Generation.open(llm, job)) as generation:
+    with contextlib.closing(await Generation.open(job)) as generation:
         async with contextlib.aclosing(generation.whole()) as chunks:
             async for chunk in chunks:
                 body += chunk

@@ -8,6 +8,7 @@ from tokenmill.api.prepare import Submission
 from tokenmill.logprobs import PromptLogprobs, SampleLogprobs
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.server.errors import ApiError
+from tokenmill.server.model import ServedModel
 from tokenmill.text.dialect import Turn
 from tokenmill.text.reply.parser import Delta
 
@@ -55,6 +56,7 @@ class Outcome:
     """How far a job has come, for the access log."""
 
     counts: TokenCounts
+    model_name: str | None = None
     has_output: bool = False
     first_token_time: float | None = None  # Monotonic. Not known under `disable_log_stats`.
     error_status: int | None = None  # Of a stream that ended with an error event.
@@ -89,6 +91,7 @@ class Writer(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    model: ServedModel
     submissions: list[Submission]  # One for each prompt.
     writer: Writer
     turns: Sequence[Turn] = ()  # For a chat, how to parse the reply to each prompt.

@@ -37,7 +37,7 @@ def page_endpoints(service: Service) -> list[Endpoint]:
         ),
         PlainEndpoint(
             path=STATUS_PATH,
-            summary="One engine, as the page shows it",
+            summary="The engines, as the page shows them",
             handler=Monitor(service).report,
             errors=OPENAI_ERRORS,
         ),

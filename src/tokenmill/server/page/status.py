@@ -1,4 +1,4 @@
-"""What the page polls: numbers about one engine, and nothing that any request said."""
+"""What the page polls: numbers about each engine, and nothing that any request said."""
 
 import secrets
 import time
@@ -6,6 +6,7 @@ import time
 from msgspec import Struct
 
 from tokenmill.server.http.endpoint import Content
+from tokenmill.server.model import ServedModel
 from tokenmill.server.page.pool_map import PoolMap, PoolMapper
 from tokenmill.server.service import Service
 
@@ -37,21 +38,31 @@ class Status(Struct):
 
 
 class Monitor:
-    """Reads one engine when asked. With no page open, it costs nothing."""
+    """Reads the engines when asked. With no page open, it costs nothing."""
 
     def __init__(self, service: Service) -> None:
-        self._engine_id = secrets.token_hex(4)
-        self._start_time = time.monotonic()
-        self._mapper = PoolMapper(service.llm.block_states, service.llm.info.num_blocks)
+        self._gauges = [_Gauge(model) for model in service.models]
 
     async def report(self, service: Service) -> Content:
-        llm = service.llm
-        await llm.check_health()
+        await service.check_health()
+        statuses = [gauge.read() for gauge in self._gauges]
+        return Content.of(statuses)._replace(headers={"cache-control": "no-store"})
+
+
+class _Gauge:
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        self._engine_id = secrets.token_hex(4)
+        self._start_time = time.monotonic()
+        self._mapper = PoolMapper(model.llm.block_states, model.llm.info.num_blocks)
+
+    def read(self) -> Status:
+        llm = self._model.llm
         info, stats = llm.info, llm.stats()
-        status = Status(
+        return Status(
             engine=self._engine_id,
             uptime=time.monotonic() - self._start_time,
-            model=service.model_names[0],
+            model=self._model.name,
             max_model_len=llm.model_config.max_model_len,
             target=info.target,
             threads=info.threads,
@@ -69,4 +80,3 @@ class Monitor:
                 map=self._mapper.read(),
             ),
         )
-        return Content.of(status)._replace(headers={"cache-control": "no-store"})

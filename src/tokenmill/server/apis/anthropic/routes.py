@@ -13,17 +13,17 @@ from tokenmill.server.service import Service
 
 
 def _job(service: Service, wire: MessagesRequest, head: RequestHead) -> Job:
-    service.check_model(wire.model)
+    model = service.generator(wire.model)
     request = as_chat(wire, head)
-    writer = MessagesWriter(wire, request.options.label, service.model_names[0])
-    return chat_job(service, request, lambda _: writer)
+    writer = MessagesWriter(wire, request.options.label, model.name)
+    return chat_job(model, request, lambda _: writer)
 
 
 def _count(service: Service, wire: CountRequest, head: RequestHead) -> Content:
     """Also counts a prompt that is too long to answer, which is how a client finds that out."""
-    service.check_model(wire.model)
-    prompt = chat_turn(service, as_chat(wire, head)).prompt
-    tokens = tokenize_whole(service, prompt, "messages")
+    model = service.generator(wire.model)
+    prompt = chat_turn(model, as_chat(wire, head)).prompt
+    tokens = tokenize_whole(model, prompt, "messages")
     return Content.of(TokenCount(len(tokens)))
 
 

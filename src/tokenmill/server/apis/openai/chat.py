@@ -20,6 +20,7 @@ from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
 from tokenmill.server.jobs.build import chat_turn, job_of_turns
 from tokenmill.server.jobs.job import Job
 from tokenmill.server.jobs.request import ChatRequest, JsonObject, Options
+from tokenmill.server.model import ServedModel
 from tokenmill.server.service import Service
 from tokenmill.utils import checks
 from tokenmill.utils.cancellation import check_cancelled
@@ -50,7 +51,7 @@ def _batch_job(service: Service, wire: BatchChatRequest, head: RequestHead) -> J
 def _job(
     service: Service, wire: ChatFields, head: RequestHead, conversations: list[list[JsonObject]]
 ) -> Job:
-    service.check_model(wire.model)
+    model = service.generator(wire.model)
     options = _options(wire, head)
     tools = read_tools(wire)
     if tools.is_legacy:
@@ -69,16 +70,16 @@ def _job(
         continue_final_message=bool(wire.continue_final_message),
         options=options,
     )
-    _check_batch_size(service, shared, len(conversations))
+    _check_batch_size(model, shared, len(conversations))
     turns, openings = [], []
     for index, given in enumerate(conversations):
         check_cancelled()
         with naming_prompt(index, among_many=len(conversations) > 1):
             messages = read_history(given)
-            turns.append(chat_turn(service, dataclasses.replace(shared, messages=messages)))
-            openings.append(opening_of(service, wire, messages[-1]))
-    writer = ChatWriter(service, wire, options.label, tools, openings, turns[0].prompt)
-    return job_of_turns(service, turns, options, lambda _: writer)
+            turns.append(chat_turn(model, dataclasses.replace(shared, messages=messages)))
+            openings.append(opening_of(model, wire, messages[-1]))
+    writer = ChatWriter(model, wire, options.label, tools, openings, turns[0].prompt)
+    return job_of_turns(model, turns, options, lambda _: writer)
 
 
 def _options(wire: ChatFields, head: RequestHead) -> Options:
@@ -99,13 +100,13 @@ def _options(wire: ChatFields, head: RequestHead) -> Options:
     return options
 
 
-def _check_batch_size(service: Service, shared: ChatRequest, num_conversations: int) -> None:
+def _check_batch_size(model: ServedModel, shared: ChatRequest, num_conversations: int) -> None:
     """What the conversations share is rendered again for each, so the product is limited."""
     if num_conversations == 1:
         return
     parts = (shared.tools, shared.documents, shared.chat_template, shared.template_kwargs)
     size = len(msgspec.json.encode([*parts, shared.reasoning_effort, shared.options.constraint]))
-    if size * num_conversations > (limit := service.settings.max_body_bytes):
+    if size * num_conversations > (limit := model.settings.max_body_bytes):
         raise VLLMValidationError(
             f"{num_conversations} conversations would each repeat {size} bytes of tools, "
             f"documents, template and schema; the limit is {limit} bytes in all.",

@@ -13,7 +13,7 @@ from tokenmill.server.apis.openai.writer import OpenAIWriter, event, finite, laz
 from tokenmill.server.apis.serializing import serialize
 from tokenmill.server.jobs.job import Progress, TokenCounts
 from tokenmill.server.jobs.request import JsonObject
-from tokenmill.server.service import Service
+from tokenmill.server.model import ServedModel
 from tokenmill.text.chat.messages import normalize_messages
 from tokenmill.text.reply.parser import (
     ArgumentsDelta,
@@ -33,12 +33,12 @@ class Opening(NamedTuple):
     echo: str
 
 
-def opening_of(service: Service, wire: ChatFields, last_message: JsonObject) -> Opening:
+def opening_of(model: ServedModel, wire: ChatFields, last_message: JsonObject) -> Opening:
     continues = wire.continue_final_message or wire.add_generation_prompt is False
-    role = last_message["role"] if continues else service.settings.response_role
+    role = last_message["role"] if continues else model.settings.response_role
     echoes = wire.echo and last_message["role"] == role
     echo = normalize_messages([last_message])[0]["content"] if echoes else ""
-    if (len(role) + len(echo)) * (wire.n or 1) > (limit := service.settings.max_body_bytes):
+    if (len(role) + len(echo)) * (wire.n or 1) > (limit := model.settings.max_body_bytes):
         expected = f"such that the choices repeat at most {limit} characters of the request"
         checks.refuse("n", expected, wire.n)
     return Opening(role, echo)
@@ -47,14 +47,14 @@ def opening_of(service: Service, wire: ChatFields, last_message: JsonObject) -> 
 class ChatWriter(OpenAIWriter):
     def __init__(
         self,
-        service: Service,
+        model: ServedModel,
         wire: ChatFields,
         label: str,
         tools: ChatTools,
         openings: Sequence[Opening],
         prompt_text: str,
     ) -> None:
-        super().__init__(service, wire, label)
+        super().__init__(model, wire, label)
         self._openings = openings
         self._prompt_text = prompt_text if wire.return_prompt_text else None
         self._custom_names = tools.custom_names

@@ -23,6 +23,7 @@ from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
 from tokenmill.server.jobs.build import completion_job
 from tokenmill.server.jobs.job import Job, Progress, ScoredPrompt, TokenCounts
 from tokenmill.server.limits import MAX_CHOICES, MAX_ECHOING_N, MAX_PROMPTS
+from tokenmill.server.model import ServedModel
 from tokenmill.server.service import Service
 from tokenmill.utils import checks
 
@@ -34,7 +35,7 @@ _REFUSALS = {
 
 
 def _job(service: Service, wire: CompletionRequest, head: RequestHead) -> Job:
-    service.check_model(wire.model)
+    model = service.generator(wire.model)
     options = translate.options_of(wire, head, "cmpl-", add_special_tokens=True)
     refuse_if_set(wire, _REFUSALS)
     if (wire.best_of or 1) > (wire.n or 1):
@@ -52,8 +53,8 @@ def _job(service: Service, wire: CompletionRequest, head: RequestHead) -> Job:
     if wire.echo and wire.prompt_logprobs is None:
         options.sampling["prompt_logprobs"] = wire.logprobs
         options.wire_names["prompt_logprobs"] = "logprobs"
-    writer = _CompletionWriter(service, wire, options.label)
-    return completion_job(service, prompts, options, writer)
+    writer = _CompletionWriter(model, wire, options.label)
+    return completion_job(model, prompts, options, writer)
 
 
 def _prompts(wire: CompletionRequest) -> list[str] | list[list[int]]:
@@ -79,8 +80,8 @@ def _check_size(wire: CompletionRequest, num_prompts: int) -> None:
 
 
 class _CompletionWriter(OpenAIWriter):
-    def __init__(self, service: Service, wire: CompletionRequest, label: str) -> None:
-        super().__init__(service, wire, label)
+    def __init__(self, model: ServedModel, wire: CompletionRequest, label: str) -> None:
+        super().__init__(model, wire, label)
         self._echoes = bool(wire.echo)
         self._may_truncate = wire.truncate_prompt_tokens is not None
         self._has_logprobs = wire.logprobs is not None or wire.logprob_token_ids is not None

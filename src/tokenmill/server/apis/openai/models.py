@@ -26,36 +26,36 @@ class ModelList(Struct, kw_only=True):
 
 
 def _card(service: Service, name: str) -> ModelCard:
+    llm = service.find(name).llm
     return ModelCard(
         id=name,
         created=service.created,
-        root=service.llm.args.model,
-        max_model_len=service.llm.model_config.max_model_len,
+        root=llm.args.model,
+        max_model_len=llm.model_config.max_model_len,
     )
 
 
 async def _models(service: Service) -> Content:
-    return Content.of(ModelList(data=[_card(service, name) for name in service.model_names]))
+    return Content.of(ModelList(data=[_card(service, name) for name in service.by_name]))
 
 
 async def _model(service: Service, head: RequestHead) -> Content:
     name = head.path_params["model"]
     if not name:  # This is the list's path with a slash after it.
         return await _models(service)
-    service.check_model(name)
     return Content.of(_card(service, name))
 
 
 MODELS = PlainEndpoint(
     path="/v1/models",
-    summary="List the names that the model answers to",
+    summary="List the names that the models answer to",
     handler=_models,
     gives=ModelList,
     errors=OPENAI_ERRORS,
 )
 MODEL = ItemEndpoint(
     path="/v1/models/{model:path}",  # A name on the Hub has a slash in it.
-    summary="Describe the model under one of its names",
+    summary="Describe a model under one of its names",
     handler=_model,
     gives=ModelCard,
     errors=OPENAI_ERRORS,

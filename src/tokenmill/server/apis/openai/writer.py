@@ -12,7 +12,7 @@ from tokenmill.server.apis.openai.requests import GenerationRequest, StreamOptio
 from tokenmill.server.apis.serializing import serialize
 from tokenmill.server.errors import ApiError
 from tokenmill.server.jobs.job import TokenCounts, Writer
-from tokenmill.server.service import Service
+from tokenmill.server.model import ServedModel
 
 T = TypeVar("T")
 
@@ -52,21 +52,21 @@ def ranked(positions: PromptLogprobs | None) -> replies.PromptLogprobs | None:
 class OpenAIWriter(Writer):
     """A subclass supplies `_chunk`, `whole` and `events`."""
 
-    def __init__(self, service: Service, wire: GenerationRequest, label: str) -> None:
-        settings = service.settings
+    def __init__(self, model: ServedModel, wire: GenerationRequest, label: str) -> None:
+        settings = model.settings
         options = wire.stream_options or StreamOptions()
-        self._llm = service.llm
+        self._llm = model.llm
         self._id = label
         self._created = int(time.time())
-        self._model = service.model_names[0]
-        self._fingerprint = service.fingerprint
+        self._model = model.name
+        self._fingerprint = model.fingerprint
         self._ends_with_usage = options.include_usage or settings.enable_force_include_usage
         self._has_running_usage = settings.enable_force_include_usage or (
             options.include_usage and options.continuous_usage_stats
         )
         self._has_cache_details = settings.enable_prompt_tokens_details
         self._has_token_ids = bool(wire.return_token_ids)
-        self._names_tokens_by_id = service.llm.args.skip_tokenizer_init or (
+        self._names_tokens_by_id = model.llm.args.skip_tokenizer_init or (
             settings.return_tokens_as_token_ids
             if wire.return_tokens_as_token_ids is None
             else wire.return_tokens_as_token_ids

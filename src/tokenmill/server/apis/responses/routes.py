@@ -18,20 +18,20 @@ from tokenmill.server.store import StoredResponse
 
 
 def _job(service: Service, wire: ResponsesRequest, head: RequestHead) -> Job:
-    service.check_model(wire.model)
+    model = service.generator(wire.model)
     state = State(service, wire, head.key_index)
     request, tools = as_chat(wire, state, head)
     keeper = state.keeper() if service.responses.max_bytes and wire.store is not False else None
-    label, model = request.options.label, service.model_names[0]
-    new_writer = functools.partial(ResponsesWriter, wire, tools, keeper, label, model)
-    return chat_job(service, request, new_writer)
+    label = request.options.label
+    new_writer = functools.partial(ResponsesWriter, wire, tools, keeper, label, model.name)
+    return chat_job(model, request, new_writer)
 
 
 def _count(service: Service, wire: InputTokensRequest, head: RequestHead) -> Content:
     """Also counts a prompt that is too long to answer."""
-    service.check_model(wire.model)
+    model = service.generator(wire.model)
     request, _ = as_chat(wire, State(service, wire, head.key_index), head)
-    tokens = tokenize_whole(service, chat_turn(service, request).prompt, "input")
+    tokens = tokenize_whole(model, chat_turn(model, request).prompt, "input")
     return Content.of(InputTokens(len(tokens)))
 
 

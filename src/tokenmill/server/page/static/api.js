@@ -26,11 +26,12 @@ export class Api {
   }
 
   /** Yields an answer's chunks. Aborting `signal` drops the connection, and so the request. */
-  async *chat(messages, signal) {
+  async *chat(model, messages, signal) {
     const response = await this.#fetch("v1/chat/completions", {
       method: "POST",
       headers: { "content-type": "application/json" },
       body: JSON.stringify({
+        model,
         messages,
         stream: true,
         stream_options: { include_usage: true, continuous_usage_stats: true },

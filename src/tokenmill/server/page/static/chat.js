@@ -16,6 +16,8 @@ export class Chat {
   #request = null; // The AbortController of the answer under way.
   #log = byId("turns");
   #box = byId("message");
+  #models = byId("chat-model");
+  #savedModel;
   #follower = new Follower(this.#log);
 
   constructor(api) {
@@ -43,6 +45,15 @@ export class Chat {
     this.#box.focus();
   }
 
+  /** Lets the user choose, if more than one model can chat. */
+  offer(names) {
+    const select = this.#models;
+    if (JSON.stringify(names) === JSON.stringify([...select.options].map((o) => o.value))) return;
+    const chosen = select.value || this.#savedModel;
+    select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+    select.hidden = names.length < 2;
+  }
+
   async #send() {
     const question = this.#box.value;
     if (this.#request || !question.trim()) return;
@@ -59,9 +70,10 @@ export class Chat {
 
   async #stream(messages, turn) {
     const request = new AbortController();
+    const model = this.#models.hidden ? undefined : this.#models.value;
     this.#setRequest(request);
     try {
-      for await (const chunk of this.#api.chat(messages, request.signal)) {
+      for await (const chunk of this.#api.chat(model, messages, request.signal)) {
         this.#follower.follow(() => turn.add(chunk));
       }
     } catch (error) {
@@ -102,7 +114,7 @@ export class Chat {
     this.#request?.abort();
     try {
       sessionStorage.removeItem(STORAGE_KEY); // An older chat must not stand in for this one.
-      const chat = { turns: this.#turns, draft: this.#box.value };
+      const chat = { turns: this.#turns, draft: this.#box.value, model: this.#models.value };
       sessionStorage.setItem(STORAGE_KEY, JSON.stringify(chat));
     } catch {
       // The browser's storage is full or switched off, so the chat ends with the page.
@@ -118,6 +130,7 @@ export class Chat {
     }
     for (const saved of chat?.turns ?? []) this.#add(Turn.fromJSON(saved));
     this.#box.value ||= chat?.draft ?? "";
+    this.#savedModel = chat?.model;
   }
 }
 

@@ -7,18 +7,23 @@ import { Throughput } from "./throughput.js";
 import { byId, fromTemplate, seconds, setText } from "./view.js";
 
 const STALE_SECONDS = 5;
-// A round is one poll for each card. If the balancer picks at random, a live engine misses this
+// A round is one poll for each replica. If the balancer picks at random, a live engine misses this
 // many rounds in a row only once in 3,000 times.
 const MAX_MISSED_ROUNDS = 8;
 
 export class Engines {
   #cards = new Map();
 
-  show(status) {
-    if (!this.#cards.has(status.engine)) this.#add(status);
+  /** `statuses` has one for each model of the server or replica that answered. */
+  show(statuses) {
     for (const card of this.#cards.values()) card.missedPolls++;
-    this.#cards.get(status.engine).show(status);
-    const patience = MAX_MISSED_ROUNDS * this.#cards.size;
+    for (const status of statuses) {
+      if (!this.#cards.has(status.engine)) this.#add(status);
+      this.#cards.get(status.engine).show(status, statuses.length > 1 ? status.model : "Engine");
+    }
+    const numReplicas = this.#cards.size / statuses.length;
+    byId("engines").classList.toggle("replicated", numReplicas > 1);
+    const patience = MAX_MISSED_ROUNDS * numReplicas;
     this.#remove((card) => card.missedPolls > patience);
     for (const card of this.#cards.values()) card.showAge(card.age >= STALE_SECONDS);
   }
@@ -54,7 +59,7 @@ class Card {
     return seconds() - this.#heardAt;
   }
 
-  show(status) {
+  show(status, title) {
     const { pool, prefix_cache_queries: queries, prefix_cache_hits: hits } = status;
     const blocksPerCell = formatCount(pool.map.blocks_per_cell, "block");
     const throughput = this.#throughput;
@@ -64,6 +69,7 @@ class Card {
     throughput.draw(this.element.querySelector(".history"));
     drawPool(this.element.querySelector(".pool"), pool);
     this.#fill({
+      ".title": title,
       ".id": status.engine,
       ".rate": throughput.latest === undefined ? "–" : formatRate(throughput.latest),
       ".running": formatNumber(status.running),

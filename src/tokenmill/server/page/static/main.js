@@ -16,9 +16,10 @@ const nextEvent = (target, type) =>
 
 async function poll() {
   try {
-    const status = await api.status();
-    setText(byId("model"), status.model);
-    engines.show(status);
+    const statuses = await api.status();
+    setText(byId("model"), statuses.map((status) => status.model).join(" · "));
+    chat.offer(statuses.map((status) => status.model));
+    engines.show(statuses);
     showTrouble("");
     setLocked(false);
   } catch (error) {

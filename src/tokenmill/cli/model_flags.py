@@ -1,0 +1,104 @@
+"""Which models `tokenmill serve` runs, and which flags each of them gets.
+
+An engine flag outside the file's `models` is the first model's, so that adding a model to a
+command line changes nothing for the model that was there.
+"""
+
+import argparse
+import dataclasses
+from argparse import Namespace
+from collections.abc import Sequence
+
+from tokenmill.cli.parser import AddArguments, overlaid
+from tokenmill.cli.server_flags import NOT_THE_ENGINES, take_reasoning_parser
+from tokenmill.cli.unused_flags import flag_for
+from tokenmill.config import AsyncEngineArgs
+from tokenmill.config.flags import engine_args_from
+from tokenmill.exceptions import TokenmillError
+from tokenmill.server.loading import ModelOptions
+from tokenmill.server.service import check_names
+from tokenmill.server.settings import MODEL_SETTINGS, ServerSettings
+
+# There is one thread pool and one memory budget.
+_OF_THE_PROCESS = ("threads", "gpu_memory_utilization", "device_memory_utilization")
+_INHERITED = (  # By every model that does not set its own.
+    *_OF_THE_PROCESS,
+    *MODEL_SETTINGS,
+    "download_dir",
+    "hf_token",
+    "use_tqdm_on_load",
+    "enable_log_requests",
+    "disable_log_stats",
+)
+_OF_A_MODEL = {
+    *(field.name for field in dataclasses.fields(AsyncEngineArgs)),
+    *MODEL_SETTINGS,
+    "enable_auto_tool_choice",
+} - {*_OF_THE_PROCESS, "shutdown_timeout"}
+
+
+def add_more_models(parser: argparse.ArgumentParser) -> None:
+    summary = "more models, such as an embedder and a reranker; --config has their flags"
+    parser.add_argument("more_models", nargs="*", metavar="MODEL", help=summary)
+
+
+def with_models(given: Namespace, add_arguments: AddArguments) -> tuple[Namespace, list[Namespace]]:
+    """The server's flags, with those of the file, and then the flags of each model."""
+    top_level, entries = _read_file(given, add_arguments)
+    args = overlaid(top_level, given)
+    named = [name for name in (args.model_tag or args.model, *args.more_models) if name]
+    first, *others = _entries_for(named, entries) or [Namespace()]
+    inherited = Namespace(**{name: getattr(args, name) for name in _INHERITED})
+    return args, [overlaid(top_level, first, given), *(overlaid(inherited, o) for o in others)]
+
+
+def model_options(each_model: Sequence[Namespace], settings: ServerSettings) -> list[ModelOptions]:
+    models = []
+    for args in each_model:
+        take_reasoning_parser(args)
+        own = {n: value for n in MODEL_SETTINGS if (value := getattr(args, n)) is not None}
+        try:
+            engine_args = engine_args_from(args, besides=NOT_THE_ENGINES)
+        except TokenmillError as error:
+            if len(each_model) > 1:
+                error.args = (f"{args.model}: {error}",)
+            raise
+        models.append(ModelOptions(engine_args, dataclasses.replace(settings, **own)))
+    check_names(model.args.model_names for model in models)
+    return models
+
+
+def _read_file(given: Namespace, add_arguments: AddArguments) -> tuple[Namespace, list[Namespace]]:
+    if given.config is None:
+        return Namespace(), []
+    from tokenmill.cli.config_file import read_config  # Importing YAML would slow every launch.
+
+    file, entries = read_config(given.config), []
+    for section in file.take_list("models"):
+        entry = section.parse(add_arguments)
+        if not entry.model:
+            raise TokenmillError(f"{section.where}: `model` is missing.")
+        for name, value in vars(entry).items():
+            if value not in (None, []) and name not in _OF_A_MODEL:
+                raise TokenmillError(
+                    f"{section.where}: {flag_for(name)[2:]} is the same for all models, so it "
+                    "belongs at the top level."
+                )
+        entries.append(entry)
+    return file.parse(add_arguments), entries
+
+
+def _entries_for(named: list[str], entries: list[Namespace]) -> list[Namespace]:
+    """Models that are named outside the list decide the order, and take their flags from it."""
+    if not named:
+        return entries
+    unused, chosen = list(entries), []
+    for name in named:
+        index = next((index for index, each in enumerate(unused) if each.model == name), None)
+        chosen.append(Namespace(model=name) if index is None else unused.pop(index))
+    if unused:  # A misspelt name would otherwise lose its flags without a word.
+        raise TokenmillError(
+            f"--config has {unused[0].model} under `models`, but it is not among the models that "
+            f"are named: {', '.join(named)}. Name it too, or name none."
+        )
+    return chosen

@@ -1,0 +1,54 @@
+"""From the options of each model to running engines."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tokenmill.api.async_llm import AsyncLLM
+from tokenmill.config import AsyncEngineArgs
+from tokenmill.exceptions import TokenmillError
+from tokenmill.server.model import ServedModel
+from tokenmill.server.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+
+class ModelOptions(NamedTuple):
+    args: AsyncEngineArgs
+    settings: ServerSettings
+
+
+def load_models(options: Sequence[ModelOptions], log_prefix: str = "") -> list[ServedModel]:
+    """Starts all of them or none."""
+    models: list[ServedModel] = []
+    is_one_of_several = len(options) > 1
+    with contextlib.ExitStack() as loaded:
+        for args, settings in options:
+            with naming_model(args, is_one_of_several):
+                llm = AsyncLLM.from_engine_args(args)
+            loaded.callback(llm.shutdown)
+            name = f"{args.model_name}. " if is_one_of_several else ""
+            logger.info("%s%s%s", log_prefix, name, _describe(llm))
+            models.append(ServedModel(llm, settings))
+        loaded.pop_all()
+    return models
+
+
+@contextlib.contextmanager
+def naming_model(args: AsyncEngineArgs, is_one_of_several: bool) -> Iterator[None]:
+    try:
+        yield
+    except TokenmillError as error:
+        if is_one_of_several:
+            error.args = (f"{args.model_name}: {error}",)
+        raise
+
+
+def _describe(llm: AsyncLLM) -> str:
+    info, context = llm.info, llm.model_config.max_model_len
+    return (
+        f"Kernels: {info.target} on {info.threads} threads. "
+        f"Weights: {info.weight_bytes / 2**20:,.0f} MiB of {info.weight_format}. "
+        f"KV cache: up to {info.kv_capacity_tokens:,} tokens. Context: {context:,}."
+    )
