@@ -100,4 +100,5 @@ def prompt_scores_alone(runner, prepared):
 def _run(runner, prepared, tokens, start, draws):
     blocks = list(range(-(-len(tokens) // runner.block_size)))
     chunk = Chunk(tokens, len(prepared.prompt_token_ids), start, len(tokens), blocks, draws)
+    chunk.adapter = prepared.adapter
     return runner.run(Step([chunk]))

@@ -4,6 +4,7 @@ import itertools
 
 from tokenmill.engine import engine as engine_module
 from tokenmill.engine.admission import Admission
+from tokenmill.engine.batch import Batch
 from tokenmill.engine.cache import manager
 from tokenmill.engine.cache.full import FullAttention
 from tokenmill.engine.cache.manager import CacheManager
@@ -65,6 +66,25 @@ def name_a_block_without_its_history(digest, previous, tokens):
 @bug(manager, "root_digest", "foreign hit")
 def ignore_the_salt(digest, salt, *others):
     return digest(*others)
+
+
+@bug(manager, "root_digest", "same answer|foreign hit")
+def ignore_the_adapter(digest, salt, adapter, *others):
+    return digest(salt, *others)
+
+
+@bug(Batch, "add", "same answer")
+def run_a_preempted_choice_without_its_adapter(add, self, sequence, num_rows):
+    chunk = add(self, sequence, num_rows)
+    if sequence.choice.num_generated and not sequence.decoding:
+        chunk.adapter = None
+    return chunk
+
+
+@bug(Engine, "abort", "adapter is still held")
+def keep_the_adapter_of_an_aborted_request(abort, self, request):
+    vars(self).setdefault("adapters", []).append(request.prepared.adapter)
+    abort(self, request)
 
 
 @bug(Scheduler, "_add_drafts", "writes to a published block")

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 
-from tokenmill.engine.step import Drawn
+from tokenmill.engine.step import Adapter, Drawn
 
 VOCAB_SIZE = 24
 EOS, SECOND_EOS = 0, 1
@@ -17,6 +17,10 @@ class Clock:
 
     def __call__(self):
         return self.now
+
+
+def fake_adapter(content):
+    return Adapter(f"digest {content}", weights=content)
 
 
 class FakeRunner:
@@ -52,8 +56,9 @@ class FakeRunner:
         assert 0 <= start < chunk.end <= len(chunk.tokens)
         assert min(table) >= 0 and max(table) < self.num_blocks
         entry = blocks[table[(start - 1) // size]][(start - 1) % size] if start else 0
+        weights = chunk.adapter.weights if chunk.adapter else 0
         for position in range(start, chunk.end):
-            entry = hash((entry, chunk.tokens[position]))
+            entry = hash((entry, chunk.tokens[position], weights))
             blocks[table[position // size]][position % size] = entry
 
     def _draw(self, chunk, draw):

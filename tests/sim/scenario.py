@@ -3,7 +3,7 @@
 import functools
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tests.sim.fakes import EOS, SECOND_EOS, VOCAB_SIZE, Allowance, FakeDetokenizer, FakeMatcher
 from tokenmill.engine.config import EngineConfig
@@ -36,7 +36,7 @@ class Scenario:
     overflow_chance: float
 
 
-def make_scenario(seed, block_size=None):
+def make_scenario(seed, block_size=None, make_adapter=None):
     """Each kind of fault is off altogether for some seeds, so that it cannot hide the others."""
     rng = random.Random(seed)
     block_size = block_size or rng.choice([1, 2, 4, 4, 16])
@@ -52,6 +52,8 @@ def make_scenario(seed, block_size=None):
         prepared = _request(rng, stems, labels, features, memory)
         calls[-1].append((prepared, memory))
         longest = max(longest, len(prepared.prompt_token_ids) + prepared.max_tokens)
+    if make_adapter:
+        _give_adapters(random.Random(f"adapters {seed}"), calls, make_adapter)
     is_wide = "wide" in features
     return Scenario(
         config=EngineConfig(
@@ -75,6 +77,16 @@ def make_scenario(seed, block_size=None):
         no_memory_chance=rng.choice([0, 0, 0.05]),
         overflow_chance=rng.choice([0, 0, 0.05]),
     )
+
+
+def _give_adapters(rng, calls, make_adapter):
+    """Two are equal in content, and a name says nothing of the content."""
+    if rng.random() < 0.3:
+        adapters = [None, *map(make_adapter, (1, 1, 2))]
+        for call in calls:
+            for index, (prepared, memory) in enumerate(call):
+                chosen = {"adapter": rng.choice(adapters), "adapter_name": rng.choice("aab")}
+                call[index] = replace(prepared, **chosen), memory
 
 
 def _tokens(rng, count):

@@ -9,7 +9,7 @@ import weakref
 from collections import Counter
 
 from tests.sim.answers import answer_alone, deliver, make_engine, new_request, prompt_scores_alone
-from tests.sim.fakes import FakeRunner, FakeScores
+from tests.sim.fakes import FakeRunner, FakeScores, fake_adapter
 from tests.sim.faults import FaultyRunner
 from tests.sim.liveness import Liveness
 from tests.sim.scenario import make_scenario
@@ -21,10 +21,10 @@ _MOST_IDLE_STEPS = 2_000  # Without a token. Far more than the longest prompt ta
 _totals = operator.attrgetter(*Counters.__slots__)
 
 
-def simulate(seed, real_runner=None):
+def simulate(seed, real_runner=None, real_adapter=None):
     """Returns how often each rare thing happened. A failure names its seed."""
     try:
-        return _Simulation(seed, real_runner).run()
+        return _Simulation(seed, real_runner, real_adapter if real_runner else fake_adapter).run()
     except Exception as error:
         flag = " --real" if real_runner else ""
         error.add_note(
@@ -34,9 +34,10 @@ def simulate(seed, real_runner=None):
 
 
 class _Simulation:
-    def __init__(self, seed, real_runner):
+    def __init__(self, seed, real_runner, make_adapter):
         self.rng = random.Random(f"faults {seed}")
-        self.scenario = scenario = make_scenario(seed, real_runner and real_runner.block_size)
+        block_size = real_runner and real_runner.block_size
+        self.scenario = scenario = make_scenario(seed, block_size, make_adapter)
         self.marks = Counter()
         self.oracle = real_runner or FakeRunner(num_blocks=64, block_size=16, max_rows=256)
         runner = real_runner or FakeRunner(
@@ -138,6 +139,7 @@ class _Simulation:
 
     def _check_plan(self, chunks):
         self.liveness.check(chunks)
+        self.marks["adapters mixed"] += len({chunk.adapter for chunk in chunks.values()}) > 2
         for sequence, chunk in chunks.items():
             if sequence.decoding:
                 assert self.published.isdisjoint(self.runner.written_by(chunk)), (
@@ -178,7 +180,7 @@ class _Simulation:
         self.marks.update({f"ended by {reason}": count for reason, count in reasons.items()})
 
     def _check_cache_hits(self):
-        """A hit needs another request with the same salt and the same tokens up to there."""
+        """A hit needs another request with the same salt, adapter and tokens up to there."""
         for request in self.requests:
             if not request.num_cached_tokens:
                 continue
@@ -186,10 +188,11 @@ class _Simulation:
             shared = [
                 _num_shared(prompt, other.prepared.prompt_token_ids + self._output(other, index))
                 for other in self.requests
-                if other is not request and other.prepared.cache_salt == request.prepared.cache_salt
+                if other is not request and _cache_keys(other) == _cache_keys(request)
                 for index in range(other.prepared.n)
             ]
             assert request.num_cached_tokens <= max(shared, default=0), "cache: a foreign hit"
+            self.marks["hits under an adapter"] += request.prepared.adapter is not None
 
     def _output(self, request, index):
         """A request that failed may have computed more tokens than it delivered."""
@@ -221,10 +224,18 @@ class _Simulation:
     def _check_nothing_is_left(self):
         assert audit(self.engine) == Ledger(0, 0, 0), "leak: the ledger is not zero"
         references = [weakref.ref(request) for request in self.requests]
+        adapters = weakref.WeakSet(filter(None, (each.prepared.adapter for each in self.requests)))
+        self.scenario.calls.clear()
         self.requests.clear()
         self.aborted.clear()
         self.runner.forget()
         assert not any(each() for each in references), "leak: a request is still referred to"
+        assert not adapters, "leak: an adapter is still held"
+
+
+def _cache_keys(request):
+    prepared = request.prepared
+    return prepared.cache_salt, prepared.adapter and prepared.adapter.digest
 
 
 def _num_shared(one, other):

@@ -23,6 +23,7 @@ RARE_THINGS = (
     "corrupted_requests",
 )
 RARE_TURNS = ("prompts overtaken", "wide calls paced")
+RARE_WITH_ADAPTERS = ("adapters mixed", "hits under an adapter")
 RARE_ABORTS = (
     "abort while queued",
     "abort in prefill",
@@ -36,7 +37,8 @@ RARE_ABORTS = (
 
 def test_the_promises_hold_and_the_rare_things_happen():
     marks = sum(map(simulate, range(300)), Counter())
-    assert [name for name in RARE_THINGS + RARE_TURNS + RARE_ABORTS if marks[name] < 3] == []
+    rare = RARE_THINGS + RARE_TURNS + RARE_WITH_ADAPTERS + RARE_ABORTS
+    assert [name for name in rare if marks[name] < 3] == []
 
 
 def test_the_promises_hold_on_the_real_kernels(tiny_loaded):

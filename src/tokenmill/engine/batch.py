@@ -20,6 +20,7 @@ class Batch:
         start, num_prompt = sequence.num_computed, len(sequence.request.prepared.prompt_token_ids)
         (blocks,) = sequence.lease.tables  # A runner has one cache group.
         chunk = Chunk(sequence.choice.tokens, num_prompt, start, start + num_rows, blocks)
+        chunk.adapter = sequence.request.prepared.adapter
         self.chunks[sequence] = chunk
         self.num_rows += num_rows
         return chunk

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from tokenmill.engine.step import Drawn, Sampling
+from tokenmill.engine.step import Adapter, Drawn, Sampling
 from tokenmill.exceptions import GenerationError
 from tokenmill.outputs import FinishReason
 
@@ -59,6 +59,8 @@ class PreparedRequest:
     prompt_scoring: Sampling | None = None  # Set if the prompt's logprobs are wanted.
     cache_salt: str | None = None
     reads_cache: bool = True
+    adapter: Adapter | None = None
+    adapter_name: str = ""  # The caller's, for metrics. Like the label, it is never a key.
 
     min_tokens: int = 0
     bans: Bans | None = None

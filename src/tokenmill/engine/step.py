@@ -43,6 +43,14 @@ class Draw:
     given: int | None = None  # Score this token instead of drawing one: prompt logprobs.
 
 
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter that is ready to run. Its memory is freed with the last reference to it."""
+
+    digest: str  # Adapters of one model with equal digests compute the same.
+    weights: object  # The runner's own.
+
+
 @dataclass(slots=True)
 class Chunk:
     """Positions `start` to `end - 1` of one sequence, whose earlier positions are in the cache."""
@@ -53,6 +61,7 @@ class Chunk:
     end: int
     blocks: list[int]  # Position p lives in blocks[p // block_size].
     draws: Sequence[Draw] = ()  # By ascending position; n choices may share one position.
+    adapter: Adapter | None = None
 
 
 @dataclass(slots=True)

@@ -59,8 +59,9 @@ class CacheManager:
         self._block_size = block_size
         self._caches_prefixes = caches_prefixes
 
-    def new_lease(self, owner: HasTokens, request_key: int, salt: str | None) -> Lease:
-        root = root_digest(salt) if self._caches_prefixes else root_digest(salt, request_key)
+    def new_lease(self, owner: HasTokens, request_key: int, *keys: str | None) -> Lease:
+        """Leases share blocks only if their `keys`, such as a salt and an adapter, are equal."""
+        root = root_digest(*keys) if self._caches_prefixes else root_digest(*keys, request_key)
         return Lease(owner, root, self._block_size)
 
     def lookup(self, lease: Lease, limit: int) -> Hit:
