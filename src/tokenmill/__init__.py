@@ -12,7 +12,18 @@ if TYPE_CHECKING:
     from tokenmill.config import AsyncEngineArgs, EngineArgs
     from tokenmill.engine.async_llm_engine import AsyncLLMEngine
     from tokenmill.inputs import TextPrompt, TokensPrompt
-    from tokenmill.outputs import CompletionOutput, RequestOutput
+    from tokenmill.outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingOutput,
+        PoolingRequestOutput,
+        RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
     from tokenmill.pooling_params import PoolingParams
     from tokenmill.sampling_params import SamplingParams
 
@@ -21,12 +32,20 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "LLMEngine",
+    "PoolingOutput",
     "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "TextPrompt",
     "TokensPrompt",
     "__version__",
@@ -38,7 +57,15 @@ _MODULES = {
     "AsyncEngineArgs": "config",
     "AsyncLLM": "api.async_llm",
     "AsyncLLMEngine": "engine.async_llm_engine",
+    "ClassificationOutput": "outputs",
+    "ClassificationRequestOutput": "outputs",
     "CompletionOutput": "outputs",
+    "EmbeddingOutput": "outputs",
+    "EmbeddingRequestOutput": "outputs",
+    "PoolingOutput": "outputs",
+    "PoolingRequestOutput": "outputs",
+    "ScoringOutput": "outputs",
+    "ScoringRequestOutput": "outputs",
     "EngineArgs": "config",
     "LLMEngine": "api.llm_engine",
     "PoolingParams": "pooling_params",

@@ -41,5 +41,9 @@ class RequestFailedError(TokenmillError, RuntimeError):
     """One request failed through no fault of its caller. The log has the cause; others go on."""
 
 
+class RequestAbortedError(RequestFailedError):
+    """A pooling request was aborted before it had its output."""
+
+
 class GenerationError(RequestFailedError):
     """The request failed inside the engine."""

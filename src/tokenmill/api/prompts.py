@@ -1,6 +1,7 @@
 """The forms of a prompt, read into token ids that the model can take."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -67,7 +68,8 @@ def require_tokenizer(model: LoadedModel, parameter: str) -> Tokenizer:
     return model.tokenizer
 
 
-def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) -> TokenizedPrompt:
+def checked_prompt(prompt: object) -> tuple[str | None, list[Any] | None, str | None]:
+    """Its text, its ids, which are not checked yet, and its salt. It has a text or ids."""
     fields = prompt_fields(prompt)
     text, ids, salt = (fields.get(key) for key in ("prompt", "prompt_token_ids", "cache_salt"))
     if text is not None:
@@ -76,13 +78,19 @@ def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) 
         checks.refuse("cache_salt", f"at most {MAX_SALT_LENGTH} characters long", len(salt))
     if ids is not None:
         ids = checks.items("prompt", ids)
-    elif text is not None:
-        ids = _encode(model, text, tokenization)
-    else:
+    elif text is None:
         checks.refuse("prompt", "a dict with 'prompt' or 'prompt_token_ids'", prompt)
+    return text, ids, salt
 
-    context = model.config.max_model_len
-    if (length := tokenization.truncate_prompt_tokens) is not None:
+
+def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) -> TokenizedPrompt:
+    text, ids, salt = checked_prompt(prompt)
+    context, length = model.config.max_model_len, tokenization.truncate_prompt_tokens
+    if ids is None:
+        side = None if length is None else tokenization.truncation_side or "left"
+        too_long = functools.partial(_too_long, context)
+        ids = encode_text(model, text or "", tokenization.add_special_tokens, side, too_long)
+    if length is not None:
         length = context - 1 if length == -1 else length
         ids = ids[-length:] if tokenization.keeps_end else ids[:length]
     if not ids:
@@ -92,21 +100,26 @@ def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) 
     return TokenizedPrompt(text, checks.token_ids("prompt", ids, model.config.vocab_size), salt)
 
 
-def _encode(model: LoadedModel, text: str, tokenization: Tokenization) -> list[int]:
-    """Megabytes of text would take seconds to tokenise, only to be refused."""
+def encode_text(
+    model: LoadedModel,
+    text: str,
+    add_special_tokens: bool,
+    cut_side: str | None,
+    too_long: Callable[[str], PromptTooLongError],
+) -> list[int]:
+    """Megabytes of text would take seconds to tokenise, only to be refused or cut on that side."""
     context, tokenizer = model.config.max_model_len, require_tokenizer(model, "prompt")
     most = context * MAX_CHARACTERS_PER_TOKEN
-    truncates = tokenization.truncate_prompt_tokens is not None
     if len(text) > most:
-        if not truncates:
-            raise _too_long(context, f"{len(text)} characters")
-        text = text[-most:] if tokenization.keeps_end else text[:most]
+        if cut_side is None:
+            raise too_long(f"{len(text)} characters")
+        text = text[-most:] if cut_side == "left" else text[:most]
     limit = max(2 * context, _ALWAYS_COUNTED_TOKENS)
-    if truncates or len(text) <= limit:
-        return tokenizer.encode(text, tokenization.add_special_tokens)
-    ids = tokenizer.encode(text, tokenization.add_special_tokens, limit=limit)
+    if cut_side or len(text) <= limit:
+        return tokenizer.encode(text, add_special_tokens)
+    ids = tokenizer.encode(text, add_special_tokens, limit=limit)
     if len(ids) > limit:
-        raise _too_long(context, f"more than {limit} tokens")
+        raise too_long(f"more than {limit} tokens")
     return ids
 
 

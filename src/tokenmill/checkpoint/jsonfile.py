@@ -11,7 +11,7 @@ from tokenmill.utils.textfile import TextFileError, read_text
 MAX_JSON_BYTES = 64 * 2**20
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     try:
         text = read_text(path, MAX_JSON_BYTES)
     except TextFileError as error:
@@ -19,9 +19,13 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if text.startswith(LFS_POINTER_START):
         raise lfs_pointer_error(path)
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ModelLoadError(f"{path} is not valid JSON: {error}.") from error
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
     if not isinstance(value, dict):
         raise ModelLoadError(f"{path} must hold a JSON object.")
     return value

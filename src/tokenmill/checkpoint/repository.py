@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# A large GGUF model has a folder for each type, and sentence-transformers one for each module.
+_NESTED = ("*/*.gguf", "*/config.json", "*/model.safetensors")
+
 
 class Repository:
     """Files that are all in a folder."""
@@ -102,9 +105,8 @@ class HubRepository(Repository):
 
 
 def files_in(folder: Path) -> frozenset[str]:
-    """Repositories of large GGUF models keep each type's shards in a folder of their own."""
     try:
-        paths = [*folder.iterdir(), *folder.glob("*/*.gguf")]
+        paths = [*folder.iterdir(), *(path for each in _NESTED for path in folder.glob(each))]
         return frozenset(str(path.relative_to(folder)) for path in paths if os.path.isfile(path))
     except OSError as error:
         raise ModelLoadError(f"Cannot read the folder {folder}: {error.strerror}.") from error

@@ -102,6 +102,19 @@ class ModelSource:
                 config = read_json_object(folder / layout.GENERATION_CONFIG)
         return config | (self._config_from.generation_config() if self._config_from else {})
 
+    def has_file(self, name: str) -> bool:
+        """Whether this file lies with the config. A GGUF file's neighbours do not count."""
+        if self._config_from:
+            return self._config_from.has_file(name)
+        return self._gguf is None and name in self._repository.files
+
+    def file(self, name: str) -> Path:
+        """A file that lies with the config, and that the model cannot do without."""
+        if self._config_from:
+            return self._config_from.file(name)
+        self._require([name], "which its other files call for")
+        return self._fetch([name])[0]
+
     def tokenizer_loader(self) -> Callable[[], "Tokenizer"]:
         """Fetches the files now, and leaves the slow part to a call that any thread may make."""
         from tokenmill.text.tokenizer.from_gguf import tokenizer_from_gguf

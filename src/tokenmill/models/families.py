@@ -36,9 +36,9 @@ class _Kind(msgspec.Struct):
     model_type: str | None = None
 
 
-def define(config: Config, overrides: Config) -> Definition:
+def define(config: Config, overrides: Config, family: type[Definition] | None = None) -> Definition:
     """Raises ValueError, with the cause, for a config that tokenmill cannot run."""
-    family = _family_of(msgspec.convert(config | overrides, _Kind))
+    family = family or _family_of(msgspec.convert(config | overrides, _Kind))
     check_quantization(config | overrides)
     return msgspec.convert(family.respell(config) | family.respell(overrides), family)
 

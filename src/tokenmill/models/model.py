@@ -16,7 +16,7 @@ from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Definition
 from tokenmill.models.families import define
-from tokenmill.models.gguf.architectures import architecture_of
+from tokenmill.models.gguf.architectures import Architecture, architecture_of
 from tokenmill.models.gguf.checkpoint import GGUFCheckpoint, vocab_size
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Program
@@ -72,7 +72,7 @@ def open_model(source: ModelSource, hf_overrides: Mapping[str, Any] | None = Non
     generation_config = source.generation_config()
 
     config_name = "config.json" if source.has_config() else "GGUF header"
-    with _refusing(source, f"{config_name} with hf_overrides" if overrides else config_name):
+    with refusing(source, f"{config_name} with hf_overrides" if overrides else config_name):
         if file is None:
             definition = define(config, overrides)
             open_checkpoint: Callable[[], Checkpoint] = source.weights
@@ -80,7 +80,7 @@ def open_model(source: ModelSource, hf_overrides: Mapping[str, Any] | None = Non
             definition, open_checkpoint = _open_gguf(source, file, config, config_name, overrides)
         ends = _end_tokens(config | overrides)
         ends += _end_tokens(_text_config(config) | _text_config(overrides))
-    with _refusing(source, "generation_config.json"):
+    with refusing(source, "generation_config.json"):
         ends += _end_tokens(generation_config)
 
     # Some configs say "none" with -1, or keep an id from a larger vocabulary.
@@ -91,21 +91,30 @@ def open_model(source: ModelSource, hf_overrides: Mapping[str, Any] | None = Non
 def _open_gguf(
     source: ModelSource, file: GGUFFile, config: Config, config_name: str, overrides: Config
 ) -> tuple[Definition, Callable[[], Checkpoint]]:
-    with _refusing(source, "GGUF header"):
+    with refusing(source, "GGUF header"):
         architecture = architecture_of(file)
         if not source.has_config():
             config = architecture.config(file)
-        # The original's config may differ here: the converter drops rows that no token has.
-        facts = {"vocab_size": vocab_size(file), "quantization_config": None, "quantization": None}
+        facts = gguf_facts(file)
     definition = define(config, facts | overrides)
+    return definition, gguf_opener(source.name, config_name, file, architecture, definition)
+
+
+def gguf_facts(file: GGUFFile) -> Config:
+    """The original's config may differ here: the converter drops rows that no token has."""
+    return {"vocab_size": vocab_size(file), "quantization_config": None, "quantization": None}
+
+
+def gguf_opener(
+    name: str, config_name: str, file: GGUFFile, architecture: Architecture, definition: Definition
+) -> Callable[[], Checkpoint]:
     if definition.model_type not in architecture.model_types:
         raise ValueError(
             f"the model is a {definition.architecture}, "
             f"but the file's architecture is {architecture.name}"
         )
     head_size = definition.head_size if isinstance(definition, Decoder) else 0
-    checkpoint = partial(GGUFCheckpoint, source.name, config_name, file, architecture, head_size)
-    return definition, checkpoint
+    return partial(GGUFCheckpoint, name, config_name, file, architecture, head_size)
 
 
 def _end_tokens(config: Config) -> list[int]:
@@ -119,7 +128,7 @@ def _text_config(config: Config) -> Config:
 
 
 @contextmanager
-def _refusing(source: ModelSource, where: str) -> Iterator[None]:
+def refusing(source: ModelSource, where: str) -> Iterator[None]:
     try:
         yield
     except ModelLoadError:

@@ -185,8 +185,8 @@ def test_a_missing_or_malformed_file_is_named(name, content, cause, tmp_path):
 
 
 def test_an_unknown_decoder_is_refused_by_name(tmp_path):
-    decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
-    with pytest.raises(ModelLoadError, match="WordPiece decoder is not supported"):
+    decoder = {"type": "BPEDecoder", "suffix": "</w>"}
+    with pytest.raises(ModelLoadError, match="BPEDecoder decoder is not supported"):
         load(sentencepiece_folder(tmp_path, {"decoder": decoder}))
 
 

@@ -17,6 +17,7 @@ _DEFAULT_TOKENS = {
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Gemma": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"},
 }
+_USUAL_CLASS = {"gpt2": "GPT2", "bert": "Bert", "xlm-roberta": "XLMRoberta"}  # By model type.
 # For these model types transformers disregards the class that the files name.
 _CLASS_OF_MODEL_TYPE = {"mistral": "", "phi3": "", "qwen2": "Qwen2"}
 
@@ -87,7 +88,7 @@ def read_chat_template(path_or_text: str | os.PathLike[str]) -> str:
 
 
 def _family(config: dict[str, Any], model_type: Any) -> str:
-    name = config.get("tokenizer_class") or ("GPT2" if model_type == "gpt2" else "")
+    name = config.get("tokenizer_class") or _USUAL_CLASS.get(str(model_type), "")
     family = str(name).removesuffix("Fast").removesuffix("Tokenizer")
     return _CLASS_OF_MODEL_TYPE.get(str(model_type), family)
 

@@ -26,6 +26,7 @@ _TEMPLATE_KEY = "tokenizer.chat_template"
 _MAX_PIECE_LENGTH = 512  # SentencePiece's own limit. Finding a piece's merges is quadratic in it.
 _MAX_REASON_LENGTH = 300
 _WHOLE_TYPES = frozenset({UNKNOWN, CONTROL, USER_DEFINED})
+_ENCODERS = ("bert", "nomic-bert", "modern-bert")
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 
@@ -33,7 +34,10 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], file_name: str) -> Tokenize
     try:
         vocabulary = Vocabulary.of(metadata)
         backend = _backend(vocabulary)
-        is_phi3 = metadata.get("general.architecture") == "phi3" and vocabulary.model == "llama"
+        architecture = metadata.get("general.architecture")
+        if architecture in _ENCODERS:
+            backend.post_processor = _encoder_wrapping(vocabulary, architecture)
+        is_phi3 = architecture == "phi3" and vocabulary.model == "llama"
         backend.add_tokens(_added_tokens(vocabulary, strips_space=is_phi3))
         tokenizer = Tokenizer(backend, _special_tokens(vocabulary), _chat_templates(metadata))
         tokenizer.encode("Some damage shows only in use.")
@@ -189,13 +193,27 @@ def _bos_and_eos(vocabulary: Vocabulary, *, bos: bool, eos: bool) -> processors.
     return _wrapping(vocabulary, [vocabulary.bos_token_id] * bos, [vocabulary.eos_token_id] * eos)
 
 
+def _encoder_wrapping(vocabulary: Vocabulary, architecture: str) -> processors.PostProcessor:
+    """No file says how a pair is joined. RoBERTa and XLM-R are those with another vocabulary."""
+    is_wordpiece, separator = vocabulary.model == "bert", vocabulary.seperator_token_id
+    end = separator if is_wordpiece or architecture == "modern-bert" else vocabulary.eos_token_id
+    is_roberta = architecture == "bert" and not is_wordpiece
+    second = ["EOS", "$B:0", "EOS"] if is_roberta else ["$B:1", "EOS:1"]
+    start = vocabulary.bos_token_id if vocabulary.cls_token_id is None else vocabulary.cls_token_id
+    return _wrapping(vocabulary, [start], [end], ["BOS", "$A", "EOS", *second])
+
+
 def _wrapping(
-    vocabulary: Vocabulary, before: list[int | None], after: list[int | None]
+    vocabulary: Vocabulary,
+    before: list[int | None],
+    after: list[int | None],
+    pair: list[str] | None = None,
 ) -> processors.PostProcessor:
     # The template names tokens by their role, since their own text may hold its syntax.
     roles = [("BOS", id_) for id_ in before] + [("EOS", id_) for id_ in after]
     return processors.TemplateProcessing(
         single=["BOS"] * len(before) + ["$A"] + ["EOS"] * len(after),
+        pair=pair,
         special_tokens=[
             {"id": role, "ids": [id_], "tokens": [_required(vocabulary, id_, role)]}
             for role, id_ in roles

@@ -71,8 +71,9 @@ _DEEPSEEK_V3 = (
 _NAMES_OF_RULES = {
     SplitRule((_GPT2,)): (
         "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum "
-        "modern-bert jina-es jina-de jina-v2-es jina-v2-de"
+        "roberta-bpe jina-es jina-de jina-v2-es jina-v2-de"
     ),
+    SplitRule((_GPT2,), nfc=True): "modern-bert",
     SplitRule((_DIGIT, _GPT2)): (
         "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2"
     ),

@@ -63,6 +63,7 @@ class Vocabulary(msgspec.Struct):
     unknown_token_id: int | None = None
     padding_token_id: int | None = None
     seperator_token_id: int | None = None  # The format's own spelling.
+    cls_token_id: int | None = None  # Newer files call it BOS.
 
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None

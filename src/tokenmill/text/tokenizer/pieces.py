@@ -10,6 +10,7 @@ from tokenmill.exceptions import ModelLoadError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _REPLACE_EACH_BYTE = "tokenmill.replace_each_byte"
+_JOINED = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")
 
 
 def _replace_each_byte(error: UnicodeError) -> tuple[str, int]:
@@ -45,6 +46,8 @@ class TokenNaming:
     byte_fallback: bool = False  # <0x0A> is one byte.
     separator: str = ""  # Comes before every token.
     strips_first_space: bool = False  # The encoder put a space before the text.
+    continuation: str | None = None  # WordPiece marks a token that has no separator before it.
+    joins_punctuation: bool = False  # Nor has a full stop, a comma and the like.
 
     @classmethod
     def of_decoder(cls, decoder: Mapping[str, Any] | None) -> "TokenNaming":
@@ -64,12 +67,15 @@ class TokenNaming:
                     traits["byte_fallback"] = True
                 case {"type": "Strip", "content": " ", "start": 1, "stop": 0}:
                     traits["strips_first_space"] = True
+                case {"type": "WordPiece", "prefix": prefix, "cleanup": cleanup}:
+                    traits.update(separator=" ", strips_first_space=True)
+                    traits.update(continuation=prefix, joins_punctuation=cleanup)
                 case {"type": "Fuse"}:
                     pass
                 case _:
                     raise ModelLoadError(
                         f"The tokenizer's {step['type']} decoder is not supported; "
-                        "byte-level and SentencePiece-style tokenizers are."
+                        "byte-level, SentencePiece-style and WordPiece tokenizers are."
                     )
         return cls(**traits)
 
@@ -86,6 +92,10 @@ class TokenNaming:
                 pass  # An added token is plain text, and need not keep to the alphabet.
         if self.byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
+        if self.continuation and name.startswith(self.continuation):
+            return name.removeprefix(self.continuation).encode()
+        if self.joins_punctuation and name.startswith(_JOINED):
+            return name.encode()
         return (self.separator + name.replace(self.space, " ")).encode()
 
 

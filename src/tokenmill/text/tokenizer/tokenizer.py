@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, overload
 
 import tokenizers
-from tokenizers import decoders, pre_tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from tokenmill.exceptions import ModelLoadError, UnsupportedError, VLLMValidationError
 from tokenmill.text.json_data import measure, plain_data
 from tokenmill.text.tokenizer.files import TokenizerFiles, is_jinja, read_chat_template
+from tokenmill.text.tokenizer.frames import Frame
 from tokenmill.text.tokenizer.pieces import Pieces, TokenNaming
 from tokenmill.text.tokenizer.windows import WINDOW_CHARACTERS, encode_in_windows
 from tokenmill.utils.cancellation import check_cancelled
@@ -118,6 +119,19 @@ class Tokenizer:
         """Covers the vocabulary and the rules for splitting text."""
         return _digest(self._backend.to_str())
 
+    @functools.cached_property
+    def frame(self) -> Frame:
+        return Frame.of(self._backend, pair=False)
+
+    @functools.cached_property
+    def pair_frame(self) -> Frame:
+        return Frame.of(self._backend, pair=True)
+
+    def use_lower_case(self) -> None:
+        """As in sentence-transformers, special tokens are still found by their own spelling."""
+        own = [] if self._backend.normalizer is None else [self._backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+
     def use_chat_template(self, choice: str | os.PathLike[str]) -> None:
         """Replaces the model's template by a file's, by Jinja text or by one of its named ones."""
         from tokenmill.text.template import compile_template
@@ -136,15 +150,14 @@ class Tokenizer:
         require_unicode(text, "prompt")
         if len(text) <= WINDOW_CHARACTERS:
             return list(self._encode_at_once(text, add_special_tokens).ids)
-        sample = self._encode_at_once("a", add_special_tokens)
-        is_added = sample.special_tokens_mask
-        ids: list[int] = sample.ids[: is_added.index(0)]
+        frame = self.frame if add_special_tokens else Frame()
+        ids = list(frame.before)
         shared: dict[int, int] = {}  # An int object for each token would take five times the room.
         for run in encode_in_windows(self._backend, text):
             ids += map(shared.setdefault, run, run)
             if limit is not None and len(ids) > limit:
                 return ids
-        ids += sample.ids[len(is_added) - is_added[::-1].index(0) :]
+        ids += frame.after
         return ids
 
     def _encode_at_once(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
@@ -319,7 +332,7 @@ def _build_backend(files: TokenizerFiles) -> tokenizers.Tokenizer:
 
 
 def _follow_class(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
-    """Two of transformers' classes split text their own way, whatever tokenizer.json says.
+    """Some of transformers' classes split text their own way, whatever tokenizer.json says.
 
     GPT2Tokenizer is also named by models that were trained on another `Split` rule, such as
     Granite 4 and Phi-4. They keep their own.
@@ -338,6 +351,17 @@ def _follow_class(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         backend.decoder = decoders.Sequence(steps)
+    elif files.family == "Bert" and isinstance(backend.model, tokenizers.models.WordPiece):
+        backend.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=files.config.get("tokenize_chinese_chars", True),
+            strip_accents=files.config.get("strip_accents"),
+            lowercase=files.config.get("do_lower_case", True),
+        )
+    elif files.family == "XLMRoberta" and isinstance(backend.model, tokenizers.models.Unigram):
+        words = pre_tokenizers.Metaspace(
+            prepend_scheme="never" if prefix_space is False else "always"
+        )
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), words])
 
 
 def _has_split_rule(backend: tokenizers.Tokenizer) -> bool:
