@@ -6,6 +6,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+
+#include <chrono>
 #include <unistd.h>
 
 #include "executor/executor.h"
@@ -84,6 +86,9 @@ class Model {
 
   size_t touched_blocks() const { return executor_ ? executor_->touched_blocks() : 0; }
 
+  // How long the latest call waited for other models' steps.
+  double waited_seconds() const { return waited_.count(); }
+
   void start_profile() {
     in_turn([&](ThreadPool&) { executor().start_profile(); });
   }
@@ -100,7 +105,9 @@ class Model {
   template <class Work>
   std::invoke_result_t<Work, ThreadPool&> in_turn(const Work& work) {
     const WithoutGil unlocked;
+    const auto asked = std::chrono::steady_clock::now();
     Runtime::Turn turn(*runtime_, num_threads_);
+    waited_ = std::chrono::steady_clock::now() - asked;
     return work(turn.pool());
   }
 
@@ -112,6 +119,7 @@ class Model {
   const Kernels& kernels_;
   const int num_threads_;
   const std::shared_ptr<Runtime> runtime_ = Runtime::of_process();
+  std::chrono::duration<double> waited_{};
   Arena weight_memory_;
   std::deque<PackedMatrix> matrices_;
   std::optional<Executor> executor_;
@@ -161,6 +169,7 @@ NB_MODULE(_native, module) {
       .def("run", &Model::run)
       .def("compute_logits", &Model::compute_logits, nb::arg(), nb::arg().noconvert())
       .def("touched_blocks", &Model::touched_blocks)
+      .def("waited_seconds", &Model::waited_seconds)
       .def("start_profile", &Model::start_profile)
       .def("profile", &Model::profile);
 }

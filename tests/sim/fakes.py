@@ -23,6 +23,16 @@ def fake_adapter(content):
     return Adapter(f"digest {content}", weights=content)
 
 
+class FakeTurns:
+    """`others` has the seconds of each other busy model's step."""
+
+    def __init__(self):
+        self.waited_seconds, self.others = 0.0, []
+
+    def steps_of_others(self):
+        return self.others
+
+
 class FakeRunner:
     """Writes a hash of each position's history into its KV entry, and draws from a hash of every
     entry that the block table leads to. So a wrong, stale or overwritten entry changes the logprob.
@@ -37,6 +47,7 @@ class FakeRunner:
         self.max_rows, self.free_rows = max_rows, free_rows
         self.row_seconds = row_seconds
         self.clock = Clock()
+        self.turns = FakeTurns()
         self.rows_per_step = []
         self._blocks = defaultdict(lambda: [0] * block_size)
 

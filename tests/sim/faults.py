@@ -10,7 +10,7 @@ class FaultyRunner:
         self.vocab_size, self.block_size = runner.vocab_size, runner.block_size
         self.num_blocks = min(scenario.num_blocks, runner.num_blocks)
         self.max_rows = min(scenario.max_rows, runner.max_rows)
-        self.free_rows = scenario.free_rows
+        self.free_rows, self.turns = scenario.free_rows, runner.turns
         if hasattr(runner, "clock"):
             self.clock = runner.clock
         self.blamed = set()

@@ -7,6 +7,7 @@ measurement, and the longest counts. It is exact for a step like that one, and e
 """
 
 import itertools
+import math
 from bisect import bisect_right
 from collections.abc import Iterable
 from operator import gt, sub
@@ -22,6 +23,7 @@ _MOST_LOGPROBS = 250_000  # In one step's prefill. Each is a Python tuple for a 
 _LEAST_ROWS = 16
 _FIRST_ROW_SECONDS = 1 / 64  # A slow guess, until there is a measurement.
 _AIM = 0.7  # Of the limit. Equal steps differ in time by up to a third.
+_LEAST_SHARED_SECONDS = 0.02  # Shorter steps would spend much of their time outside the kernels.
 
 _EXTREMES = list(itertools.product((0, 1 / _DOUBLING_POSITION), (0, _HEAD_ROWS)))
 
@@ -78,15 +80,16 @@ class Pacer:
         self.least_rows = max(runner.free_rows, _LEAST_ROWS)  # Fewer would be little quicker.
         self._config = config
         self._max_rows = runner.max_rows
+        self._turns = runner.turns
         self._speeds = [1 / _FIRST_ROW_SECONDS] * len(_EXTREMES)  # Cost per second.
 
     def busy_budget(self, seconds_spent: float, least_rows: int, share: float = 1.0) -> TimeBudget:
         """For a step that a stream waits for."""
-        seconds = _AIM * self._config.busy_step_seconds - seconds_spent
+        seconds = min(_AIM * self._config.busy_step_seconds, self._fair_seconds()) - seconds_spent
         return self._budget(share * seconds, least_rows)
 
     def idle_budget(self, least_rows: int) -> TimeBudget:
-        return self._budget(self._config.idle_step_seconds, least_rows)
+        return self._budget(min(self._config.idle_step_seconds, self._fair_seconds()), least_rows)
 
     def measure(self, chunks: Iterable[Chunk], seconds: float) -> None:
         costs = []
@@ -96,6 +99,18 @@ class Pacer:
             costs.append(_costs(chunk.start, num_rows, min(len(chunk.draws), num_rows) * heads))
         if seconds > 0:
             self._speeds = [sum(each) / seconds for each in zip(*costs, strict=True)]
+
+    def _fair_seconds(self) -> float:
+        """Another model's stream waits for a step of every busy model, so they divide the limit.
+
+        A step also takes at most twice the shortest of theirs. A quick stream thus keeps much of
+        its rate, while models that all have prompts to read soon double their way to the limit.
+        """
+        others = self._turns.steps_of_others()
+        if not others:
+            return math.inf
+        share = _AIM * self._config.busy_step_seconds / (1 + len(others))
+        return min(share, max(2 * min(others), _LEAST_SHARED_SECONDS))
 
     def _budget(self, seconds: float, least_rows: int) -> TimeBudget:
         return TimeBudget([speed * seconds for speed in self._speeds], least_rows, self._max_rows)

@@ -85,6 +85,17 @@ class Drawn(NamedTuple):
     top: list[tuple[int, float, int]]  # Token, logprob, rank; best first, or as requested.
 
 
+class Turns(Protocol):
+    """A runner's view of the other models of the process, with which it takes turns by step."""
+
+    @property
+    def waited_seconds(self) -> float:
+        """The part of the latest `run` that went to their steps."""
+
+    def steps_of_others(self) -> list[float]:
+        """The seconds that the latest step took, for each of them that has work now."""
+
+
 class Runner(Protocol):
     @property
     def vocab_size(self) -> int:
@@ -103,6 +114,9 @@ class Runner(Protocol):
     @property
     def free_rows(self) -> int:
         """About how many positions a step computes in the time it takes to read the weights."""
+
+    @property
+    def turns(self) -> Turns: ...
 
     def run(self, step: Step) -> list[Drawn]:
         """One result per draw, in the order of the chunks and their draws.

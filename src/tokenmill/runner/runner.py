@@ -1,7 +1,7 @@
 """The engine's runner, on the native kernels: a step is one call, made without the GIL."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
@@ -9,6 +9,7 @@ import numpy.typing as npt
 from tokenmill import _native
 from tokenmill.engine.step import Chunk, Draw, Drawn, Sampling, Step
 from tokenmill.exceptions import EngineDeadError
+from tokenmill.runner.turns import NativeTurns
 
 
 @dataclass(eq=False, kw_only=True)
@@ -26,6 +27,7 @@ class NativeRunner:
     weight_digest: str  # Of every packed byte.
     block_bytes: int
     block_size: int = _native.BLOCK_SIZE
+    turns: NativeTurns = field(default_factory=NativeTurns)
 
     @property
     def model(self) -> _native.Model:
@@ -34,7 +36,12 @@ class NativeRunner:
         return self._model
 
     def run(self, step: Step) -> list[Drawn]:
-        return list(map(Drawn._make, self.model.run(step)))
+        model = self.model
+        try:
+            self.turns.step_asked()
+            return list(map(Drawn._make, model.run(step)))
+        finally:
+            self.turns.step_ended(model.waited_seconds())
 
     def logits(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
         """The logits after each token, for tests and benchmarks. Overwrites the first blocks."""
