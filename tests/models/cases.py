@@ -44,6 +44,31 @@ _GEMMA3_TEXT = _config(
     rope_scaling={"rope_type": "linear", "factor": 8.0},
 )
 
+_MINISTRAL3 = _config(
+    "ministral3",
+    hidden_size=96,
+    num_attention_heads=3,
+    head_dim=48,
+    rope_parameters={
+        "rope_type": "yarn",
+        "rope_theta": 20000.0,
+        "factor": 8.0,
+        "original_max_position_embeddings": 16,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.7,
+        "llama_4_scaling_beta": 0.2,
+    },
+)
+PIXTRAL = {
+    "model_type": "pixtral",
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 4,
+}
+
 _GRANITE_MULTIPLIERS = {
     "embedding_multiplier": 12,
     "attention_multiplier": 0.09,
@@ -111,6 +136,32 @@ CASES = {
         sliding_window=17,
         head_dim=64,
         layer_types=["full_attention", "sliding_attention"],
+    ),
+    "ministral3": _MINISTRAL3,
+    "ministral3-with-vision": {
+        "model_type": "mistral3",
+        "text_config": _MINISTRAL3,
+        "vision_config": PIXTRAL,
+    },
+    "mistral3-small": {
+        "model_type": "mistral3",
+        "text_config": _config("mistral", sliding_window=None),
+        "vision_config": PIXTRAL,
+        "tie_word_embeddings": False,
+    },
+    "olmo3": _config(
+        "olmo3",
+        hidden_size=144,
+        num_attention_heads=3,
+        num_hidden_layers=4,
+        sliding_window=19,
+        rope_theta=500000,
+        rope_scaling={
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 32,
+            "attention_factor": 1.1386294361119891,
+        },
     ),
     "qwen2-window": _config(
         "qwen2", use_sliding_window=True, sliding_window=16, max_window_layers=1

@@ -46,20 +46,35 @@ def real(request):
     return _with_logits(source.folder(), tokens)
 
 
-def save_random_model(folder, settings, dtype):
+def save_random_model(folder, settings, dtype, length=LENGTH, shard_size="300KB"):
     import torch
     import transformers
+    from transformers.initialization import no_init_weights
 
     (folder / "config.json").write_text(json.dumps(settings))
     config = transformers.AutoConfig.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    with no_init_weights():
+        model = _auto_class(config).from_config(config)
+    model.tie_weights()
     torch.manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             _randomise(name, parameter, settings["model_type"])
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="300KB")
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    del model, parameter
     vocab_size = config.get_text_config().vocab_size
-    return _with_logits(folder, np.random.default_rng(0).integers(vocab_size, size=LENGTH).tolist())
+    return _with_logits(folder, np.random.default_rng(0).integers(vocab_size, size=length).tolist())
+
+
+def _auto_class(config):
+    import transformers
+
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
 
 
 def _randomise(name, parameter, model_type):
@@ -67,8 +82,10 @@ def _randomise(name, parameter, model_type):
     if name.endswith("bias"):
         parameter.normal_(0, 0.3)
     elif parameter.ndim == 1:
-        neutral = 0 if model_type.startswith("gemma") else 1
+        neutral = 0 if model_type.startswith(("gemma2", "gemma3")) else 1
         parameter.uniform_(neutral - 0.5, neutral + 0.5)
+        if model_type.startswith("gemma4") and "k_norm" in name:  # It holds the scale of scores.
+            parameter *= len(parameter) ** -0.5
     else:
         gain = 2 if "q_proj" in name else 1
         parameter.normal_(0, gain * parameter.shape[0 if ".c_" in name else -1] ** -0.5)
@@ -80,7 +97,7 @@ def _with_logits(folder, tokens):
 
     # With two threads, a process's first pass is sometimes off by 2e-3 in the second one's rows.
     torch.set_num_threads(1)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = _auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
     with torch.no_grad():

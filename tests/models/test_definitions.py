@@ -67,6 +67,7 @@ def _meaning(definition):
         "layer_types": [getattr(definition, rule)() for rule in rules if hasattr(definition, rule)],
         "rope_scaling": definition.rotation,
         "rope_local_scaling": getattr(definition, "local_rotation", None),
+        "rope_local_base_freq": None,
         **dict.fromkeys(["sliding_window", "no_rope_layers", "partial_rotary_factor"]),
     }
 

@@ -37,15 +37,17 @@ class Blocks:
 
     def qkv(self, x: Columns, w: Module, bias: bool = False) -> list[Columns]:
         """Queries, keys and values, from q_proj, k_proj and v_proj in one matmul."""
-        widths, bias = self._config.qkv_widths, bias or self._config.attention_bias
-        parts = [
-            part.projection(width, x.width, bias=bias)
-            for part, width in zip((w.q_proj, w.k_proj, w.v_proj), widths, strict=True)
-        ]
-        return columns(self._builder.linear(x, *parts), *widths)
+        parts = zip((w.q_proj, w.k_proj, w.v_proj), self._config.qkv_widths, strict=True)
+        return self.project(x, *parts, bias=bias)
+
+    def project(self, x: Columns, *parts: tuple[Module, int], bias: bool = False) -> list[Columns]:
+        """Some of attention's projections, each given with its width, in one matmul."""
+        bias = bias or self._config.attention_bias
+        projections = [w.projection(width, x.width, bias=bias) for w, width in parts]
+        return columns(self._builder.linear(x, *projections), *(width for _, width in parts))
 
     def fused_qkv(self, x: Columns, w: Module) -> list[Columns]:
-        """The same, from one matrix that stacks the three."""
+        """Queries, keys and values, from one matrix that stacks the three."""
         widths = self._config.qkv_widths
         parts = w.projection(sum(widths), x.width).split(*widths)
         return columns(self._builder.linear(x, *parts), *widths)

@@ -9,7 +9,9 @@ from tokenmill.models.gemma import Gemma2, Gemma3, Gemma3WithVision
 from tokenmill.models.gpt2 import GPT2
 from tokenmill.models.granite import Granite, Granite4
 from tokenmill.models.llama import Llama
+from tokenmill.models.ministral3 import Ministral3, Mistral3
 from tokenmill.models.mistral import Ministral, Mistral
+from tokenmill.models.olmo import Olmo3
 from tokenmill.models.phi3 import Phi3
 from tokenmill.models.qwen import Qwen2, Qwen3
 from tokenmill.models.smollm3 import SmolLM3
@@ -18,6 +20,8 @@ FAMILIES: tuple[type[Definition], ...] = (
     Llama,
     Mistral,
     Ministral,
+    Ministral3,
+    Mistral3,
     Qwen2,
     Qwen3,
     Gemma2,
@@ -25,6 +29,7 @@ FAMILIES: tuple[type[Definition], ...] = (
     Gemma3WithVision,
     Phi3,
     SmolLM3,
+    Olmo3,
     Granite,
     Granite4,
     GPT2,

@@ -5,7 +5,7 @@ import math
 
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
-from tokenmill.models.decoder import FULL, SLIDING, Decoder
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import (
     Config,
     Count,
@@ -16,7 +16,15 @@ from tokenmill.models.definition import (
     text_settings,
 )
 from tokenmill.models.module import Module
-from tokenmill.models.rope import RopeSettings, Scaling, Theta, Unscaled, normalize_rope
+from tokenmill.models.rope import RopeSettings, Scaling, Theta, Unscaled, normalize_rope_by_type
+
+
+def rename_activation(config: Config) -> Config:
+    """Gemma's configs have hidden_act, but what they use is hidden_activation."""
+    config = {name: value for name, value in config.items() if name != "hidden_act"}
+    if config.get("hidden_activation") is not None:
+        config["hidden_act"] = config["hidden_activation"]
+    return config
 
 
 class _GemmaSettings(Decoder, frozen=True, kw_only=True):
@@ -35,11 +43,7 @@ class _GemmaSettings(Decoder, frozen=True, kw_only=True):
 
     @classmethod
     def respell(cls, config: Config) -> Config:
-        config = super().respell(config)
-        config.pop("hidden_act", None)  # Gemma's configs have it, but it is not what they use.
-        if config.get("hidden_activation") is not None:
-            config["hidden_act"] = config["hidden_activation"]
-        return config
+        return rename_activation(super().respell(config))
 
     def __post_init__(self) -> None:
         if self.use_bidirectional_attention:
@@ -135,13 +139,7 @@ class Gemma3(_GemmaSettings, frozen=True, kw_only=True):
 
     @classmethod
     def respell(cls, config: Config) -> Config:
-        by_type = config.get("rope_parameters")
-        if not isinstance(by_type, dict) or not by_type.keys() & {FULL, SLIDING}:
-            return super().respell(config)
-        config = super().respell(config | {"rope_parameters": by_type.get(FULL)})
-        local = normalize_rope({"rope_parameters": by_type.get(SLIDING)})
-        names = {"rope_theta": "rope_local_base_freq", "rope_scaling": "rope_local_scaling"}
-        return config | {names.get(name, name): value for name, value in local.items()}
+        return rename_activation(normalize_rope_by_type(config))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,6 +3,7 @@
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
+from tokenmill.models.definition import text_modules
 from tokenmill.models.module import Module
 
 # A subclass written for version 0.1 could override these. Ignoring them would give wrong answers.
@@ -36,7 +37,7 @@ class Llama(Decoder, frozen=True, kw_only=True):
     model_type = "llama"
 
     def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
-        m, model = Blocks(builder, self), root.first_of(("model", ""))
+        m, (model, head) = Blocks(builder, self), text_modules(root)
         rope, windows = self.rotation.rope(max_model_len), self.windows()
 
         x = m.embed(model.embed_tokens, self.embedding_scale)
@@ -45,7 +46,7 @@ class Llama(Decoder, frozen=True, kw_only=True):
             mixed = m.attention(q, k, v, rope, windows[layer])
             m.attention_output(mixed, w.self_attn.o_proj, add_to=x)
             m.mlp(m.norm(x, w.post_attention_layernorm), w.mlp, add_to=x)
-        m.logits(m.norm(x, model.norm), root.lm_head, model.embed_tokens)
+        m.logits(m.norm(x, model.norm), head, model.embed_tokens)
 
     @property
     def embedding_scale(self) -> float:

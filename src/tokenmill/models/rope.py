@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.definition import Config, Positive, unsupported
-from tokenmill.models.ops import Rope
+from tokenmill.models.ops import QueryScale, Rope
 
 Theta: TypeAlias = Annotated[float, msgspec.Meta(gt=1, le=1e15)]
 _Factor: TypeAlias = Annotated[float, msgspec.Meta(ge=1, le=1e6)]
@@ -32,6 +32,7 @@ class RopeSettings:
     columns: int  # How many of a head's columns rotate.
     max_position_embeddings: int
     original_max_position_embeddings: int | None  # Outranks the scaling's own, as in transformers.
+    query_gain: float = 0.0  # See QueryScale, whose period is the original context.
 
     def check(self) -> None:
         """Raises ValueError for a rotation that cannot run."""
@@ -41,7 +42,8 @@ class RopeSettings:
 
     def rope(self, max_model_len: int) -> Rope:
         frequencies = self.scaling.frequencies(self, max_model_len)
-        return Rope(frequencies.astype(np.float32), self.scaling.magnitude(self))
+        scale = QueryScale(self.query_gain, int(self.original_length)) if self.query_gain else None
+        return Rope(frequencies.astype(np.float32), self.scaling.magnitude(self), scale)
 
     def plain_frequencies(self, theta_factor: float = 1.0) -> _Frequencies:
         exponents = np.arange(self.pairs, dtype=np.float64) / self.pairs
@@ -181,7 +183,19 @@ class LongRope(Unscaled, frozen=True, kw_only=True, tag="longrope"):
         return math.sqrt(1 + math.log(stretch, settings.original_length))
 
 
-Scaling: TypeAlias = Unscaled | Linear | Dynamic | Llama3 | Yarn | LongRope
+class Proportional(Unscaled, frozen=True, kw_only=True, tag="proportional"):
+    """Pairs columns across the whole head, and stops all but the fastest pairs."""
+
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    factor: _Factor = 1.0
+
+    def frequencies(self, settings: RopeSettings, max_model_len: int) -> _Frequencies:
+        frequencies = settings.plain_frequencies() / self.factor
+        frequencies[int(self.partial_rotary_factor * settings.pairs) :] = 0
+        return frequencies
+
+
+Scaling: TypeAlias = Unscaled | Linear | Dynamic | Llama3 | Yarn | LongRope | Proportional
 _ROPE_TYPES = [scaling.__struct_config__.tag for scaling in get_args(Scaling)]
 
 
@@ -208,15 +222,33 @@ def normalize_rope(config: Config, aliases: dict[str, str] | None = None) -> Con
             raise ValueError(f"{key} must be an object")
         scaling = {name: value for name, value in given.items() if value is not None}
         if any(isinstance(value, dict) for value in scaling.values()):
-            raise ValueError(f"{key} for each type of layer is supported only in Gemma 3")
-        for name in ("rope_theta", "partial_rotary_factor"):
-            if name in scaling:
-                normal[name] = scaling.pop(name)
+            raise ValueError(f"{key} for each type of layer is not supported in this family")
         kind = str(scaling.get("rope_type", scaling.get("type", "default")))
         kind = (aliases or {}).get(kind, kind)
         if kind not in _ROPE_TYPES:
             raise unsupported(f"the rope_type {quoted(kind)}", *_ROPE_TYPES)
+        if "rope_theta" in scaling:
+            normal["rope_theta"] = scaling.pop("rope_theta")
+        if "partial_rotary_factor" in scaling and kind != "proportional":
+            normal["partial_rotary_factor"] = scaling.pop("partial_rotary_factor")
         normal["rope_scaling"] = scaling | {"rope_type": kind}
     if normal.get("rope_scaling") == {}:
         normal["rope_scaling"] = None
     return normal
+
+
+def normalize_rope_by_type(config: Config) -> Config:
+    """The same, where sliding layers may have rope_parameters of their own.
+
+    Those become rope_local_base_freq and rope_local_scaling.
+    """
+    by_type = config.get("rope_parameters")
+    if not isinstance(by_type, dict) or not by_type.keys() & {
+        "full_attention",
+        "sliding_attention",
+    }:
+        return normalize_rope(config)
+    normal = normalize_rope(config | {"rope_parameters": by_type.get("full_attention")})
+    local = normalize_rope({"rope_parameters": by_type.get("sliding_attention")})
+    names = {"rope_theta": "rope_local_base_freq", "rope_scaling": "rope_local_scaling"}
+    return normal | {names.get(name, name): value for name, value in local.items()}

@@ -15,17 +15,20 @@ from tokenmill.checkpoint.source import ModelSource
 ARCHITECTURES = {
     "mistral": "llama",
     "ministral": "llama",
+    "ministral3": "mistral3",
+    "olmo3": "olmo2",
     "gemma3_text": "gemma3",
     "granitemoehybrid": "granite",
 }
-_PERMUTED = ("llama", "smollm3", "granite")
+_PERMUTED = ("llama", "mistral3", "smollm3", "granite")
 
 
 def convert(folder, path, dtype="BF16", settings=None, tensors=None):
     """`settings` (with no architecture in front) and `tensors` are changes. None removes."""
     config = json.loads((folder / "config.json").read_text())
-    config = config.get("text_config", config)
-    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    is_mistral3, config = config["model_type"] == "mistral3", config.get("text_config", config)
+    model_type = "mistral3" if is_mistral3 else config["model_type"]
+    architecture = ARCHITECTURES.get(model_type, model_type)
     if architecture == "gpt2":
         own_settings, own_tensors = _gpt2_settings(config), {}
     else:
@@ -57,6 +60,10 @@ def _head_size(config):
     return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
 
+def _sliding_layers(config):
+    return [kind == "sliding_attention" for kind in config["layer_types"]]
+
+
 def _decoder_settings(config, architecture):
     by_type = config["rope_parameters"]
     rope = by_type.get("full_attention", by_type)
@@ -85,7 +92,13 @@ def _decoder_settings(config, architecture):
             "attn_logit_softcapping": config["attn_logit_softcapping"],
             "final_logit_softcapping": config["final_logit_softcapping"],
         }
-    if architecture == "gemma3":
+    if config["model_type"] == "ministral3":
+        settings["rope.scaling.yarn_log_multiplier"] = float(rope["mscale_all_dim"])
+        settings["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
+    if architecture == "olmo2":
+        settings["attention.sliding_window"] = config["sliding_window"]
+        settings["attention.sliding_window_pattern"] = _sliding_layers(config)
+    if "sliding_attention" in by_type:
         settings["rope.freq_base_swa"] = float(by_type["sliding_attention"]["rope_theta"])
     if architecture == "granite":
         settings |= {

@@ -29,6 +29,10 @@ SELF_CONTAINED = {
     "llama-linear": {},
     "mistral": {"attention.sliding_window": 17},
     "mistral-nemo": {},
+    "ministral3": {},
+    "ministral3-with-vision": {},
+    "mistral3-small": {},
+    "olmo3": {},
     "qwen2.5-yarn": {},
     "qwen3": {},
     "gemma2": {},
@@ -192,7 +196,7 @@ def test_a_tensor_that_is_missing_or_not_understood_is_refused(converted, tensor
 @pytest.mark.parametrize(
     ("architecture", "metadata", "cause"),
     [
-        ("qwen3moe", {}, "'qwen3moe' is not supported (supported: llama, qwen2,"),
+        ("qwen3moe", {}, "'qwen3moe' is not supported (supported: llama, "),
         ("llama", {"general.type": "adapter"}, "LoRA"),
     ],
 )

@@ -93,16 +93,39 @@ def _gemma3(settings: Settings) -> Config:
 def _gemma(settings: Settings, window: int | None, period: int, layers_of_27b: int) -> Config:
     config = decoder_config(settings)
     layers = config["num_hidden_layers"]
-    sliding = settings.take("attention.sliding_window_pattern", Count | list[bool], period)
-    if isinstance(sliding, int):
-        sliding = [(layer + 1) % sliding != 0 for layer in range(layers)]
     # No file stores the scale of scores. llama.cpp knows the one exception by its depth.
     width_per_head = config["hidden_size"] // config["num_attention_heads"]
     return config | {
         "query_pre_attn_scalar": width_per_head if layers == layers_of_27b else config["head_dim"],
         "sliding_window": window,
-        "layer_types": [SLIDING if slides and window else FULL for slides in sliding],
+        "layer_types": _layer_types(settings, layers, window, period),
     }
+
+
+def _layer_types(settings: Settings, layers: int, window: int | None, period: int) -> list[str]:
+    sliding = settings.take("attention.sliding_window_pattern", Count | list[bool], period)
+    if isinstance(sliding, int):
+        sliding = [(layer + 1) % sliding != 0 for layer in range(layers)]
+    return [SLIDING if slides and window else FULL for slides in sliding]
+
+
+def _olmo(settings: Settings) -> Config:
+    config = decoder_config(settings)
+    window = settings.take_unless_off("attention.sliding_window", Length)
+    return config | {
+        "sliding_window": window,
+        "layer_types": _layer_types(settings, config["num_hidden_layers"], window, period=4),
+        "rope_local_base_freq": settings.take("rope.freq_base_swa", Theta, None),
+    }
+
+
+def _mistral3(settings: Settings) -> Config:
+    config = decoder_config(settings)
+    # A file keeps only one of YaRN's two weights. llama.cpp takes the other to be 1.
+    if weight := settings.take_unless_off("rope.scaling.yarn_log_multiplier", Positive):
+        config["rope_scaling"] |= {"mscale": 1.0, "mscale_all_dim": weight}
+    beta = settings.take_unless_off("attention.temperature_scale", Positive)
+    return config | {"llama_4_scaling_beta": beta or 0.0}
 
 
 def _gpt2(settings: Settings) -> Config:
@@ -157,6 +180,11 @@ _GEMMA = _LLAMA | _in_layers(
         post_ffw_norm="post_feedforward_layernorm",
     )
 )
+_OLMO = {
+    stored: name
+    for stored, name in (_GEMMA | _HEAD_NORMS).items()
+    if not stored.endswith((".attn_norm.weight", ".ffn_norm.weight"))
+}
 _PHI3 = _EVERY_DECODER | _in_layers(
     _weights(attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj")
 )
@@ -178,8 +206,14 @@ _GPT2 = (
 
 ARCHITECTURES = (
     Architecture(
-        "llama", ("llama", "mistral", "ministral"), _llama, _LLAMA, interleaves_heads=True
+        "llama",
+        ("llama", "mistral", "ministral", "mistral3"),
+        _llama,
+        _LLAMA,
+        interleaves_heads=True,
     ),
+    Architecture("mistral3", ("ministral3", "mistral3"), _mistral3, _LLAMA, interleaves_heads=True),
+    Architecture("olmo2", ("olmo3",), _olmo, _OLMO),
     Architecture("qwen2", ("qwen2",), decoder_config, _LLAMA),
     Architecture("qwen3", ("qwen3",), decoder_config, _LLAMA | _HEAD_NORMS),
     Architecture("gemma2", ("gemma2",), _gemma2, _GEMMA, norms_include_one=True),

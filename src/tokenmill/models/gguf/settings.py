@@ -12,7 +12,7 @@ from tokenmill.models.rope import Theta
 
 DEFAULT_THETA = 10000.0  # llama.cpp's, whatever the architecture.
 
-_MAX_ROPE_FACTORS = 128
+_MAX_ROPE_FACTORS = 256
 _REQUIRED = object()
 
 # Converters write these, and they change nothing in the architectures that are supported.
@@ -130,9 +130,9 @@ def _rope_scaling(settings: Settings) -> Config:
     is_stretched = kind != "none" and factor != 1
 
     # Llama 3's scaling is stored as a divisor for each pair. That is LongRoPE with one list.
-    divisors = _factors(settings, "rope_freqs")
-    short = divisors or _factors(settings, "rope_factors_short")
-    long = divisors or _factors(settings, "rope_factors_long")
+    divisors = rope_factors(settings, "rope_freqs")
+    short = divisors or rope_factors(settings, "rope_factors_short")
+    long = divisors or rope_factors(settings, "rope_factors_long")
     if short or long or kind == "longrope":
         if not (short and long):
             raise ValueError("LongRoPE needs the tensors rope_factors_short and rope_factors_long")
@@ -155,7 +155,7 @@ def _rope_scaling(settings: Settings) -> Config:
     return {"rope_type": "linear", "factor": factor} if is_stretched else {"rope_type": "default"}
 
 
-def _factors(settings: Settings, name: str) -> list[float] | None:
+def rope_factors(settings: Settings, name: str) -> list[float] | None:
     tensor = settings.tensors.get(f"{name}.weight")
     if tensor is None:
         return None
