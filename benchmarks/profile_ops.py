@@ -19,26 +19,27 @@ from tokenmill.runner.runner import NativeRunner
 SHAPE = re.compile(r"(\d+)x(\d+)@(\d+)(?:/(\d+))?")
 
 
-def make_step(shape: str, block_size: int) -> Step:
+def make_step(shape: str, runner: NativeRunner) -> Step:
     match = SHAPE.fullmatch(shape)
     if not match:
         raise SystemExit(f"{shape} is not SEQUENCESxROWS@CONTEXT or SEQUENCESxROWS@CONTEXT/SHARED")
     sequences, rows, context, shared = (int(group or 0) for group in match.groups())
-    end = context + rows
+    end, block_size = context + rows, runner.block_size
     common = shared // block_size
     own = -(-end // block_size) - common
     chunks = []
     for index in range(sequences):
         blocks = [*range(common), *range(common + index * own, common + (index + 1) * own)]
         draws = [Draw(end - 1, Sampling())]
-        chunks.append(Chunk(random_tokens(end), end, context, end, blocks, draws))
+        tables = runner.tables_for(blocks, index)
+        chunks.append(Chunk(random_tokens(end), end, context, end, tables, draws))
     return Step(chunks)
 
 
 def touch(runner: NativeRunner, step: Step) -> None:
     """Untouched memory is one page of zeros, which would be read far too quickly."""
-    runner.run(make_step(f"1x{runner.block_size}@0", runner.block_size))
-    blocks = {block for chunk in step.chunks for block in chunk.blocks}
+    runner.run(make_step(f"1x{runner.block_size}@0", runner))
+    blocks = {block for chunk in step.chunks for table in chunk.tables for block in table}
     runner.run(Step([], [(0, block) for block in blocks]))
 
 
@@ -76,7 +77,7 @@ def main() -> None:
     )
     runner = load_runner(program, model.vocab_size, options)
     for shape in args.shape:
-        step = make_step(shape, runner.block_size)
+        step = make_step(shape, runner)
         touch(runner, step)
         runner.model.start_profile()
         steps, deadline = 0, time.perf_counter() + args.seconds

@@ -1,52 +1,57 @@
 #include "cache/kv_cache.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "runtime/check.h"
-#include "targets/kernels.h"
 
 namespace tokenmill {
-namespace {
-
-size_t head_bytes(KvShape shape) {
-  return 2 * (kBlockSize * shape.head_size * sizeof(int16_t) + kCacheScaleBytes);
-}
-
-}  // namespace
-
-size_t KvCache::block_bytes(std::span<const KvShape> layers) {
-  require(!layers.empty(), "a program needs a layer with a KV cache");
-  // An odd number of halves, or a head's blocks could all fall into the same few cache sets.
-  size_t bytes = head_bytes(layers[0]) / 2;
-  for (const KvShape shape : layers) bytes += shape.num_heads * head_bytes(shape);
-  return bytes;
-}
 
 int KvCache::add_layer(KvShape shape) {
-  shapes_.push_back(shape);
-  offsets_.push_back(offsets_.back() + shape.num_heads * head_bytes(shape));
-  return int(shapes_.size()) - 1;
+  layers_.push_back({shape, 0});
+  return int(layers_.size()) - 1;
+}
+
+void KvCache::add_reader(int layer, int window) {
+  layers_.at(layer).window = std::max(layers_.at(layer).window, window);
+}
+
+int KvCache::add_state(StateShape shape) {
+  states_.push_back(shape);
+  return int(states_.size()) - 1;
 }
 
 void KvCache::allocate(int num_blocks) {
-  block_bytes_ = block_bytes(shapes_);
-  require(num_blocks > 0 && size_t(num_blocks) <= (size_t{1} << 46) / block_bytes_,
+  for (KvLayer& layer : layers_) {
+    if (!layer.window) layer.window = kNoWindow;  // Nothing reads it.
+  }
+  layout_ = CacheLayout(layers_, states_);
+  if (groups().empty()) return;
+  require(num_blocks > 0 && size_t(num_blocks) <= (size_t{1} << 46) / block_bytes(),
           "the number of blocks is out of range");
-  memory_ = Mapping(num_blocks * block_bytes_);
+  memory_ = Mapping(num_blocks * block_bytes());
+  if (!states_.empty()) zeros_ = Mapping(block_bytes());
 }
 
 KvShape KvCache::shape(int layer) const {
-  require(layer >= 0 && size_t(layer) < shapes_.size(), "no earlier op caches that layer");
-  return shapes_[layer];
+  require(layer >= 0 && size_t(layer) < layers_.size(), "no earlier op caches that layer");
+  return layers_[layer].shape;
 }
 
 uint8_t* KvCache::head(int layer, int head) const {
-  return memory_.data() + offsets_[layer] + head * head_bytes(shapes_[layer]);
+  return memory_.data() + layout_.layers[layer].offset + head * layers_[layer].shape.head_bytes();
+}
+
+float* KvCache::piece(int state, int piece, const int32_t* blocks) const {
+  if (!blocks) return zeros_.data<float>();
+  const Place place = layout_.pieces[state][piece];
+  return reinterpret_cast<float*>(memory_.data() + blocks[place.block] * block_bytes() +
+                                  place.offset);
 }
 
 void KvCache::copy_block(int source, int target) {
-  std::memmove(memory_.data() + target * block_bytes_, memory_.data() + source * block_bytes_,
-               block_bytes_);
+  std::memmove(memory_.data() + target * block_bytes(), memory_.data() + source * block_bytes(),
+               block_bytes());
 }
 
 }  // namespace tokenmill

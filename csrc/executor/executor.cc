@@ -7,6 +7,22 @@ namespace {
 
 constexpr int kMaxPositions = 1 << 24;  // Each is exact in a float.
 
+// Whether the chunk starts from a state that the pass has yet to compute. Ops take a pass's runs
+// in any order, so it must wait for the next one.
+bool reads_state_of(const Pass& pass, const Chunk& chunk) {
+  if (chunk.state_from.empty()) return false;
+  Table read = chunk.state_from;
+  std::ranges::sort(read);
+  const auto is_read = [&](const Table& written) {
+    return std::ranges::any_of(written,
+                               [&](int block) { return std::ranges::binary_search(read, block); });
+  };
+  return std::ranges::any_of(pass.runs, [&](const Run& run) {
+    return is_read(run.chunk->tables.back()) ||
+           std::ranges::any_of(run.chunk->saves, is_read, &Save::second);
+  });
+}
+
 }  // namespace
 
 Executor::Executor(const Kernels& kernels, int num_workers,
@@ -39,15 +55,11 @@ Executor::Executor(const Kernels& kernels, int num_workers,
 }
 
 std::vector<Drawn> Executor::run(ThreadPool& pool, const Step& step, float* logits) {
-  check_step(step, context_.limits);
+  const int touched = check_step(step, context_.limits, context_.cache.groups());
+  touched_blocks_.store(std::max(touched, touched_blocks()), std::memory_order_relaxed);
   for (const auto& [source, target] : step.copies) context_.cache.copy_block(source, target);
   int64_t rows_left = 0;
-  int touched = touched_blocks();
-  for (const Chunk& chunk : step.chunks) {
-    rows_left += chunk.end - chunk.start;
-    touched = std::max(touched, std::ranges::max(chunk.blocks) + 1);
-  }
-  touched_blocks_.store(touched, std::memory_order_relaxed);
+  for (const Chunk& chunk : step.chunks) rows_left += chunk.end - chunk.start;
   const int pass_rows = rows_left ? divide_up(rows_left, int(divide_up(rows_left, kPassRows))) : 0;
 
   pass_.pool = &pool;
@@ -55,10 +67,14 @@ std::vector<Drawn> Executor::run(ThreadPool& pool, const Step& step, float* logi
   pass_.results.clear();
   start_pass();
   for (const Chunk& chunk : step.chunks) {
+    if (reads_state_of(pass_, chunk)) {
+      run_pass();
+      start_pass();
+    }
     auto draw = chunk.draws.begin();
     for (int position = chunk.start; position < chunk.end; ++position) {
       const int row = pass_.num_rows();
-      if (row == 0 || position == chunk.start) pass_.runs.push_back({row, 0, chunk.blocks.data()});
+      if (row == 0 || position == chunk.start) pass_.runs.push_back({row, 0, &chunk});
       ++pass_.runs.back().num_rows;
       pass_.rows.push_back({chunk.tokens[position - chunk.tokens_from], position});
       for (; draw != chunk.draws.end() && draw->position == position; ++draw) {

@@ -22,7 +22,7 @@ struct Member {
 };
 
 // The rows of a pass, in groups that begin with the same blocks, so that a group reads those
-// blocks once. Layers with as many heads share it.
+// blocks once. Layers with as many heads and one block table share it.
 struct RowGroups {
   std::vector<Member> members;
   std::vector<int> starts;  // With the end of the last group.
@@ -31,10 +31,10 @@ struct RowGroups {
 
   int size() const { return int(starts.size()) - 1; }
 
-  void arrange(const Pass& pass, int max_members) {
+  void arrange(const Pass& pass, int table, int max_members) {
     const auto member = [&](const Run& run, int index) {
       const int row = run.first_row + index;
-      return Member{row, pass.rows[row].position, run.blocks, index ? kAllShared : 0};
+      return Member{row, pass.rows[row].position, run.blocks(table), index ? kAllShared : 0};
     };
     // Sorting runs by their blocks makes neighbours of those that share the most.
     std::vector<Run> runs = pass.runs;
@@ -56,7 +56,9 @@ struct RowGroups {
     if (next.shared == 0 && !members.empty()) {
       const std::span<const int32_t> own = next.full_blocks();
       const auto differing = std::ranges::mismatch(own, members.back().full_blocks()).in1;
-      next.shared = kBlockSize * int(differing - own.begin());
+      // Tables that agree only behind their windows have nothing in common.
+      if (differing != own.begin() && differing[-1] != kNoBlock)
+        next.shared = kBlockSize * int(differing - own.begin());
     }
     if (next.shared == 0 || int(members.size()) - starts.back() == max_members) {
       starts.push_back(int(members.size()));
@@ -81,10 +83,11 @@ class Attention : public Op {
         layer_(record.integer("layer")),
         kv_(cache_.shape(layer_)),
         heads_per_kv_(q_.width / (kv_.num_heads * kv_.head_size)),
-        groups_(context.shared<RowGroups>({float(kv_.num_heads), float(heads_per_kv_)})),
+        groups_by_table_(
+            context.shared<std::map<int, RowGroups>>({float(kv_.num_heads), float(heads_per_kv_)})),
         scale_(record.number("scale")),
         soft_cap_(record.has("soft_cap") ? record.number("soft_cap") : 0),
-        window_(record.has("window") ? record.integer("window") : kAllShared) {
+        window_(record.has("window") ? record.integer("window") : kNoWindow) {
     require(q_.width == num_heads() * kv_.head_size && out_.width == q_.width,
             "queries, keys and values do not fit together");
     require(heads_per_kv_ <= kMaxQueries, "more than 96 query heads share one KV head");
@@ -93,20 +96,22 @@ class Attention : public Op {
       sinks_ = record.vector("sinks");
       require(sinks_.size() == size_t(num_heads()), "there must be one sink for each query head");
     }
+    context.cache.add_reader(layer_, window_);
     scratch_.workers.reserve(context.num_workers * sizeof(AttentionScratch));
   }
 
   void run(Pass& pass) override {
     ThreadPool& pool = *pass.pool;
     const int enough_tasks = kTasksPerThread * pool.size();
-    if (groups_.rows_version != pass.rows_version) {
+    groups_ = &groups_by_table_[cache_.group(layer_)];
+    if (groups_->rows_version != pass.rows_version) {
       const int even_share = divide_up(pass.num_rows() * num_heads(), enough_tasks);
       const int max_queries = std::min(kMaxQueries, round_up(even_share, kernels_.int_tile_height));
-      groups_.arrange(pass, std::max(1, max_queries / heads_per_kv_));
+      groups_->arrange(pass, cache_.group(layer_), std::max(1, max_queries / heads_per_kv_));
     }
-    const int num_tasks = groups_.size() * kv_.num_heads;
-    const size_t most_partials = pass.rows.size() * num_heads() * groups_.num_segments;
-    if (pool.size() > 1 && num_tasks < enough_tasks && groups_.num_segments > 1 &&
+    const int num_tasks = groups_->size() * kv_.num_heads;
+    const size_t most_partials = pass.rows.size() * num_heads() * groups_->num_segments;
+    if (pool.size() > 1 && num_tasks < enough_tasks && groups_->num_segments > 1 &&
         most_partials <= kMaxPartials) {
       return attend_by_segments(pool, num_tasks);
     }
@@ -126,8 +131,8 @@ class Attention : public Op {
   AttentionTask make_task(int task, Query* queries) const {
     const int group = task / kv_.num_heads, kv_head = task % kv_.num_heads;
     int count = 0;
-    for (int m = groups_.starts[group]; m < groups_.starts[group + 1]; ++m) {
-      const Member& member = groups_.members[m];
+    for (int m = groups_->starts[group]; m < groups_->starts[group + 1]; ++m) {
+      const Member& member = groups_->members[m];
       for (int head = 0; head < heads_per_kv_; ++head) {
         const int query_head = kv_head * heads_per_kv_ + head, column = query_head * kv_.head_size;
         queries[count++] = {
@@ -153,12 +158,12 @@ class Attention : public Op {
   // A few long rows would not keep every thread busy, so each segment becomes a task.
   void attend_by_segments(ThreadPool& pool, int num_tasks) {
     int largest_group = 0;
-    for (int group = 0; group < groups_.size(); ++group) {
-      largest_group = std::max(largest_group, groups_.starts[group + 1] - groups_.starts[group]);
+    for (int group = 0; group < groups_->size(); ++group) {
+      largest_group = std::max(largest_group, groups_->starts[group + 1] - groups_->starts[group]);
     }
-    const int earliest = std::ranges::min(groups_.members, {}, &Member::position).position;
+    const int earliest = std::ranges::min(groups_->members, {}, &Member::position).position;
     const int first_segment = std::max(0, earliest + 1 - window_) / kSegmentSize;
-    const int count = groups_.num_segments - first_segment;
+    const int count = groups_->num_segments - first_segment;
     const size_t task_stride = size_t(largest_group) * heads_per_kv_ * count;
     scratch_.partials.reserve(num_tasks * task_stride * sizeof(Partial));
     Partial* partials = scratch_.partials.data<Partial>();  // [task][query][segment]
@@ -186,7 +191,8 @@ class Attention : public Op {
   int layer_;
   KvShape kv_;
   int heads_per_kv_;
-  RowGroups& groups_;
+  std::map<int, RowGroups>& groups_by_table_;
+  RowGroups* groups_ = nullptr;
   float scale_, soft_cap_;
   int window_;
   std::vector<float> sinks_;

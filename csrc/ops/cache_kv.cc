@@ -20,9 +20,11 @@ class CacheKv : public Op {
   }
 
   void run(Pass& pass) override {
+    const int group = cache_.group(layer_);
     pass.for_each_row([&](int row, int) {
       const int position = pass.rows[row].position;
-      const size_t block = pass.run_of(row).blocks[position / kBlockSize] * cache_.block_bytes();
+      const size_t block =
+          pass.run_of(row).blocks(group)[position / kBlockSize] * cache_.block_bytes();
       for (int column = 0, head = 0; column < k_.width; column += head_size_, ++head) {
         kernels_.cache_head(k_.row(row) + column, v_.row(row) + column, head_size_,
                             cache_.head(layer_, head) + block, position % kBlockSize);

@@ -23,8 +23,8 @@ class SelectRows : public Op {
 
  private:
   void keep(Pass& pass, int row, int place) {
-    const int32_t* blocks = pass.run_of(row).blocks;
-    if (runs_.empty() || runs_.back().blocks != blocks) runs_.push_back({place, 0, blocks});
+    const Chunk* chunk = pass.run_of(row).chunk;
+    if (runs_.empty() || runs_.back().chunk != chunk) runs_.push_back({place, 0, chunk});
     ++runs_.back().num_rows;
     if (row == place) return;
     pass.rows[place] = pass.rows[row];

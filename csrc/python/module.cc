@@ -2,13 +2,15 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <chrono>
-#include <unistd.h>
 
 #include "executor/executor.h"
 #include "executor/machine_limits.h"
@@ -41,6 +43,24 @@ class WithoutGil {
  private:
   PyThreadState* state_ = PyEval_SaveThread();
 };
+
+using Window = std::optional<int>;
+
+std::pair<size_t, std::vector<std::pair<Window, int>>> cache_layout(
+    const std::vector<std::tuple<uint16_t, uint16_t, Window>>& kv_layers,
+    const std::vector<std::pair<int, int>>& state_shapes) {
+  std::vector<KvLayer> layers;
+  for (const auto& [num_heads, head_size, window] : kv_layers)
+    layers.push_back({{num_heads, head_size}, window.value_or(kNoWindow)});
+  std::vector<StateShape> states;
+  for (const auto& [num_pieces, piece_size] : state_shapes)
+    states.push_back({num_pieces, piece_size});
+  const CacheLayout layout(layers, states);
+  std::vector<std::pair<Window, int>> groups;
+  for (const auto& [window, state_blocks] : layout.groups)
+    groups.emplace_back(window == kNoWindow ? Window() : window, state_blocks);
+  return {layout.block_bytes, groups};
+}
 
 using Fields = std::map<std::string, Record::Value>;
 
@@ -144,11 +164,7 @@ NB_MODULE(_native, module) {
              [](const std::string& dtype) { return kFormats[int(format_read_from(dtype))].name; });
   module.def("packed_bytes",
              [](nb::handle packing) { return PackedMatrix::bytes_needed(read_packing(packing)); });
-  module.def("block_bytes", [](const std::vector<std::pair<uint16_t, uint16_t>>& layers) {
-    std::vector<KvShape> shapes;
-    for (const auto& [num_heads, head_size] : layers) shapes.push_back({num_heads, head_size});
-    return KvCache::block_bytes(shapes);
-  });
+  module.def("cache_layout", cache_layout);
   module.def(
       "measure_read_bandwidth",
       [](const std::string& target, int threads, size_t bytes) {

@@ -94,12 +94,33 @@ std::vector<Draw> read_draws(nb::handle draws, Samplings& samplings) {
   return result;
 }
 
+// The engine's tables are arrays, which are copied whole. A list costs far more for each block.
+Table read_table(nb::handle from) {
+  Table table;
+  if (!PyObject_CheckBuffer(from.ptr())) {
+    convert(from, table, "a table of blocks");
+    return table;
+  }
+  Py_buffer view;
+  if (PyObject_GetBuffer(from.ptr(), &view, PyBUF_FORMAT | PyBUF_ND)) nb::raise_python_error();
+  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, PyBuffer_Release);
+  require(view.format == std::string_view("i"), "a table of blocks has a wrong type");
+  const auto* blocks = static_cast<const int32_t*>(view.buf);
+  table.assign(blocks, blocks + view.len / sizeof(int32_t));
+  return table;
+}
+
 Chunk read_chunk(nb::handle from, Samplings& samplings) {
   Chunk chunk;
   READ(chunk, from, start);
   READ(chunk, from, end);
   READ(chunk, from, num_prompt_tokens);
-  READ(chunk, from, blocks);
+  for (const nb::handle table : ATTRIBUTE(from, tables)) chunk.tables.push_back(read_table(table));
+  chunk.state_from = read_table(ATTRIBUTE(from, state_from));
+  for (const nb::handle save : ATTRIBUTE(from, saves)) {
+    Save& own = chunk.saves.emplace_back(0, read_table(save[1]));
+    convert(save[0], own.first, "a save's position");
+  }
   chunk.draws = read_draws(ATTRIBUTE(from, draws), samplings);
   const bool needs_history = std::ranges::any_of(
       chunk.draws, [](const Draw& draw) { return draw.sampling->has_penalties(); });

@@ -26,10 +26,12 @@ struct Row {
   int token, position;
 };
 
-// Consecutive rows of one sequence. Each may see the positions of `blocks` up to its own.
+// Consecutive rows of one sequence. Each may see the positions of its tables up to its own.
 struct Run {
   int first_row, num_rows;
-  const int32_t* blocks;
+  const Chunk* chunk;
+
+  const int32_t* blocks(int group) const { return chunk->tables[group].data(); }
 };
 
 struct PendingDraw {

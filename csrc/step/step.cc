@@ -43,9 +43,6 @@ void check_chunk(const Chunk& chunk, const StepLimits& limits) {
           "a chunk has too few tokens");
   require(chunk.num_prompt_tokens >= 0, "num_prompt_tokens is negative");
   require(all_below(chunk.tokens, limits.vocab_size), "a token id is out of range");
-  require(chunk.blocks.size() >= size_t(divide_up(chunk.end, kBlockSize)),
-          "a chunk has too few blocks");
-  require(all_below(chunk.blocks, limits.num_blocks), "a block number is out of range");
   int earliest = chunk.start;
   const Sampling* checked = nullptr;
   for (const Draw& draw : chunk.draws) {
@@ -64,14 +61,49 @@ void check_chunk(const Chunk& chunk, const StepLimits& limits) {
   }
 }
 
+// Returns one past the highest block that the chunk uses.
+int check_tables(const Chunk& chunk, int num_blocks, std::span<const GroupShape> groups) {
+  uint32_t end = 0;
+  const auto check = [&](const Table& table, int first, int last) {
+    require(table.size() >= size_t(last), "a chunk has too few blocks");
+    uint32_t highest = 0;  // A negative number becomes a high one.
+    for (int i = first; i < last; ++i) highest = std::max(highest, uint32_t(table[i]));
+    require(highest < uint32_t(num_blocks), "a block number is out of range");
+    end = std::max(end, highest + 1);
+  };
+  require(chunk.tables.size() == groups.size(), "a chunk needs a table for each cache group");
+  const int state_blocks = groups.empty() ? 0 : groups.back().state_blocks;
+  for (size_t i = 0; i < groups.size() - (state_blocks > 0); ++i) {
+    const int first_seen = std::max(0, chunk.start + 1 - groups[i].window);
+    check(chunk.tables[i], first_seen / kBlockSize, divide_up(chunk.end, kBlockSize));
+  }
+  require(state_blocks || (chunk.state_from.empty() && chunk.saves.empty()),
+          "the model has no state to read or save");
+  if (state_blocks) check(chunk.tables.back(), 0, state_blocks);
+  if (!chunk.state_from.empty()) check(chunk.state_from, 0, state_blocks);
+  int previous = chunk.start;
+  for (const auto& [position, table] : chunk.saves) {
+    require(position > previous && position < chunk.end,
+            "a save is outside its chunk or out of order");
+    previous = position;
+    check(table, 0, state_blocks);
+  }
+  return int(end);
+}
+
 }  // namespace
 
-void check_step(const Step& step, const StepLimits& limits) {
+int check_step(const Step& step, const StepLimits& limits, std::span<const GroupShape> groups) {
   for (const auto& [source, target] : step.copies) {
     require(is_below(source, limits.num_blocks) && is_below(target, limits.num_blocks),
             "a copied block is out of range");
   }
-  for (const Chunk& chunk : step.chunks) check_chunk(chunk, limits);
+  int end = 0;
+  for (const Chunk& chunk : step.chunks) {
+    check_chunk(chunk, limits);
+    end = std::max(end, check_tables(chunk, limits.num_blocks, groups));
+  }
+  return end;
 }
 
 }  // namespace tokenmill

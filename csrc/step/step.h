@@ -4,10 +4,13 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
+
+#include "cache/layout.h"
 
 namespace tokenmill {
 
@@ -36,12 +39,19 @@ struct Draw {
   std::optional<int> given;
 };
 
+using Table = std::vector<int32_t>;
+using Save = std::pair<int, Table>;  // The blocks that get the state before this position.
+
+constexpr int kNoBlock = -1;  // In a table, behind the window.
+
 struct Chunk {
   int start = 0, end = 0, num_prompt_tokens = 0;
   int tokens_from = 0;  // `tokens` holds positions tokens_from to end - 1. Penalties need all.
   std::vector<int> tokens;
-  std::vector<int32_t> blocks;
+  std::vector<Table> tables;  // One for each cache group.
   std::vector<Draw> draws;
+  Table state_from{};  // If it is empty, the state is read from its table.
+  std::vector<Save> saves{};
 };
 
 struct Step {
@@ -63,7 +73,7 @@ struct StepLimits {
   int vocab_size, num_blocks, num_positions;
 };
 
-// Throws unless every index that the step holds is in range.
-void check_step(const Step& step, const StepLimits& limits);
+// Throws unless every index that the step holds is in range. Returns one past the highest block.
+int check_step(const Step& step, const StepLimits& limits, std::span<const GroupShape> groups);
 
 }  // namespace tokenmill

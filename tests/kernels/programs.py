@@ -1,10 +1,12 @@
 """Random programs of any shape, written straight as ops."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tests.support.safetensors_file import stored_bytes
 from tokenmill.checkpoint.tensors import Matrix
-from tokenmill.engine.step import Chunk, Draw, Sampling, Step
+from tokenmill.engine.step import Chunk, Draw, Sampling, Step, pool_width
 from tokenmill.models import ops
 from tokenmill.runner.load import RunnerOptions, load_runner
 
@@ -122,8 +124,14 @@ def load(program, vocab_size=None, **options):
 
 
 def step_logits(runner, *chunks, copies=()):
+    """Copies, and chunks with a single table, count blocks as `runner.tables_for` does."""
+    width = pool_width(runner.cache_groups)
+    copies = [(a * width + i, b * width + i) for a, b in copies for i in range(width)]
+    chunks = [
+        replace(c, tables=runner.tables_for(*c.tables)) if len(c.tables) == 1 else c for c in chunks
+    ]
     out = np.empty((sum(len(c.draws) for c in chunks), runner.vocab_size), np.float32)
-    runner.model.compute_logits(Step(list(chunks), list(copies)), out)
+    runner.model.compute_logits(Step(chunks, copies), out)
     return out
 
 
@@ -133,5 +141,5 @@ def relative_error(actual, expected):
 
 def chunk(tokens, start, end, blocks):
     return Chunk(
-        tokens, len(tokens), start, end, blocks, [Draw(p, GREEDY) for p in range(start, end)]
+        tokens, len(tokens), start, end, [blocks], [Draw(p, GREEDY) for p in range(start, end)]
     )

@@ -231,19 +231,25 @@ Result run(const Fixture& f, const Kernels& kernels, Format format, int threads,
   constexpr int kSharedBlocks = 9;
   Model model{kernels, threads, {kWidth, kWidth, kStacked, kQueries, kHidden}};
   record(f, format, model);
-  Executor executor(kernels, threads, model.matrices, model.program, kVocab, 2 * kBlocks);
+  Executor executor(kernels, threads, model.matrices, model.program, kVocab, 4 * kBlocks);
   Result result;
   for (int start = 0, index = 0, end; start < kTokens; start = end) {
     end = std::min(kTokens, start + chunk_size(index++));
     Chunk chunk{start, end, 10, 0, {f.tokens.begin(), f.tokens.begin() + end}, {}, {}};
-    for (int block = 0; block < kBlocks; ++block) chunk.blocks.push_back(2 * (kBlocks - block) - 1);
+    for (int group = 0; group < 2; ++group) {  // One for each window.
+      Table& table = chunk.tables.emplace_back();
+      for (int block = 0; block < kBlocks; ++block)
+        table.push_back(4 * (kBlocks - block) - 2 * group - 1);
+    }
     Step step{{chunk}, {}};
     for (int at = start; at < end; ++at) {
       step.chunks[0].draws.push_back(
           {at, every_rule(), 7, {at % kVocab}, std::string(divide_up(kVocab, 8), '\xf7'), {}});
     }
     chunk.start = std::max(start, kSharedBlocks * kBlockSize);
-    for (int block = kSharedBlocks; block < kBlocks; ++block) --chunk.blocks[block];
+    for (Table& table : chunk.tables) {
+      for (int block = kSharedBlocks; block < kBlocks; ++block) --table[block];
+    }
     const bool with_twin = twin && chunk.start < end;
     if (with_twin) {
       chunk.draws = {step.chunks[0].draws.back()};

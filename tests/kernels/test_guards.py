@@ -14,7 +14,7 @@ from tokenmill.engine.step import Chunk, Draw, Sampling, Step
 from tokenmill.exceptions import EngineDeadError, ModelLoadError
 from tokenmill.models import ops
 
-GOOD = Chunk([1, 2, 3], 3, 0, 3, [0], [Draw(2, GREEDY)])
+GOOD = Chunk([1, 2, 3], 3, 0, 3, [[0], [1]], [Draw(2, GREEDY)])
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +40,14 @@ def with_draw(sampling=GREEDY, position=2, **fields):
         ({"tokens": [1, 2]}, "too few tokens"),
         ({"start": -1}, "positions"),
         ({"start": 3}, "positions"),
-        ({"tokens": [1] * 641, "end": 641, "blocks": [0] * 41}, "positions"),
-        ({"blocks": []}, "too few blocks"),
-        ({"blocks": [256]}, "block number"),
-        ({"blocks": [-1]}, "block number"),
-        ({"blocks": None}, "blocks"),
+        ({"tokens": [1] * 641, "end": 641, "tables": [[0] * 41] * 2}, "positions"),
+        ({"tables": [[0], []]}, "too few blocks"),
+        ({"tables": [[0], [512]]}, "block number"),
+        ({"tables": [[0], [-1]]}, "block number"),
+        ({"tables": [[0], None]}, "blocks"),
+        ({"tables": [[0], b"abcd"]}, "wrong type"),
+        ({"tables": [[0]]}, "each cache group"),
+        ({"saves": [(1, [2])]}, "no state"),
         (with_draw(position=3), "outside its chunk"),
         ({"draws": [Draw(2, GREEDY), Draw(1, GREEDY)]}, "out of order"),
         (with_draw(seed=-1), "seed"),
@@ -71,7 +74,7 @@ def test_a_bad_step_is_refused(runner, change, cause):
 
 def test_a_copy_outside_the_pool_is_refused(runner):
     with pytest.raises(ValueError, match="copied block"):
-        runner.run(Step([], [(0, 256)]))
+        runner.run(Step([], [(0, runner.num_blocks)]))
 
 
 @pytest.mark.parametrize(

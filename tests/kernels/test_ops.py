@@ -71,7 +71,7 @@ def test_chunks_neighbours_threads_and_stale_blocks_change_no_bit(
     runner = load(program, quantization=quantization, threads=rng.choice([2, 3, 7]))
     runner.logits(random_tokens(program, 16, 99))
     runner.run(Step([], [(0, block) for block in range(runner.num_blocks)]))
-    free = rng.sample(range(runner.num_blocks), runner.num_blocks)
+    free = rng.sample(range(256), 256)
     tables = [[free.pop() for _ in range(35)]]
     tables += [tables[0][: at // 16] + [free.pop() for _ in range(3)] for at in forks]
     # The trunk goes first, in the same step as the first rows of those that fork from it.

@@ -29,7 +29,7 @@ def runner(request, tmp_path_factory):
 def draw(runner, sampling, *, tokens=PROMPT + OUTPUT, seeds=(0,), **fields):
     last = len(tokens) - 1
     draws = [Draw(last, sampling, seed, **fields) for seed in seeds]
-    return runner.run(Step([Chunk(tokens, len(PROMPT), last, last + 1, [0] * 999, draws)]))
+    return runner.run(Step([Chunk(tokens, len(PROMPT), last, last + 1, [[0] * 999], draws)]))
 
 
 def mask_of(tokens):
@@ -86,7 +86,7 @@ def test_frequencies_follow_the_stated_distribution(runner, sampling):
 
 def test_one_seed_draws_independently_at_each_position(runner):
     draws = [Draw(position, RULES[0], 3) for position in range(2000)]
-    drawn = runner.run(Step([Chunk([AFTER_SPREAD] * 2000, 1, 0, 2000, list(range(125)), draws)]))
+    drawn = runner.run(Step([Chunk([AFTER_SPREAD] * 2000, 1, 0, 2000, [range(125)], draws)]))
     assert_frequencies([d.token for d in drawn], stated_distribution(RULES[0]))
 
 

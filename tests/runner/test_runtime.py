@@ -53,7 +53,7 @@ def test_a_cache_counts_against_the_budget_until_it_is_touched_or_closed(program
     runner.logits([1] * 3 * runner.block_size)
     promised = memory_budget().promised
     runner.close()
-    assert promised - memory_budget().promised == 97 * runner.block_bytes
+    assert promised - memory_budget().promised == 97 * runner.block_bytes * len(runner.cache_groups)
 
 
 def test_progress_rises_to_the_size_of_the_weights(program):

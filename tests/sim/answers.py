@@ -98,7 +98,7 @@ def prompt_scores_alone(runner, prepared):
 
 
 def _run(runner, prepared, tokens, start, draws):
-    blocks = list(range(-(-len(tokens) // runner.block_size)))
-    chunk = Chunk(tokens, len(prepared.prompt_token_ids), start, len(tokens), blocks, draws)
+    tables = runner.tables_for(range(-(-len(tokens) // runner.block_size)))
+    chunk = Chunk(tokens, len(prepared.prompt_token_ids), start, len(tokens), tables, draws)
     chunk.adapter = prepared.adapter
     return runner.run(Step([chunk]))

@@ -1,6 +1,7 @@
 """Bugs to plant in the engine, each with the complaint that the simulator must raise."""
 
 import itertools
+from types import SimpleNamespace
 
 from tokenmill.engine import engine as engine_module
 from tokenmill.engine.admission import Admission
@@ -8,6 +9,8 @@ from tokenmill.engine.batch import Batch
 from tokenmill.engine.cache import manager
 from tokenmill.engine.cache.full import FullAttention
 from tokenmill.engine.cache.manager import CacheManager
+from tokenmill.engine.cache.recurrent import Recurrent
+from tokenmill.engine.cache.window import SlidingWindow
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.failures import Failures
@@ -185,6 +188,46 @@ def fail_everyone_in_the_step(run_apart, runner, batch, failures):
     for sequence in batch.chunks:
         failures.out_of_memory(sequence.request, MemoryError())
     return [], list(batch.chunks)
+
+
+@bug(SlidingWindow, "slide", "block is missing")
+def free_a_block_that_the_window_still_sees(slide, self, table, position, marks):
+    slide(self, table, position + self._block_size - 1, marks)
+
+
+@bug(SlidingWindow, "slide", "behind a window")
+def never_slide_past_a_mark(slide, self, table, position, marks):
+    slide(self, table, min([position, *marks[1:]]), marks)
+
+
+@bug(SlidingWindow, "__init__", "same answer")
+def give_a_window_the_digests_of_another_group(start, self, pool, size, tag, *others):
+    start(self, pool, size, b"", *others)
+
+
+@bug(Recurrent, "_is_shared", "same answer")
+def let_choices_write_one_state(is_shared, self, table):
+    return False
+
+
+@bug(Recurrent, "_is_published", "same answer|writes to a published block")
+def write_over_a_snapshot(is_published, self, table):
+    return False
+
+
+@bug(Recurrent, "roll_back", "same answer")
+def keep_the_state_of_a_rejected_draft(roll_back, self, lease, position):
+    pass
+
+
+@bug(Recurrent, "retract", "bad block")
+def cache_a_snapshot_that_was_never_taken(retract, self, lease):
+    pass
+
+
+@bug(engine_module, "run_apart", "same answer")
+def repeat_a_step_on_an_overwritten_state(run_apart, runner, batch, failures):
+    return run_apart(SimpleNamespace(run=runner.run, cache_groups=()), batch, failures)
 
 
 @bug(Failures, "out_of_memory", "leak")

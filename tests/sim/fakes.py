@@ -5,10 +5,11 @@ import itertools
 import math
 from collections import defaultdict
 
-from tokenmill.engine.step import Adapter, Drawn
+from tokenmill.engine.step import Adapter, Drawn, GroupShape
 
 VOCAB_SIZE = 24
 EOS, SECOND_EOS = 0, 1
+DENSE = (GroupShape(),)
 
 
 class Clock:
@@ -36,14 +37,23 @@ class FakeTurns:
 class FakeRunner:
     """Writes a hash of each position's history into its KV entry, and draws from a hash of every
     entry that the block table leads to. So a wrong, stale or overwritten entry changes the logprob.
+    Each group has hashes of its own. A recurrent state has one in each block, and is overwritten.
 
     Most tokens repeat what followed the previous token before, which gives drafts work to do.
     """
 
     vocab_size = VOCAB_SIZE
 
-    def __init__(self, num_blocks=256, block_size=4, max_rows=64, free_rows=8, row_seconds=0.001):
-        self.num_blocks, self.block_size = num_blocks, block_size
+    def __init__(
+        self,
+        num_blocks=256,
+        block_size=4,
+        max_rows=64,
+        free_rows=8,
+        row_seconds=0.001,
+        cache_groups=DENSE,
+    ):
+        self.num_blocks, self.block_size, self.cache_groups = num_blocks, block_size, cache_groups
         self.max_rows, self.free_rows = max_rows, free_rows
         self.row_seconds = row_seconds
         self.clock = Clock()
@@ -58,29 +68,67 @@ class FakeRunner:
         self.clock.now += max(num_rows, self.free_rows) * self.row_seconds
         for source, target in step.copies:
             self._blocks[target] = self._blocks[source].copy()
-        for chunk in step.chunks:
-            self._write(chunk)
+        self._states = {id(chunk): self._write(chunk) for chunk in step.chunks}
         return [self._draw(chunk, draw) for chunk in step.chunks for draw in chunk.draws]
 
+    def tables_for(self, blocks):
+        """Like the native runner's, but with no regard for the size of the pool."""
+        width = len(self.cache_groups)
+        return [
+            [block * width + index for block in (range(group.state_blocks) or blocks)]
+            for index, group in enumerate(self.cache_groups)
+        ]
+
     def _write(self, chunk):
-        table, size, blocks, start = chunk.blocks, self.block_size, self._blocks, chunk.start
+        """Returns the recurrent state after each position."""
+        size, blocks, start = self.block_size, self._blocks, chunk.start
         assert 0 <= start < chunk.end <= len(chunk.tokens)
-        assert min(table) >= 0 and max(table) < self.num_blocks
-        entry = blocks[table[(start - 1) // size]][(start - 1) % size] if start else 0
         weights = chunk.adapter.weights if chunk.adapter else 0
-        for position in range(start, chunk.end):
-            entry = hash((entry, chunk.tokens[position], weights))
-            blocks[table[position // size]][position % size] = entry
+        for index, (group, table) in enumerate(zip(self.cache_groups, chunk.tables, strict=True)):
+            if group.state_blocks:
+                return self._advance(chunk, table, group.state_blocks, weights)
+            seen = table[_first_seen(group, start) // size :]
+            assert min(seen) >= 0 and max(seen) < self.num_blocks, "cache: a block is missing"
+            entry = blocks[table[(start - 1) // size]][(start - 1) % size] if start else index
+            for position in range(start, chunk.end):
+                entry = hash((entry, chunk.tokens[position], weights))
+                blocks[table[position // size]][position % size] = entry
+        return None
+
+    def _advance(self, chunk, table, num_blocks, weights):
+        targets, states = {**dict(chunk.saves), chunk.end: table}, []
+        assert list(targets) == sorted(targets) and min(targets) > chunk.start
+        state = range(num_blocks)
+        if chunk.start:
+            state = [self._blocks[block][0] for block in chunk.state_from or table]
+        for position in range(chunk.start, chunk.end):
+            state = [hash((value, chunk.tokens[position], weights, 0)) for value in state]
+            states.append(state)
+            if position + 1 in targets:
+                for block, value in zip(targets[position + 1], state, strict=True):
+                    self._blocks[block] = [value] * self.block_size
+        return states
 
     def _draw(self, chunk, draw):
         assert chunk.start <= draw.position < chunk.end
-        entries = itertools.chain.from_iterable(map(self._blocks.__getitem__, chunk.blocks))
-        state = hash(tuple(itertools.islice(entries, draw.position + 1)))
+        states = self._states[id(chunk)]
+        read = states[draw.position - chunk.start].copy() if states else []
+        for group, table in zip(self.cache_groups, chunk.tables, strict=True):
+            if not group.state_blocks:
+                first = _first_seen(group, draw.position)
+                index, skipped = divmod(first, self.block_size)
+                seen = itertools.chain.from_iterable(map(self._blocks.__getitem__, table[index:]))
+                read += itertools.islice(seen, skipped, skipped + draw.position + 1 - first)
+        state = hash(tuple(read))
         token = draw.given
         if token is None:
             seed = draw.seed if draw.sampling.temperature else 0
             token = _pick(chunk.tokens[draw.position :: -1], draw, hash((state, seed)))
         return Drawn(token, -(hash((state, token)) % 2**40) / 2**36, 1, [])
+
+
+def _first_seen(group, position):
+    return 0 if group.window is None else max(position + 1 - group.window, 0)
 
 
 def _pick(latest_first, draw, number):

@@ -11,6 +11,7 @@ class FaultyRunner:
         self.num_blocks = min(scenario.num_blocks, runner.num_blocks)
         self.max_rows = min(scenario.max_rows, runner.max_rows)
         self.free_rows, self.turns = scenario.free_rows, runner.turns
+        self.cache_groups = runner.cache_groups
         if hasattr(runner, "clock"):
             self.clock = runner.clock
         self.blamed = set()
@@ -28,8 +29,8 @@ class FaultyRunner:
 
     def run(self, step):
         assert step.chunks
-        by_table = {id(each.lease.tables[0]): each for each in self._running}
-        sequences = [by_table[id(chunk.blocks)] for chunk in step.chunks]
+        by_table = {id(each.lease.tables): each for each in self._running}
+        sequences = [by_table[id(chunk.tables)] for chunk in step.chunks]
         on_plan, self._on_plan = self._on_plan, None
         if on_plan is not None:  # Else the engine is repeating a part of the step.
             on_plan(dict(zip(sequences, step.chunks, strict=True)))
@@ -48,7 +49,11 @@ class FaultyRunner:
         return results
 
     def written_by(self, chunk):
-        return chunk.blocks[chunk.start // self.block_size : -(-chunk.end // self.block_size)]
+        first, end = chunk.start // self.block_size, -(-chunk.end // self.block_size)
+        written = [block for _, table in chunk.saves for block in table]
+        for group, table in zip(self.cache_groups, chunk.tables, strict=True):
+            written += table if group.state_blocks else table[first:end]
+        return written
 
     def _run_out_of_memory(self, step):
         """Some of the step may have been done by then."""

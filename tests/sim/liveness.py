@@ -9,6 +9,7 @@ import itertools
 class Liveness:
     def __init__(self, engine, runner, marks):
         self._queue, self._runner, self._marks = engine.scheduler.queue, runner, marks
+        self._growth = sum(not group.state_blocks for group in runner.cache_groups)
         self._passed_over = None  # The first call, if the previous step did nothing for it.
         self._state, self._num_stalled = None, 0  # Steps in which nobody came, went or prefilled.
         self._stuck = {}  # For how many steps each short prompt has waited behind a long one.
@@ -71,9 +72,14 @@ class Liveness:
         return len(others) < self._queue.num_slots and self._has_blocks(head, others)
 
     def _has_blocks(self, head, others):
-        held = set().union(*[each.lease.tables[0] for each in others])
-        num_needed = -(-len(head.choice.tokens) // self._runner.block_size) + len(others) + 1
+        held = set().union(*[table for each in others for table in each.lease.held()])
+        num_needed = self._most_blocks(head) + (len(others) + 1) * self._growth
         return not others or len(held) + num_needed <= self._runner.num_blocks
+
+    def _most_blocks(self, sequence):
+        length, runner = len(sequence.choice.tokens), self._runner
+        groups = runner.cache_groups
+        return sum(each.most_blocks(length, runner.block_size, runner.max_rows) for each in groups)
 
     def _check_first_call(self, prefills):
         """Until it decodes, the first call advances at least in every other step."""
@@ -96,9 +102,8 @@ class Liveness:
         if len(prefills) != 1 or queue.num_free_slots < queue.part_size * len(queue.calls):
             return
         ((long, chunk),) = prefills.items()
-        size = self._runner.block_size
-        num_wanted = sum(len(each.choice.tokens) // size + 2 for each in heads)
-        num_wanted += sum(len(each.lease.tables[0]) + 1 for each in queue.running)
+        num_wanted = sum(self._most_blocks(each) + 2 * self._growth for each in heads)
+        num_wanted += sum(sum(map(len, each.lease.held())) + self._growth for each in queue.running)
         if num_wanted > self._runner.num_blocks:
             return
         first_token = chunk.tokens[0]

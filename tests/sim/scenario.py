@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tests.sim.fakes import EOS, SECOND_EOS, VOCAB_SIZE, Allowance, FakeDetokenizer, FakeMatcher
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.request import Bans, PreparedRequest
-from tokenmill.engine.step import Sampling
+from tokenmill.engine.step import GroupShape, Sampling
 
 # The share of the seeds in which requests may have each feature.
 _FEATURES = {
@@ -24,6 +24,7 @@ _FEATURES = {
 class Scenario:
     config: EngineConfig
     block_size: int
+    cache_groups: tuple[GroupShape, ...]
     num_blocks: int
     max_rows: int
     free_rows: int
@@ -36,10 +37,10 @@ class Scenario:
     overflow_chance: float
 
 
-def make_scenario(seed, block_size=None, make_adapter=None):
+def make_scenario(seed, real_runner=None, make_adapter=None):
     """Each kind of fault is off altogether for some seeds, so that it cannot hide the others."""
     rng = random.Random(seed)
-    block_size = block_size or rng.choice([1, 2, 4, 4, 16])
+    block_size = real_runner.block_size if real_runner else rng.choice([1, 2, 4, 4, 16])
     stems = [_tokens(rng, rng.randint(1, 3 * block_size + 12)) for _ in range(rng.randint(1, 3))]
     labels = [f"label-{index}" for index in range(rng.choice([1, 3, 100]))]
     features = {name for name, chance in _FEATURES.items() if rng.random() < chance}
@@ -55,6 +56,9 @@ def make_scenario(seed, block_size=None, make_adapter=None):
     if make_adapter:
         _give_adapters(random.Random(f"adapters {seed}"), calls, make_adapter)
     is_wide = "wide" in features
+    groups = real_runner.cache_groups if real_runner else _cache_groups(rng, block_size)
+    max_rows = rng.choice([32, 256] if is_wide else [1, 3, 7, 32, 32, 256])
+    least_blocks = sum(group.most_blocks(longest, block_size, max_rows) for group in groups)
     return Scenario(
         config=EngineConfig(
             max_num_seqs=rng.choice([20, 32, 64] if is_wide else [1, 2, 4, 8, 64, 64]),
@@ -64,10 +68,9 @@ def make_scenario(seed, block_size=None, make_adapter=None):
             seed=seed,
         ),
         block_size=block_size,
-        num_blocks=round(
-            -(-longest // block_size) * rng.choice([1, 1, 1.3, 2, 12]) * (1 + 3 * is_wide)
-        ),
-        max_rows=rng.choice([32, 256] if is_wide else [1, 3, 7, 32, 32, 256]),
+        cache_groups=groups,
+        num_blocks=round(least_blocks * rng.choice([1, 1, 1.3, 2, 12]) * (1 + 3 * is_wide)),
+        max_rows=max_rows,
         free_rows=rng.choice([1, 6, 24]),
         row_seconds=rng.choice([0.0001, 0.01, 1.0]),
         calls=calls,
@@ -87,6 +90,13 @@ def _give_adapters(rng, calls, make_adapter):
             for index, (prepared, memory) in enumerate(call):
                 chosen = {"adapter": rng.choice(adapters), "adapter_name": rng.choice("aab")}
                 call[index] = replace(prepared, **chosen), memory
+
+
+def _cache_groups(rng, block_size):
+    full, state = GroupShape(), GroupShape(state_blocks=rng.randint(1, 3))
+    window, other = (GroupShape(rng.randint(2, 2 * block_size + 6)) for _ in range(2))
+    windowed = [(window,), (full, window), (full, window, other)]
+    return rng.choice([*[(full,)] * 6, *windowed, *[(full, state)] * 3, (window, state)])
 
 
 def _tokens(rng, count):

@@ -15,6 +15,7 @@ from tests.sim.liveness import Liveness
 from tests.sim.scenario import make_scenario
 from tokenmill.engine.audit import audit
 from tokenmill.engine.records import Counters, Ledger
+from tokenmill.engine.step import NO_BLOCK
 
 _MOST_IDLE_STEPS = 2_000  # Without a token. Far more than the longest prompt takes row by row.
 
@@ -36,16 +37,16 @@ def simulate(seed, real_runner=None, real_adapter=None):
 class _Simulation:
     def __init__(self, seed, real_runner, make_adapter):
         self.rng = random.Random(f"faults {seed}")
-        block_size = real_runner and real_runner.block_size
-        self.scenario = scenario = make_scenario(seed, block_size, make_adapter)
+        self.scenario = scenario = make_scenario(seed, real_runner, make_adapter)
         self.marks = Counter()
-        self.oracle = real_runner or FakeRunner(num_blocks=64, block_size=16, max_rows=256)
+        self.oracle = real_runner or FakeRunner(256, 16, 256, cache_groups=scenario.cache_groups)
         runner = real_runner or FakeRunner(
             scenario.num_blocks,
             scenario.block_size,
             scenario.max_rows,
             scenario.free_rows,
             scenario.row_seconds,
+            scenario.cache_groups,
         )
         self.runner = FaultyRunner(runner, scenario, self.rng, self.marks)
         self.engine = make_engine(self.runner, **dataclasses.asdict(scenario.config))
@@ -141,10 +142,25 @@ class _Simulation:
         self.liveness.check(chunks)
         self.marks["adapters mixed"] += len({chunk.adapter for chunk in chunks.values()}) > 2
         for sequence, chunk in chunks.items():
+            if self.engine.scheduler.cache.must_settle:
+                self._check_windows_and_state(sequence, chunk)
             if sequence.decoding:
                 assert self.published.isdisjoint(self.runner.written_by(chunk)), (
                     "cache: a decode writes to a published block"
                 )
+
+    def _check_windows_and_state(self, sequence, chunk):
+        size, marks = self.runner.block_size, self.marks
+        is_hit = chunk.start > 0 and sequence.request.scheduled_time is None
+        for group, table in zip(self.runner.cache_groups, chunk.tables, strict=True):
+            if group.window is not None:
+                num_behind = max((chunk.start - group.window) // size - 1, 0)
+                assert table.count(NO_BLOCK) >= num_behind, "leak: blocks behind a window are held"
+                marks["hits past a window"] += is_hit and num_behind > 0
+            elif group.state_blocks:
+                marks["hits on a snapshot"] += is_hit
+                marks["states saved for drafts"] += sequence.decoding and len(chunk.saves)
+                marks["states kept after a failure"] += sequence.lease.keeps_state
 
     def _check_accounts(self):
         assert self.published.isdisjoint(self.runner.bad_blocks), "cache: a bad block is published"

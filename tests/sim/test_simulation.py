@@ -24,6 +24,12 @@ RARE_THINGS = (
 )
 RARE_TURNS = ("prompts overtaken", "wide calls paced")
 RARE_WITH_ADAPTERS = ("adapters mixed", "hits under an adapter")
+RARE_IN_GROUPS = (
+    "hits past a window",
+    "hits on a snapshot",
+    "states saved for drafts",
+    "states kept after a failure",
+)
 RARE_ABORTS = (
     "abort while queued",
     "abort in prefill",
@@ -37,7 +43,7 @@ RARE_ABORTS = (
 
 def test_the_promises_hold_and_the_rare_things_happen():
     marks = sum(map(simulate, range(300)), Counter())
-    rare = RARE_THINGS + RARE_TURNS + RARE_WITH_ADAPTERS + RARE_ABORTS
+    rare = RARE_THINGS + RARE_TURNS + RARE_WITH_ADAPTERS + RARE_IN_GROUPS + RARE_ABORTS
     assert [name for name in rare if marks[name] < 3] == []
 
 

@@ -12,7 +12,7 @@ from tokenmill.api.fingerprint import fingerprint
 from tokenmill.api.progress import LoadProgress
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs
-from tokenmill.engine.step import Runner
+from tokenmill.engine.step import Runner, pool_width
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models import Model, open_model
 from tokenmill.runner.load import RunnerOptions, load_runner
@@ -124,8 +124,8 @@ def load_model(args: EngineArgs) -> LoadedModel:
             weight_format=runner.weight_format,
             weight_bytes=runner.weight_bytes,
             block_size=runner.block_size,
-            num_blocks=runner.num_blocks,
-            block_bytes=runner.block_bytes,
+            num_blocks=runner.num_blocks // pool_width(runner.cache_groups),
+            block_bytes=runner.block_bytes * pool_width(runner.cache_groups),
             fingerprint=fingerprint(args, identity, runner, tokenizer, defaults),
         ),
         close=runner.close,

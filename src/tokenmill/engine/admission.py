@@ -17,9 +17,14 @@ from tokenmill.engine.sequence import Sequence
 class Admission:
     def __init__(self, queue: FairQueue, cache: CacheManager, counters: Counters) -> None:
         self.has_news = False  # Whether anything was queued or released since the last search.
+        self._was_short = False  # Whether a prompt has found too few blocks.
         self._queue = queue
         self._cache = cache
         self._counters = counters
+
+    def note_free_blocks(self) -> None:
+        self.has_news |= self._was_short
+        self._was_short = False
 
     def has_slot_for(self, call: QueuedCall, batch: Batch) -> bool:
         return bool(self._queue.num_free_slots or self._behind(call, batch))
@@ -33,6 +38,7 @@ class Admission:
         if behind and self._has_room(hit, end, behind[:1]):
             return behind[:1]
         if len(behind) < 2 or not self._has_room(hit, end, behind):
+            self._was_short = True
             return None
         count = bisect_left(
             range(len(behind)), True, 2, key=lambda count: self._has_room(hit, end, behind[:count])
@@ -52,8 +58,10 @@ class Admission:
 
     def fork(self, call: QueuedCall, parent: Sequence, batch: Batch) -> bool:
         """Starts one more choice from a prefill that ends in this step, if there is room."""
-        queue = self._queue
-        if self._cache.num_available <= len(queue.running):
+        queue, cache = self._queue, self._cache
+        # In the next step, each choice that shares a recurrent state will need one of its own.
+        num_for_states = (len(batch.pinned) + 1) * cache.state_blocks
+        if cache.num_available < (len(queue.running) + 1) * cache.growth + num_for_states:
             return False
         if not queue.num_free_slots:
             behind = self._behind(call, batch)
@@ -69,9 +77,12 @@ class Admission:
         return True
 
     def make_room(self, sequence: Sequence, end: int, batch: Batch) -> bool:
-        """Reserves its positions up to `end`. False if it was itself the one to give way."""
+        """Reserves its positions up to `end`. False if it must give way, or wait."""
         while not self._cache.reserve(sequence.lease, sequence.num_computed, end, batch.copies):
-            victim = next(each for _, each in self._queue.last_first() if each not in batch.pinned)
+            order = [each for _, each in self._queue.last_first()]
+            victim = next(each for each in order if each not in batch.pinned)
+            if victim is sequence and order[0] is not sequence:
+                return False  # Those that must give way to it have rows in this step. It waits.
             self.preempt(victim, batch)
             if victim is sequence:
                 return False
@@ -102,4 +113,5 @@ class Admission:
         if num_others >= self._queue.num_slots:
             return False
         leaving = [victim.lease for victim in victims]
-        return not num_others or self._cache.num_left(hit, end, leaving) > num_others
+        num_spare = (num_others + 1) * self._cache.growth
+        return not num_others or self._cache.num_left(hit, end, leaving) >= num_spare

@@ -20,7 +20,8 @@ def audit(engine: Engine) -> Ledger:
     for sequences in (queue.running, *(call.waiting for call in queue.calls.values())):
         ranks = [sequence.rank for sequence in sequences]
         _require(ranks == sorted(set(ranks)), "a queue is out of order")
-    _require(all(each.lease.tables for each in queue.running), "a running sequence has no blocks")
+    has_blocks = (all(each.lease.tables) for each in queue.running)
+    _require(all(has_blocks), "a running sequence has no blocks")
     _require(not any(each.lease.tables for each in waiting), "a waiting sequence has blocks")
 
     num_live = Counter(sequence.request for sequence in queue.running + waiting)
@@ -28,7 +29,7 @@ def audit(engine: Engine) -> Ledger:
     for request, count in num_live.items():
         _require(count == request.num_started - request.num_ended, "a choice went missing")
     _audit_calls(queue)
-    tables = (table for each in queue.running for table in each.lease.tables)
+    tables = (table for each in queue.running for table in each.lease.held())
     _audit_pool(engine.scheduler.cache.pool, Counter(itertools.chain.from_iterable(tables)))
     return engine.ledger()
 

@@ -18,8 +18,9 @@ class Batch:
 
     def add(self, sequence: Sequence, num_rows: int) -> Chunk:
         start, num_prompt = sequence.num_computed, len(sequence.request.prepared.prompt_token_ids)
-        (blocks,) = sequence.lease.tables  # A runner has one cache group.
-        chunk = Chunk(sequence.choice.tokens, num_prompt, start, start + num_rows, blocks)
+        lease = sequence.lease
+        chunk = Chunk(sequence.choice.tokens, num_prompt, start, start + num_rows, lease.tables)
+        chunk.state_from, chunk.saves = lease.state_from, lease.saves
         chunk.adapter = sequence.request.prepared.adapter
         self.chunks[sequence] = chunk
         self.num_rows += num_rows

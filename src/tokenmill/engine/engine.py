@@ -17,7 +17,7 @@ from tokenmill.engine.reporter import Reporter
 from tokenmill.engine.request import ChoiceUpdate, Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.step import NOT_FINITE, Chunk, Draw, Drawn, Runner, Step
+from tokenmill.engine.step import NOT_FINITE, Chunk, Draw, Drawn, Runner, Step, pool_width
 from tokenmill.exceptions import GenerationError
 from tokenmill.outputs import FinishReason
 
@@ -43,6 +43,7 @@ class Engine:
         self._failures = Failures()
         self._masker = Masker(compute_masks, clock, self._failures)
         self._pacer = Pacer(config, runner)
+        self._width = pool_width(runner.cache_groups)
         self._keys = itertools.count()
         self._seeds = random.Random(config.seed)
         self.clear()
@@ -106,23 +107,25 @@ class Engine:
     def ledger(self) -> Ledger:
         requests = list(self.requests.values())
         num_open = sum(request.prepared.n - request.num_ended for request in requests)
-        return Ledger(len(requests), num_open, max(self.scheduler.cache.pool.num_held, 0))
+        num_held = max(self.scheduler.cache.pool.num_held, 0)
+        return Ledger(len(requests), num_open, -(-num_held // self._width))
 
     def stats(self) -> Stats:
         pool, ledger = self.scheduler.cache.pool, self.ledger()
         num_running = min(len(self.scheduler.queue.running), ledger.sequences)
-        num_cached = min(len(pool.cached), pool.num_blocks - ledger.kv_blocks)
+        num_unheld = pool.num_blocks // self._width - ledger.kv_blocks
+        num_cached = min(len(pool.cached) // self._width, num_unheld)
         return Stats(
             running=num_running,
             waiting=ledger.sequences - num_running,
             held_blocks=ledger.kv_blocks,
             cached_blocks=num_cached,
-            free_blocks=pool.num_blocks - ledger.kv_blocks - num_cached,
+            free_blocks=num_unheld - num_cached,
             counters=dataclasses.replace(self.counters),
         )
 
     def block_states(self) -> bytes:
-        return self.scheduler.cache.pool.states()
+        return self.scheduler.cache.pool.states(self._width)
 
     def _ask_for_draws(self, sequence: Sequence, chunk: Chunk, batch: Batch) -> None:
         request, choice = sequence.request, sequence.choice
@@ -223,6 +226,8 @@ class Engine:
             request.prompt_scores.extend(results[:num_scored])
             self.reporter.prompt_advanced(chunk.end - chunk.start)
         if chunk.end < len(chunk.tokens):
+            if self.scheduler.cache.must_settle:
+                self.scheduler.settle(parent)
             return
 
         if not request.prompt_done:
@@ -242,6 +247,8 @@ class Engine:
 
     def _advanced(self, sequence: Sequence, num_tokens: int, now: float) -> None:
         choice = sequence.choice
+        if self.scheduler.cache.must_settle:
+            self.scheduler.settle(sequence)
         if num_tokens:
             self.reporter.choice_advanced(choice, num_tokens, now)
         if choice.finish_reason is not None:

@@ -39,6 +39,7 @@ def run_apart(
     """
     # A copy cannot be repeated, since the failed step may have written over its source.
     copied = {target for _, target in batch.copies}
+    has_state = any(group.state_blocks for group in runner.cache_groups)
     results: list[Drawn] = []
     left_out: list[Sequence] = []
     has_gap = False  # A prefill did not run, and later ones may read its blocks.
@@ -46,7 +47,13 @@ def run_apart(
     for (request, decoding), group in groups:
         sequences = list(group)
         chunks = [batch.chunks[sequence] for sequence in sequences]
-        if not has_gap and all(copied.isdisjoint(chunk.blocks) for chunk in chunks):
+        can_repeat = not has_gap
+        for sequence, chunk in zip(sequences, chunks, strict=True):
+            can_repeat &= all(map(copied.isdisjoint, chunk.tables))
+            if has_state and chunk.start and not chunk.state_from:
+                # Its state may be half overwritten. If it is to blame, the next failure will show.
+                can_repeat, sequence.lease.keeps_state = False, True
+        if can_repeat:
             try:
                 results += runner.run(Step(chunks))
                 continue

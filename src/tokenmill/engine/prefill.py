@@ -132,7 +132,8 @@ class PrefillPlanner:
     def _lengths(self, first: QueuedCall, num_left: int) -> dict[QueuedCall, int]:
         """The rows left in each prompt that may go early, without the room of those before it."""
         cache, queue = self._cache, self._queue
-        num_slots, num_blocks = queue.num_free_slots, cache.num_available - len(queue.running)
+        num_slots = queue.num_free_slots
+        num_blocks = cache.num_available - len(queue.running) * cache.growth
         lengths, most_rows = {}, math.inf
         for call in (first, *self._line[: LOOKAHEAD - 1]):
             if call.id[0] != first.id[0] or call.forking is not None:
@@ -145,7 +146,7 @@ class PrefillPlanner:
                 sequence, end = call.waiting[0], len(call.waiting[0].choice.tokens)
                 hit = cache.lookup(sequence.lease, sequence.num_readable)
                 num_slots -= min(1 + sequence.request.num_unstarted, queue.part_size)
-                num_blocks -= 1 + cache.num_available - cache.num_left(hit, end)
+                num_blocks -= cache.growth + cache.num_available - cache.num_left(hit, end)
                 length = end - hit.num_positions
                 may_pass = num_blocks >= 0 or (length < num_left and length <= most_rows)
                 if may_pass and not self._leader_of(sequence, hit, first):
@@ -155,7 +156,7 @@ class PrefillPlanner:
         return lengths
 
     def _rows_for(self, sequence: Sequence, start: int) -> int:
-        num_wanted = len(sequence.choice.tokens) - start
+        num_wanted = min(len(sequence.choice.tokens) - start, self._cache.max_chunk_rows)
         num_wanted = min(num_wanted, self._budget.max_rows - self._batch.num_rows)
         return max(self._budget.rows_for(start, num_wanted, sequence.scoring), 1)
 
@@ -164,6 +165,7 @@ class PrefillPlanner:
         num_rows = self._rows_for(sequence, start)
         if not self._admission.make_room(sequence, start + num_rows, batch):
             return
+        self._cache.snapshot(sequence.lease, start, start + num_rows)
         chunk = batch.add(sequence, num_rows)
         batch.pinned.add(sequence)
         num_cached = self._cache.commit(sequence.lease, chunk.end)  # Later chunks may read them.

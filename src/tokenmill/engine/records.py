@@ -53,7 +53,7 @@ class Stats:
     @property
     def kv_cache_usage(self) -> float:
         """From 0 to 1. Cached blocks count as free."""
-        return self.held_blocks / (self.held_blocks + self.cached_blocks + self.free_blocks)
+        return self.held_blocks / max(self.held_blocks + self.cached_blocks + self.free_blocks, 1)
 
 
 @dataclass(slots=True)

@@ -27,9 +27,7 @@ _SEARCH_INTERVAL = 8  # Steps between searches while a prompt waits to pass a bl
 
 class Scheduler:
     def __init__(self, runner: Runner, config: EngineConfig, pacer: Pacer, counters: Counters):
-        self.cache = CacheManager(
-            runner.num_blocks, runner.block_size, config.enable_prefix_caching, counters
-        )
+        self.cache = CacheManager(runner, config.enable_prefix_caching, counters)
         self.queue = FairQueue(min(config.max_num_seqs, runner.max_rows))  # A row for each slot.
         self._admission = Admission(self.queue, self.cache, counters)
         self._config = config
@@ -54,6 +52,16 @@ class Scheduler:
             self._admission.stop(sequence)
         self.queue.remove(sequence)
         self._admission.has_news = True
+
+    def settle(self, sequence: Sequence) -> None:
+        """Gives back the blocks that it needed only for the chunk that has just run."""
+        lease, start = sequence.lease, sequence.num_computed
+        if not self.cache.settle(lease, start):
+            return
+        end = len(sequence.choice.tokens)
+        if not sequence.decoding:  # What a window has shed is the room for the rest of its prompt.
+            self.cache.reserve(lease, start, end, [])
+        self._admission.note_free_blocks()
 
     def undo(self, sequences: list[Sequence], batch: Batch) -> None:
         """Preempts sequences whose chunks did not run, and retracts what those had published."""
@@ -149,7 +157,7 @@ class Scheduler:
             num_left -= 1
             draft = self._draft(sequence, fair_share, least_chance)
             end = chunk.end + len(draft)
-            if draft and self.cache.reserve(sequence.lease, chunk.start, end, batch.copies):
+            if draft and self.cache.reserve_drafts(sequence.lease, chunk.start, end, batch.copies):
                 self.cache.commit(sequence.lease, chunk.start)
                 chunk.tokens += draft
                 chunk.end = end

@@ -5,6 +5,30 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 NOT_FINITE = -1  # The `Drawn.token` of a draw whose logits are not all finite.
+NO_BLOCK = -1  # In a block table, behind the window.
+WINDOWED_CHUNK_ROWS = 768  # The longest chunk if a group has a window, which must hold it too.
+
+
+class GroupShape(NamedTuple):
+    """Layers that share a block table. Blocks have one size, whichever group holds them."""
+
+    window: int | None = None
+    state_blocks: int = 0  # The size of a recurrent state. Only the last group may have one.
+
+    def most_blocks(self, num_positions: int, block_size: int, max_rows: int) -> int:
+        """What a sequence of this length cannot do without."""
+        if self.state_blocks:
+            return 2 * self.state_blocks  # A step may read one state and write another.
+        num_blocks = -(-num_positions // block_size)
+        if self.window is None:
+            return num_blocks
+        chunk_blocks = 1 - (1 - min(max_rows, WINDOWED_CHUNK_ROWS)) // block_size
+        return min(num_blocks, -(-self.window // block_size) + chunk_blocks)
+
+
+def pool_width(groups: Sequence[GroupShape]) -> int:
+    """The pool's blocks in one block as users count them, which has every KV layer."""
+    return max(sum(not group.state_blocks for group in groups), 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,9 +83,14 @@ class Chunk:
     num_prompt_tokens: int
     start: int
     end: int
-    blocks: list[int]  # Position p lives in blocks[p // block_size].
+    # One for each cache group. Position p lives in block table[p // block_size]. The recurrent
+    # group's table lists the blocks that get the state after the chunk.
+    tables: Sequence[Sequence[int]]
     draws: Sequence[Draw] = ()  # By ascending position; n choices may share one position.
     adapter: Adapter | None = None
+    state_from: Sequence[int] = ()  # Where the state before it is, if not in that table.
+    # Blocks that get the state before each of these positions, which ascend from after `start`.
+    saves: Sequence[tuple[int, Sequence[int]]] = ()
 
 
 @dataclass(slots=True)
@@ -108,6 +137,9 @@ class Runner(Protocol):
     def num_blocks(self) -> int: ...
 
     @property
+    def cache_groups(self) -> Sequence[GroupShape]: ...
+
+    @property
     def max_rows(self) -> int:
         """The most positions in one step."""
 
@@ -121,5 +153,6 @@ class Runner(Protocol):
     def run(self, step: Step) -> list[Drawn]:
         """One result per draw, in the order of the chunks and their draws.
 
-        After a MemoryError, running the same chunks again must give the same results.
+        After a MemoryError, running the same chunks again must give the same results, unless
+        they write a recurrent state over the one that they read.
         """

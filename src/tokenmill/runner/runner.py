@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenmill import _native
-from tokenmill.engine.step import Chunk, Draw, Drawn, Sampling, Step
+from tokenmill.engine.step import Chunk, Draw, Drawn, GroupShape, Sampling, Step, pool_width
 from tokenmill.exceptions import EngineDeadError
 from tokenmill.runner.turns import NativeTurns
 
@@ -17,6 +17,7 @@ class NativeRunner:
     _model: _native.Model | None
     vocab_size: int
     num_blocks: int
+    cache_groups: tuple[GroupShape, ...]
     max_rows: int
     free_rows: int
     max_model_len: int
@@ -47,11 +48,22 @@ class NativeRunner:
         """The logits after each token, for tests and benchmarks. Overwrites the first blocks."""
         count = len(tokens)
         greedy = Sampling()
-        blocks = list(range(-(-count // self.block_size)))
+        tables = self.tables_for(range(-(-count // self.block_size)))
         draws = [Draw(position, greedy) for position in range(count)]
         out = np.empty((count, self.vocab_size), np.float32)
-        self.model.compute_logits(Step([Chunk(list(tokens), count, 0, count, blocks, draws)]), out)
+        self.model.compute_logits(Step([Chunk(list(tokens), count, 0, count, tables, draws)]), out)
         return out
+
+    def tables_for(self, blocks: Sequence[int], slot: int = 0) -> list[list[int]]:
+        """A chunk's tables without an engine. Recurrent states fill the pool from its end."""
+        width, tables = pool_width(self.cache_groups), []
+        for index, group in enumerate(self.cache_groups):
+            if group.state_blocks:
+                end = self.num_blocks - slot * group.state_blocks
+                tables.append(list(range(end - group.state_blocks, end)))
+            else:
+                tables.append([block * width + index for block in blocks])
+        return tables
 
     def untouched_cache_bytes(self) -> int:
         """The cache's memory that the system has not had to supply yet."""

@@ -1,8 +1,11 @@
 """How large the KV cache may be, decided before any weight is read."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tokenmill._native import BLOCK_SIZE
+from tokenmill.engine.step import GroupShape, pool_width
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.runner.options import RunnerOptions
 from tokenmill.runner.runtime import MemoryBudget
@@ -11,6 +14,7 @@ from tokenmill.runner.runtime import MemoryBudget
 DEFAULT_CACHE_BYTES = 4 << 30
 # The interpreter, the tokenizer and the buffers of a pass.
 WORKING_BYTES = 256 << 20
+_USEFUL_STATES = 12  # For one sequence: its own, its snapshots, and those of its drafts.
 
 
 class CacheSize(NamedTuple):
@@ -22,9 +26,18 @@ def size_cache(
     options: RunnerOptions,
     weight_bytes: int,
     block_bytes: int,
+    groups: Sequence[GroupShape],
     budget: MemoryBudget,
     is_imported: bool = False,
 ) -> CacheSize:
+    """Counts blocks as users do, with every KV layer in each. The result counts the pool's."""
+    width = pool_width(groups)
+    block_bytes *= width
+
+    def blocks_for(length: int) -> int:
+        counts = (group.most_blocks(length, BLOCK_SIZE, options.max_rows) for group in groups)
+        return -(-sum(counts) // width)
+
     available = budget.available
     room = available - WORKING_BYTES - weight_bytes
     if room < block_bytes:
@@ -37,12 +50,18 @@ def size_cache(
             f"{_size(available)} is available. Try {advice or ''}a smaller model."
         )
 
-    context_blocks = -(-options.max_model_len // BLOCK_SIZE)
+    if not groups:
+        return CacheSize(0, options.max_model_len)
+
+    context_blocks = blocks_for(options.max_model_len)
     num_blocks = options.num_blocks
     if num_blocks is None and options.kv_cache_memory_bytes is not None:
         num_blocks = options.kv_cache_memory_bytes // block_bytes
     if num_blocks is None:
-        wanted = min(DEFAULT_CACHE_BYTES // block_bytes, options.max_num_seqs * context_blocks)
+        # Beyond what it needs, a sequence can use what its windows shed, and snapshots.
+        useful = -(-options.max_model_len // BLOCK_SIZE)
+        useful += _USEFUL_STATES * groups[-1].state_blocks // width
+        wanted = min(DEFAULT_CACHE_BYTES // block_bytes, options.max_num_seqs * useful)
         ceiling = max(0, room - int(available * (1 - options.memory_share))) // block_bytes
         # Other models' caches come first, but never at the price of this model's context.
         wanted = min(wanted, ceiling - budget.promised // block_bytes)
@@ -56,15 +75,15 @@ def size_cache(
     else:
         remedy = "raise kv_cache_memory_bytes"
 
-    capacity = num_blocks * BLOCK_SIZE
-    if num_blocks < context_blocks and not (options.shrink_context and num_blocks):
+    capacity = bisect_right(range(1, options.max_model_len + 1), num_blocks, key=blocks_for)
+    if num_blocks < context_blocks and not (options.shrink_context and capacity):
         raise ModelLoadError(
             f"A context of {options.max_model_len} tokens needs "
             f"{_size(context_blocks * block_bytes)} of KV cache, but the cache has "
             f"{_size(num_blocks * block_bytes)}, which holds {capacity} tokens. "
             f"Lower max_model_len, or {remedy}."
         )
-    return CacheSize(num_blocks, min(options.max_model_len, capacity))
+    return CacheSize(num_blocks * width, capacity)
 
 
 def _size(num_bytes: int) -> str:

@@ -47,8 +47,9 @@ def naming_model(args: AsyncEngineArgs, is_one_of_several: bool) -> Iterator[Non
 
 def _describe(llm: AsyncLLM) -> str:
     info, context = llm.info, llm.model_config.max_model_len
+    capacity = max(info.kv_capacity_tokens, context)  # With windows, a long context takes less.
     return (
         f"Kernels: {info.target} on {info.threads} threads. "
         f"Weights: {info.weight_bytes / 2**20:,.0f} MiB of {info.weight_format}. "
-        f"KV cache: up to {info.kv_capacity_tokens:,} tokens. Context: {context:,}."
+        f"KV cache: up to {capacity:,} tokens. Context: {context:,}."
     )

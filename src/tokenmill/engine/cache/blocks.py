@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 from tokenmill.engine.records import Counters
@@ -70,7 +70,7 @@ class BlockPool:
                 del self.cached[block]
             self.holders[block] += 1
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         # Last block first, so that a prefix is evicted from its end and the rest stays useful.
         for block in reversed(blocks):
             assert self.holders[block] > 0, f"block {block} was released twice"
@@ -79,13 +79,17 @@ class BlockPool:
                 continue
             if self._keeps_released and block in self.digests:
                 self.cached[block] = None
+                if evict_first:
+                    self.cached.move_to_end(block, last=False)
             else:
                 self.unpublish([block])
                 self.freed.append(block)
 
     def publish(self, block: int, digest: bytes) -> bool:
         """Lets others find a full block. False if an equal block is published already."""
-        if digest in self.index:
+        if (equal := self.index.get(digest)) is not None:
+            if equal in self.cached:  # It has proved useful, and later blocks will depend on it.
+                self.cached.move_to_end(equal)
             return False
         self.index[digest] = block
         self.digests[block] = digest
@@ -96,17 +100,28 @@ class BlockPool:
             if block in self.digests:
                 del self.index[self.digests.pop(block)]
 
+    def forget(self, digests: Iterable[bytes]) -> None:
+        """Unpublishes these, and frees those that nobody holds."""
+        for digest in digests:
+            if (block := self.index.get(digest)) is not None:
+                self.unpublish([block])
+                if block in self.cached:
+                    del self.cached[block]
+                    self.freed.append(block)
+
     def forget_prefixes(self) -> None:
         cached, self.cached = self.cached, OrderedDict()
         self.freed.extend(cached)
         self.digests.clear()
         self.index.clear()
 
-    def states(self) -> bytes:
-        """A `BlockState` for each touched block."""
+    def states(self, width: int = 1) -> bytes:
+        """A `BlockState` for each touched block, or the highest one of every `width` blocks."""
         free, cached, held = map(int, BlockState)  # Enum lookups are too slow for each block.
         states = [held if count else free for count in self.holders.copy()]
         for block in self.digests.copy():
             if block < len(states) and states[block] == free:
                 states[block] = cached
+        if width > 1:
+            states = [max(states[at : at + width]) for at in range(0, len(states), width)]
         return bytes(states)

@@ -1,48 +1,60 @@
 """The cache of layers that attend to every earlier position."""
 
 from tokenmill.engine.cache.blocks import BlockPool
-from tokenmill.engine.cache.group import BlockTable, Copies, DigestOf
+from tokenmill.engine.cache.lease import BlockTable, Copies, DigestOf, new_table
 
 
 class FullAttention:
-    """A `CacheGroup` in which position p lives in block `table[p // block_size]`."""
+    """A group in which position p lives in block `table[p // block_size]`."""
 
-    def __init__(self, pool: BlockPool, block_size: int) -> None:
+    def __init__(self, pool: BlockPool, block_size: int, tag: bytes) -> None:
         self._pool = pool
         self._block_size = block_size
+        self._tag = tag  # Added to each digest, since the groups share the pool's index.
 
     def lookup(self, digest_of: DigestOf, limit: int) -> tuple[int, BlockTable]:
-        table = []
-        for index in range(limit // self._block_size):
-            block = self._pool.index.get(digest_of(index))
-            if block is None:
-                break
-            table.append(block)
+        """The last position up to `limit` from which it can resume, and the table for that."""
+        table = self._find(digest_of, 0, limit // self._block_size)
         return len(table) * self._block_size, table
 
     def num_needed(self, table: BlockTable, start: int, end: int) -> int:
-        return max(self._num_blocks(end) - len(table), 0) + self._is_shared(table, start)
+        """How many blocks `reserve` would take from the pool."""
+        return max(self._length(start, end) - len(table), 0) + self._is_shared(table, start)
 
     def reserve(self, table: BlockTable, start: int, end: int, copies: Copies) -> int:
+        """Makes positions from `start` toward `end` writable. Returns the first one that is not."""
         if self._is_shared(table, start):
             index = start // self._block_size
             shared, table[index] = table[index], self._pool.allocate()
             copies.append((shared, table[index]))
             self._pool.release([shared])
-        for _ in range(self._num_blocks(end) - len(table)):
+        for _ in range(self._length(start, end) - len(table)):
             table.append(self._pool.allocate())
         return len(table) * self._block_size
 
     def commit(self, table: BlockTable, digest_of: DigestOf, start: int, end: int) -> int:
-        size = self._block_size
+        """Publishes what these positions complete. Returns how many positions are newly cached."""
+        size, publish = self._block_size, self._pool.publish
         completed = range(start // size, end // size)
-        return size * sum(self._pool.publish(table[index], digest_of(index)) for index in completed)
+        return size * sum(publish(table[each], digest_of(each) + self._tag) for each in completed)
 
     def retract(self, table: BlockTable, start: int) -> None:
+        """Unpublishes whatever depends on position `start` or a later one."""
         self._pool.unpublish(table[start // self._block_size :])
 
-    def _num_blocks(self, num_positions: int) -> int:
-        return -(-num_positions // self._block_size)
+    def _find(self, digest_of: DigestOf, first: int, end: int) -> BlockTable:
+        """The published blocks from index `first` on, up to the first that is missing."""
+        table = new_table()
+        for index in range(first, end):
+            block = self._pool.index.get(digest_of(index) + self._tag)
+            if block is None:
+                break
+            table.append(block)
+        return table
+
+    def _length(self, start: int, end: int) -> int:
+        """How long the table must be for these positions."""
+        return -(-end // self._block_size)
 
     def _is_shared(self, table: BlockTable, position: int) -> bool:
         """After a fork, the block that a position lies in must be copied before it is written."""

@@ -1,0 +1,98 @@
+"""The cache of layers that fold all earlier positions into one state, which each step overwrites.
+
+A sequence can resume only from a snapshot: a state that was published at the end of a block. No
+state is ever copied. To keep one, the next step reads it and writes to other blocks.
+"""
+
+from collections.abc import Iterable
+
+from tokenmill.engine.cache.blocks import BlockPool
+from tokenmill.engine.cache.lease import BlockTable, DigestOf, Lease, new_table
+
+
+class Recurrent:
+    """A group whose table, a lease's last, lists the blocks of one state."""
+
+    def __init__(self, pool: BlockPool, block_size: int, tag: bytes, state_blocks: int) -> None:
+        self.state_blocks = state_blocks
+        self._pool = pool
+        self._block_size = block_size
+        self._tags = [tag + index.to_bytes(4) for index in range(state_blocks)]
+
+    def lookup(self, digest_of: DigestOf, limit: int) -> tuple[int, BlockTable]:
+        index = self._pool.index
+        for count in range(limit // self._block_size, 0, -1):
+            digest = digest_of(count - 1)
+            if all(digest + tag in index for tag in self._tags):
+                return count * self._block_size, new_table(index[digest + t] for t in self._tags)
+        return 0, new_table()
+
+    def num_needed(self, lease: Lease) -> int:
+        """How many blocks `reserve` would take from the pool."""
+        table = lease.tables[-1]
+        if lease.state_from:
+            return 0
+        is_own = table and not self._is_shared(table) and not self._is_published(table)
+        return 0 if is_own and not lease.keeps_state else self.state_blocks
+
+    def reserve(self, lease: Lease) -> None:
+        """Gives it a state that it may write."""
+        if self.num_needed(lease):
+            lease.state_from, lease.tables[-1] = lease.tables[-1], self._allocate()
+
+    def give_up_snapshot(self, lease: Lease) -> None:
+        """Lets it write over the snapshot that it stands on, unless somebody else holds that."""
+        if not (lease.keeps_state or self._is_shared(lease.tables[-1])):
+            self._pool.unpublish(lease.tables[-1])
+
+    def save(self, lease: Lease, positions: Iterable[int]) -> None:
+        """Has the next chunk keep the state before each of these positions."""
+        for position in positions:
+            lease.saves.append((position, self._allocate()))
+
+    def publish(self, lease: Lease, position: int) -> bool:
+        """Makes a snapshot of the save at this position, or else of its own state."""
+        if (table := dict(lease.saves).get(position)) is None:
+            table, lease.num_writable = lease.tables[-1], 0
+        digest = lease.digest_of(position // self._block_size - 1)
+        pairs = zip(table, self._tags, strict=True)
+        return sum(self._pool.publish(block, digest + tag) for block, tag in pairs) > 0
+
+    def roll_back(self, lease: Lease, position: int) -> None:
+        """After a rejected draft, its state becomes the one that was saved at this position."""
+        for index, (saved_at, table) in enumerate(lease.saves):
+            if saved_at == position:
+                lease.saves[index] = (-1, lease.tables[-1])
+                lease.tables[-1] = table
+
+    def renew_snapshot(self, lease: Lease, position: int) -> None:
+        """Nobody knows where an answer will end, so each block's snapshot replaces the last."""
+        if position in lease.marks or not self.publish(lease, position):
+            return
+        previous, lease.latest_snapshot = lease.latest_snapshot, position
+        if previous and previous != position:
+            digest = lease.digest_of(previous // self._block_size - 1)
+            self._pool.forget(digest + tag for tag in self._tags)
+
+    def end_step(self, lease: Lease) -> None:
+        """Releases the states that only the latest step needed."""
+        self._pool.release(lease.state_from)
+        for _, table in lease.saves:
+            self._pool.release(table)
+        lease.state_from, lease.saves = (), []
+        if lease.keeps_state:
+            lease.num_writable = 0
+
+    def retract(self, lease: Lease) -> None:
+        """Unpublishes what its chunk was to write."""
+        for table in (lease.tables[-1], *(table for _, table in lease.saves)):
+            self._pool.unpublish(table)
+
+    def _allocate(self) -> BlockTable:
+        return new_table([self._pool.allocate() for _ in range(self.state_blocks)])
+
+    def _is_shared(self, table: BlockTable) -> bool:
+        return max(map(self._pool.holders.__getitem__, table), default=0) > 1
+
+    def _is_published(self, table: BlockTable) -> bool:
+        return not self._pool.digests.keys().isdisjoint(table)
