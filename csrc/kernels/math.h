@@ -44,7 +44,7 @@ INLINE Floats gelu_tanh(Floats x) {
   return over_one_plus_exp(x, x * fma(x * x, splat(kFactor * 0.044715f), splat(kFactor)));
 }
 
-// cap * tanh(x / cap)
+// cap * tanh(x / cap), but NaN for an infinite x, or the cap would hide an overflow.
 INLINE Floats soft_cap(Floats x, float cap) {
-  return splat(cap) - over_one_plus_exp(splat(2 * cap), x * splat(2 / cap));
+  return splat(cap) - over_one_plus_exp(splat(2 * cap), x * splat(2 / cap)) + (x - x);
 }

@@ -202,6 +202,14 @@ def test_an_overflow_is_reported_for_its_sequence_alone(tmp_path, monkeypatch, t
     assert runner.run(Step([chunk([0, 1], 0, 2, [0])])) == before
 
 
+def test_a_soft_cap_does_not_hide_infinite_logits(tmp_path):
+    file, x = WeightFile(tmp_path, 0), ops.Columns(0, 16)
+    table = file.store(np.vstack([np.ones(16), np.full(16, 1e20)]), "F32")
+    program = ops.Embed(x, table), ops.CacheKv(x, x, 16), ops.Logits(x, table, soft_cap=3.0)
+    drawn = load(ops.Program(program, (16,))).run(Step([chunk([0, 1], 0, 2, [0])]))
+    assert [each.token == NOT_FINITE for each in drawn] == [False, True]
+
+
 def test_rows_that_nobody_draws_from_change_no_other(tmp_path):
     program = random_program(tmp_path, 4)
     tokens, runner = random_tokens(program, 40), load(program)
