@@ -141,6 +141,19 @@ def sentencepiece_pieces(text, scores):
     ]
 
 
+def test_gemma4_follows_its_merges_with_no_prefix_and_always_a_bos():
+    types = {"<unk>": UNKNOWN, "<bos>": CONTROL, "<turn|>": CONTROL, "<|channel>": USER_DEFINED}
+    types |= {f"<0x{byte:02X}>": BYTE for byte in range(256)}
+    types |= dict.fromkeys(["a", "b", "▁", "\n", "▁a", "ab", "\n\n"], NORMAL)
+    metadata = keys(model="gemma4", tokens=list(types), token_type=list(types.values()))
+    metadata |= keys(merges=["a b", "▁ a", "\n \n"], bos_token_id=1, add_bos_token=False)
+    ours, text = build(metadata), "ab ab a\n\n<|channel>é"
+    pieces = ["<bos>", "ab", "▁", "ab", "▁a", "\n\n", "<|channel>", "<0xC3>", "<0xA9>"]
+    assert [list(types)[id_] for id_ in ours.encode(text)] == pieces
+    assert ours.decode(ours.encode(" " + text), True) == " " + text
+    assert Vocabulary.of(metadata).end_token_ids() == [2]
+
+
 def test_sentencepiece_merges_are_derived_from_the_scores():
     metadata, draw = sentencepiece(), random.Random(2)
     vocabulary, ours = Vocabulary.of(metadata), build(metadata)

@@ -81,9 +81,7 @@ def _byte_level_bpe(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.T
         raise ValueError("it does not name its pre-tokenizer in tokenizer.ggml.pre")
     if rule is None:
         raise ValueError(f"its pre-tokenizer, {vocabulary.pre!r}, is not one that is known")
-    if not vocabulary.merges:
-        raise ValueError("it has no merges")
-    merges = [merge.partition(" ")[::2] for merge in vocabulary.merges]
+    merges = _listed_merges(vocabulary)
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
     if rule.nfc:
         backend.normalizer = normalizers.NFC()
@@ -95,9 +93,26 @@ def _byte_level_bpe(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.T
     return backend
 
 
+def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    if not vocabulary.merges:
+        raise ValueError("it has no merges")
+    return [merge.partition(" ")[::2] for merge in vocabulary.merges]
+
+
+def _gemma4_bpe(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokenizer:
+    # Early files say to add no BOS, which the model needs. llama.cpp overrules them too.
+    vocabulary = msgspec.structs.replace(vocabulary, add_space_prefix=False, add_bos_token=True)
+    return _bpe_with_byte_fallback(vocabulary, ids, _listed_merges(vocabulary))
+
+
 def _sentencepiece_bpe(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokenizer:
+    return _bpe_with_byte_fallback(vocabulary, ids, _merges_from_scores(vocabulary, ids))
+
+
+def _bpe_with_byte_fallback(
+    vocabulary: Vocabulary, ids: dict[str, int], merges: list[tuple[str, str]]
+) -> tokenizers.Tokenizer:
     unknown = vocabulary.token(vocabulary.unknown_token_id)
-    merges = _merges_from_scores(vocabulary, ids)
     backend = tokenizers.Tokenizer(
         models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
@@ -170,6 +185,7 @@ def _unigram(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokenize
 _BUILDERS: dict[str, Callable[[Vocabulary, dict[str, int]], tokenizers.Tokenizer]] = {
     "gpt2": _byte_level_bpe,
     "llama": _sentencepiece_bpe,
+    "gemma4": _gemma4_bpe,
     "bert": _wordpiece,
     "t5": _unigram,
 }

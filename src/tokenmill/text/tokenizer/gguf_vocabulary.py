@@ -32,6 +32,8 @@ _END_MARKERS = frozenset(
         "<|calls|>",
         "<|flush|>",
         "<end_of_turn>",
+        "<turn|>",
+        "<|tool_response>",
         "<end_of_utterance>",
         "<\uff5cend▁of▁sentence\uff5c>",
         "<|fim_pad|>",
