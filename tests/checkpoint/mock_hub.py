@@ -19,6 +19,7 @@ recent_client = pytest.mark.skipif(
 _LISTING = re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)/revision/(?P<revision>.+)")
 _TREE = re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)/tree/(?P<revision>[^/]+)")
 _FILE = re.compile(r"/(?P<name>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
+_RANGE = re.compile(r"bytes=(\d+)-(\d+)")
 
 
 @dataclass
@@ -35,6 +36,8 @@ class MockHub:
         self.downloads = []
         self.answer_to_all = None  # A status and a body.
         self.refused_files = set()
+        self.sends_ranges = True
+        self.range_bytes = 0  # Parts of files are counted here, and not in `downloads`.
         self.cut_once = set()  # Files whose next transfer breaks off halfway.
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -96,6 +99,10 @@ class _Handler(BaseHTTPRequestHandler):
         if file in hub.refused_files:
             return self._send(403)
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if part := hub.sends_ranges and _RANGE.fullmatch(self.headers.get("Range", "")):
+            data = data[int(part[1]) : int(part[2]) + 1]
+            hub.range_bytes += len(data)
+            return self._send(206, data, headers)
         if self.command == "GET":
             hub.downloads.append(file)
             if file in hub.cut_once:

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.client import responses
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from huggingface_hub import HfApi, errors
+from huggingface_hub import HfApi, errors, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from tokenmill.checkpoint.hub_cache import COMMIT
@@ -47,6 +48,26 @@ class HubClient:
     def download(self, commit: str, file: str) -> None:
         with self._api(commit, file) as api:
             api.hf_hub_download(self.name, file, revision=commit, cache_dir=self.cache_folder)
+
+    def read_range(self, commit: str, file: str, start: int, count: int) -> bytes:
+        """Fails, with the body unread, at a mirror that would send the whole file instead."""
+        with self._api(commit, file):
+            url, session = hf_hub_url(self.name, file, revision=commit), cast(Any, get_session())
+            headers = build_hf_headers(token=self.token) | {
+                "Range": f"bytes={start}-{start + count - 1}",
+                "Accept-Encoding": "identity",
+            }
+            options = {"headers": headers, "timeout": _LISTING_TIMEOUT_SECONDS}
+            is_httpx = callable(session.stream)  # Before version 1.0 the session is of requests.
+            with (
+                session.stream("GET", url, follow_redirects=True, **options)
+                if is_httpx
+                else session.get(url, stream=True, **options)
+            ) as response:
+                length = response.headers.get("Content-Length")
+                if (response.status_code, length) != (206, str(count)):
+                    raise ValueError("it does not send parts of files")
+                return bytes(response.read() if is_httpx else response.content)
 
     def cache_listing(self, revision: str, cached_file: str) -> None:
         """Has huggingface_hub note the revision's commit and its listing in the cache.

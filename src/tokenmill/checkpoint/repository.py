@@ -67,7 +67,7 @@ class HubRepository(Repository):
         if missing := self.missing(files):
             try:
                 # With no network this fails at once, where a download would retry for long.
-                sizes = self._sizes or self._hub().list_files(self._commit, wanted=missing[0])[1]
+                sizes = self.sizes(wanted=missing[0])
             except ModelLoadError as error:
                 if not optional:
                     raise
@@ -87,6 +87,13 @@ class HubRepository(Repository):
             with contextlib.suppress(ModelLoadError):
                 self._hub().cache_listing(self._uncached_listing, files[0])
             self._uncached_listing = None
+
+    def sizes(self, wanted: str) -> dict[str, int]:
+        """Of every file. `wanted` is what an error says that the cache lacks."""
+        return self._sizes or self._hub().list_files(self._commit, wanted)[1]
+
+    def read_range(self, file: str, start: int, count: int) -> bytes:
+        return self._hub().read_range(self._commit, file, start, count)
 
     def update(self) -> None:
         if not self.hub_error:

@@ -26,7 +26,7 @@ from tokenmill.exceptions import ModelLoadError
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 # Tensors of other types are never computed with, so their sizes go unchecked.
 _ELEMENT_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1}
-_LENGTH_BYTES = 8
+LENGTH_BYTES = 8
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -44,7 +44,7 @@ def read_header(path: Path) -> list[StoredTensor]:
     except OSError as error:
         raise unreadable_error(path, error) from error
 
-    data_start = end = _LENGTH_BYTES + len(header)
+    data_start = end = LENGTH_BYTES + len(header)
     tensors = []
     for name, entry in sorted(_parse(path, header).items(), key=lambda item: item[1].data_offsets):
         first, last = entry.data_offsets
@@ -68,14 +68,14 @@ def _read_header_bytes(path: Path) -> tuple[bytes, int]:
         opening = file.read(len(LFS_POINTER_START))
         if opening == LFS_POINTER_START.encode():
             raise lfs_pointer_error(path)
-        if file_size < _LENGTH_BYTES:
-            raise cut_short_error(path, file_size, _LENGTH_BYTES)
-        length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
+        if file_size < LENGTH_BYTES:
+            raise cut_short_error(path, file_size, LENGTH_BYTES)
+        length = int.from_bytes(opening[:LENGTH_BYTES], "little")
         if length > MAX_HEADER_BYTES:
             raise _malformed(path, f"it begins with {opening!r}, not with the length of a header")
-        if _LENGTH_BYTES + length > file_size:
-            raise cut_short_error(path, file_size, _LENGTH_BYTES + length)
-        file.seek(_LENGTH_BYTES)
+        if LENGTH_BYTES + length > file_size:
+            raise cut_short_error(path, file_size, LENGTH_BYTES + length)
+        file.seek(LENGTH_BYTES)
         return file.read(length), file_size
 
 

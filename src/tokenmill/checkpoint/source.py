@@ -1,11 +1,13 @@
 """A model by the name that a user gives it: a folder, a GGUF file or a Hugging Face name."""
 
+import copy
 import logging
 import os
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tokenmill.checkpoint import layout
@@ -15,6 +17,7 @@ from tokenmill.checkpoint.gguf.header import has_magic
 from tokenmill.checkpoint.gguf.names import GGUFNames, is_gguf_name, shard_names
 from tokenmill.checkpoint.hub_cache import default_cache_folder
 from tokenmill.checkpoint.jsonfile import read_json_object
+from tokenmill.checkpoint.preview import NoPreviewError, PreviewRepository
 from tokenmill.checkpoint.repository import HubRepository, Repository, files_in
 from tokenmill.checkpoint.safetensors_checkpoint import SafetensorsCheckpoint
 from tokenmill.checkpoint.stamps import FileStamps
@@ -128,6 +131,42 @@ class ModelSource:
         return partial(Tokenizer.load, folder)
 
     def weights(self) -> SafetensorsCheckpoint:
+        return SafetensorsCheckpoint(self.name, self._fetch(self._safetensors_shards()))
+
+    def preview(self, check: Callable[["ModelSource", dict[str, int]], None], spared: int) -> None:
+        """If weights have yet to be downloaded, calls `check` on a source with only their headers.
+
+        It also gets the size of each GGUF model in the repository, by tag. Safetensors of up to
+        `spared` bytes get no preview, since config.json tells the rest. Nor does anything whose
+        headers cannot be had: the download will say why, or work.
+        """
+        repository = self._repository
+        if not isinstance(repository, HubRepository):
+            return
+        gguf_shards = self._gguf_shards
+        try:
+            shards = gguf_shards or self._safetensors_shards()
+            if not (missing := repository.missing(shards)):
+                return
+            sizes = repository.sizes(wanted=missing[0])
+            total = sum(sizes.get(shard, 0) for shard in shards)
+            if not all(map(sizes.get, missing)) or not (gguf_shards or total > spared):
+                return
+            temporary = TemporaryDirectory(prefix="tokenmill-")
+        except (ModelLoadError, OSError):
+            return
+        with temporary as folder:
+            stand_ins = PreviewRepository(repository, Path(folder), {n: sizes[n] for n in missing})
+            source = copy.copy(self)
+            source._place, source._stamps = self._place._replace(repository=stand_ins), FileStamps()
+            try:
+                check(source, self._gguf_names().sizes_by_tag(sizes))
+            except NoPreviewError as error:
+                logger.info("Cannot check %s before its download. %s", self.name, error)
+            except ModelLoadError as error:
+                raise ModelLoadError(str(error).replace(folder, repository.name)) from error
+
+    def _safetensors_shards(self) -> list[str]:
         files = self._repository.files
         if layout.SINGLE_FILE in files:
             shards = [layout.SINGLE_FILE]
@@ -136,7 +175,7 @@ class ModelSource:
         elif not (shards := layout.numbered_shards(files)):
             raise self._lacks(layout.SINGLE_FILE)
         self._require(shards, f"which {layout.SHARD_INDEX} names")
-        return SafetensorsCheckpoint(self.name, self._fetch(shards))
+        return shards
 
     def check_unchanged(self) -> None:
         """Call after the last read. Raises if a file has changed since it was handed out."""
@@ -182,8 +221,14 @@ class ModelSource:
         if tag and is_file:
             self._fetch(shard_names(tag))
             return GGUFFile(repository.folder / tag)
+        return GGUFFile(self._fetch(self._gguf_shards)[0]) if self._gguf_shards else None
+
+    @cached_property
+    def _gguf_shards(self) -> list[str]:
+        """Those that a tag or the default chooses in a folder or a repository, if any."""
+        repository, tag, _ = self._place
         if tag is None and not self._defaults_to_gguf():
-            return None
+            return []
         if tag and not self._gguf_names().matching(tag):
             repository.update()
         names = self._gguf_names()
@@ -194,7 +239,7 @@ class ModelSource:
         if repository.missing(shards):
             names.refuse_unsupported(shards[0])
         logger.info("Using %s of %s.", shards[0], repository.name)
-        return GGUFFile(self._fetch(shards)[0])
+        return shards
 
     def _gguf_names(self) -> GGUFNames:
         return GGUFNames(self._repository.name, self._repository.files)

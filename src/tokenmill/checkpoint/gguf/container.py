@@ -66,7 +66,7 @@ class GGUFFile:
         self.metadata = headers[0].metadata  # Numbers, strings, and lists of either.
         self.tensors: dict[str, StoredTensor] = {}  # By the names that the file gives them.
         for header in headers:
-            for tensor in _located_tensors(header):
+            for tensor in located_tensors(header):
                 if (first := self.tensors.setdefault(tensor.name, tensor)) is not tensor:
                     also = "" if first.path == tensor.path else f", once in {first.path.name}"
                     raise malformed_error(
@@ -100,7 +100,7 @@ def _shard_headers(path: Path) -> list[Header]:
     return headers
 
 
-def _located_tensors(header: Header) -> list[StoredTensor]:
+def located_tensors(header: Header) -> list[StoredTensor]:
     alignment = header.metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise malformed_error(header.path, f"its alignment {quoted(alignment)} is no power of two")

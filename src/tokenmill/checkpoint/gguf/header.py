@@ -6,9 +6,10 @@ tensors' data. Every count is checked before it is used, so a damaged one costs 
 
 import os
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -71,9 +72,14 @@ class Header:
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            return _Parser(path, file).header()
+            return parse_header(path, file.read, os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise unreadable_error(path, error) from error
+
+
+def parse_header(path: Path, read: Callable[[int], bytes], file_size: int) -> Header:
+    """`read` gives the file's next bytes. It is asked for at most twice what the header has."""
+    return _Parser(path, read, file_size).header()
 
 
 def has_magic(path: Path) -> bool:
@@ -89,11 +95,11 @@ def malformed_error(path: Path, problem: str) -> ModelLoadError:
 
 
 class _Parser:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, read: Callable[[int], bytes], file_size: int) -> None:
         self._path = path
-        self._file = file
-        self._file_size = os.fstat(file.fileno()).st_size
-        self._data = file.read(_FIRST_READ_BYTES)  # The start of the file, as far as it is read.
+        self._read = read
+        self._file_size = file_size
+        self._data = read(_FIRST_READ_BYTES)  # The start of the file, as far as it is read.
         self._position = 0
         self._array_items = 0
 
@@ -204,7 +210,7 @@ class _Parser:
             )
         wanted = min(max(end, 2 * len(self._data)), MAX_HEADER_BYTES, self._file_size)
         if end <= wanted:
-            self._data += self._file.read(wanted - len(self._data))
+            self._data += self._read(wanted - len(self._data))
         if end > len(self._data):
             raise cut_short_error(self._path, self._file_size, end)
         return self._data

@@ -1,7 +1,8 @@
 """What the names of GGUF files say: which are shards of one model, and which a tag means."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.exceptions import ModelLoadError
@@ -73,6 +74,15 @@ class GGUFNames:
                 f"Name one, as {self._place}/FILE."
             )
         return plainest
+
+    def sizes_by_tag(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """The bytes of the model that each tag would choose, of the tags that can run."""
+        totals = {}
+        for tag in _tags(self._models):
+            if not _UNSUPPORTED_TAG.match(tag) and tag.isprintable():
+                with suppress(ModelLoadError):
+                    totals[tag] = sum(sizes.get(name, 0) for name in shard_names(self.choose(tag)))
+        return totals
 
     def refuse_unsupported(self, name: str) -> None:
         """Spares the download of a file whose name shows that it would be refused."""
