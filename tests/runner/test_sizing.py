@@ -51,7 +51,7 @@ def test_the_cache_sizes_itself(available, options, expected):
 @pytest.mark.parametrize(
     ("available", "options", "cause"),
     [
-        (GIB, {}, "needs 1.2 GiB of memory.*int8 or int4"),
+        (GIB, {}, "needs 1.2 GiB of memory, but only 1.0 GiB"),
         (3 * GIB, {"memory_share": 0.5}, "8192 tokens needs 512.0 MiB.*holds 4096 tokens"),
         (4 * GIB, {"kv_cache_memory_bytes": 3 * GIB}, "KV cache of 3.0 GiB does not fit"),
         (4 * GIB, {"kv_cache_memory_bytes": 1, "shrink_context": True}, "holds 0 tokens"),

@@ -28,7 +28,6 @@ def size_cache(
     block_bytes: int,
     groups: Sequence[GroupShape],
     budget: MemoryBudget,
-    is_imported: bool = False,
 ) -> CacheSize:
     """Counts blocks as users do, with every KV layer in each. The result counts the pool's."""
     width = pool_width(groups)
@@ -41,13 +40,9 @@ def size_cache(
     available = budget.available
     room = available - WORKING_BYTES - weight_bytes
     if room < block_bytes:
-        fewer_bits = {None: "quantization int8 or int4, or ", "int8": "quantization int4, or "}
-        advice = (
-            "a file of fewer bits, or " if is_imported else fewer_bits.get(options.quantization)
-        )
         raise ModelLoadError(
-            f"The model needs {_size(weight_bytes + WORKING_BYTES)} of memory, but only "
-            f"{_size(available)} is available. Try {advice or ''}a smaller model."
+            f"The model needs {size_text(weight_bytes + WORKING_BYTES)} of memory, but only "
+            f"{size_text(available)} is available."
         )
 
     if not groups:
@@ -69,7 +64,7 @@ def size_cache(
         remedy = "free some memory or raise gpu_memory_utilization"
     elif num_blocks * block_bytes > room:
         raise ModelLoadError(
-            f"A KV cache of {_size(num_blocks * block_bytes)} does not fit: only {_size(room)} of "
+            f"A KV cache of {size_text(num_blocks * block_bytes)} does not fit: only {size_text(room)} of "
             "memory is left beside the weights. Lower kv_cache_memory_bytes."
         )
     else:
@@ -79,12 +74,12 @@ def size_cache(
     if num_blocks < context_blocks and not (options.shrink_context and capacity):
         raise ModelLoadError(
             f"A context of {options.max_model_len} tokens needs "
-            f"{_size(context_blocks * block_bytes)} of KV cache, but the cache has "
-            f"{_size(num_blocks * block_bytes)}, which holds {capacity} tokens. "
+            f"{size_text(context_blocks * block_bytes)} of KV cache, but the cache has "
+            f"{size_text(num_blocks * block_bytes)}, which holds {capacity} tokens. "
             f"Lower max_model_len, or {remedy}."
         )
     return CacheSize(num_blocks * width, capacity)
 
 
-def _size(num_bytes: int) -> str:
+def size_text(num_bytes: int) -> str:
     return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"

@@ -1,0 +1,105 @@
+"""Whether a program fits in memory and, if it does not, in which form it would."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from tokenmill import _native
+from tokenmill.engine.step import GroupShape
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.models.ops import Attention, CacheKv, Program
+from tokenmill.runner import runtime
+from tokenmill.runner.formats import WeightPlan
+from tokenmill.runner.options import RunnerOptions
+from tokenmill.runner.sizing import WORKING_BYTES, CacheSize, size_cache, size_text
+
+# Where the context may shrink, advice must still leave this much of it.
+_USEFUL_CONTEXT = 2048
+# Packed bytes for each byte of a file, at most: MXFP4 in GGUF, and FP8 run as float32.
+_GGUF_GROWTH = 1.07
+_SAFETENSORS_GROWTH = 4
+
+
+class Fit(NamedTuple):
+    weights: WeightPlan
+    block_bytes: int
+    groups: tuple[GroupShape, ...]
+    cache: CacheSize
+
+
+def fit(
+    program: Program, options: RunnerOptions, gguf_sizes: Mapping[str, int] | None = None
+) -> Fit:
+    """Reads no weight. `gguf_sizes` has the model's other files by tag, for the advice."""
+    prefers_int16 = _native.prefers_int16(runtime.choose_target())
+    budget = runtime.memory_budget()
+    block_bytes, groups = _cache_layout(program)
+
+    def plan_for(dtype: str, quantization: str | None) -> WeightPlan:
+        return WeightPlan(program, dtype, quantization, prefers_int16)
+
+    def is_too_much(weight_bytes: int) -> bool:
+        least = min(options.max_model_len, _USEFUL_CONTEXT)
+        strict = replace(options, max_model_len=least, shrink_context=False)
+        try:
+            wanted = strict if options.shrink_context else options
+            size_cache(wanted, weight_bytes, block_bytes, groups, budget)
+        except ModelLoadError:
+            return True
+        return False
+
+    plan = plan_for(options.dtype, options.quantization)
+    try:
+        cache = size_cache(options, plan.num_bytes, block_bytes, groups, budget)
+    except ModelLoadError as error:
+        room = bisect_left(range(plan.num_bytes), True, key=is_too_much) - 1
+        if room < 0:  # The weights are not to blame.
+            raise
+        advice = _advice(room, None if plan.is_imported else plan_for, gguf_sizes or {})
+        raise ModelLoadError(f"{error} {advice}") from None
+    return Fit(plan, block_bytes, groups, cache)
+
+
+def safetensors_that_fit() -> int:
+    """Files of up to this many bytes fit however they are run."""
+    return (runtime.memory_budget().available - WORKING_BYTES) // _SAFETENSORS_GROWTH
+
+
+def _advice(
+    room: int,
+    plan_for: Callable[[str, str | None], WeightPlan] | None,
+    gguf_sizes: Mapping[str, int],
+) -> str:
+    """`room` is the most that weights may take. `plan_for` is None for quantised weights."""
+    forms = {}
+    if plan_for:
+        forms["dtype half"] = plan_for("half", None).num_bytes
+        for name in "int8", "int4":
+            forms[f"quantization {name}"] = plan_for("auto", name).num_bytes
+    forms |= {f"the {tag} file": int(size * _GGUF_GROWTH) for tag, size in gguf_sizes.items()}
+
+    fitting = sorted((name for name in forms if forms[name] <= room), key=lambda n: -forms[n])
+    if fitting:
+        named = [f"{name} ({size_text(forms[name] + WORKING_BYTES)})" for name in fitting[:3]]
+        return f"It would fit with {' or '.join(named)}."
+    limit = f"a GGUF file of up to {size_text(int(room / _GGUF_GROWTH))} would fit."
+    if not forms:
+        return limit[0].upper() + limit[1:]
+    smallest = min(forms, key=lambda name: forms[name])
+    return f"Even {smallest} is too large; {limit}"
+
+
+def _cache_layout(program: Program) -> tuple[int, tuple[GroupShape, ...]]:
+    """The bytes of a block, and the groups, as the native cache will have them."""
+    readers = [op for op in program.ops if isinstance(op, Attention)]
+    layers = []
+    for number, layer in enumerate(op for op in program.ops if isinstance(op, CacheKv)):
+        windows = [reader.window for reader in readers if reader.layer == number]
+        widest = max(windows, key=lambda each: math.inf if each is None else each, default=None)
+        layers.append((layer.k.width // layer.head_size, layer.head_size, widest))
+    declared = filter(None, (getattr(op, "state", None) for op in program.ops))
+    states = [(state.num_pieces, state.piece_size) for state in declared]
+    block_bytes, groups = _native.cache_layout(layers, states)
+    return block_bytes, tuple(map(GroupShape._make, groups))
