@@ -43,7 +43,8 @@ def llama_logits(python: str, path: Path, tokens: list[int]) -> np.ndarray:
     tokens_file, logits_file = path.with_name("tokens.npy"), path.with_name("logits.npy")
     np.save(tokens_file, tokens)
     command = [python, "-m", "benchmarks.peers.llama_logits", path, "", tokens_file, logits_file]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise SystemExit(f"llama.cpp failed:\n{done.stderr[-2000:]}")
     return np.load(logits_file)
 
 

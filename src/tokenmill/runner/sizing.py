@@ -64,8 +64,8 @@ def size_cache(
         remedy = "free some memory or raise gpu_memory_utilization"
     elif num_blocks * block_bytes > room:
         raise ModelLoadError(
-            f"A KV cache of {size_text(num_blocks * block_bytes)} does not fit: only {size_text(room)} of "
-            "memory is left beside the weights. Lower kv_cache_memory_bytes."
+            f"A KV cache of {size_text(num_blocks * block_bytes)} does not fit: only "
+            f"{size_text(room)} of memory is left beside the weights. Lower kv_cache_memory_bytes."
         )
     else:
         remedy = "raise kv_cache_memory_bytes"
