@@ -38,6 +38,7 @@ void check_sampling(const Sampling& sampling, int vocab_size) {
 void check_chunk(const Chunk& chunk, const StepLimits& limits) {
   require(is_below(chunk.start, chunk.end) && chunk.end <= limits.num_positions,
           "a chunk's positions are out of range");
+  require(chunk.start == 0 || !limits.whole_texts, "a chunk must be a whole text");
   require(is_below(chunk.tokens_from, chunk.start + 1) &&
               chunk.tokens.size() == size_t(chunk.end - chunk.tokens_from),
           "a chunk has too few tokens");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -52,6 +53,7 @@ struct Chunk {
   std::vector<Draw> draws;
   Table state_from{};  // If it is empty, the state is read from its table.
   std::vector<Save> saves{};
+  int pair_start = std::numeric_limits<int>::max();  // Where the second token type begins.
 };
 
 struct Step {
@@ -67,10 +69,12 @@ struct Drawn {
   float logprob = 0;
   int rank = 0;
   std::vector<std::tuple<int, float, int>> top;
+  std::vector<float> vector{};  // Of a pooling model.
 };
 
 struct StepLimits {
   int vocab_size, num_blocks, num_positions;
+  bool whole_texts = false;  // Each chunk starts at position 0, and stays in one pass.
 };
 
 // Throws unless every index that the step holds is in range. Returns one past the highest block.

@@ -18,16 +18,19 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=10_000, help="how many seeds")
     parser.add_argument("--processes", type=int, default=os.cpu_count(), help="default: all cores")
-    parser.add_argument("--real", action="store_true", help="use the kernels, in one process")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--real", action="store_true", help="use the kernels, in one process")
+    kinds.add_argument("--pooling", action="store_true", help="simulate pooling models")
     args = parser.parse_args()
 
     seeds = range(args.first, args.first + args.count)
+    run = functools.partial(simulate, pooling=args.pooling)
     if args.real or min(args.processes, args.count) == 1:
         runner = _real_runner() if args.real else None
-        _report(map(functools.partial(simulate, real_runner=runner), seeds), args.count)
+        _report(map(functools.partial(run, real_runner=runner), seeds), args.count)
     else:
         with multiprocessing.Pool(args.processes) as pool:
-            _report(pool.imap(simulate, seeds, chunksize=50), args.count)
+            _report(pool.imap(run, seeds, chunksize=50), args.count)
 
 
 def _report(results, count):

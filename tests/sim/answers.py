@@ -74,7 +74,7 @@ def answer_alone(runner, prepared, seed, most_tokens):
     """One choice straight from the runner: no scheduler, cache, draft, fork or company."""
     choice, answer, start = Choice(Request(prepared, seed=seed), 0), Answer(), 0
     if not prepared.max_tokens:
-        choice.finish("length")
+        choice.finish("length" if prepared.pooled_positions is None else "stop")
     while choice.finish_reason is None and choice.num_generated < most_tokens:
         draw = choice.draw_after(len(choice.tokens) - 1)
         if choice.matcher is not None:
@@ -91,6 +91,9 @@ def answer_alone(runner, prepared, seed, most_tokens):
 
 def prompt_scores_alone(runner, prepared):
     prompt, scoring = prepared.prompt_token_ids, prepared.prompt_scoring
+    if prepared.pooled_positions is not None:
+        draws = [Draw(position, prepared.sampling) for position in prepared.pooled_positions]
+        return _run(runner, prepared, prompt, 0, draws)
     if scoring is None:
         return []
     draws = [Draw(position, scoring, given=token) for position, token in enumerate(prompt[1:])]
@@ -100,5 +103,5 @@ def prompt_scores_alone(runner, prepared):
 def _run(runner, prepared, tokens, start, draws):
     tables = runner.tables_for(range(-(-len(tokens) // runner.block_size)))
     chunk = Chunk(tokens, len(prepared.prompt_token_ids), start, len(tokens), tables, draws)
-    chunk.adapter = prepared.adapter
+    chunk.adapter, chunk.pair_start = prepared.adapter, prepared.pair_start
     return runner.run(Step([chunk]))

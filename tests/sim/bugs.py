@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from tokenmill.engine import engine as engine_module
 from tokenmill.engine.admission import Admission
 from tokenmill.engine.batch import Batch
-from tokenmill.engine.cache import manager
+from tokenmill.engine.cache import lease, manager
 from tokenmill.engine.cache.full import FullAttention
 from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.cache.recurrent import Recurrent
@@ -16,16 +16,17 @@ from tokenmill.engine.engine import Engine
 from tokenmill.engine.failures import Failures
 from tokenmill.engine.prefill import PrefillPlanner
 from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.texts import TextPlanner
 
-BUGS = {}
+BUGS, POOLING_BUGS = {}, {}
 
 
-def bug(owner, name, symptom):
+def bug(owner, name, symptom, bugs=BUGS):
     """The decorated function replaces `owner.name`, and gets the original as its first argument."""
 
     def register(faulty):
         original = getattr(owner, name)
-        BUGS[faulty.__name__] = owner, name, lambda *args: faulty(original, *args), symptom
+        bugs[faulty.__name__] = owner, name, lambda *args: faulty(original, *args), symptom
 
     return register
 
@@ -61,7 +62,7 @@ def share_a_partial_block(is_shared, self, table, position):
     return False
 
 
-@bug(manager, "block_digest", "same answer|foreign hit")
+@bug(lease, "block_digest", "same answer|foreign hit")
 def name_a_block_without_its_history(digest, previous, tokens):
     return digest(b"", tokens)
 
@@ -234,3 +235,22 @@ def repeat_a_step_on_an_overwritten_state(run_apart, runner, batch, failures):
 def keep_the_traceback(out_of_memory, self, request, cause):
     out_of_memory(self, request, cause)
     vars(self)["cause"] = cause
+
+
+@bug(TextPlanner, "plan", "liveness: a call had two turns", POOLING_BUGS)
+def forget_whose_turn_it_is(plan, self, batch, budget):
+    self._turns.clear()
+    self._tickets = itertools.count(1)
+    plan(self, batch, budget)
+
+
+@bug(Batch, "add", "same answer", POOLING_BUGS)
+def drop_the_token_types(add, self, sequence, num_rows):
+    chunk = add(self, sequence, num_rows)
+    chunk.pair_start = None
+    return chunk
+
+
+@bug(CacheManager, "lookup", "outside its chunk", POOLING_BUGS)
+def read_wanted_positions_from_the_cache(lookup, self, lease, limit):
+    return lookup(self, lease, max(limit, len(lease._owner.tokens) - 1))

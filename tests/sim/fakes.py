@@ -63,7 +63,7 @@ class FakeRunner:
 
     def run(self, step):
         num_rows = sum([chunk.end - chunk.start for chunk in step.chunks])
-        assert num_rows <= self.max_rows
+        assert num_rows <= self.max_rows or (not self.cache_groups and len(step.chunks) == 1)
         self.rows_per_step.append(num_rows)
         self.clock.now += max(num_rows, self.free_rows) * self.row_seconds
         for source, target in step.copies:
@@ -110,7 +110,7 @@ class FakeRunner:
         return states
 
     def _draw(self, chunk, draw):
-        assert chunk.start <= draw.position < chunk.end
+        assert chunk.start <= draw.position < chunk.end, "cache: a draw is outside its chunk"
         states = self._states[id(chunk)]
         read = states[draw.position - chunk.start].copy() if states else []
         for group, table in zip(self.cache_groups, chunk.tables, strict=True):
@@ -119,6 +119,8 @@ class FakeRunner:
                 index, skipped = divmod(first, self.block_size)
                 seen = itertools.chain.from_iterable(map(self._blocks.__getitem__, table[index:]))
                 read += itertools.islice(seen, skipped, skipped + draw.position + 1 - first)
+        if not self.cache_groups:  # An encoder sees its whole chunk, and nothing else.
+            read = [*chunk.tokens[chunk.start : chunk.end], chunk.pair_start or -1, draw.position]
         state = hash(tuple(read))
         token = draw.given
         if token is None:

@@ -12,6 +12,7 @@ from tests.sim.answers import answer_alone, deliver, make_engine, new_request, p
 from tests.sim.fakes import FakeRunner, FakeScores, fake_adapter
 from tests.sim.faults import FaultyRunner
 from tests.sim.liveness import Liveness
+from tests.sim.pooling import TextLiveness, as_pooling
 from tests.sim.scenario import make_scenario
 from tokenmill.engine.audit import audit
 from tokenmill.engine.records import Counters, Ledger
@@ -22,12 +23,13 @@ _MOST_IDLE_STEPS = 2_000  # Without a token. Far more than the longest prompt ta
 _totals = operator.attrgetter(*Counters.__slots__)
 
 
-def simulate(seed, real_runner=None, real_adapter=None):
+def simulate(seed, real_runner=None, real_adapter=None, pooling=False):
     """Returns how often each rare thing happened. A failure names its seed."""
     try:
-        return _Simulation(seed, real_runner, real_adapter if real_runner else fake_adapter).run()
+        make_adapter = real_adapter if real_runner else fake_adapter
+        return _Simulation(seed, real_runner, make_adapter, pooling).run()
     except Exception as error:
-        flag = " --real" if real_runner else ""
+        flag = " --real" if real_runner else " --pooling" if pooling else ""
         error.add_note(
             f"Seed {seed}. Repeat it: python -m tests.sim --first {seed} --count 1{flag}"
         )
@@ -35,9 +37,11 @@ def simulate(seed, real_runner=None, real_adapter=None):
 
 
 class _Simulation:
-    def __init__(self, seed, real_runner, make_adapter):
+    def __init__(self, seed, real_runner, make_adapter, pooling):
         self.rng = random.Random(f"faults {seed}")
         self.scenario = scenario = make_scenario(seed, real_runner, make_adapter)
+        if pooling:
+            self.scenario = scenario = as_pooling(scenario, seed)
         self.marks = Counter()
         self.oracle = real_runner or FakeRunner(256, 16, 256, cache_groups=scenario.cache_groups)
         runner = real_runner or FakeRunner(
@@ -53,7 +57,8 @@ class _Simulation:
         self.engine.reporter.observers.append(self)
         self.queue = self.engine.scheduler.queue
         self.published = self.engine.scheduler.cache.pool.digests.keys()
-        self.liveness = Liveness(self.engine, self.runner, self.marks)
+        liveness = Liveness if scenario.cache_groups else TextLiveness
+        self.liveness = liveness(self.engine, self.runner, self.marks)
         self.requests = {}  # With the memory of each.
         self.open = []
         self.aborted = set()
@@ -68,6 +73,7 @@ class _Simulation:
 
     def on_finish(self, record):
         self.recorded_endings[record.finish_reason] += 1
+        self.num_idle_steps = 0
 
     def run(self):
         arrivals = self.scenario.calls[::-1]

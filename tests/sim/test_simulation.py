@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from tests.sim.bugs import BUGS
+from tests.sim.bugs import BUGS, POOLING_BUGS
 from tests.sim.simulator import simulate
 
 RARE_THINGS = (
@@ -52,11 +52,20 @@ def test_the_promises_hold_on_the_real_kernels(tiny_loaded):
     assert [name for name in RARE_THINGS if not marks[name]] == []
 
 
-@pytest.mark.parametrize("bug", BUGS)
+def test_the_promises_hold_for_pooling_requests():
+    marks = sum((simulate(seed, pooling=True) for seed in range(80)), Counter())
+    rare = (
+        *("texts packed", "calls in turn", "prefix_cache_hits", "steps out of memory"),
+        *("corrupted_requests", "abort while queued", "abort in prefill", "ended by stop"),
+    )
+    assert [name for name in rare if marks[name] < 3] == []
+
+
+@pytest.mark.parametrize("bug", BUGS | POOLING_BUGS)
 def test_a_planted_bug_is_caught(monkeypatch, bug):
-    owner, name, faulty, symptom = BUGS[bug]
+    owner, name, faulty, symptom = (BUGS | POOLING_BUGS)[bug]
     monkeypatch.setattr(owner, name, faulty)
     with pytest.raises(AssertionError, match=symptom) as caught:
         for seed in range(300):
-            simulate(seed)
+            simulate(seed, pooling=bug in POOLING_BUGS)
     assert f"--first {seed} " in caught.value.__notes__[0]

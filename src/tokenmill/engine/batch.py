@@ -17,11 +17,11 @@ class Batch:
         self.is_paced = False  # Whether the pacer should learn from its time.
 
     def add(self, sequence: Sequence, num_rows: int) -> Chunk:
-        start, num_prompt = sequence.num_computed, len(sequence.request.prepared.prompt_token_ids)
-        lease = sequence.lease
+        prepared, lease = sequence.request.prepared, sequence.lease
+        start, num_prompt = sequence.num_computed, len(prepared.prompt_token_ids)
         chunk = Chunk(sequence.choice.tokens, num_prompt, start, start + num_rows, lease.tables)
         chunk.state_from, chunk.saves = lease.state_from, lease.saves
-        chunk.adapter = sequence.request.prepared.adapter
+        chunk.adapter, chunk.pair_start = prepared.adapter, prepared.pair_start
         self.chunks[sequence] = chunk
         self.num_rows += num_rows
         return chunk

@@ -221,7 +221,8 @@ class Engine:
             return
         for sequence in family:
             sequence.num_computed = chunk.end
-        num_scored = sum(draw.given is not None for draw in chunk.draws)
+        pools = request.prepared.pooled_positions is not None
+        num_scored = len(results) if pools else sum(draw.given is not None for draw in chunk.draws)
         if not request.prompt_done:
             request.prompt_scores.extend(results[:num_scored])
             self.reporter.prompt_advanced(chunk.end - chunk.start)
@@ -238,8 +239,8 @@ class Engine:
             self.scheduler.queue_next_choice(request)
         for sequence, drawn in itertools.zip_longest(family, results[num_scored:]):
             choice = sequence.choice
-            if drawn is None:  # The prompt was only to be scored.
-                choice.finish("length")
+            if drawn is None:  # The prompt was only to be scored or pooled.
+                choice.finish("stop" if pools else "length")
             elif choice.finish_reason is None:
                 choice.accept(drawn)
             sequence.decoding = True
@@ -298,7 +299,13 @@ class Engine:
 
 
 def _prompt_draws(request: Request, chunk: Chunk) -> list[Draw]:
-    """Scores the prompt tokens that follow the chunk's positions, unless that has been done."""
+    """Scores the prompt tokens that follow the chunk's positions, unless that has been done.
+
+    A pooling request has its vectors drawn in the same way.
+    """
+    if (pooled := request.prepared.pooled_positions) is not None:
+        positions = range(pooled.start + len(request.prompt_scores), min(chunk.end, pooled.stop))
+        return [Draw(position, request.prepared.sampling) for position in positions]
     scoring, prompt = request.prepared.prompt_scoring, request.prepared.prompt_token_ids
     if scoring is None:
         return []

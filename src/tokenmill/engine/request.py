@@ -8,6 +8,8 @@ from tokenmill.engine.step import Adapter, Drawn, Sampling
 from tokenmill.exceptions import GenerationError
 from tokenmill.outputs import FinishReason
 
+_GREEDY = Sampling()  # One object, since a step reads each distinct one.
+
 
 class Detokenizer(Protocol):
     def push(self, token_id: int, may_stop: bool = True) -> str | None:
@@ -54,13 +56,17 @@ class PreparedRequest:
     arrival_time: float = 0.0
     n: int = 1
     priority: int = 0  # Lower goes first.
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = _GREEDY
     seed: int | None = None
     prompt_scoring: Sampling | None = None  # Set if the prompt's logprobs are wanted.
     cache_salt: str | None = None
     reads_cache: bool = True
     adapter: Adapter | None = None
     adapter_name: str = ""  # The caller's, for metrics. Like the label, it is never a key.
+
+    # For a pooling model: the positions whose vectors go to `prompt_scores`, and as in `Chunk`.
+    pooled_positions: range | None = None
+    pair_start: int | None = None
 
     min_tokens: int = 0
     bans: Bans | None = None

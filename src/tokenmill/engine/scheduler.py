@@ -20,6 +20,7 @@ from tokenmill.engine.records import Counters
 from tokenmill.engine.request import Request
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.step import Runner
+from tokenmill.engine.texts import TextPlanner
 
 _LEAST_DRAFT_CHANCE = 0.45  # Even a free row costs its attention, logits and draw.
 _SEARCH_INTERVAL = 8  # Steps between searches while a prompt waits to pass a blocked one.
@@ -30,6 +31,7 @@ class Scheduler:
         self.cache = CacheManager(runner, config.enable_prefix_caching, counters)
         self.queue = FairQueue(min(config.max_num_seqs, runner.max_rows))  # A row for each slot.
         self._admission = Admission(self.queue, self.cache, counters)
+        self._texts = None if runner.cache_groups else TextPlanner(self.queue)
         self._config = config
         self._pacer = pacer
         self._counters = counters
@@ -76,6 +78,10 @@ class Scheduler:
     def schedule(self, seconds_spent: float) -> Batch:
         """Drafts are appended to their sequences' tokens; whoever runs the batch removes them."""
         batch = Batch()
+        if self._texts is not None:
+            self._texts.plan(batch, self._pacer.idle_budget(self._pacer.least_rows))
+            batch.is_paced = batch.num_rows >= self._pacer.least_rows
+            return batch
         ready = [s for s in self.queue.running if s.decoding and not s.choice.awaits_mask]
         num_unpaced = len(ready)
         if len(ready) > self._pacer.least_rows and len(self.queue.calls) > 1:

@@ -32,11 +32,13 @@ class Sequence:
 
     @property
     def num_readable(self) -> int:
-        """How many positions may come from the cache: none whose logits are still needed."""
+        """How many positions may come from the cache: none whose outputs are still needed."""
         request = self.request
         # A request that skips the cache may still find its own work again.
         if not request.prepared.reads_cache and request.scheduled_time is None:
             return 0
+        if (pooled := request.prepared.pooled_positions) is not None:
+            return pooled.start + len(request.prompt_scores)
         return len(self.choice.tokens) - 1 if self.scoring is None else len(request.prompt_scores)
 
     @property

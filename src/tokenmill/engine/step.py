@@ -57,6 +57,8 @@ class Draw:
     are the history for penalties, and `seed` with the output index picks the random number.
     Tokens ruled out by `mask` are never drawn. If `allowed_token_ids` or `banned` would leave
     nothing to draw, that rule is skipped.
+
+    A pooling model reads only `position`. A chunk's only draw gets the text's pooled vector.
     """
 
     position: int
@@ -91,6 +93,7 @@ class Chunk:
     state_from: Sequence[int] = ()  # Where the state before it is, if not in that table.
     # Blocks that get the state before each of these positions, which ascend from after `start`.
     saves: Sequence[tuple[int, Sequence[int]]] = ()
+    pair_start: int | None = None  # Tokens from this position on have the second token type.
 
 
 @dataclass(slots=True)
@@ -112,6 +115,7 @@ class Drawn(NamedTuple):
     logprob: float
     rank: int  # From 1. Ties go to the lower token id.
     top: list[tuple[int, float, int]]  # Token, logprob, rank; best first, or as requested.
+    vector: bytes = b""  # A pooling model's output, in fp32. Its `token` is 0 or NOT_FINITE.
 
 
 class Turns(Protocol):
@@ -137,7 +141,8 @@ class Runner(Protocol):
     def num_blocks(self) -> int: ...
 
     @property
-    def cache_groups(self) -> Sequence[GroupShape]: ...
+    def cache_groups(self) -> Sequence[GroupShape]:
+        """With none, each chunk must be a whole text, which alone may exceed `max_rows`."""
 
     @property
     def max_rows(self) -> int:

@@ -1,5 +1,6 @@
 """The engine's runner, on the native kernels: a step is one call, made without the GIL."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -40,7 +41,7 @@ class NativeRunner:
         model = self.model
         try:
             self.turns.step_asked()
-            return list(map(Drawn._make, model.run(step)))
+            return list(itertools.starmap(Drawn, model.run(step)))
         finally:
             self.turns.step_ended(model.waited_seconds())
 

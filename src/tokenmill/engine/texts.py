@@ -1,0 +1,40 @@
+"""Plans the steps of a model that has no cache, and so must take each text whole.
+
+A text starts and ends in one step, so nobody holds a slot between steps and nobody is preempted.
+The most urgent calls take turns, a text each, and a newcomer joins the back of their line.
+"""
+
+import heapq
+import itertools
+
+from tokenmill.engine.batch import Batch
+from tokenmill.engine.pacer import TimeBudget
+from tokenmill.engine.queue import CallId, FairQueue
+
+
+class TextPlanner:
+    def __init__(self, queue: FairQueue) -> None:
+        self._queue = queue
+        self._tickets = itertools.count(1)
+        self._turns: dict[CallId, int] = {}  # Each call's ticket, as of the latest step.
+
+    def plan(self, batch: Batch, budget: TimeBudget) -> None:
+        """The first text runs however long it is."""
+        queue = self._queue
+        calls = {call.id: call for call in queue.line()}
+        turns = self._turns = {id_: self._turns.get(id_) or next(self._tickets) for id_ in calls}
+        line = sorted((id_[0], ticket, id_) for id_, ticket in turns.items())
+        while line and queue.num_free_slots:
+            priority, _, id_ = heapq.heappop(line)
+            waiting = calls[id_].waiting
+            sequence = waiting[0]
+            length = len(sequence.choice.tokens)
+            fits = batch.num_rows + length <= budget.max_rows
+            if batch.chunks and not (fits and budget.rows_for(0, length, None) == length):
+                return
+            budget.spend(0, length, None)
+            queue.start(sequence)
+            batch.add(sequence, length)
+            turns[id_] = next(self._tickets)
+            if waiting:
+                heapq.heappush(line, (priority, turns[id_], id_))
