@@ -6,6 +6,7 @@ namespace tokenmill {
 namespace {
 
 constexpr int kMaxPositions = 1 << 24;  // Each is exact in a float.
+constexpr int kMaxPassRows = 1 << 16;
 
 // Whether the chunk starts from a state that the pass has yet to compute. Ops take a pass's runs
 // in any order, so it must wait for the next one.
@@ -32,12 +33,14 @@ Executor::Executor(const Kernels& kernels, int num_workers,
   require(vocab_size > 0, "the vocabulary is empty");
   require(!program.ops.empty() && program.ops.back().type == "Logits",
           "a program must end in logits");
+  for (const Record& record : program.ops) {
+    if (!record.has("pass_rows")) continue;
+    context_.pass_rows = std::max(context_.pass_rows, record.integer("pass_rows"));
+  }
+  require(context_.pass_rows <= kMaxPassRows, "an op asks for too large a pass");
   for (const int width : program.buffer_widths) {
     require(width > 0 && width <= kMaxWidth, "a buffer is empty or too wide");
-    // The extra vector keeps rows of a power-of-two width out of each other's cache sets.
-    const size_t stride = round_up(width, kGroupSize) + kLanes;
-    uint8_t* memory = buffer_memory_.allocate(kPassRows * stride * sizeof(float));
-    context_.buffers.push_back({reinterpret_cast<float*>(memory), stride, width});
+    context_.buffers.push_back(allocate_rows(buffer_memory_, context_.pass_rows, width));
   }
   for (const Record& record : program.ops) {
     const auto factory = op_factories().find(record.type);
@@ -60,7 +63,8 @@ std::vector<Drawn> Executor::run(ThreadPool& pool, const Step& step, float* logi
   for (const auto& [source, target] : step.copies) context_.cache.copy_block(source, target);
   int64_t rows_left = 0;
   for (const Chunk& chunk : step.chunks) rows_left += chunk.end - chunk.start;
-  const int pass_rows = rows_left ? divide_up(rows_left, int(divide_up(rows_left, kPassRows))) : 0;
+  const int num_passes = int(divide_up(rows_left, context_.pass_rows));
+  const int pass_rows = rows_left ? divide_up(rows_left, num_passes) : 0;
 
   pass_.pool = &pool;
   pass_.logits = logits;

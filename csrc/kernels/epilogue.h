@@ -1,5 +1,15 @@
 // From a tile's sums to the output: bias, scale, activation and gate.
 
+// NaN passes through both.
+INLINE Floats clamped_silu(Floats x, const Epilogue& epilogue) {
+  x = min(splat(epilogue.limit), x);
+  return over_one_plus_exp(x, x * splat(-epilogue.slope));
+}
+
+INLINE Floats clamped_plus_one(Floats x, const Epilogue& epilogue) {
+  return max(splat(-epilogue.limit), min(splat(epilogue.limit), x)) + splat(1);
+}
+
 INLINE Floats activate(Floats x, const Epilogue& epilogue) {
   switch (epilogue.activation) {
     case Activation::kSilu:
@@ -10,6 +20,10 @@ INLINE Floats activate(Floats x, const Epilogue& epilogue) {
       return sigmoid(x);
     case Activation::kSoftCap:
       return soft_cap(x, epilogue.soft_cap);
+    case Activation::kClampedSilu:
+      return clamped_silu(x, epilogue);
+    case Activation::kClampedPlusOne:
+      return clamped_plus_one(x, epilogue);
     default:
       return x;
   }
@@ -54,6 +68,9 @@ NOINLINE void finish_tile(const MatmulTask& task, int first_row, int rows, int s
       second = second * splat(epilogue.scale);
     }
     if (epilogue.gated) {
+      if (epilogue.activation == Activation::kClampedSilu) {
+        second = clamped_plus_one(second, epilogue);
+      }
       emit(out, activate(first, epilogue) * second);
     } else {
       emit(out, activate(first, epilogue));

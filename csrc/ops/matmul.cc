@@ -1,6 +1,7 @@
 #include "ops/matmul.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "targets/dispatch.h"
 
@@ -15,24 +16,42 @@ constexpr int kMinBlockRows = 96;
 constexpr size_t kTaskBytes = 64 << 10;
 // For a GEMV of two streams: each must be long enough for the CPU's prefetcher to get ahead.
 constexpr size_t kPairedTaskBytes = 256 << 10;
+// Fewer rows than this are prepared sooner than other threads could start on them.
+constexpr int kMinJobRows = 12;
 
 const bool kStreamingIsFast = streaming_is_fast();
 
+// A tile holds the first group of each of its rows, then the second, and so on.
+size_t group_bytes(const FormatInfo& format) {
+  return format.rows == RowType::kFloats         ? kLanes * sizeof(float)
+         : format.rows == RowType::kShorts       ? sizeof(ShortGroup)
+         : format.rows == RowType::kRotatedBytes ? sizeof(RotatedGroup)
+         : format.group_size == 16               ? sizeof(ByteGroup<16>)
+                                                 : sizeof(ByteGroup<32>);
+}
+
 size_t row_bytes(const PackedBand& band) {
   const FormatInfo& format = band.info();
-  if (format.rows == RowType::kFloats) return band.depth * sizeof(float);
-  const size_t group_bytes = format.rows == RowType::kShorts         ? sizeof(ShortGroup)
-                             : format.rows == RowType::kRotatedBytes ? sizeof(RotatedGroup)
-                             : format.group_size == 16               ? sizeof(ByteGroup<16>)
-                                                                     : sizeof(ByteGroup<32>);
-  return band.depth / format.group_size * group_bytes;
+  const int group_size = format.rows == RowType::kFloats ? kLanes : format.group_size;
+  return band.depth / group_size * group_bytes(format);
+}
+
+// Copies a tile of one row to place `row` of a taller one.
+void copy_row(const uint8_t* from, size_t bytes, size_t group, uint8_t* tile, int row, int height) {
+  constexpr size_t kPiece = 16;  // No group is smaller. A call of memcpy for each would be slow.
+  uint8_t* to = tile + row * group;
+  for (const uint8_t* end = from + bytes; from < end; from += group, to += height * group) {
+    for (size_t at = 0; at + kPiece < group; at += kPiece) std::memcpy(to + at, from + at, kPiece);
+    std::memcpy(to + group - kPiece, from + group - kPiece, kPiece);
+  }
 }
 
 bool need_same_rows(const MatmulItem& a, const MatmulItem& b) {
   const FormatInfo &first = a.band->info(), &second = b.band->info();
   return a.x.data == b.x.data && a.band->input_scales == b.band->input_scales &&
          first.rows == second.rows && first.group_size == second.group_size &&
-         (first.rows != RowType::kBytes || first.center == second.center);
+         (first.rows != RowType::kBytes || first.center == second.center) &&
+         std::ranges::equal(a.rows, b.rows);
 }
 
 int count_tasks(const Kernels& kernels, const PackedBand& band, int num_rows, int block_tiles,
@@ -50,6 +69,7 @@ int count_tasks(const Kernels& kernels, const PackedBand& band, int num_rows, in
 
 std::vector<MatmulItem> matmul_items(const PackedMatrix& matrix, View x, View out,
                                      Epilogue epilogue) {
+  require(matrix.num_experts() == 1, "only the experts op takes the matrices of experts");
   std::vector<MatmulItem> items;
   for (const PackedBand& band : matrix.bands()) {
     items.push_back({&band, x, {out.data + band.first_output, out.stride, band.outputs}, epilogue});
@@ -58,61 +78,114 @@ std::vector<MatmulItem> matmul_items(const PackedMatrix& matrix, View x, View ou
   return items;
 }
 
-int Matmul::find_tiles(const Kernels& kernels, const MatmulItem& item, int num_rows) {
-  for (size_t index = 0; index < tiles_.size(); ++index) {
-    if (need_same_rows(*tiles_[index].item, item)) return int(index);
-  }
-  const bool floats = item.band->info().rows == RowType::kFloats;
-  const int count =
-      divide_up(num_rows, floats ? kernels.float_tile_height : kernels.int_tile_height);
-  const size_t offset =
-      tiles_.empty() ? 0 : round_up(tiles_.back().offset + num_rows * tiles_.back().row_bytes, 64);
-  // 16 rows are 8 + 8, not 12 + 4.
-  tiles_.push_back({&item, offset, row_bytes(*item.band), count, divide_up(num_rows, count)});
-  return int(tiles_.size()) - 1;
-}
-
-void Matmul::prepare_rows(const Kernels& kernels, ThreadPool& pool, int num_rows) {
-  memory_.reserve(tiles_.back().offset + num_rows * tiles_.back().row_bytes);
-  const int most_tiles = std::ranges::max(tiles_, {}, &Tiles::count).count;
-  pool.run(most_tiles, [&](int index, int) {
-    for (const Tiles& tiles : tiles_) {
-      const PackedBand& band = *tiles.item->band;
-      const int first = index * tiles.height, height = std::min(tiles.height, num_rows - first);
-      for (int row = 0; row < height; ++row) {
-        kernels.prepare_row(band.info(),
-                            {.x = tiles.item->x.row(first + row),
-                             .input_scales = band.input_scales,
-                             .depth = band.depth,
-                             .tile = memory_.data() + tiles.offset + first * tiles.row_bytes,
-                             .row = row,
-                             .height = height});
-      }
-    }
+void PreparedRows::prepare(const Kernels& kernels, const Pass& pass, const PackedBand& band,
+                           View x) {
+  row_bytes_ = row_bytes(band);
+  memory_.reserve(pass.num_rows() * row_bytes_);
+  pass.for_each_row([&](int row, int) {
+    kernels.prepare_row(band.info(), {.x = x.row(row),
+                                      .input_scales = band.input_scales,
+                                      .depth = band.depth,
+                                      .tile = memory_.data() + row * row_bytes_,
+                                      .row = 0,
+                                      .height = 1});
   });
 }
 
 void Matmul::run(const Kernels& kernels, Pass& pass, std::span<const MatmulItem> items,
                  int num_rows) {
-  ThreadPool& pool = *pass.pool;
+  clear();
+  for (const MatmulItem& item : items) divide(kernels, item, num_rows, pass.pool->size());
+  fill_tiles(kernels, *pass.pool, nullptr);
+  multiply(kernels, pass, items);
+}
+
+void Matmul::run_grouped(const Kernels& kernels, Pass& pass, std::span<const MatmulItem> items,
+                         const PreparedRows* prepared) {
+  if (items.empty()) return;
+  clear();
+  for (const MatmulItem& item : items) {
+    divide(kernels, item, int(item.rows.size()), pass.pool->size());
+  }
+  fill_tiles(kernels, *pass.pool, prepared);
+  multiply(kernels, pass, items);
+}
+
+void Matmul::clear() {
   tiles_.clear();
   divisions_.clear();
-  int num_tasks = 0;
-  for (const MatmulItem& item : items) {
-    const int index = find_tiles(kernels, item, num_rows);
-    const Tiles& tiles = tiles_[index];
-    const int max_block_rows = std::max(kMinBlockRows, int(kRowBlockBytes / tiles.row_bytes));
-    const int block_tiles = divide_up(tiles.count, divide_up(num_rows, max_block_rows));
-    const int block_rows = block_tiles * tiles.height;
-    const int tasks = count_tasks(kernels, *item.band, num_rows, block_tiles, pool.size());
-    divisions_.push_back({index, block_rows, tasks, num_tasks});
-    num_tasks += divide_up(num_rows, block_rows) * tasks;
-  }
-  prepare_rows(kernels, pool, num_rows);
-  pass.lap(&OpSeconds::first);
+  num_tasks_ = 0;
+}
 
-  pool.read_ahead(pass.next_weights.data(), pass.next_weights.size());
-  pool.run(num_tasks, [&](int index, int) {
+int Matmul::find_tiles(const Kernels& kernels, const MatmulItem& item, int num_rows) {
+  // There can be hundreds of groups, so a group looks only at the one before it.
+  const int known = int(tiles_.size());
+  for (int index = item.rows.empty() ? 0 : std::max(0, known - 1); index < known; ++index) {
+    if (need_same_rows(*tiles_[index].item, item)) return index;
+  }
+  const bool floats = item.band->info().rows == RowType::kFloats;
+  const int count =
+      divide_up(num_rows, floats ? kernels.float_tile_height : kernels.int_tile_height);
+  const Tiles last = known ? tiles_.back() : Tiles{};
+  tiles_.push_back({.item = &item,
+                    .offset = round_up(last.offset + last.num_rows * last.row_bytes, 64),
+                    .row_bytes = row_bytes(*item.band),
+                    .num_rows = num_rows,
+                    .count = count,
+                    .height = divide_up(num_rows, count),  // 16 rows are 8 + 8, not 12 + 4.
+                    .first_tile = last.first_tile + last.count});
+  return known;
+}
+
+void Matmul::divide(const Kernels& kernels, const MatmulItem& item, int num_rows, int num_workers) {
+  const int index = find_tiles(kernels, item, num_rows);
+  const Tiles& tiles = tiles_[index];
+  const int cached_rows = std::max(kMinBlockRows, int(kRowBlockBytes / tiles.row_bytes));
+  const int num_blocks =
+      std::max(divide_up(num_rows, cached_rows), divide_up(tiles.count, kPassRows / tiles.height));
+  const int block_tiles = divide_up(tiles.count, num_blocks);
+  const int block_rows = block_tiles * tiles.height;
+  const int tasks = count_tasks(kernels, *item.band, num_rows, block_tiles, num_workers);
+  divisions_.push_back({index, block_rows, tasks, num_tasks_});
+  num_tasks_ += divide_up(num_rows, block_rows) * tasks;
+}
+
+void Matmul::fill_tiles(const Kernels& kernels, ThreadPool& pool, const PreparedRows* prepared) {
+  const Tiles& last = tiles_.back();
+  memory_.reserve(last.offset + last.num_rows * last.row_bytes);
+  const auto fill = [&](int index, int) {
+    const Tiles& tiles = std::ranges::upper_bound(tiles_, index, {}, &Tiles::first_tile)[-1];
+    const MatmulItem& item = *tiles.item;
+    const PackedBand& band = *item.band;
+    const int first = (index - tiles.first_tile) * tiles.height;
+    const int height = std::min(tiles.height, tiles.num_rows - first);
+    uint8_t* tile = memory_.data() + tiles.offset + first * tiles.row_bytes;
+    for (int row = 0; row < height; ++row) {
+      const int source = item.rows.empty() ? first + row : item.rows[first + row];
+      if (prepared) {
+        copy_row(prepared->row(source), tiles.row_bytes, group_bytes(band.info()), tile, row,
+                 height);
+      } else {
+        kernels.prepare_row(band.info(), {.x = item.x.row(source),
+                                          .input_scales = band.input_scales,
+                                          .depth = band.depth,
+                                          .tile = tile,
+                                          .row = row,
+                                          .height = height});
+      }
+    }
+  };
+  int num_rows = 0;
+  for (const Tiles& tiles : tiles_) num_rows += tiles.num_rows;
+  const int num_tiles = last.first_tile + last.count;
+  if (num_rows >= kMinJobRows) return pool.run(num_tiles, fill);
+  for (int index = 0; index < num_tiles; ++index) fill(index, 0);
+}
+
+void Matmul::multiply(const Kernels& kernels, Pass& pass, std::span<const MatmulItem> items) {
+  pass.lap(&OpSeconds::first);
+  pass.pool->read_ahead(pass.next_weights.data(), pass.next_weights.size());
+  pass.pool->run(num_tasks_, [&](int index, int) {
     const auto division =
         std::ranges::upper_bound(divisions_, index, {}, &Division::first_task) - 1;
     const MatmulItem& item = items[division - divisions_.begin()];
@@ -122,7 +195,7 @@ void Matmul::run(const Kernels& kernels, Pass& pass, std::span<const MatmulItem>
     const int first_row = own / per_block * division->block_rows;
     const int64_t task = own % per_block;
     const int strip = int(task * band.num_strips / per_block);
-    (num_rows == 1 ? kernels.gemv : kernels.gemm)({
+    (tiles.num_rows == 1 ? kernels.gemv : kernels.gemm)({
         .format = band.format,
         .strips = band.strip(strip),
         .strip_bytes = band.strip_bytes,
@@ -131,7 +204,7 @@ void Matmul::run(const Kernels& kernels, Pass& pass, std::span<const MatmulItem>
         .depth = band.depth,
         .tiles = memory_.data() + tiles.offset + first_row * tiles.row_bytes,
         .row_bytes = tiles.row_bytes,
-        .num_rows = std::min(division->block_rows, num_rows - first_row),
+        .num_rows = std::min(division->block_rows, tiles.num_rows - first_row),
         .tile_height = tiles.height,
         .out = item.out.row(first_row),
         .out_stride = item.out.stride,

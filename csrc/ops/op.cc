@@ -39,6 +39,13 @@ const PackedMatrix& OpContext::matrix(const Record& record, const std::string& n
   return matrices[index];
 }
 
+View allocate_rows(Arena& memory, int num_rows, int width) {
+  // The extra vector keeps rows of a power-of-two width out of each other's cache sets.
+  const size_t stride = round_up(width, kGroupSize) + kLanes;
+  return {reinterpret_cast<float*>(memory.allocate(num_rows * stride * sizeof(float))), stride,
+          width};
+}
+
 Activation activation_named(const std::string& name) {
   if (name == "SILU") return Activation::kSilu;
   if (name == "GELU_TANH") return Activation::kGeluTanh;

@@ -21,7 +21,8 @@ struct OpContext {
   const Kernels& kernels;
   int num_workers;
   const std::deque<PackedMatrix>& matrices;
-  StepLimits limits;  // An op may lower `num_positions`.
+  StepLimits limits;          // An op may lower `num_positions`.
+  int pass_rows = kPassRows;  // The most in one pass. A record with this field can raise it.
   std::vector<View> buffers{};
   KvCache cache{};
   std::map<std::pair<std::type_index, std::vector<float>>, std::shared_ptr<void>> states{};
@@ -39,6 +40,9 @@ struct OpContext {
     return *static_cast<State*>(state.get());
   }
 };
+
+// Zeroed rows, with the padding that a matmul needs.
+View allocate_rows(Arena& memory, int num_rows, int width);
 
 Activation activation_named(const std::string& name);
 

@@ -1,5 +1,6 @@
 #include "python/records.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -182,11 +183,39 @@ Packing read_packing(nb::handle from) {
   Packing packing;
   READ(packing, from, gated);
   READ(packing, from, balanced);
-  for (const nb::handle part : ATTRIBUTE(from, parts)) packing.parts.push_back(read_matrix(part));
+  READ(packing, from, num_experts);
+  READ(packing, from, separate_inputs);
+  for (const nb::handle part : ATTRIBUTE(from, parts)) {
+    const StoredMatrix first = read_matrix(part);
+    int count;
+    convert(ATTRIBUTE(part, count), count, "count");
+    require(count > 0 && count <= kMaxExperts, "a tensor stacks too few or too many matrices");
+    for (int index = 0; index < count; ++index)
+      packing.parts.push_back(stacked_matrix(first, index));
+  }
   std::vector<std::pair<int, std::string>> bands;
   convert(ATTRIBUTE(from, bands), bands, "bands");
   for (const auto& [first, name] : bands) packing.bands.emplace_back(first, format_named(name));
   return packing;
+}
+
+Record read_record(nb::handle from) {
+  std::pair<std::string, nb::dict> named;
+  convert(from, named, "an op");
+  Record record{named.first, {}};
+  for (const auto [key, value] : named.second) {
+    const std::string name = nb::cast<std::string>(key);
+    Record::Value& field = record.fields[name];
+    nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu> array;
+    if (nb::isinstance<nb::str>(value)) {
+      field = nb::cast<std::string>(value);
+    } else if (!nb::isinstance<nb::float_>(value) && nb::try_cast(value, array)) {
+      field = std::vector<float>(array.data(), array.data() + array.size());
+    } else {
+      convert(value, field.emplace<double>(), name.c_str());
+    }
+  }
+  return record;
 }
 
 nb::object write_results(const std::vector<Drawn>& results) {

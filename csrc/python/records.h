@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include "ops/record.h"
 #include "step/step.h"
 #include "weights/packed_matrix.h"
 
@@ -10,6 +11,7 @@ namespace tokenmill {
 
 Step read_step(nanobind::handle step);
 Packing read_packing(nanobind::handle packing);
+Record read_record(nanobind::handle name_and_fields);
 
 // A list of tuples with the fields of tokenmill.engine.step.Drawn.
 nanobind::object write_results(const std::vector<Drawn>& results);

@@ -14,6 +14,7 @@ namespace tokenmill {
 constexpr int kMaxTileHeight = 12;  // Rows whose sums are in registers at once.
 
 // A larger step is split into passes, which keeps the buffers small and in cache.
+// A program may ask for larger ones, but no MatmulTask has more rows than this.
 constexpr int kPassRows = 384;
 
 // One group of one row of activations, for each RowType but floats.
@@ -36,7 +37,15 @@ struct ByteGroup {
   uint32_t start;  // What a sum starts from, to cancel the weights' center.
 };
 
-enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kSoftCap };
+enum class Activation {
+  kNone,
+  kSilu,
+  kGeluTanh,
+  kSigmoid,
+  kSoftCap,
+  kClampedSilu,
+  kClampedPlusOne
+};
 
 // How a result joins what the output holds.
 enum class Combine { kReplace, kAdd, kMultiply };
@@ -47,7 +56,10 @@ struct Epilogue {
   float scale = 1;
   Activation activation = Activation::kNone;
   float soft_cap = 0;
-  bool gated = false;  // The first panel, activated, multiplies the second.
+  float limit = 0, slope = 0;  // Of the clamped activations, as in tokenmill.models.ops.Clamp.
+  // The first panel, activated, multiplies the second. Beside kClampedSilu, that takes
+  // kClampedPlusOne.
+  bool gated = false;
   Combine combine = Combine::kReplace;
 };
 

@@ -19,20 +19,29 @@ size_t strip_bytes(Format format, int depth) {
 
 // Checks the packing, and gives its bands, still without memory.
 std::vector<PackedBand> lay_out(const Packing& packing) {
-  require(!packing.parts.empty(), "a matrix needs at least one part");
+  const int experts = packing.num_experts;
+  require(experts > 0 && !packing.parts.empty() && packing.parts.size() % experts == 0,
+          "a matrix needs at least one part, and as many for each expert");
+  require(experts == 1 || packing.bands.size() == 1, "experts need one format");
   const int inputs = packing.parts[0].inputs;
   int outputs = 0;
-  for (const StoredMatrix& part : packing.parts) {
+  for (size_t index = 0; index < packing.parts.size(); ++index) {
+    const StoredMatrix& part = packing.parts[index];
     require(part.inputs == inputs && inputs > 0 && inputs <= kMaxWidth,
             "the parts of a matrix need the same, sensible number of inputs");
+    if (index % experts) {
+      require(part.outputs == packing.parts[index - 1].outputs, "experts need one shape");
+      continue;
+    }
     require(part.outputs > 0 && part.outputs <= kMaxWidth - outputs,
             "a matrix is empty or too wide");
     outputs += part.outputs;
   }
   if (packing.gated) {
-    require(packing.parts.size() == 2 && 2 * packing.parts[0].outputs == outputs &&
-                packing.bands.size() == 1,
-            "a gated matrix needs two parts of one shape and format");
+    const int first = packing.parts[0].outputs;
+    require(
+        (first == outputs ? outputs % 2 == 0 : 2 * first == outputs) && packing.bands.size() == 1,
+        "a gated matrix needs two parts of one shape and format, or one that holds both");
     outputs /= 2;
   }
   require(!packing.bands.empty() && packing.bands[0].first == 0, "the first band must start at 0");
@@ -46,6 +55,7 @@ std::vector<PackedBand> lay_out(const Packing& packing) {
                      divide_up(end - first, packing.gated ? kLanes : kStripWidth),
                      strip_bytes(format, depth)});
   }
+  for (int expert = 1; expert < experts; ++expert) bands.emplace_back(bands[0]).expert = expert;
   return bands;
 }
 
@@ -99,12 +109,29 @@ uint64_t hash_bytes(const uint8_t* data, size_t bytes, uint64_t seed) {
 // Assembles the strips of a matrix from the rows of its parts.
 class StripReader {
  public:
-  StripReader(const Packing& packing, int num_workers)
-      : gated_(packing.gated), scratch_(num_workers) {
+  StripReader(const Packing& packing, ThreadPool& pool)
+      : packing_(packing), gated_(packing.gated), pool_(pool), scratch_(pool.size()) {
     for (const StoredMatrix& part : packing.parts) {
-      const Format format = parts_.emplace_back(part).format();
+      const Format format = format_read_from(part.dtype);
       if (kFormats[int(format)].rows != RowType::kFloats) continue;
       float_format_ = float_format_.value_or(format) == format ? format : Format::kF32;
+    }
+  }
+
+  // Calls use(band, strip, worker) on the pool. Only `use` may read strips.
+  template <class Use>
+  void for_each_strip(std::span<const PackedBand> bands, const Use& use) {
+    // A job takes several small experts. Each holds files open, and may be wholly in memory.
+    constexpr size_t kJobExperts = 32, kJobWeights = 32 << 20;
+    const size_t weights = size_t(bands[0].num_strips) * kStripWidth * bands[0].depth;
+    const size_t most =
+        packing_.num_experts > 1 ? std::clamp<size_t>(kJobWeights / weights, 1, kJobExperts) : 1;
+    for (size_t first = 0; first < bands.size(); first += most) {
+      const int count = int(std::min(most, bands.size() - first)), strips = bands[first].num_strips;
+      open(bands[first].expert, count);
+      pool_.run(count * strips, [&](int task, int worker) {
+        use(bands[first + task / strips], task % strips, worker);
+      });
     }
   }
 
@@ -161,6 +188,19 @@ class StripReader {
     std::vector<uint8_t> stored, rows, strip;
   };
 
+  size_t parts_per_expert() const { return packing_.parts.size() / packing_.num_experts; }
+
+  void open(int first_expert, int count) {
+    if (first_expert == first_expert_) return;
+    first_expert_ = first_expert;
+    parts_.clear();
+    for (int expert = first_expert; expert < first_expert + count; ++expert) {
+      for (size_t part = 0; part < parts_per_expert(); ++part) {
+        parts_.emplace_back(packing_.parts[part * packing_.num_experts + expert]);
+      }
+    }
+  }
+
   // Calls use(part, rows, first column, count) for the columns that one part has in one panel.
   template <class Use>
   void for_each_run(const PackedBand& band, int strip, int worker, const Use& use) {
@@ -168,41 +208,45 @@ class StripReader {
       int row = row_of(band, gated_, strip * kStripWidth + column);
       count = 1;
       if (row < 0) continue;
-      const MatrixReader* part = parts_.data();
+      const int left = band.outputs - (row - band.first_output) % band.outputs;
+      const MatrixReader* part = &parts_[(band.expert - first_expert_) * parts_per_expert()];
       for (; row >= part->matrix().outputs; ++part) row -= part->matrix().outputs;
-      count = std::min(kLanes - column % kLanes, part->matrix().outputs - row);
+      count = std::min({kLanes - column % kLanes, part->matrix().outputs - row, left});
       use(*part, part->read_rows(row, count, scratch_[worker].stored), column, count);
     }
   }
 
+  const Packing& packing_;
   bool gated_;
+  ThreadPool& pool_;
   std::optional<Format> float_format_;
-  std::vector<MatrixReader> parts_;
+  int first_expert_ = -1;
+  std::vector<MatrixReader> parts_;  // Of the experts that are open, expert by expert.
   std::vector<Scratch> scratch_;
 };
 
-// How large each input's weights are, against the average.
-std::vector<float> input_sizes(const std::vector<PackedBand>& bands, int inputs,
-                               StripReader& reader, const Kernels& kernels, ThreadPool& pool) {
+bool is_rotated(const PackedBand& band) { return band.info().rows == RowType::kRotatedBytes; }
+
+// How large each input's weights are, against the average. Each expert has its own run of inputs,
+// `stride` behind the one before, which is 0 if they share them.
+std::vector<float> input_sizes(const std::vector<PackedBand>& bands, int inputs, size_t stride,
+                               StripReader& reader, const Kernels& kernels, int num_workers) {
   const int depth = round_up(inputs, kGroupSize);
-  std::vector<std::vector<uint64_t>> shares(pool.size(), std::vector<uint64_t>(depth));
-  for (const PackedBand& band : bands) {
-    if (band.info().rows != RowType::kRotatedBytes) continue;
-    pool.run(band.num_strips, [&](int strip, int worker) {
-      kernels.measure_inputs(reader.float_format(), reader.read_floats(band, strip, worker), depth,
-                             shares[worker].data());
-    });
-  }
-  std::vector<uint64_t> energies(depth);
+  std::vector<uint64_t> energies(bands.back().expert * stride + depth);
+  std::vector<std::vector<uint64_t>> shares(num_workers, energies);
+  reader.for_each_strip(bands, [&](const PackedBand& band, int strip, int worker) {
+    if (!is_rotated(band)) return;
+    kernels.measure_inputs(reader.float_format(), reader.read_floats(band, strip, worker), depth,
+                           &shares[worker][band.expert * stride]);
+  });
   for (const std::vector<uint64_t>& share : shares) {
     std::transform(share.begin(), share.end(), energies.begin(), energies.begin(), std::plus());
   }
-  const double mean =
-      double(std::accumulate(energies.begin(), energies.end(), uint64_t{1})) / inputs;
   std::vector<float> sizes;
-  // The floor keeps an unused input from being blown up to full size.
-  for (const uint64_t energy : energies) {
-    sizes.push_back(float(std::sqrt(double(energy) / mean + 0.01)));
+  for (auto run = energies.begin(); run != energies.end(); run += depth) {
+    const double mean = double(std::accumulate(run, run + depth, uint64_t{1})) / inputs;
+    // The floor keeps an unused input from being blown up to full size.
+    for (int k = 0; k < depth; ++k) sizes.push_back(float(std::sqrt(double(run[k]) / mean + 0.01)));
   }
   return sizes;
 }
@@ -218,20 +262,19 @@ size_t PackedMatrix::bytes_needed(const Packing& packing) {
 PackedMatrix::PackedMatrix(const Packing& packing, const Kernels& kernels, ThreadPool& pool,
                            Arena& arena)
     : bands_(lay_out(packing)), inputs_(packing.parts[0].inputs), gated_(packing.gated) {
-  StripReader reader(packing, pool.size());
-  const auto is_rotated = [](const PackedBand& band) {
-    return band.info().rows == RowType::kRotatedBytes;
-  };
+  StripReader reader(packing, pool);
+  const int depth = round_up(inputs_, kGroupSize);
+  const size_t stride = packing.balanced && packing.separate_inputs ? depth : 0;
   std::vector<float> balance;
   if (std::ranges::any_of(bands_, is_rotated)) {
     // The activations take the inverse of the balance, and the 1/64 that two rotations need.
     for (const float size : packing.balanced
-                                ? input_sizes(bands_, inputs_, reader, kernels, pool)
-                                : std::vector<float>(round_up(inputs_, kGroupSize), 1)) {
+                                ? input_sizes(bands_, inputs_, stride, reader, kernels, pool.size())
+                                : std::vector<float>(depth, 1)) {
+      const bool is_padding = int(balance.size() % depth) >= inputs_;
       balance.push_back(1 / size);
-      input_scales_.push_back(size / kGroupSize);
+      input_scales_.push_back(is_padding ? 0 : size / kGroupSize);
     }
-    std::fill(input_scales_.begin() + inputs_, input_scales_.end(), 0);
     digest_ = hash_bytes(reinterpret_cast<const uint8_t*>(input_scales_.data()),
                          input_scales_.size() * sizeof(float), 0);
   }
@@ -239,23 +282,27 @@ PackedMatrix::PackedMatrix(const Packing& packing, const Kernels& kernels, Threa
   const size_t num_bytes = bytes_needed(packing);
   uint8_t* memory = arena.allocate(num_bytes);
   bytes_ = {memory, num_bytes};
+  std::vector<std::vector<uint64_t>> hashes;  // Of each strip of each band.
   for (PackedBand& band : bands_) {
     band.strips = std::exchange(memory, memory + band.num_strips * band.strip_bytes);
-    band.input_scales = is_rotated(band) ? input_scales_.data() : nullptr;
-    std::vector<uint64_t> hashes(round_up(band.num_strips, 8));
-    pool.run(band.num_strips, [&](int strip, int worker) {
-      if (band.info().rows == RowType::kBytes) {
-        reader.repack(band, strip, worker);
-      } else if (band.format == reader.float_format()) {
-        reader.read_floats(band, strip, worker, band.strip(strip));
-      } else {
-        kernels.convert_strip(reader.float_format(), reader.read_floats(band, strip, worker),
-                              band.format, band.strip(strip), band.depth, balance.data());
-      }
-      hashes[strip] = hash_bytes(band.strip(strip), band.strip_bytes, int(band.format));
-    });
-    digest_ =
-        hash_bytes(reinterpret_cast<const uint8_t*>(hashes.data()), hashes.size() * 8, digest_);
+    band.input_scales = is_rotated(band) ? &input_scales_[band.expert * stride] : nullptr;
+    hashes.emplace_back(round_up(band.num_strips, 8));
+  }
+  reader.for_each_strip(bands_, [&](const PackedBand& band, int strip, int worker) {
+    if (band.info().rows == RowType::kBytes) {
+      reader.repack(band, strip, worker);
+    } else if (band.format == reader.float_format()) {
+      reader.read_floats(band, strip, worker, band.strip(strip));
+    } else {
+      kernels.convert_strip(reader.float_format(), reader.read_floats(band, strip, worker),
+                            band.format, band.strip(strip), band.depth,
+                            is_rotated(band) ? &balance[band.expert * stride] : nullptr);
+    }
+    hashes[&band - bands_.data()][strip] =
+        hash_bytes(band.strip(strip), band.strip_bytes, int(band.format));
+  });
+  for (const std::vector<uint64_t>& each : hashes) {
+    digest_ = hash_bytes(reinterpret_cast<const uint8_t*>(each.data()), each.size() * 8, digest_);
   }
 }
 
@@ -268,12 +315,13 @@ void PackedMatrix::read_row(const Kernels& kernels, int output, float* out) cons
 }
 
 std::vector<float> PackedMatrix::arrange(const std::vector<float>& values) const {
-  require(values.size() == size_t(outputs()) * (gated_ ? 2 : 1), "a bias does not fit its matrix");
+  const size_t rows = size_t(outputs()) * (gated_ ? 2 : 1);
+  require(values.size() == rows * num_experts(), "a bias does not fit its matrix");
   std::vector<float> arranged;
   for (const PackedBand& band : bands_) {
     for (int column = 0; column < band.num_strips * kStripWidth; ++column) {
       const int row = row_of(band, gated_, column);
-      arranged.push_back(row < 0 ? 0 : values[row]);
+      arranged.push_back(row < 0 ? 0 : values[band.expert * rows + row]);
     }
   }
   return arranged;

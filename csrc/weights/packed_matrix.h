@@ -14,19 +14,23 @@ namespace tokenmill {
 
 // tokenmill.runner.formats.Packing
 struct Packing {
-  std::vector<StoredMatrix> parts;  // Stacked; or, if gated, two that alternate panel by panel.
-  bool gated;
+  // Stacked. With experts: the first part of each, then the second part of each, and so on.
+  std::vector<StoredMatrix> parts;
+  bool gated;  // The two halves of the stacked rows alternate, panel by panel.
   std::vector<std::pair<int, Format>> bands;  // The first output of each, from 0.
   // Before quantising, even out the inputs, so that a few do not set the scale of their groups.
   bool balanced;
+  int num_experts = 1;           // Matrices of one shape, which then have one band each.
+  bool separate_inputs = false;  // Each expert has inputs of its own, and is balanced alone.
 };
 
-// Consecutive outputs in one format.
+// Consecutive outputs of one expert, in one format.
 struct PackedBand {
   Format format;
   int first_output, outputs;
   int depth, num_strips;
   size_t strip_bytes;
+  int expert = 0;
   uint8_t* strips = nullptr;
   const float* input_scales = nullptr;  // As in RowTask.
 
@@ -44,6 +48,7 @@ class PackedMatrix {
 
   int outputs() const { return bands_.back().first_output + bands_.back().outputs; }
   int inputs() const { return inputs_; }
+  int num_experts() const { return bands_.back().expert + 1; }
   bool gated() const { return gated_; }
   const std::vector<PackedBand>& bands() const { return bands_; }
   std::span<const uint8_t> bytes() const { return bytes_; }
@@ -54,7 +59,8 @@ class PackedMatrix {
   // Writes the weights of one output, padded to a whole group. The matrix is not gated.
   void read_row(const Kernels& kernels, int output, float* out) const;
 
-  // Puts one value for each row of the parts in the order of the strips' columns.
+  // Puts one value for each row of the parts, expert by expert, in the order of the strips'
+  // columns.
   std::vector<float> arrange(const std::vector<float>& values) const;
 
  private:

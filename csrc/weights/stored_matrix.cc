@@ -15,6 +15,8 @@
 namespace tokenmill {
 namespace {
 
+constexpr int64_t kMaxOffset = int64_t{1} << 60;
+
 template <class Element>
 bool all_finite(const uint8_t* data, size_t bytes, Element exponent) {
   Element found = 0;
@@ -32,18 +34,48 @@ bool all_finite(Format format, const uint8_t* data, size_t bytes) {
 }
 
 template <size_t kBytes>
-void gather_columns(const uint8_t* data, const StoredMatrix& matrix, int first, int count,
+void gather_columns(const uint8_t* data, const StoredMatrix& matrix, int first, int step, int count,
                     uint8_t* out) {
   for (size_t k = 0; k < size_t(matrix.inputs); ++k) {
     for (size_t i = 0; i < size_t(count); ++i) {
       std::memcpy(out + (i * matrix.inputs + k) * kBytes,
-                  data + (k * matrix.outputs + first + i) * kBytes, kBytes);
+                  data + (k * matrix.outputs + first + i * step) * kBytes, kBytes);
     }
   }
 }
 
 size_t scale_bytes(const StoredScales& scales) {
   return scales.dtype == "E8M0" ? 1 : kFormats[int(format_named(scales.dtype))].bits / 8;
+}
+
+size_t table_bytes(const StoredMatrix& matrix) {
+  const StoredScales& scales = *matrix.scales;
+  require(scales.rows > 0 && scales.rows <= kMaxWidth && scales.columns > 0 &&
+              scales.columns <= kMaxWidth && scales.offset >= 0 && scales.offset < kMaxOffset &&
+              (scales.dtype == "E8M0" || scale_bytes(scales) > 1),
+          "a matrix has bad scales");
+  return size_t(divide_up(matrix.outputs, scales.rows)) * divide_up(matrix.inputs, scales.columns) *
+         scale_bytes(scales);
+}
+
+size_t bytes_of_row(Format format, int inputs) {
+  const FormatInfo& info = kFormats[int(format)];
+  if (info.rows == RowType::kFloats) return size_t(inputs) * info.bits / 8;
+  return inputs / info.block_size * stored_block_bytes(format);
+}
+
+size_t bytes_of_stored_row(const StoredMatrix& matrix) {
+  if (matrix.dtype == "F8_E4M3") return matrix.inputs;
+  if (matrix.dtype == "MXFP4_SPLIT") return matrix.inputs / 2;
+  return bytes_of_row(format_named(matrix.dtype), matrix.inputs);
+}
+
+// From adjacent nibbles to GGUF's order, which has weights j and j + 16 in byte j.
+void reorder_nibbles(const uint8_t* __restrict from, uint8_t* __restrict to) {
+  for (int k = 0; k < 8; ++k) {
+    to[2 * k] = (from[k] & 15) | from[k + 8] << 4;
+    to[2 * k + 1] = from[k] >> 4 | (from[k + 8] & 0xf0);
+  }
 }
 
 float read_scale(const StoredScales& scales, const uint8_t* from) {
@@ -65,6 +97,12 @@ const std::array<float, 256> kE4m3 = [] {
 }();
 
 }  // namespace
+
+StoredMatrix stacked_matrix(StoredMatrix matrix, int index) {
+  matrix.offset += size_t(index) * matrix.outputs * bytes_of_stored_row(matrix);
+  if (matrix.scales) matrix.scales->offset += index * table_bytes(matrix);
+  return matrix;
+}
 
 Format format_named(const std::string& name) {
   for (int index = 0; index < kNumFormats; ++index) {
@@ -94,16 +132,14 @@ MatrixReader::MatrixReader(const StoredMatrix& matrix)
   const FormatInfo& info = kFormats[int(format_)];
   const bool floats = info.rows == RowType::kFloats, scaled = matrix.dtype != info.name;
   const int heads = matrix.interleaved_heads;
-  require(matrix.offset >= 0 && matrix.offset < int64_t{1} << 60, "a matrix has a bad offset");
+  require(matrix.offset >= 0 && matrix.offset < kMaxOffset, "a matrix has a bad offset");
   require(floats || matrix.inputs % info.block_size == 0, "a matrix's rows are not whole blocks");
   require(heads == 0 || (heads > 0 && heads % 2 == 0 && matrix.outputs % heads == 0),
           "a matrix is not made of whole heads");
-  require(scaled == matrix.scales.has_value() && !(scaled && heads) &&
-              !(matrix.transposed && (scaled || heads || !floats)),
+  require(scaled == matrix.scales.has_value() && !(matrix.transposed && (scaled || !floats)),
           "a matrix has scales or an order that its type cannot have");
-  row_bytes_ = floats ? size_t(matrix.inputs) * info.bits / 8
-                      : matrix.inputs / info.block_size * stored_block_bytes(format_);
-  stored_row_bytes_ = !scaled ? row_bytes_ : floats ? matrix.inputs : matrix.inputs / 2;
+  row_bytes_ = bytes_of_row(format_, matrix.inputs);
+  stored_row_bytes_ = bytes_of_stored_row(matrix);
   if (scaled) read_scales(*matrix.scales);
   if (matrix.transposed) {
     transposed_.resize(matrix.outputs * row_bytes_);
@@ -136,15 +172,10 @@ void MatrixReader::read_at(const File& file, int64_t offset, size_t bytes, uint8
 }
 
 void MatrixReader::read_scales(const StoredScales& scales) {
-  require(scales.rows > 0 && scales.rows <= kMaxWidth && scales.columns > 0 &&
-              scales.columns <= kMaxWidth && scales.offset >= 0 &&
-              (scales.dtype == "E8M0" || scale_bytes(scales) > 1),
-          "a matrix has bad scales");
   require(format_ != Format::kMxfp4 ||
               (scales.dtype == "E8M0" && scales.rows == 1 && scales.columns == kUnitSize),
           "MXFP4 needs an E8M0 scale for each 32 weights");
-  scales_.resize(size_t(divide_up(matrix_.outputs, scales.rows)) *
-                 divide_up(matrix_.inputs, scales.columns) * scale_bytes(scales));
+  scales_.resize(table_bytes(matrix_));
   read_at(open(scales.path), scales.offset, scales_.size(), scales_.data());
 }
 
@@ -159,10 +190,9 @@ void MatrixReader::apply_scales(int row, const uint8_t* stored, uint8_t* out) co
   const uint8_t* scale = &scales_[row / scales.rows * size * divide_up(inputs, scales.columns)];
   for (int first = 0; first < inputs; first += scales.columns, scale += size) {
     if (format_ == Format::kMxfp4) {
-      // GGUF's block: the scale, then weights j and j + 16 in byte j.
       *out++ = *scale;
-      const auto code = [&](int k) { return stored[(first + k) / 2] >> k % 2 * 4 & 15; };
-      for (int k = 0; k < 16; ++k) *out++ = code(k) | code(k + 16) << 4;
+      reorder_nibbles(stored + first / 2, out);
+      out += kUnitSize / 2;
     } else {
       const float factor = read_scale(scales, scale);
       for (int k = first; k < std::min(inputs, first + scales.columns); ++k) {
@@ -173,31 +203,37 @@ void MatrixReader::apply_scales(int row, const uint8_t* stored, uint8_t* out) co
   }
 }
 
+// `count` stored rows, `step` apart. Those that need more work are first read to `spare`.
+void MatrixReader::read_run(int first, int step, int count, uint8_t* out, uint8_t* spare) const {
+  if (matrix_.transposed) {
+    const auto gather = format_ == Format::kF32 ? gather_columns<4> : gather_columns<2>;
+    return gather(transposed_.data(), matrix_, first, step, count, out);
+  }
+  if (step == 1 && !matrix_.scales) return read_stored_rows(first, count, out);
+  read_stored_rows(first, step * (count - 1) + 1, spare);
+  for (int i = 0; i < count; ++i, spare += step * stored_row_bytes_, out += row_bytes_) {
+    if (matrix_.scales) {
+      apply_scales(first + i * step, spare, out);
+    } else {
+      std::memcpy(out, spare, row_bytes_);
+    }
+  }
+}
+
 const uint8_t* MatrixReader::read_rows(int first, int count, std::vector<uint8_t>& scratch) const {
   const size_t bytes = count * row_bytes_;
-  // Rows that need more work are first read to the space after the result.
   if (scratch.size() < 3 * bytes) scratch.resize(3 * bytes);
-  uint8_t *out = scratch.data(), *stored = out + bytes;
-  if (matrix_.transposed) {
-    (format_ == Format::kF32 ? gather_columns<4> : gather_columns<2>)(transposed_.data(), matrix_,
-                                                                      first, count, out);
-  } else if (const int half = matrix_.interleaved_heads / 2) {
+  uint8_t *out = scratch.data(), *spare = out + bytes;
+  if (const int half = matrix_.interleaved_heads / 2) {
     // The outputs of half a head are every second stored row.
     for (int done = 0, run; done < count; done += run) {
       const int row = first + done, place = row % half;
       run = std::min(count - done, half - place);
-      read_stored_rows(row - row % (2 * half) + 2 * place + row / half % 2, 2 * run - 1, stored);
-      for (int i = 0; i < run; ++i) {
-        std::memcpy(out + (done + i) * row_bytes_, stored + 2 * i * row_bytes_, row_bytes_);
-      }
-    }
-  } else if (matrix_.scales) {
-    read_stored_rows(first, count, stored);
-    for (int i = 0; i < count; ++i) {
-      apply_scales(first + i, stored + i * stored_row_bytes_, out + i * row_bytes_);
+      read_run(row - row % (2 * half) + 2 * place + row / half % 2, 2, run, out + done * row_bytes_,
+               spare);
     }
   } else {
-    read_stored_rows(first, count, out);
+    read_run(first, 1, count, out, spare);
   }
   if (kFormats[int(format_)].rows == RowType::kFloats && !all_finite(format_, out, bytes)) {
     fail_as_damaged();

@@ -13,6 +13,7 @@
 namespace tokenmill {
 
 constexpr int kMaxWidth = 1 << 22;  // Of any matrix or buffer; keeps index arithmetic in an int.
+constexpr int kMaxExperts = 1024;
 
 // These two are the records of tokenmill.checkpoint.tensors.
 struct StoredScales {
@@ -31,6 +32,9 @@ struct StoredMatrix {
   int interleaved_heads = 0;
   std::optional<StoredScales> scales{};
 };
+
+// The matrix that lies `index` places behind this one, in a tensor that stacks them.
+StoredMatrix stacked_matrix(StoredMatrix first, int index);
 
 Format format_named(const std::string& name);
 
@@ -60,6 +64,7 @@ class MatrixReader {
   void read_at(const File& file, int64_t offset, size_t bytes, uint8_t* out) const;
   void read_scales(const StoredScales& scales);
   void read_stored_rows(int first, int count, uint8_t* out) const;
+  void read_run(int first, int step, int count, uint8_t* out, uint8_t* spare) const;
   void apply_scales(int row, const uint8_t* stored, uint8_t* out) const;
   [[noreturn]] void fail(const std::string& cause) const;
 

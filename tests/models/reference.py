@@ -1,5 +1,7 @@
 """A plain interpreter of a program, in float64. It tells a model's mistakes from a kernel's."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 
@@ -22,8 +24,11 @@ def run_program(program, tokens, *, round_weights=None, round_inputs=None):
     def load(matrix):
         return round_weights(read_matrix(matrix)) if round_weights else read_matrix(matrix)
 
-    def product(x, matrix):
-        return (round_inputs(view(x)) if round_inputs else view(x)) @ load(matrix).T
+    def multiply(rows, matrix):
+        return (round_inputs(rows) if round_inputs else rows) @ load(matrix).T
+
+    def product(x, matrix, exact=False):
+        return view(x) @ read_matrix(matrix).T if exact else multiply(view(x), matrix)
 
     def store(out, values, accumulate=False):
         view(out)[:] = view(out) + values if accumulate else values
@@ -36,9 +41,15 @@ def run_program(program, tokens, *, round_weights=None, round_inputs=None):
             case ops.Norm():
                 store(op.out, _norm(op, view(op.x)), op.accumulate)
             case ops.Linear():
-                sums = np.hstack([product(op.x, part) for part in op.parts])
+                sums = np.hstack([product(op.x, part, op.exact) for part in op.parts])
                 factor = view(op.out) if op.multiply else 1
                 store(op.out, _activate(op, sums) * factor, op.accumulate)
+            case ops.Experts():
+                values = _mix(op, view(op.x), view(op.logits), multiply)
+                if op.shared:
+                    gate = _apply(ops.Activation.SIGMOID, view(op.logits)[:, -1:])
+                    values += gate * view(op.shared)
+                store(op.out, values, op.accumulate)
             case ops.Elementwise():
                 factor = view(op.out) if op.multiply else 1
                 values = _apply(op.activation, view(op.x) * op.scale)
@@ -63,21 +74,37 @@ def read_matrix(matrix):
     )
     values = _decode(data, matrix.dtype).astype(np.float64)
     if matrix.transposed:
-        return values.reshape(matrix.inputs, matrix.outputs).T
+        values = values.reshape(matrix.inputs, matrix.outputs).T
     values = values.reshape(matrix.outputs, matrix.inputs)
-    if size := matrix.interleaved_heads:
-        values = values.reshape(-1, size // 2, 2, matrix.inputs).swapaxes(1, 2)
-        values = values.reshape(matrix.outputs, matrix.inputs)
     if scales := matrix.scales:
         rows = np.arange(matrix.outputs) // scales.rows
         columns = np.arange(matrix.inputs) // scales.columns
         shape = rows[-1] + 1, columns[-1] + 1
-        size = np.prod(shape) * {"E8M0": 1, "F32": 4}.get(scales.dtype, 2)
+        size = _table_bytes(matrix)
         table = _decode(
             np.fromfile(scales.path, np.uint8, size, offset=scales.offset), scales.dtype
         )
         values = values * table.reshape(shape)[np.ix_(rows, columns)]
-    return values
+    if size := matrix.interleaved_heads:
+        values = values.reshape(-1, size // 2, 2, matrix.inputs).swapaxes(1, 2)
+    return values.reshape(matrix.outputs, matrix.inputs)
+
+
+def _table_bytes(matrix):
+    scales = matrix.scales
+    count = -(-matrix.outputs // scales.rows) * -(-matrix.inputs // scales.columns)
+    return count * {"E8M0": 1, "F32": 4}.get(scales.dtype, 2)
+
+
+def _unstacked(parts):
+    """A matrix for each expert of each part."""
+    for part in parts:
+        for index in range(part.count):
+            scales = part.scales and replace(
+                part.scales, offset=part.scales.offset + index * _table_bytes(part)
+            )
+            offset = part.offset + index * part.outputs * part.row_bytes
+            yield replace(part, offset=offset, scales=scales, count=1)
 
 
 def _decode(data, dtype):
@@ -121,6 +148,42 @@ def _apply(activation, x):
         case ops.Activation.SIGMOID:
             return 1 / (1 + np.exp(-x))
     return x
+
+
+def _route(routing, logits):
+    """Each expert's weight for each row. It is zero if the row does not go there."""
+    if routing.sigmoid:
+        scores = _apply(ops.Activation.SIGMOID, logits)
+    else:
+        scores = np.exp(logits - logits.max(-1, keepdims=True))
+        scores /= scores.sum(-1, keepdims=True)
+    keys = scores if routing.choice_bias is None else scores + routing.choice_bias
+    ranks = np.argsort(-keys, kind="stable").argsort()
+    weights = scores * (ranks < routing.top_k)
+    if routing.normalize:
+        weights /= weights.sum(-1, keepdims=True) + routing.epsilon
+    return weights * routing.scale * (1 if routing.expert_scales is None else routing.expert_scales)
+
+
+def _mix(op, x, logits, multiply):
+    count, gate_up = op.num_experts, list(_unstacked(op.gate_up))
+    weights, out = _route(op.routing, logits[:, :count]), np.zeros((len(x), op.out.width))
+    for expert, down in enumerate(_unstacked(op.down)):
+        if not (rows := weights[:, expert] != 0).any():
+            continue
+        gate_up_bias, down_bias = (
+            0 if bias is None else bias.reshape(count, -1)[expert]
+            for bias in (op.gate_up_bias, op.down_bias)
+        )
+        sums = np.hstack([multiply(x[rows], part) for part in gate_up[expert::count]])
+        gate, up = np.hsplit(sums + gate_up_bias, 2)
+        if clamp := op.clamp:
+            gate, up = np.minimum(gate, clamp.limit), np.clip(up, -clamp.limit, clamp.limit)
+            hidden = gate * _apply(ops.Activation.SIGMOID, clamp.slope * gate) * (up + 1)
+        else:
+            hidden = _apply(op.activation, gate) * up
+        out[rows] += weights[rows, expert, None] * (multiply(hidden, down) + down_bias)
+    return out
 
 
 def _attend(op, q, k, v):

@@ -18,6 +18,11 @@ class Checkpoint(Protocol):
     def matrix(self, name: str, outputs: int, inputs: int, *, transposed: bool = False) -> Matrix:
         """`transposed` says that transformers keeps this matrix as [inputs, outputs]."""
 
+    def stack(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> Matrix:
+        """The matrices of `count` experts, from one tensor of three dimensions."""
+
     def vector(self, name: str, length: int) -> Vector: ...
 
 

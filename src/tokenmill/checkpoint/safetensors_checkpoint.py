@@ -39,9 +39,25 @@ class SafetensorsCheckpoint:
         self.tensors: Mapping[str, StoredTensor] = tensors
 
     def matrix(self, name: str, outputs: int, inputs: int, *, transposed: bool = False) -> Matrix:
-        if name in self.tensors and self.tensors[name].name != name and not transposed:
-            return self._mxfp4_matrix(name, outputs, inputs)
-        tensor = find_tensor(self, name, (inputs, outputs) if transposed else (outputs, inputs))
+        return self._matrix(name, (), outputs, inputs, transposed)
+
+    def stack(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> Matrix:
+        first = self._matrix(name, (count,), outputs, inputs, transposed)
+        return dataclasses.replace(first, count=count)
+
+    def vector(self, name: str, length: int) -> Vector:
+        return find_tensor(self, name, (length,)).floats()
+
+    def _matrix(
+        self, name: str, outer: tuple[int, ...], outputs: int, inputs: int, transposed: bool
+    ) -> Matrix:
+        """`outer` is the start of the tensor's shape, and of its scales'."""
+        if name in self.tensors and self.tensors[name].name != name:
+            return self._mxfp4_matrix(name, outer, outputs, inputs)  # It is never transposed.
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        tensor = find_tensor(self, name, outer + shape)
         matrix = Matrix(name, tensor.path, tensor.offset, tensor.dtype, outputs, inputs, transposed)
         if tensor.dtype in FLOAT_TYPES:
             return matrix
@@ -52,17 +68,14 @@ class SafetensorsCheckpoint:
             )
         if transposed:
             raise tensor.error("is both transposed and quantised, which is not supported")
-        return dataclasses.replace(matrix, scales=self._fp8_scales(name, outputs, inputs))
+        return dataclasses.replace(matrix, scales=self._fp8_scales(name, outer, outputs, inputs))
 
-    def vector(self, name: str, length: int) -> Vector:
-        return find_tensor(self, name, (length,)).floats()
-
-    def _mxfp4_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+    def _mxfp4_matrix(self, name: str, outer: tuple[int, ...], outputs: int, inputs: int) -> Matrix:
         block = SCALED_TYPES["MXFP4_SPLIT"]
         if inputs % block.weights:
             raise self.tensors[name].error(f"cannot hold rows of {inputs} weights in whole blocks")
-        codes = find_tensor(self, name, (outputs, inputs // block.weights, block.size))
-        table = find_tensor(self, f"{name}_scales", codes.shape[:2])
+        codes = find_tensor(self, name, (*outer, outputs, inputs // block.weights, block.size))
+        table = find_tensor(self, f"{name}_scales", codes.shape[:-1])
         if codes.dtype != "U8":
             raise codes.error(f"has type {codes.dtype}, but must be U8")
         if table.dtype not in _E8M0_TYPES:
@@ -70,19 +83,20 @@ class SafetensorsCheckpoint:
         scales = Scales(table.path, table.offset, "E8M0", rows=1, columns=block.weights)
         return Matrix(name, codes.path, codes.offset, "MXFP4_SPLIT", outputs, inputs, scales=scales)
 
-    def _fp8_scales(self, name: str, outputs: int, inputs: int) -> Scales:
+    def _fp8_scales(self, name: str, outer: tuple[int, ...], outputs: int, inputs: int) -> Scales:
         # Despite its name, weight_scale_inv multiplies the weights too.
         table = self.tensors.get(f"{name}_scale_inv") or self.tensors.get(f"{name}_scale")
         if table is None:
             raise missing_error(self, f"{name}_scale")
         if table.dtype not in (*FLOAT_TYPES, *_E8M0_TYPES):
             raise table.error(f"has type {table.dtype}, which is not a type for scales")
-        down, across, *deeper = table.shape + (1,) * (2 - len(table.shape))
+        shape = table.shape[len(outer) :]
+        down, across, *deeper = shape + (1,) * (2 - len(shape))
         rows, columns = _covered_by_each(down, outputs), _covered_by_each(across, inputs)
-        if deeper or not rows or not columns:
+        if table.shape[: len(outer)] != outer or deeper or not rows or not columns:
             raise table.error(
-                f"has shape {list(table.shape)}, which does not divide [{outputs}, {inputs}] "
-                "into blocks"
+                f"has shape {list(table.shape)}, which does not divide "
+                f"{[*outer, outputs, inputs]} into blocks"
             )
         dtype = "E8M0" if table.dtype in _E8M0_TYPES else cast(ScaleType, table.dtype)
         return Scales(table.path, table.offset, dtype, rows, columns)

@@ -74,9 +74,11 @@ class Matrix:
     inputs: int
     transposed: bool = False  # Stored as [inputs, outputs], as in GPT-2. Only for FLOAT_TYPES.
     # The head size h, if the rows are in llama.cpp's order for queries and keys: within each
-    # head, stored row 2i is output i, and stored row 2i + 1 is output i + h / 2.
+    # head, stored row 2i is output i, and stored row 2i + 1 is output i + h / 2. A gate whose
+    # rows alternate with its partner's is one such head.
     interleaved_heads: int = 0
     scales: Scales | None = None  # Set for SCALED_TYPES alone.
+    count: int = 1  # Experts of this shape that lie end to end, as do their tables of scales.
 
     @property
     def row_bytes(self) -> int:
@@ -85,7 +87,7 @@ class Matrix:
 
     def rows(self, start: int, count: int) -> "Matrix":
         """`count` of the outputs, from `start`, as a matrix of their own."""
-        assert not self.transposed and not self.interleaved_heads
+        assert not self.transposed and not self.interleaved_heads and self.count == 1
         return dataclasses.replace(
             self,
             name=f"{self.name}[{start}:{start + count}]",

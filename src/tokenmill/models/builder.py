@@ -8,8 +8,8 @@ import numpy as np
 
 from tokenmill.checkpoint.tensors import Matrix, Vector
 from tokenmill.models import ops
-from tokenmill.models.module import Projection
-from tokenmill.models.ops import Activation, Columns, Op, Program, Rope
+from tokenmill.models.module import ExpertWeights, Projection
+from tokenmill.models.ops import Activation, Clamp, Columns, Op, Program, Rope, Routing
 
 
 class Builder:
@@ -52,6 +52,7 @@ class Builder:
         gated: bool = False,
         add_to: Columns | None = None,
         scale: float = 1.0,
+        exact: bool = False,
     ) -> Columns:
         """The parts side by side or, if `gated`, activation(first) * second."""
         matrices = tuple(part.matrix for part in parts)
@@ -62,7 +63,26 @@ class Builder:
         bias = np.concatenate(biases) if biases else None
         accumulate = add_to is not None
         self._ops.append(
-            ops.Linear(x, out, matrices, bias, activation, gated, accumulate, scale=scale)
+            ops.Linear(
+                x, out, matrices, bias, activation, gated, accumulate, scale=scale, exact=exact
+            )
+        )
+        return out
+
+    def experts(
+        self,
+        x: Columns,
+        logits: Columns,
+        routing: Routing,
+        weights: ExpertWeights,
+        activation: Activation,
+        clamp: Clamp | None = None,
+        shared: Columns | None = None,
+        add_to: Columns | None = None,
+    ) -> Columns:
+        out, accumulate = add_to or self._new(x.width), add_to is not None
+        self._ops.append(
+            ops.Experts(x, out, logits, routing, *weights, activation, clamp, shared, accumulate)
         )
         return out
 

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from tokenmill.checkpoint.tensors import Matrix
-from tokenmill.models.ops import Activation, Columns, Op, Program, Rope
+from tokenmill.models.ops import Activation, Columns, Op, Program, Rope, Routing
 
 
 def format_program(program: Program) -> str:
@@ -15,7 +15,7 @@ def format_program(program: Program) -> str:
     return "\n".join([header, *(_format_op(op, widths) for op in program.ops)])
 
 
-def _format_op(op: Op, widths: tuple[int, ...]) -> str:
+def _format_op(op: Op | Routing, widths: tuple[int, ...]) -> str:
     values = ((field, getattr(op, field.name)) for field in dataclasses.fields(op))
     shown = [
         f"{field.name}={_format_value(value, widths)}"
@@ -31,7 +31,10 @@ def _format_value(value: object, widths: tuple[int, ...]) -> str:
             whole = width == widths[buffer]
             return f"b{buffer}" if whole else f"b{buffer}[{offset}:{offset + width}]"
         case Matrix():
-            return f"{value.name}({value.outputs}x{value.inputs},{value.dtype})"
+            stacked = f"{value.count}x" if value.count > 1 else ""
+            return f"{value.name}({stacked}{value.outputs}x{value.inputs},{value.dtype})"
+        case (first, _, _, _, _, *_, last):  # The matrices of many experts.
+            return f"{_format_value(first, widths)}+...+{_format_value(last, widths)}"
         case tuple():
             return "+".join(_format_value(part, widths) for part in value)
         case np.ndarray():
@@ -40,6 +43,8 @@ def _format_value(value: object, widths: tuple[int, ...]) -> str:
             return f"[{len(frequencies)}]*{magnitude:g}" + (
                 f",{query_scale}" if query_scale else ""
             )
+        case Routing():
+            return f"({_format_op(value, widths).removeprefix('routing ')})"
         case Activation():
             return value.name.lower()
         case float():

@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
-from tokenmill.checkpoint.protocol import Checkpoint
+from tokenmill.checkpoint.protocol import Checkpoint, find_tensor
 from tokenmill.checkpoint.tensors import Matrix, Vector
 from tokenmill.exceptions import ModelLoadError
 
@@ -19,6 +20,15 @@ class Projection:
         assert sum(sizes) == self.matrix.outputs and self.bias is None
         starts = accumulate(sizes, initial=0)
         return [Projection(self.matrix.rows(*run)) for run in zip(starts, sizes, strict=False)]
+
+
+class ExpertWeights(NamedTuple):
+    """As in `ops.Experts`."""
+
+    gate_up: tuple[Matrix, ...]
+    down: tuple[Matrix, ...]
+    gate_up_bias: Vector | None = None
+    down_bias: Vector | None = None
 
 
 class Module:
@@ -41,6 +51,9 @@ class Module:
     def exists(self) -> bool:
         return any(name.startswith(self._prefix) for name in self._checkpoint.tensors)
 
+    def has(self, tensor: str) -> bool:
+        return self._prefix + tensor in self._checkpoint.tensors
+
     def numbered(self, count: int) -> Iterator[tuple[int, "Module"]]:
         """The children 0 to count - 1, which must be all that there are."""
         if (extra := self._child(str(count))).exists():
@@ -53,10 +66,21 @@ class Module:
     def vector(self, length: int, name: str = "weight") -> Vector:
         return self._checkpoint.vector(self._prefix + name, length)
 
+    def array(self, shape: tuple[int, ...], name: str = "weight") -> Vector:
+        """A small tensor of several dimensions, in memory."""
+        return find_tensor(self._checkpoint, self._prefix + name, shape).floats().reshape(shape)
+
+    def stack(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> Matrix:
+        """The matrices of `count` experts, from one tensor."""
+        name = self._prefix + name
+        return self._checkpoint.stack(name, count, outputs, inputs, transposed=transposed)
+
     def projection(
         self, outputs: int, inputs: int, *, bias: bool = False, transposed: bool = False
     ) -> Projection:
-        if not bias and self._prefix + "bias" in self._checkpoint.tensors:
+        if not bias and self.has("bias"):
             raise self._disowned(self._prefix + "bias")
         name = self._prefix + "weight"
         matrix = self._checkpoint.matrix(name, outputs, inputs, transposed=transposed)

@@ -76,7 +76,7 @@ class Linear:
 
     `x` and `out` are whole buffers. With `gated` there are two parts of one shape, and
     out = activation(first) * second. With `accumulate` the result is added to `out`, and with
-    `multiply` it multiplies `out`.
+    `multiply` it multiplies `out`. With `exact`, neither W nor x is rounded in any format.
     """
 
     x: Columns
@@ -88,6 +88,70 @@ class Linear:
     accumulate: bool = False
     multiply: bool = False
     scale: float = 1.0
+    exact: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """Sends a row to the `top_k` experts with the largest scores. Ties go to the lower number.
+
+    Scores are the softmax of a router's logits, or their sigmoids. An expert's weight is its
+    score, over epsilon + the sum of the chosen scores if `normalize`, times the two scales.
+    """
+
+    top_k: int
+    sigmoid: bool = False
+    normalize: bool = True
+    epsilon: float = 0.0
+    scale: float = 1.0
+    choice_bias: Vector | None = None  # Added to sigmoid scores, for the choice alone.
+    expert_scales: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """Replaces activation(gate) * up by g * sigmoid(slope * g) * (u + 1).
+
+    g is the gate, at most `limit`, and u is up, within `limit` of zero.
+    """
+
+    limit: float
+    slope: float
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """out = the weighted sum of the gated MLPs that `routing` chooses for each row of x.
+
+    `gate_up` has every expert's gate and then every expert's up, or one matrix for each that
+    stacks the two. Biases run expert by expert. With `shared`, the logits have one more column,
+    and its sigmoid times `shared` is added. Every operand is a whole buffer.
+    """
+
+    x: Columns
+    out: Columns
+    logits: Columns
+    routing: Routing
+    gate_up: tuple[Matrix, ...]
+    down: tuple[Matrix, ...]
+    gate_up_bias: Vector | None = None
+    down_bias: Vector | None = None
+    activation: Activation = Activation.SILU
+    clamp: Clamp | None = None
+    shared: Columns | None = None
+    accumulate: bool = False
+    # With these, `gate_up` is the gate alone. They are for a pair that cannot share a format.
+    up: tuple[Matrix, ...] | None = None
+    up_bias: Vector | None = None
+
+    @property
+    def num_experts(self) -> int:
+        return sum(part.count for part in self.down)
+
+    @property
+    def pass_rows(self) -> int:
+        """The rows that a pass should have, for each expert to get enough to pay for reading it."""
+        return min(64 * self.num_experts // max(self.routing.top_k, 1), 2048)
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +225,16 @@ class Logits:
 
 
 Op: TypeAlias = (
-    Embed | Norm | Linear | Elementwise | Rotate | CacheKv | Attention | SelectRows | Logits
+    Embed
+    | Norm
+    | Linear
+    | Experts
+    | Elementwise
+    | Rotate
+    | CacheKv
+    | Attention
+    | SelectRows
+    | Logits
 )
 
 # The ops that leave something for a sequence's later positions, and so must see every row.

@@ -32,7 +32,8 @@ def op_records(plan: WeightPlan) -> list[tuple[str, dict[str, Field]]]:
     records = []
     for op in plan.program.ops:
         matrices = {name: numbers[stack] for name, stack in stacks_of(op).items()}
-        records.append((type(op).__name__, dict(_flatten(vars(op) | matrices))))
+        wishes = {"pass_rows": getattr(op, "pass_rows", None)}
+        records.append((type(op).__name__, dict(_flatten(vars(op) | matrices | wishes))))
     return records
 
 

@@ -3,18 +3,24 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple
 
 from tokenmill import _native
 from tokenmill.checkpoint.tensors import FLOAT_TYPES, Matrix
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.models.ops import Activation, CacheKv, Linear, Op, Program
-
-# Matrices that are packed together, and whether they are a gated pair.
-Stack: TypeAlias = tuple[tuple[Matrix, ...], bool]
+from tokenmill.models.ops import Activation, CacheKv, Experts, Linear, Op, Program
 
 _EXACT_DTYPES = {"float", "float32"}
 _NARROW_DTYPES = {"half": "F16", "float16": "F16", "bfloat16": "BF16"}
+
+
+class Stack(NamedTuple):
+    """Matrices that are packed together."""
+
+    parts: tuple[Matrix, ...]
+    gated: bool
+    num_experts: int = 1
+    separate_inputs: bool = False  # Each expert has its own.
 
 
 @dataclass(frozen=True)
@@ -25,15 +31,24 @@ class Packing:
     gated: bool
     bands: list[tuple[int, str]]  # The first output of each run of one format, and the format.
     balanced: bool  # Even out the inputs before quantising.
+    num_experts: int = 1
+    separate_inputs: bool = False
 
 
 def stacks_of(op: Op) -> dict[str, Stack]:
     """The op's fields that hold weights."""
+    if isinstance(op, Experts):
+        count = op.num_experts
+        return {
+            "gate_up": Stack(op.gate_up, op.up is None, count),
+            **({"up": Stack(op.up, False, count)} if op.up else {}),
+            "down": Stack(op.down, False, count, separate_inputs=True),
+        }
     stacks = {}
     for name, value in vars(op).items():
         parts = value if isinstance(value, tuple) else (value,)
         if isinstance(parts[0], Matrix):
-            stacks[name] = parts, getattr(op, "gated", False)
+            stacks[name] = Stack(parts, getattr(op, "gated", False))
     return stacks
 
 
@@ -46,50 +61,57 @@ class WeightPlan:
         self._dtype, self._quantization, self._prefers_int16 = dtype, quantization, prefers_int16
         ops = tuple(each for op in program.ops for each in _split_mixed_gate(op))
         self.program = replace(program, ops=ops)
+        self._has_experts = any(isinstance(op, Experts) for op in ops)
         self.packings: dict[Stack, Packing] = {}
         self.sizes: dict[Stack, int] = {}
         bytes_by_format: Counter[str] = Counter()
         for index, op in enumerate(ops):
             for stack in stacks_of(op).values():
                 if stack not in self.packings:
+                    bands = self._bands(stack, op, ops[index:])
                     # Balancing a token table makes the logits worse.
-                    bands, balanced = self._bands(stack, op, ops[index:]), isinstance(op, Linear)
-                    self.packings[stack] = Packing(*stack, bands, balanced)
-                    self.sizes[stack] = _native.packed_bytes(self.packings[stack])
-                    bytes_by_format[bands[0][1]] += self.sizes[stack]
+                    balanced = isinstance(op, Linear | Experts)
+                    packing = Packing(bands=bands, balanced=balanced, **stack._asdict())
+                    self.packings[stack] = packing
+                    self.sizes[stack] = size = _native.packed_bytes(packing)
+                    bytes_by_format[bands[0][1]] += size
         self.num_bytes = bytes_by_format.total()
         self.format_name = quantization or bytes_by_format.most_common(1)[0][0].lower()
-        self.is_imported = any(_is_imported(part) for parts, _ in self.packings for part in parts)
+        self.is_imported = any(_is_imported(part) for each in self.packings for part in each.parts)
 
     def _bands(self, stack: Stack, op: Op, rest: tuple[Op, ...]) -> list[tuple[int, str]]:
-        parts, gated = stack
-        if self._quantization:
+        parts, is_exact = stack.parts, isinstance(op, Linear) and op.exact
+        if self._quantization and not is_exact:
             for part in filter(_is_imported, parts):
                 raise ModelLoadError(
                     f"{part.name} in {part.path} is already quantised, as {part.dtype}, and "
                     f"{self._quantization} would round it twice. Leave quantization out."
                 )
-            sensitive = _first_sensitive_output(op, rest) if self._quantization == "int4" else 0
+            sensitive: int | None = 0
+            if self._quantization == "int4" and self._has_experts:
+                # What every row passes through matters most, and is a small share of the bytes.
+                sensitive = None if isinstance(op, Experts) else 0
+            elif self._quantization == "int4":
+                sensitive = _first_sensitive_output(op, rest)
             if sensitive is None:
                 return [(0, "INT4")]
             return [(0, "INT4"), (sensitive, "INT8")] if sensitive else [(0, "INT8")]
 
-        stored = [_native.format_read_from(part.dtype) for part in parts]
-        plain = self._plain_format([part for part in parts if not _is_imported(part)])
+        dtype = "float32" if is_exact else self._dtype
+        plain = self._plain_format([part for part in parts if not _is_imported(part)], dtype)
         bands: list[tuple[int, str]] = []
         first = 0
-        for part, name in zip(parts[:1] if gated else parts, stored, strict=False):
-            name = name if _is_imported(part) else plain
+        for part in parts[:1] if stack.gated or stack.num_experts > 1 else parts:
+            name = _native.format_read_from(part.dtype) if _is_imported(part) else plain
             if not bands or bands[-1][1] != name:
                 bands.append((first, name))
             first += part.outputs
         return bands
 
-    def _plain_format(self, parts: list[Matrix]) -> str:
+    def _plain_format(self, parts: list[Matrix], dtype: str) -> str:
         stored = {_native.format_read_from(part.dtype) for part in parts}
         # Sums are fp32 in any float format, so one wider than the file's would gain nothing.
         exact = stored.pop() if len(stored) == 1 else "F32"
-        dtype = self._dtype
         if dtype == "auto" and any(part.scales for part in parts):
             dtype = "half"  # FP8 is read as fp32, but has far fewer bits.
         if dtype in _EXACT_DTYPES or (exact == "F32" and dtype not in _NARROW_DTYPES):
@@ -106,11 +128,14 @@ def _is_imported(matrix: Matrix) -> bool:
 
 def _split_mixed_gate(op: Op) -> Iterator[Op]:
     """A gate and its partner share strips, so two that cannot share a format become two ops."""
+    if isinstance(op, Experts):
+        yield _split_mixed_experts(op)
+        return
     if not (isinstance(op, Linear) and op.gated and len(op.parts) == 2):
         yield op
         return
     gate, up = op.parts
-    if gate.dtype == up.dtype or not (_is_imported(gate) or _is_imported(up)):
+    if _can_share_format(gate, up):
         yield op
         return
     assert not op.accumulate
@@ -119,6 +144,23 @@ def _split_mixed_gate(op: Op) -> Iterator[Op]:
     yield replace(
         op, parts=(up,), bias=up_bias, gated=False, activation=Activation.NONE, multiply=True
     )
+
+
+def _split_mixed_experts(op: Experts) -> Experts:
+    half = len(op.gate_up) // 2
+    if op.gate_up[0].outputs != op.down[0].inputs or op.up:  # Not two parts.
+        return op
+    if _can_share_format(op.gate_up[0], op.gate_up[half]):
+        return op
+    op = replace(op, gate_up=op.gate_up[:half], up=op.gate_up[half:])
+    if op.gate_up_bias is None:
+        return op
+    gate_bias, up_bias = op.gate_up_bias.reshape(op.num_experts, 2, -1).swapaxes(0, 1)
+    return replace(op, gate_up_bias=gate_bias.ravel(), up_bias=up_bias.ravel())
+
+
+def _can_share_format(first: Matrix, second: Matrix) -> bool:
+    return first.dtype == second.dtype or not (_is_imported(first) or _is_imported(second))
 
 
 def _first_sensitive_output(op: Op, rest: tuple[Op, ...]) -> int | None:

@@ -49,7 +49,8 @@ class GGUFCheckpoint:
 
     def matrix(self, name: str, outputs: int, inputs: int, *, transposed: bool = False) -> Matrix:
         # The converter has turned GPT-2's matrices around, so none is transposed here.
-        tensor = self._find(name, (outputs, inputs))
+        is_flat = outputs == 1 and name in self.tensors and len(self.tensors[name].shape) == 1
+        tensor = self._find(name, (inputs,) if is_flat else (outputs, inputs))
         return Matrix(
             name,
             tensor.path,
@@ -59,6 +60,12 @@ class GGUFCheckpoint:
             inputs,
             interleaved_heads=self._head_size if self._is_interleaved(name) else 0,
         )
+
+    def stack(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> Matrix:
+        tensor = self._find(name, (count, outputs, inputs))
+        return Matrix(name, tensor.path, tensor.offset, tensor.dtype, outputs, inputs, count=count)
 
     def vector(self, name: str, length: int) -> Vector:
         values = self._find(name, (length,)).floats()

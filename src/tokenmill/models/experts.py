@@ -1,0 +1,99 @@
+"""A mixture of experts: its settings, and the layouts in which checkpoints keep its tensors."""
+
+from dataclasses import dataclass
+
+from tokenmill.checkpoint.tensors import Vector
+from tokenmill.models.builder import Builder
+from tokenmill.models.definition import Config
+from tokenmill.models.module import ExpertWeights, Module
+from tokenmill.models.ops import Activation, Clamp, Columns, Routing
+
+_NAMES = ("gate_proj", "up_proj", "down_proj")
+_MIXTRAL_NAMES = ("w1", "w3", "w2")
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """`ops.Routing` says what `normalize`, `sigmoid` and `epsilon` mean."""
+
+    num_experts: int
+    top_k: int
+    width: int  # Of one expert's MLP.
+    activation: Activation = Activation.SILU
+    normalize: bool = True
+    sigmoid: bool = False
+    epsilon: float = 0.0
+    shared_width: int = 0  # Of an MLP that every row takes, behind a sigmoid gate.
+    clamp: Clamp | None = None
+    router_bias: bool = False
+
+    def __post_init__(self) -> None:
+        if self.top_k > self.num_experts:
+            raise ValueError(f"a token cannot go to {self.top_k} of {self.num_experts} experts")
+
+    def record(
+        self,
+        builder: Builder,
+        x: Columns,
+        w: Module,
+        add_to: Columns | None = None,
+        scale: float = 1.0,
+        *,
+        router: Module | None = None,
+        router_input: Columns | None = None,
+        choice_bias: Vector | None = None,
+        expert_scales: Vector | None = None,
+        weights: ExpertWeights | None = None,
+    ) -> Columns:
+        """By default, the router is `w.gate` and reads `x`, and the weights are in `w.experts`."""
+        routers = [(router or w.gate).projection(self.num_experts, x.width, bias=self.router_bias)]
+        shared = None
+        if self.shared_width:
+            routers.append(w.shared_expert_gate.projection(1, x.width))
+            shared = self._shared_expert(builder, x, w.shared_expert)
+        logits = builder.linear(router_input or x, *routers, exact=True)
+        routing = Routing(
+            self.top_k,
+            self.sigmoid,
+            self.normalize,
+            self.epsilon,
+            scale,
+            choice_bias,
+            expert_scales,
+        )
+        weights = weights or self._find_weights(w.experts, x.width)
+        return builder.experts(
+            x, logits, routing, weights, self.activation, self.clamp, shared, add_to
+        )
+
+    def _shared_expert(self, builder: Builder, x: Columns, w: Module) -> Columns:
+        pair = [part.projection(self.shared_width, x.width) for part in (w.gate_proj, w.up_proj)]
+        hidden = builder.linear(x, *pair, activation=self.activation, gated=True)
+        return builder.linear(hidden, w.down_proj.projection(x.width, hidden.width))
+
+    def _find_weights(self, w: Module, inputs: int) -> ExpertWeights:
+        count, width = self.num_experts, self.width
+        if w.has("gate_up_proj"):
+            gate_up = w.stack("gate_up_proj", count, 2 * width, inputs)
+            return ExpertWeights((gate_up,), (w.stack("down_proj", count, inputs, width),))
+
+        names = _MIXTRAL_NAMES if w.has("0.w1.weight") else _NAMES
+        shapes = dict(zip(names, [(width, inputs), (width, inputs), (inputs, width)], strict=True))
+        if not w.has(f"0.{names[0]}.weight"):
+            gate, up, down = (w.stack(name, count, *shape) for name, shape in shapes.items())
+            return ExpertWeights((gate, up), (down,))
+
+        experts = [expert for _, expert in w.numbered(count)]
+        parts = tuple(
+            getattr(expert, name).projection(*shape).matrix
+            for name, shape in shapes.items()
+            for expert in experts
+        )
+        return ExpertWeights(parts[: 2 * count], parts[2 * count :])
+
+
+def respell_expert_count(config: Config) -> Config:
+    """transformers reads both names, and writes num_local_experts."""
+    if "num_experts" in config:
+        return config | {"num_local_experts": config["num_experts"]}
+    return config
