@@ -67,12 +67,17 @@ using Fields = std::map<std::string, Record::Value>;
 // Matrices are packed, then `start` builds the ops, then steps run.
 class Model {
  public:
-  Model(const std::string& target, int num_threads)
-      : kernels_(kernels_named(target)), num_threads_(checked_threads(num_threads)) {}
+  Model(const std::string& target, int num_threads, int num_cores)
+      : kernels_(kernels_named(target)),
+        num_threads_(checked_threads(num_threads)),
+        num_cores_(num_cores) {}
 
   uint64_t pack(nb::handle from) {
     const Packing packing = read_packing(from);
-    return in_turn([&](ThreadPool& pool) {
+    // A large matrix takes too long for other models' streams to wait for it.
+    return alone([&] {
+      Runtime::Workers workers(*runtime_, num_threads_);
+      ThreadPool& pool = workers.pool();
       return matrices_.emplace_back(packing, kernels_, pool, weight_memory_).digest();
     });
   }
@@ -81,7 +86,8 @@ class Model {
              int vocab_size, int num_blocks) {
     Program program{{}, std::move(buffer_widths)};
     for (auto& [type, fields] : ops) program.ops.push_back({std::move(type), std::move(fields)});
-    in_turn([&](ThreadPool&) {
+    alone([&] {
+      const FloatMode mode;
       require(!executor_, "the model has started");
       executor_.emplace(kernels_, num_threads_, matrices_, program, vocab_size, num_blocks);
     });
@@ -110,11 +116,11 @@ class Model {
   double waited_seconds() const { return waited_.count(); }
 
   void start_profile() {
-    in_turn([&](ThreadPool&) { executor().start_profile(); });
+    alone([&] { executor().start_profile(); });
   }
 
   std::vector<std::pair<double, double>> profile() {
-    return in_turn([&](ThreadPool&) {
+    return alone([&] {
       std::vector<std::pair<double, double>> seconds;
       for (const auto& [first, second] : executor().profile()) seconds.emplace_back(first, second);
       return seconds;
@@ -122,13 +128,24 @@ class Model {
   }
 
  private:
+  // Without the GIL, and with no other call of this model under way.
+  template <class Work>
+  std::invoke_result_t<Work> alone(const Work& work) {
+    if (runtime_->is_inherited()) throw std::runtime_error("a model cannot be used after fork()");
+    const WithoutGil unlocked;
+    const std::lock_guard lock(mutex_);
+    return work();
+  }
+
   template <class Work>
   std::invoke_result_t<Work, ThreadPool&> in_turn(const Work& work) {
-    const WithoutGil unlocked;
-    const auto asked = std::chrono::steady_clock::now();
-    Runtime::Turn turn(*runtime_, num_threads_);
-    waited_ = std::chrono::steady_clock::now() - asked;
-    return work(turn.pool());
+    return alone([&] {
+      const auto asked = std::chrono::steady_clock::now();
+      const Runtime::Turn turn(*runtime_, num_threads_, num_cores_);
+      waited_ = std::chrono::steady_clock::now() - asked;
+      Runtime::Workers workers(*runtime_, num_threads_);
+      return work(workers.pool());
+    });
   }
 
   Executor& executor() {
@@ -137,7 +154,8 @@ class Model {
   }
 
   const Kernels& kernels_;
-  const int num_threads_;
+  const int num_threads_, num_cores_;
+  std::mutex mutex_;
   const std::shared_ptr<Runtime> runtime_ = Runtime::of_process();
   std::chrono::duration<double> waited_{};
   Arena weight_memory_;
@@ -179,7 +197,7 @@ NB_MODULE(_native, module) {
       nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Model>(module, "Model")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, int>())
       .def("pack", &Model::pack)
       .def("start", &Model::start)
       .def("run", &Model::run)

@@ -1,6 +1,6 @@
 #include "runtime/runtime.h"
 
-#include <stdexcept>
+#include <algorithm>
 
 namespace tokenmill {
 
@@ -16,29 +16,42 @@ Runtime::~Runtime() {
   if (is_inherited()) (void)state_.release();
 }
 
-Runtime::Turn::Turn(Runtime& runtime, int num_threads)
+Runtime::Turn::Turn(Runtime& runtime, int num_threads, int num_cores)
     : runtime_(runtime), num_threads_(num_threads) {
-  if (runtime.is_inherited()) throw std::runtime_error("a model cannot be used after fork()");
   State& state = *runtime.state_;
   std::unique_lock lock(state.mutex);
   const uint64_t ticket = state.next_ticket++;
-  state.turn_ended.wait(lock, [&] { return state.serving == ticket; });
+  state.changed.wait(lock, [&] {
+    return state.serving == ticket &&
+           (state.busy_threads == 0 || state.busy_threads + num_threads <= num_cores);
+  });
+  ++state.serving;
+  state.busy_threads += num_threads;
+  state.changed.notify_all();
 }
 
 Runtime::Turn::~Turn() {
   State& state = *runtime_.state_;
   const std::lock_guard lock(state.mutex);
-  ++state.serving;
-  state.turn_ended.notify_all();
+  state.busy_threads -= num_threads_;
+  state.changed.notify_all();
 }
 
-ThreadPool& Runtime::Turn::pool() {
-  std::unique_ptr<ThreadPool>& pool = runtime_.state_->pool;
-  if (!pool || pool->size() != num_threads_) {
-    pool.reset();
-    pool = std::make_unique<ThreadPool>(num_threads_);
+Runtime::Workers::Workers(Runtime& runtime, int num_threads) : runtime_(runtime) {
+  State& state = *runtime.state_;
+  const std::lock_guard lock(state.mutex);
+  const auto idle = std::ranges::find(state.idle_pools, num_threads, &ThreadPool::size);
+  if (idle == state.idle_pools.end()) {
+    held_.emplace_back(num_threads);
+  } else {
+    held_.splice(held_.begin(), state.idle_pools, idle);
   }
-  return *pool;
+}
+
+Runtime::Workers::~Workers() {
+  State& state = *runtime_.state_;
+  const std::lock_guard lock(state.mutex);
+  state.idle_pools.splice(state.idle_pools.begin(), held_);
 }
 
 }  // namespace tokenmill

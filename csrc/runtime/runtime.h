@@ -1,11 +1,12 @@
-// The one thread pool of the process. Models take turns on it, a step at a time, so that they
-// never fight for the cores.
+// The threads of the process. Models take turns on them, a step at a time, so that they never fight
+// for the cores.
 #pragma once
 
 #include <sys/types.h>
 #include <unistd.h>
 
 #include <condition_variable>
+#include <list>
 #include <memory>
 #include <mutex>
 
@@ -21,30 +22,44 @@ class Runtime {
 
   ~Runtime();
 
-  // Sole use of a pool of `num_threads`, in the float mode that the kernels need. Turns are given
-  // in the order in which they were asked for.
+  // Some of the cores, for one step. Turns begin in the order in which they were asked for, and
+  // overlap only while all their threads fit in `num_cores`.
   class Turn {
    public:
-    Turn(Runtime& runtime, int num_threads);
+    Turn(Runtime& runtime, int num_threads, int num_cores);
     ~Turn();
-
-    ThreadPool& pool();
 
    private:
     Runtime& runtime_;
     int num_threads_;
+  };
+
+  // Sole use of a pool, in the float mode that the kernels need. Models with equally many threads
+  // use the same pool, unless they run at the same time.
+  class Workers {
+   public:
+    Workers(Runtime& runtime, int num_threads);
+    ~Workers();
+
+    ThreadPool& pool() { return held_.front(); }
+
+   private:
+    Runtime& runtime_;
+    std::list<ThreadPool> held_;  // A list of one, so that giving it back allocates nothing.
     FloatMode mode_;
   };
+
+  // In a forked child, which has none of the threads and may have copied a held lock.
+  bool is_inherited() const { return getpid() != owner_; }
 
  private:
   struct State {
     std::mutex mutex;
-    std::condition_variable turn_ended;
+    std::condition_variable changed;
     uint64_t next_ticket = 0, serving = 0;
-    std::unique_ptr<ThreadPool> pool;
+    int busy_threads = 0;
+    std::list<ThreadPool> idle_pools;
   };
-
-  bool is_inherited() const { return getpid() != owner_; }
 
   const pid_t owner_ = getpid();
   std::unique_ptr<State> state_ = std::make_unique<State>();

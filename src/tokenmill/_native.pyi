@@ -12,7 +12,9 @@ BLOCK_SIZE: int
 STRIP_WIDTH: int
 
 class Model:
-    def __init__(self, target: str, threads: int, /) -> None: ...
+    def __init__(self, target: str, threads: int, cores: int, /) -> None:
+        """The steps of several models overlap while their threads fit in `cores`."""
+
     def pack(self, packing: Packing, /) -> int:
         """Matrices are numbered in the order of packing. Returns a hash of what was packed."""
 

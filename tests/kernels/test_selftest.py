@@ -41,7 +41,7 @@ def digests(folder, *definitions, launcher=(), only=()):
 @pytest.fixture(scope="module")
 def sanitised(tmp_path_factory):
     require_tools("cmake", "c++")
-    flags = "-O1 -DTOKENMILL_SANITISED -fsanitize=address,undefined -fno-sanitize-recover=all"
+    flags = "-Og -DTOKENMILL_SANITISED -fsanitize=address,undefined -fno-sanitize-recover=all"
     return digests(tmp_path_factory.mktemp("sanitised"), f"-DCMAKE_CXX_FLAGS={flags}")
 
 

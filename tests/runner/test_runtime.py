@@ -1,5 +1,6 @@
 """The models of one process share its threads and its memory."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -46,6 +47,15 @@ def test_models_that_take_turns_keep_their_bits(program):
     with ThreadPoolExecutor(3) as pool:
         for results in pool.map(lambda each: [each.logits(tokens) for _ in range(10)], runners):
             np.testing.assert_array_equal(results, [expected] * 10)
+
+
+def test_models_with_different_thread_counts_keep_their_threads(program):
+    runners = [load(program, threads=threads) for threads in (2, 3)]
+    seen = []
+    for runner in runners * 3:
+        runner.logits([1, 2])
+        seen.append(set(os.listdir("/proc/self/task")))
+    assert all(threads <= seen[0] for threads in seen)
 
 
 def test_a_cache_counts_against_the_budget_until_it_is_touched_or_closed(program):

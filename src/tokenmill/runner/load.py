@@ -22,10 +22,11 @@ def load_runner(
 ) -> NativeRunner:
     """A callable `vocab_size` is asked after packing, so the tokenizer can load meanwhile."""
     target = runtime.choose_target()
-    threads = options.threads or host.usable_cores()
+    cores = host.usable_cores()
+    threads = options.threads or cores
     try:
         plan, block_bytes, groups, cache = fit(program, options)
-        model = _native.Model(target, threads)
+        model = _native.Model(target, threads, cores)
         weight_digest = pack_weights(model, plan, on_progress)
         ops = op_records(plan)
         if callable(vocab_size):
