@@ -116,18 +116,18 @@ class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
     @classmethod
     def from_base(cls, request_output: PoolingRequestOutput[PoolingOutput]) -> Self:
         outputs = EmbeddingOutput.from_base(request_output.outputs)
-        return cls(**vars(request_output) | {"outputs": outputs})
+        return cls(**{**vars(request_output), "outputs": outputs})
 
 
 class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
     @classmethod
     def from_base(cls, request_output: PoolingRequestOutput[PoolingOutput]) -> Self:
         outputs = ClassificationOutput.from_base(request_output.outputs)
-        return cls(**vars(request_output) | {"outputs": outputs})
+        return cls(**{**vars(request_output), "outputs": outputs})
 
 
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
     @classmethod
     def from_base(cls, request_output: PoolingRequestOutput[PoolingOutput]) -> Self:
         outputs = ScoringOutput.from_base(request_output.outputs)
-        return cls(**vars(request_output) | {"outputs": outputs})
+        return cls(**{**vars(request_output), "outputs": outputs})

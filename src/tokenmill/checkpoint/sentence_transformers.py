@@ -92,7 +92,7 @@ class Modules:
 
 def read_modules(source: ModelSource) -> Modules:
     text = _read(source, "sentence_bert_config.json", _Transformer)
-    length = text.max_seq_length
+    length: float | None = text.max_seq_length
     length = length or _read(source, "tokenizer_config.json", _Tokenizer).model_max_length
     model = _read(source, "config_sentence_transformers.json", _Model)
     modules = Modules(
@@ -113,7 +113,7 @@ def read_modules(source: ModelSource) -> Modules:
 
 def _follow(source: ModelSource, listed: list[_Module], modules: Modules) -> None:
     modules.normalizes = False
-    previous = None
+    previous: str | None = None
     for module in listed:
         package, _, name = module.type.rpartition(".")
         name = name if package.startswith("sentence_transformers.") else module.type

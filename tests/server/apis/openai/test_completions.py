@@ -106,6 +106,15 @@ def test_tokens_with_one_text_do_not_hide_the_best_logprob(server):
     assert by_text["top_logprobs"] == [{"\ufffd": max(by_id["top_logprobs"][0].values())}]
 
 
+@pytest.mark.parametrize("echo", [False, True])
+def test_listed_tokens_alone_ask_for_logprobs_and_an_empty_list_does_not(server, echo):
+    fields = {"max_tokens": 2, "echo": echo, "return_tokens_as_token_ids": True, **GREEDY}
+    listed = answer(server.complete("Hi", logprob_token_ids=[5], **fields))
+    assert ["token_id:5" in top for top in listed["logprobs"]["top_logprobs"]] == [True, True]
+    unlisted = answer(server.complete("Hi", logprob_token_ids=[], **fields))
+    assert unlisted == listed | {"logprobs": {}}
+
+
 def test_prompt_logprobs_are_keyed_by_token_id(server):
     (choice,) = server.complete([10, 2000, 3000], prompt_logprobs=1).json()["choices"]
     first, second, _ = choice["prompt_logprobs"]

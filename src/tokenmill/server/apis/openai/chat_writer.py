@@ -63,7 +63,7 @@ class ChatWriter(OpenAIWriter):
         self._held_calls: dict[int, tuple[int, Call]] = {}
         self._n = wire.n or 1
         self._shows_reasoning = wire.include_reasoning is not False
-        lists_all = wire.top_logprobs == -1 or wire.logprob_token_ids is not None
+        lists_all = wire.top_logprobs == -1 or bool(wire.logprob_token_ids)
         self._num_alternatives = None if lists_all else wire.top_logprobs or 0
 
     def whole(self, choices: list[Progress], counts: TokenCounts) -> Iterator[bytes]:

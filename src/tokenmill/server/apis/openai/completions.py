@@ -84,7 +84,7 @@ class _CompletionWriter(OpenAIWriter):
         super().__init__(model, wire, label)
         self._echoes = bool(wire.echo)
         self._may_truncate = wire.truncate_prompt_tokens is not None
-        self._has_logprobs = wire.logprobs is not None or wire.logprob_token_ids is not None
+        self._has_logprobs = wire.logprobs is not None or bool(wire.logprob_token_ids)
         self._has_prompt_logprobs = wire.prompt_logprobs is not None
         self._text_offsets: Counter[int] = Counter()  # By choice.
 
