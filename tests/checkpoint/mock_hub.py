@@ -38,6 +38,7 @@ class MockHub:
         self.refused_files = set()
         self.sends_ranges = True
         self.range_bytes = 0  # Parts of files are counted here, and not in `downloads`.
+        self.has_trees = True
         self.cut_once = set()  # Files whose next transfer breaks off halfway.
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -64,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.answer_to_all:
             return self._send(*hub.answer_to_all)
         route = _LISTING.fullmatch(path) or _TREE.fullmatch(path) or _FILE.fullmatch(path)
-        if not route:
+        if not route or (route.re is _TREE and not hub.has_trees):
             return self._send(404)
         repository = hub.repositories.get(route["name"])
         if repository is None:

@@ -139,6 +139,13 @@ def test_a_model_that_hf_download_fetched_needs_no_request(hub, load, tmp_path):
     assert hub.requests == []
 
 
+def test_a_download_from_a_mirror_that_lists_no_trees_works_offline(hub, load, unplug):
+    hub.has_trees = False
+    identity = load()
+    unplug()
+    assert load() == identity
+
+
 def test_a_snapshot_that_another_program_finished_works_offline(load, unplug, tmp_path):
     for file in SETTINGS | SHARDS:
         huggingface_hub.hf_hub_download(NAME, file, cache_dir=tmp_path)

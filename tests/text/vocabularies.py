@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 import tokenizers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, model_info
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
@@ -36,7 +36,9 @@ _FRAGMENTS = [
 
 @functools.cache
 def hub_folder(name):
-    return Path(snapshot_download(name, allow_patterns=_FILES))
+    files = [file.rfilename for file in model_info(name).siblings if file.rfilename in _FILES]
+    (folder,) = {Path(hf_hub_download(name, file)).parent for file in files}
+    return folder
 
 
 def load(folder, chat_template=None):

@@ -76,6 +76,9 @@ class HubClient:
         cannot stop, so it is asked for one file that is already there.
         """
         with self._api(revision, cached_file) as api:
+            # Versions that have this note the commit only after a listing, which some mirrors lack.
+            if hasattr(api, "resolve_revision"):
+                api.resolve_revision(self.name, revision=revision, cache_dir=self.cache_folder)
             api.snapshot_download(
                 self.name,
                 revision=revision,
