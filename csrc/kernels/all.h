@@ -23,6 +23,7 @@
 #include "kernels/matmul.h"
 #include "kernels/convert.h"
 #include "kernels/rowwise.h"
+#include "kernels/recurrent.h"
 #include "kernels/spans.h"
 #include "kernels/attention_tiles.h"
 #include "kernels/attention.h"
@@ -50,6 +51,8 @@ constexpr Kernels make_kernels(const char* name) {
       .elementwise = elementwise,
       .rotate = rotate,
       .cache_head = cache_head,
+      .convolve = convolve,
+      .delta_rule = delta_rule,
       .attend = attend,
       .attend_segment = attend_segment,
       .fold_segments = fold_segments,

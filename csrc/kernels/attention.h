@@ -55,8 +55,9 @@ INLINE WeightSums weigh_scores(const AttentionTask& task, int query, const Range
     UNROLL for (int i = 0; i < kCount; ++i) weights[i] = load(piece + i * kLanes) - splat(top);
     exp_each(weights);
     UNROLL for (int i = 0; i < kCount; ++i) {
-      const Floats scaled =
-          weights[i] * scales_of(values_of(task, query, block + i), task.head_size);
+      // Where the query does not see, another group's bytes could read as NaN or infinity.
+      const Floats scales = scales_of(values_of(task, query, block + i), task.head_size);
+      const Floats scaled = weights[i] * clamp(scales, 0, __FLT_MAX__);
       store(piece + i * kLanes, scaled);
       sums = {sums.total + weights[i], sums.scaled_total + scaled, max(scaled, sums.scaled_top)};
     }

@@ -25,8 +25,7 @@ void cache_head(const float* key, const float* value, int head_size, uint8_t* ke
   uint8_t* values = keys + half_bytes(head_size);
   float key_scale = short_scale(key, head_size, kHeadLength);
   float value_scale = short_scale(value, head_size, kInfinity);
-  // An overflow is recorded in the key alone. A query that does not see this position drops its
-  // score, but multiplies its value's scale by zero, and NaN would survive that.
+  // An overflow is recorded in the key alone, since attention clamps the scales of values.
   key_scale += nan_unless_finite(value_scale);
   if (key_scale != key_scale) value_scale = 1;
   int16_t codes[kMaxHeadSize];

@@ -18,6 +18,8 @@ INLINE Floats activate(Floats x, const Epilogue& epilogue) {
       return gelu_tanh(x);
     case Activation::kSigmoid:
       return sigmoid(x);
+    case Activation::kExp:
+      return exp(min(splat(87), x));
     case Activation::kSoftCap:
       return soft_cap(x, epilogue.soft_cap);
     case Activation::kClampedSilu:

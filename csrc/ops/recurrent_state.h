@@ -16,10 +16,19 @@ class RecurrentState {
   int num_pieces() const { return shape_.num_pieces; }
   int piece_size() const { return shape_.piece_size; }
 
-  // Calls body(from, to, first_row, num_rows) for consecutive spans of the run's rows. The body
-  // finds the piece as it was before those rows at `from`, and leaves it at `to` as it is after
-  // them. The two are the same or do not overlap. A span ends wherever the engine wants the state
-  // kept, so no bit may depend on the spans.
+  // Calls body(piece, from, to, first_row, num_rows), on the thread pool, for consecutive spans of
+  // each run. The body finds the piece as it was before those rows at `from`, and leaves it at `to`
+  // as it is after them. The two are the same or do not overlap. A span ends wherever the engine
+  // wants the state kept, so no bit may depend on the spans.
+  template <class Body>
+  void advance(const Pass& pass, const Body& body) const {
+    const int num_runs = int(pass.runs.size());
+    pass.pool->run(num_pieces() * num_runs, [&](int task, int) {
+      advance(pass, pass.runs[task % num_runs], task / num_runs, body);
+    });
+  }
+
+ private:
   template <class Body>
   void advance(const Pass& pass, const Run& run, int piece, const Body& body) const {
     const Chunk& chunk = *run.chunk;
@@ -39,15 +48,14 @@ class RecurrentState {
     for (int position = start;; ++next) {
       const int stop = next == chunk.saves.end() ? end : std::min(end, next->first);
       const int32_t* to = target();
-      body(static_cast<const float*>(cache_.piece(index_, piece, from)),
-           cache_.piece(index_, piece, to), run.first_row + position - start, stop - position);
+      body(piece, cache_.piece(index_, piece, from), cache_.piece(index_, piece, to),
+           run.first_row + position - start, stop - position);
       if (stop == end) break;
       from = to;
       position = stop;
     }
   }
 
- private:
   const KvCache& cache_;
   StateShape shape_;
   int index_;

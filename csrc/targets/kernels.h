@@ -42,6 +42,7 @@ enum class Activation {
   kSilu,
   kGeluTanh,
   kSigmoid,
+  kExp,
   kSoftCap,
   kClampedSilu,
   kClampedPlusOne
@@ -95,6 +96,33 @@ struct NormWeights {
   int length;
   float eps;
   bool centered, accumulate;
+};
+
+constexpr int kMaxTaps = 16;
+
+// Some channels of consecutive rows of one sequence. A state is [num_taps - 1][num_channels].
+struct ConvolutionTask {
+  const float* x;
+  float* out;
+  size_t x_stride, out_stride;
+  int num_rows, num_channels, num_taps;
+  const float* taps;
+  size_t tap_stride;
+  const float* bias;
+  bool silu;
+  const float* from;
+  float* to;
+};
+
+// One value head of consecutive rows of one sequence. The target chooses the state's layout.
+struct DeltaRuleTask {
+  const float *q, *k, *v;
+  float* out;
+  size_t stride, out_stride;
+  int num_rows, key_size, value_size;
+  const float *strengths, *decays;  // One for each row.
+  const float* from;
+  float* to;
 };
 
 // A block has two halves for each layer and head, of int16 codes followed by a float scale for
@@ -173,6 +201,9 @@ struct Kernels {
   void (*rotate)(float* heads, int num_heads, int head_size, const float* cosines,
                  const float* sines, int num_pairs);
   void (*cache_head)(const float* key, const float* value, int head_size, uint8_t* keys, int slot);
+
+  void (*convolve)(const ConvolutionTask& task);
+  void (*delta_rule)(const DeltaRuleTask& task);
 
   void (*attend)(const AttentionTask& task, AttentionScratch& scratch);
   // The same in two phases, for more tasks: one segment at a time, then each query's fold.

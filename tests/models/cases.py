@@ -84,7 +84,96 @@ _GRANITE4 = _config(
     **_GRANITE_MULTIPLIERS,
 )
 
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_SHARED_EXPERT = {"shared_expert_intermediate_size": 96}
+
+# The last layer is recurrent, so it would miss most of a prompt if rows were dropped too early.
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 80,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e5, "mrope_section": [3, 3, 2]}
+_QWEN35 = _config("qwen3_5_text", **_DELTA_NET, rope_parameters=_MROPE)
+_QWEN35_MOE = _QWEN35 | _QWEN_EXPERTS | _SHARED_EXPERT | {"model_type": "qwen3_5_moe_text"}
+QWEN_TOWER = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 1,
+    "out_hidden_size": 128,
+    "num_position_embeddings": 4,
+    "patch_size": 2,
+}
+
+_GEMMA4 = _config(
+    "gemma4_text",
+    num_hidden_layers=4,
+    layer_types=["sliding_attention", "full_attention"] * 2,
+    head_dim=32,
+    global_head_dim=64,
+    sliding_window=19,
+    final_logit_softcapping=4.0,
+    pad_token_id=0,
+)
+_GEMMA4_SMALL = _GEMMA4 | {
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": 211,
+}
+_GEMMA4_LARGE = _GEMMA4 | {
+    "num_key_value_heads": 2,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+}
+_GEMMA4_UNIFIED = _GEMMA4_LARGE | {"model_type": "gemma4_unified_text"}
+
 CASES = {
+    "mixtral": _config("mixtral", **_EXPERTS),
+    "granite-moe": _config("granitemoe", **_EXPERTS, **_GRANITE_MULTIPLIERS),
+    "qwen3-moe-some-dense": _config("qwen3_moe", **_QWEN_EXPERTS, mlp_only_layers=[0]),
+    "qwen3-moe": _config("qwen3_moe", **_QWEN_EXPERTS, norm_topk_prob=True),
+    "gpt-oss-low-limit": _config("gpt_oss", **_EXPERTS, sliding_window=19, swiglu_limit=1.0),
+    "gpt-oss": _config("gpt_oss", **_EXPERTS, sliding_window=19),
+    "lfm2-biases": _config(
+        "lfm2", full_attn_idxs=[0], conv_bias=True, conv_L_cache=4, block_multiple_of=32
+    ),
+    "lfm2": _config("lfm2", num_hidden_layers=3, layer_types=["conv", "full_attention", "conv"]),
+    "lfm2-moe": _config(
+        "lfm2_moe", **_QWEN_EXPERTS, layer_types=["full_attention", "conv"], num_dense_layers=1
+    ),
+    "qwen3.5": _QWEN35,
+    "qwen3.5-with-vision": {
+        "model_type": "qwen3_5",
+        "text_config": _QWEN35 | {"linear_num_value_heads": 2, "attention_bias": True},
+        "vision_config": QWEN_TOWER,
+        "tie_word_embeddings": True,
+    },
+    "qwen3.5-moe": _QWEN35_MOE,
+    "qwen3.5-moe-with-vision": {
+        "model_type": "qwen3_5_moe",
+        "text_config": _QWEN35_MOE,
+        "vision_config": QWEN_TOWER,
+    },
+    "qwen3-next": _config("qwen3_next", **_DELTA_NET, **_QWEN_EXPERTS, **_SHARED_EXPERT),
+    "gemma4-moe": _GEMMA4_LARGE
+    | {
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 96,
+    },
+    "gemma4": _GEMMA4_SMALL,
+    "gemma4-with-vision": {"model_type": "gemma4", "text_config": _GEMMA4_SMALL},
+    "gemma4-unified": _GEMMA4_UNIFIED,
+    "gemma4-unified-with-vision": {"model_type": "gemma4_unified", "text_config": _GEMMA4_UNIFIED},
     "llama2": _config("llama", num_key_value_heads=None, rope_scaling=None),
     "llama3.2": _config(
         "llama",

@@ -12,6 +12,8 @@ from tests.models.cases import CASES, LENGTH
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import open_model
 
+NEAR_TIE = 0.003  # Between a router's logits, which have a spread of about 1.
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -61,7 +63,7 @@ def save_random_model(folder, settings, dtype, length=LENGTH, shard_size="300KB"
         for name, parameter in model.named_parameters():
             _randomise(name, parameter, settings["model_type"])
         for name, buffer in model.named_buffers():
-            if name.endswith("layer_scalar"):
+            if name.endswith(("layer_scalar", "expert_bias")):
                 buffer.uniform_(0.5, 1)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     del model, parameter
@@ -72,7 +74,7 @@ def save_random_model(folder, settings, dtype, length=LENGTH, shard_size="300KB"
 def _auto_class(config):
     import transformers
 
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if config.get_text_config() is config:
         return transformers.AutoModelForCausalLM
     return transformers.AutoModelForImageTextToText
 
@@ -81,14 +83,18 @@ def _randomise(name, parameter, model_type):
     """transformers starts with flat attention, equal norms and no biases, which hide mistakes."""
     if name.endswith("bias"):
         parameter.normal_(0, 0.3)
+    elif name.endswith("A_log"):  # Some heads remember the whole prompt, and some a few tokens.
+        parameter.uniform_(-5, 0)
     elif parameter.ndim == 1:
-        neutral = 0 if model_type.startswith(("gemma2", "gemma3")) else 1
+        adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+        neutral = 0 if adds_one and "linear_attn" not in name else 1
         parameter.uniform_(neutral - 0.5, neutral + 0.5)
         if model_type.startswith("gemma4") and "k_norm" in name:  # It holds the scale of scores.
             parameter *= len(parameter) ** -0.5
     else:
         gain = 2 if "q_proj" in name else 1
-        parameter.normal_(0, gain * parameter.shape[0 if ".c_" in name else -1] ** -0.5)
+        is_transposed = ".c_" in name or (model_type == "gpt_oss" and parameter.ndim == 3)
+        parameter.normal_(0, gain * parameter.shape[-2 if is_transposed else -1] ** -0.5)
 
 
 def _with_logits(folder, tokens):
@@ -100,7 +106,25 @@ def _with_logits(folder, tokens):
     model = _auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
-    with torch.no_grad():
-        return Saved(
-            folder, tokens, model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
-        )
+    near_ties = []
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(lambda *call: near_ties.extend(_near_ties(*call)))
+    # Where two experts all but tie, any rounding may pick either. Such tokens are replaced.
+    while True:
+        with torch.no_grad():
+            logits = model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+        if not near_ties:
+            return Saved(folder, tokens, logits)
+        tokens[min(near_ties)] = (tokens[min(near_ties)] + 1) % logits.shape[1]
+        near_ties.clear()
+
+
+def _near_ties(router, inputs, outputs):
+    scores, _, chosen = outputs
+    if "Gemma4" in type(router).__name__:
+        scores = scores.log()
+    elif len(inputs) > 1:  # LFM2 adds a bias to sigmoids, whose slope is about a quarter.
+        scores = 4 * (scores.sigmoid() + inputs[1])
+    *_, last, runner_up = scores.topk(chosen.shape[-1] + 1).values.T
+    return (last - runner_up < NEAR_TIE).nonzero().ravel().tolist()

@@ -63,6 +63,10 @@ def run_program(program, tokens, *, round_weights=None, round_inputs=None):
                 cache.append([_split_heads(view(x).copy(), op.head_size) for x in (op.k, op.v)])
             case ops.Attention():
                 store(op.out, _attend(op, view(op.q), *cache[op.layer]))
+            case ops.Convolve():
+                store(op.out, _convolve(op, view(op.x)))
+            case ops.DeltaRule():
+                store(op.out, _delta_rule(op, view(op.qkv), view(op.gates)))
             case ops.Logits():
                 return _soft_cap(product(op.x, op.head) * op.scale, op.soft_cap)
     raise AssertionError("The program has no logits.")
@@ -198,6 +202,32 @@ def _attend(op, q, k, v):
     top = np.maximum(scores.max(-1, keepdims=True), sinks)
     shares = np.exp(scores - top)
     return _merge_heads(shares / (shares.sum(-1, keepdims=True) + np.exp(sinks - top)) @ v)
+
+
+def _convolve(op, x):
+    taps = op.taps.reshape(-1, x.shape[1])
+    padded = np.pad(x, [(len(taps) - 1, 0), (0, 0)])
+    sums = sum(tap * padded[i : i + len(x)] for i, tap in enumerate(taps))
+    sums = sums if op.bias is None else sums + op.bias
+    return _apply(ops.Activation.SILU, sums) if op.silu else sums
+
+
+def _delta_rule(op, qkv, gates):
+    length, heads = len(qkv), len(op.rates)
+    q, k = (x.reshape(length, -1, op.key_size) for x in np.hsplit(qkv[:, : -op.out.width], 2))
+    v = qkv[:, -op.out.width :].reshape(length, heads, -1)
+    sharing = heads // q.shape[1]
+    q, k = (np.tile(x, (1, sharing, 1)) if op.tiled else x.repeat(sharing, 1) for x in (q, k))
+    b, a = np.moveaxis(gates.reshape(length, -1, 2, op.gate_run), 2, 0).reshape(2, length, heads)
+    decays = np.exp(-op.rates * np.logaddexp(0, a + op.step_bias))
+    strengths = _apply(ops.Activation.SIGMOID, b)
+    state, out = np.zeros((heads, op.key_size, v.shape[2])), np.empty_like(v)
+    for at in range(length):
+        state *= decays[at, :, None, None]
+        change = strengths[at, :, None] * (v[at] - np.einsum("hk,hkv->hv", k[at], state))
+        state += k[at, :, :, None] * change[:, None]
+        out[at] = np.einsum("hk,hkv->hv", q[at], state)
+    return out.reshape(length, -1)
 
 
 def _split_heads(x, head_size):

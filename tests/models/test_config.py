@@ -33,13 +33,14 @@ def open_config(tmp_path):
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        ({"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}, "Qwen3MoeFor"),
+        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaFor"),
         ({"architectures": ["LlamaForSequenceClassification"], "model_type": "llama"}, "Sequence"),
         ({"model_type": "bert"}, "'bert'"),
     ],
 )
 def test_another_architecture_is_refused_with_the_supported_ones(open_config, config, name):
-    with refused(name, *(family.architecture for family in FAMILIES)):
+    stems = (family.architecture.partition("For")[0] for family in FAMILIES)
+    with refused(name, "{Llama, Mistral, ", "}ForCausalLM, {", *stems):
         open_config(config)
 
 

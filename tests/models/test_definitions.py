@@ -13,6 +13,7 @@ from tests.models.reference import run_program
 from tests.support.tiny_model import SMALLEST_CONFIG, llama_tensors, write_llama
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import open_model
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import FAMILIES, define
 
 # The logits have a spread of about 1. transformers' own float32 rounding moves them by up to 2e-5.
@@ -60,15 +61,23 @@ def _meaning(definition):
     fields = msgspec.structs.asdict(definition)
     if "num_hidden_layers" not in fields:
         return fields
-    rules = ("windows", "local_layers", "rotating_layers")
+    rules = ("windows", "local_layers", "rotating_layers", "conv_layers", "layer_settings")
     return fields | {
         "head_dim": definition.head_size,
         "num_key_value_heads": definition.qkv_widths,
-        "layer_types": [getattr(definition, rule)() for rule in rules if hasattr(definition, rule)],
+        "layer_types": [
+            [
+                _meaning(each) if isinstance(each, Decoder) else each
+                for each in getattr(definition, rule)()
+            ]
+            for rule in rules
+            if hasattr(definition, rule)
+        ],
         "rope_scaling": definition.rotation,
         "rope_local_scaling": getattr(definition, "local_rotation", None),
         "rope_local_base_freq": None,
         **dict.fromkeys(["sliding_window", "no_rope_layers", "partial_rotary_factor"]),
+        **dict.fromkeys(["per_layer_config", "full_attn_idxs"]),
     }
 
 

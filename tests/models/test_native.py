@@ -24,7 +24,7 @@ GROUP = 32
 
 def native_logits(saved, program=None, quantization=None):
     program = program or saved.program()
-    options = RunnerOptions(max_model_len=LENGTH, num_blocks=8, quantization=quantization)
+    options = RunnerOptions(max_model_len=LENGTH, num_blocks=64, quantization=quantization)
     with contextlib.closing(load_runner(program, saved.logits.shape[1], options)) as runner:
         # A float32 checkpoint narrowed to 16 bits could hide within attention's error.
         stored = program.ops[0].table.dtype.lower()

@@ -14,6 +14,7 @@ from tests.api.helpers import Wrapped, answer, generate_one, greedy
 from tests.models.cases import CASES, LENGTH
 from tokenmill import LLM, EngineArgs, SamplingParams
 from tokenmill.api.loading import load_model
+from tokenmill.engine.step import pool_width
 from tokenmill.sampling_params import StructuredOutputsParams
 
 # The last case of each family and arrangement of layers.
@@ -78,6 +79,8 @@ def test_batches_hits_forks_preemption_drafts_and_grammars_change_no_bit(
     assert counters.prefix_cache_hits > 2 * cold_hits
     assert counters.forks and counters.draft_tokens > counters.accepted_draft_tokens > 0
 
-    cramped = dataclasses.replace(args, num_gpu_blocks_override=-(-LENGTH // 16) + 1)
+    groups = model.runner.cache_groups
+    least = sum(group.most_blocks(LENGTH, 16, LENGTH) for group in groups)
+    cramped = dataclasses.replace(args, num_gpu_blocks_override=least // pool_width(groups) + 1)
     with contextlib.closing(load_model(cramped)) as model:
         assert check(llm(model, {}, speculation=False)).preemptions

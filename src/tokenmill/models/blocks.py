@@ -61,10 +61,11 @@ class Blocks:
         window: int | None = None,
         scale: float | None = None,
         soft_cap: float | None = None,
+        sinks: Vector | None = None,
     ) -> Columns:
         head_size = self._config.head_size
         scale = scale or 1 / math.sqrt(head_size)
-        return self._builder.attention(q, k, v, head_size, scale, rope, window, soft_cap)
+        return self._builder.attention(q, k, v, head_size, scale, rope, window, soft_cap, sinks)
 
     def attention_output(
         self, x: Columns, w: Module, add_to: Columns | None = None, scale: float = 1.0
@@ -76,17 +77,29 @@ class Blocks:
         self, x: Columns, w: Module, add_to: Columns | None = None, scale: float = 1.0
     ) -> Columns:
         """down_proj(activation(gate_proj(x)) * up_proj(x))."""
+        return self.mlp_of(x, w.gate_proj, w.up_proj, w.down_proj, add_to, scale)
+
+    def mlp_of(
+        self,
+        x: Columns,
+        gate: Module,
+        up: Module,
+        down: Module,
+        add_to: Columns | None = None,
+        scale: float = 1.0,
+    ) -> Columns:
+        """The same, for a family that has other names for the three."""
         gate_and_up = [
-            part.projection(self._config.intermediate_size, x.width, bias=self._config.mlp_bias)
-            for part in (w.gate_proj, w.up_proj)
+            part.projection(self._config.mlp_width, x.width, bias=self._config.mlp_bias)
+            for part in (gate, up)
         ]
-        return self._gated_mlp(x, gate_and_up, w.down_proj, add_to, scale)
+        return self._gated_mlp(x, gate_and_up, down, add_to, scale)
 
     def fused_mlp(
         self, x: Columns, gate_up: Module, down: Module, add_to: Columns, scale: float = 1.0
     ) -> Columns:
         """The same, where one matrix stacks the gate and the up projection."""
-        width = self._config.intermediate_size
+        width = self._config.mlp_width
         gate_and_up = gate_up.projection(2 * width, x.width).split(width, width)
         return self._gated_mlp(x, gate_and_up, down, add_to, scale)
 

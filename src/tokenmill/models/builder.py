@@ -1,6 +1,7 @@
 """The recorder that model definitions write to. It turns their calls into an `ops.Program`."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from itertools import accumulate
 
@@ -10,6 +11,8 @@ from tokenmill.checkpoint.tensors import Matrix, Vector
 from tokenmill.models import ops
 from tokenmill.models.module import ExpertWeights, Projection
 from tokenmill.models.ops import Activation, Clamp, Columns, Op, Program, Rope, Routing
+
+_CHANNELS_PER_PIECE = 512
 
 
 class Builder:
@@ -86,10 +89,6 @@ class Builder:
         )
         return out
 
-    def add(self, x: Columns, other: Columns, scale: float = 1.0) -> None:
-        """x += other * scale."""
-        self._ops.append(ops.Elementwise(other, x, accumulate=True, scale=scale))
-
     def multiply(self, x: Columns, gate: Columns, activation: Activation = Activation.NONE) -> None:
         """x *= activation(gate)."""
         self._ops.append(ops.Elementwise(gate, x, activation, multiply=True))
@@ -124,6 +123,35 @@ class Builder:
         out = self._new(q.width)
         self._ops.append(ops.Rotate(q, None, head_size, rope))
         self._ops.append(dataclasses.replace(earlier, q=q, out=out))
+        return out
+
+    def convolve(
+        self, x: Columns, taps: Vector, bias: Vector | None = None, silu: bool = False
+    ) -> Columns:
+        """`taps` is [columns, taps], as checkpoints have it."""
+        out, channels = self._new(x.width), math.gcd(x.width, _CHANNELS_PER_PIECE)
+        state = ops.State(x.width // channels, channels * (taps.shape[1] - 1))
+        self._ops.append(ops.Convolve(x, out, taps.T.ravel(), state, bias, silu))
+        return out
+
+    def delta_rule(
+        self,
+        qkv: Columns,
+        gates: Columns,
+        rates: Vector,
+        step_bias: Vector,
+        key_size: int,
+        value_size: int,
+        gate_run: int,
+        tiled: bool,
+    ) -> Columns:
+        out, state = (
+            self._new(len(rates) * value_size),
+            ops.State(len(rates), key_size * value_size),
+        )
+        self._ops.append(
+            ops.DeltaRule(qkv, gates, out, rates, step_bias, key_size, gate_run, tiled, state)
+        )
         return out
 
     def logits(

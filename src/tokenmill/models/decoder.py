@@ -1,9 +1,7 @@
 """The keys of config.json that Llama and its relatives share, and the sizes that follow."""
 
 from collections.abc import Callable, Sized
-from typing import Annotated, ClassVar
-
-import msgspec
+from typing import ClassVar
 
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.definition import (
@@ -17,9 +15,10 @@ from tokenmill.models.definition import (
     check_head_size,
     unsupported,
 )
-from tokenmill.models.rope import RopeSettings, Scaling, Theta, Unscaled, normalize_rope
+from tokenmill.models.experts import Mixture
+from tokenmill.models.rope import Fraction, RopeSettings, Scaling, Theta, Unscaled, normalize_rope
 
-FULL, SLIDING = LAYER_TYPES = ("full_attention", "sliding_attention")
+FULL, SLIDING = "full_attention", "sliding_attention"
 _MAX_QUERY_HEADS_PER_KV_HEAD = 96
 
 
@@ -44,11 +43,15 @@ class Decoder(Definition, frozen=True, kw_only=True):
     original_max_position_embeddings: Length | None = None
     rope_theta: Theta = 10000.0
     rope_scaling: Scaling | None = None
-    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    partial_rotary_factor: Fraction | None = None
 
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def mlp_width(self) -> int:
+        return self.intermediate_size
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
@@ -73,18 +76,28 @@ class Decoder(Definition, frozen=True, kw_only=True):
         """Each layer's sliding window, or None where it sees the whole context."""
         return [None] * self.num_hidden_layers
 
+    def mixture_in(self, layer: int) -> Mixture | None:
+        """The layer's experts, if it has any."""
+        return None
+
     def sliding_layers(
         self, layer_types: tuple[str, ...] | None, default: Callable[[int], bool]
     ) -> list[bool]:
         """Whether each layer slides, by `layer_types` or else by the family's default rule."""
+        return self.layers_of_type(SLIDING, layer_types, default)
+
+    def layers_of_type(
+        self, kind: str, layer_types: tuple[str, ...] | None, default: Callable[[int], bool]
+    ) -> list[bool]:
+        """The same for any family whose layers are of one `kind` or else have full attention."""
         layers = range(self.num_hidden_layers)
         if layer_types is None:
             return [default(layer) for layer in layers]
         self.check_covers_layers("layer_types", layer_types)
         for layer_type in layer_types:
-            if layer_type not in LAYER_TYPES:
-                raise unsupported(f"the layer type {quoted(layer_type)}", *LAYER_TYPES)
-        return [layer_types[layer] == SLIDING for layer in layers]
+            if layer_type not in (FULL, kind):
+                raise unsupported(f"the layer type {quoted(layer_type)}", FULL, kind)
+        return [layer_types[layer] == kind for layer in layers]
 
     def check_covers_layers(self, name: str, values: Sized) -> None:
         if len(values) < self.num_hidden_layers:
@@ -109,3 +122,5 @@ class Decoder(Definition, frozen=True, kw_only=True):
             raise unsupported(f"partial_rotary_factor {self.partial_rotary_factor:g}", "1")
         self.rotation.check()
         self.windows()  # It raises for bad layer types.
+        for layer in range(self.num_hidden_layers):
+            self.mixture_in(layer)

@@ -14,6 +14,8 @@ MAX_COUNT = 1024
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]  # Of layers or heads.
 Width: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=2**22)]
 Length: TypeAlias = Annotated[int, msgspec.Meta(ge=2, le=2**30)]  # In positions.
+Taps: TypeAlias = Annotated[int, msgspec.Meta(ge=2, le=16)]  # Of a convolution.
+Index: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]  # A count that may be 0.
 Positive: TypeAlias = Annotated[float, msgspec.Meta(ge=1e-6, le=1e12)]
 Epsilon: TypeAlias = Annotated[float, msgspec.Meta(ge=1e-30, le=1)]
 

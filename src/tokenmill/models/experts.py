@@ -10,11 +10,15 @@ from tokenmill.models.ops import Activation, Clamp, Columns, Routing
 
 _NAMES = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_NAMES = ("w1", "w3", "w2")
+_FUSED_NAMES = (
+    ("experts.gate_up_proj", "experts.down_proj"),
+    ("input_linear.weight", "output_linear.weight"),  # Granite's.
+)
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """`ops.Routing` says what `normalize`, `sigmoid` and `epsilon` mean."""
+    """`ops.Routing` says what the fields from `normalize` to `choice_bias` mean."""
 
     num_experts: int
     top_k: int
@@ -23,6 +27,8 @@ class Mixture:
     normalize: bool = True
     sigmoid: bool = False
     epsilon: float = 0.0
+    scale: float = 1.0
+    choice_bias: bool = False
     shared_width: int = 0  # Of an MLP that every row takes, behind a sigmoid gate.
     clamp: Clamp | None = None
     router_bias: bool = False
@@ -41,7 +47,6 @@ class Mixture:
         *,
         router: Module | None = None,
         router_input: Columns | None = None,
-        choice_bias: Vector | None = None,
         expert_scales: Vector | None = None,
         weights: ExpertWeights | None = None,
     ) -> Columns:
@@ -57,11 +62,11 @@ class Mixture:
             self.sigmoid,
             self.normalize,
             self.epsilon,
-            scale,
-            choice_bias,
+            self.scale * scale,
+            w.vector(self.num_experts, "expert_bias") if self.choice_bias else None,
             expert_scales,
         )
-        weights = weights or self._find_weights(w.experts, x.width)
+        weights = weights or self._find_weights(w, x.width)
         return builder.experts(
             x, logits, routing, weights, self.activation, self.clamp, shared, add_to
         )
@@ -71,12 +76,14 @@ class Mixture:
         hidden = builder.linear(x, *pair, activation=self.activation, gated=True)
         return builder.linear(hidden, w.down_proj.projection(x.width, hidden.width))
 
-    def _find_weights(self, w: Module, inputs: int) -> ExpertWeights:
+    def _find_weights(self, module: Module, inputs: int) -> ExpertWeights:
         count, width = self.num_experts, self.width
-        if w.has("gate_up_proj"):
-            gate_up = w.stack("gate_up_proj", count, 2 * width, inputs)
-            return ExpertWeights((gate_up,), (w.stack("down_proj", count, inputs, width),))
+        for first, second in _FUSED_NAMES:
+            if module.has(first):
+                gate_up = module.stack(first, count, 2 * width, inputs)
+                return ExpertWeights((gate_up,), (module.stack(second, count, inputs, width),))
 
+        w = module.experts
         names = _MIXTRAL_NAMES if w.has("0.w1.weight") else _NAMES
         shapes = dict(zip(names, [(width, inputs), (width, inputs), (inputs, width)], strict=True))
         if not w.has(f"0.{names[0]}.weight"):

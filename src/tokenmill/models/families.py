@@ -1,19 +1,32 @@
 """The supported families, and the choice among them."""
 
+from collections import defaultdict
+
 import msgspec
 
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.checkpoint.quantization import check_quantization
 from tokenmill.models.definition import Config, Definition, unsupported
 from tokenmill.models.gemma import Gemma2, Gemma3, Gemma3WithVision
+from tokenmill.models.gemma4 import Gemma4, Gemma4Unified, Gemma4UnifiedWithVision, Gemma4WithVision
 from tokenmill.models.gpt2 import GPT2
-from tokenmill.models.granite import Granite, Granite4
+from tokenmill.models.gpt_oss import GptOss
+from tokenmill.models.granite import Granite, Granite4, GraniteMoe
+from tokenmill.models.lfm2 import Lfm2, Lfm2Moe
 from tokenmill.models.llama import Llama
 from tokenmill.models.ministral3 import Ministral3, Mistral3
 from tokenmill.models.mistral import Ministral, Mistral
+from tokenmill.models.mixtral import Mixtral
 from tokenmill.models.olmo import Olmo3
 from tokenmill.models.phi3 import Phi3
-from tokenmill.models.qwen import Qwen2, Qwen3
+from tokenmill.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from tokenmill.models.qwen3_5 import (
+    Qwen3Next,
+    Qwen35,
+    Qwen35Moe,
+    Qwen35MoeWithVision,
+    Qwen35WithVision,
+)
 from tokenmill.models.smollm3 import SmolLM3
 
 FAMILIES: tuple[type[Definition], ...] = (
@@ -22,16 +35,31 @@ FAMILIES: tuple[type[Definition], ...] = (
     Ministral,
     Ministral3,
     Mistral3,
+    Mixtral,
     Qwen2,
     Qwen3,
+    Qwen3Moe,
+    Qwen3Next,
+    Qwen35,
+    Qwen35WithVision,
+    Qwen35Moe,
+    Qwen35MoeWithVision,
     Gemma2,
     Gemma3,
     Gemma3WithVision,
+    Gemma4,
+    Gemma4WithVision,
+    Gemma4Unified,
+    Gemma4UnifiedWithVision,
     Phi3,
     SmolLM3,
     Olmo3,
     Granite,
     Granite4,
+    GraniteMoe,
+    GptOss,
+    Lfm2,
+    Lfm2Moe,
     GPT2,
 )
 
@@ -58,4 +86,13 @@ def _family_of(kind: _Kind) -> type[Definition]:
     name = kind.architectures[0] if kind.architectures else kind.model_type
     if name is None:
         raise ValueError("it has neither architectures nor model_type")
-    raise unsupported(f"the architecture {quoted(name)}", *(each.architecture for each in FAMILIES))
+    raise unsupported(f"the architecture {quoted(name)}", *_supported())
+
+
+def _supported() -> list[str]:
+    """The class names, with each common ending written once."""
+    stems = defaultdict(list)
+    for family in FAMILIES:
+        stem, separator, task = family.architecture.rpartition("For")
+        stems[separator + task].append(stem)
+    return [f"{{{', '.join(each)}}}{end}" if any(each) else end for end, each in stems.items()]

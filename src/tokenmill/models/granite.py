@@ -1,10 +1,18 @@
-"""Dense Granite 3 and 4: Llama with multipliers on embeddings, scores, branches and logits."""
+"""Granite 3 and 4: Llama with multipliers on embeddings, scores, branches and logits."""
 
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import FULL, Decoder
-from tokenmill.models.definition import Config, Positive, Width, unsupported
+from tokenmill.models.definition import (
+    Config,
+    Count,
+    Positive,
+    Width,
+    activation_named,
+    unsupported,
+)
+from tokenmill.models.experts import Mixture
 from tokenmill.models.module import Module
 
 
@@ -23,12 +31,16 @@ class Granite(Decoder, frozen=True, kw_only=True):
         residual = self.residual_multiplier
 
         x = m.embed(model.embed_tokens, self.embedding_multiplier)
-        for _, w in model.layers.numbered(self.num_hidden_layers):
+        for layer, w in model.layers.numbered(self.num_hidden_layers):
             q, k, v = m.qkv(m.norm(x, w.input_layernorm), w.self_attn)
             mixed = m.attention(q, k, v, rope, scale=self.attention_multiplier)
             m.attention_output(mixed, w.self_attn.o_proj, add_to=x, scale=residual)
             normed = m.norm(x, w.post_attention_layernorm)
-            if (fused := w.shared_mlp).exists():  # Granite 4 has this, except in GGUF files.
+            if mixture := self.mixture_in(layer):
+                moe = w.block_sparse_moe
+                router = moe.router.first_of(("layer", ""))
+                mixture.record(builder, normed, moe, add_to=x, scale=residual, router=router)
+            elif (fused := w.shared_mlp).exists():  # Granite 4 has this, except in GGUF files.
                 m.fused_mlp(normed, fused.input_linear, fused.output_linear, x, scale=residual)
             else:
                 m.mlp(normed, w.mlp, add_to=x, scale=residual)
@@ -38,6 +50,20 @@ class Granite(Decoder, frozen=True, kw_only=True):
     @property
     def uses_rope(self) -> bool:
         return True
+
+
+class GraniteMoe(Granite, frozen=True, kw_only=True):
+    architecture = "GraniteMoeForCausalLM"
+    model_type = "granitemoe"
+
+    num_local_experts: Count = 8
+    num_experts_per_tok: Count = 2
+
+    def mixture_in(self, layer: int) -> Mixture:
+        activation = activation_named(self.hidden_act)
+        return Mixture(
+            self.num_local_experts, self.num_experts_per_tok, self.intermediate_size, activation
+        )
 
 
 class Granite4(Granite, frozen=True, kw_only=True):

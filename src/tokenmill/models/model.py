@@ -95,7 +95,7 @@ def _open_gguf(
         architecture = architecture_of(file)
         if not source.has_config():
             config = architecture.config(file)
-        facts = gguf_facts(file)
+        facts = gguf_facts(file) | architecture.facts
     definition = define(config, facts | overrides)
     return definition, gguf_opener(source.name, config_name, file, architecture, definition)
 

@@ -16,10 +16,20 @@ class Projection:
     bias: Vector | None = None
 
     def split(self, *sizes: int) -> list["Projection"]:
-        """The projections that a checkpoint has fused into this one, which has no bias."""
-        assert sum(sizes) == self.matrix.outputs and self.bias is None
-        starts = accumulate(sizes, initial=0)
-        return [Projection(self.matrix.rows(*run)) for run in zip(starts, sizes, strict=False)]
+        """The projections that a checkpoint has fused into this one."""
+        assert sum(sizes) == self.matrix.outputs
+        return [
+            Projection(
+                self.matrix.rows(start, size),
+                None if self.bias is None else self.bias[start : start + size],
+            )
+            for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
+        ]
+
+    def ungroup(self, *sizes: int) -> list["Projection"]:
+        """The same where these sizes repeat, head by head: all the first parts, then the second."""
+        parts = self.split(*sizes * (self.matrix.outputs // sum(sizes)))
+        return [part for kind in range(len(sizes)) for part in parts[kind :: len(sizes)]]
 
 
 class ExpertWeights(NamedTuple):
@@ -69,6 +79,12 @@ class Module:
     def array(self, shape: tuple[int, ...], name: str = "weight") -> Vector:
         """A small tensor of several dimensions, in memory."""
         return find_tensor(self._checkpoint, self._prefix + name, shape).floats().reshape(shape)
+
+    def taps(self, channels: int, count: int) -> Vector:
+        """A convolution of each channel. Files keep it with or without an axis of one input."""
+        stored = self._checkpoint.tensors.get(self._prefix + "weight")
+        is_flat = stored is not None and len(stored.shape) == 2
+        return self.array((channels, count) if is_flat else (channels, 1, count)).reshape(-1, count)
 
     def stack(
         self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False

@@ -209,6 +209,50 @@ class Attention:
     sinks: Vector | None = None  # One for each query head.
 
 
+@dataclass(frozen=True)
+class State:
+    """The floats that an op keeps for each sequence, in pieces that threads advance apart."""
+
+    num_pieces: int
+    piece_size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve:
+    """out = bias + the sum of taps[i] * x of an earlier position, for each column apart.
+
+    The last tap is for the position itself. Before position 0, x is zero.
+    """
+
+    x: Columns
+    out: Columns
+    taps: Vector  # [taps][columns]
+    state: State
+    bias: Vector | None = None
+    silu: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """For each value head and position, with a matrix S of [key size, value size] that starts at 0:
+
+    S *= exp(-rate * softplus(a + step_bias)); S += k (sigmoid(b) * (v - k @ S)); out = q @ S.
+
+    `gates` has the b of `gate_run` heads, then their a, and so on. Consecutive value heads share
+    a query and a key, or with `tiled` they take them in turn.
+    """
+
+    qkv: Columns
+    gates: Columns
+    out: Columns
+    rates: Vector
+    step_bias: Vector
+    key_size: int
+    gate_run: int
+    tiled: bool
+    state: State
+
+
 @dataclass(frozen=True, eq=False)
 class SelectRows:
     """Drops the rows that nobody draws from. No later op may write to a cache."""
@@ -233,12 +277,15 @@ Op: TypeAlias = (
     | Rotate
     | CacheKv
     | Attention
+    | Convolve
+    | DeltaRule
     | SelectRows
     | Logits
 )
 
 # The ops that leave something for a sequence's later positions, and so must see every row.
-CacheWrite: TypeAlias = CacheKv
+Recurrent: TypeAlias = Convolve | DeltaRule
+CacheWrite: TypeAlias = CacheKv | Recurrent
 
 
 @dataclass(frozen=True)

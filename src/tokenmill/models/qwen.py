@@ -1,4 +1,4 @@
-"""Qwen2, Qwen2.5 and Qwen3."""
+"""Qwen2, Qwen2.5, Qwen3 and Qwen3 with experts."""
 
 from typing import Annotated
 
@@ -7,7 +7,8 @@ import msgspec
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.definition import Config, Count, Length, Width
+from tokenmill.models.definition import Config, Count, Length, Width, activation_named
+from tokenmill.models.experts import Mixture, respell_expert_count
 from tokenmill.models.module import Module
 
 
@@ -71,5 +72,44 @@ class Qwen3(_QwenSettings, frozen=True, kw_only=True):
             m.norm_heads(k, w.self_attn.k_norm)
             mixed = m.attention(q, k, v, rope, windows[layer])
             m.attention_output(mixed, w.self_attn.o_proj, add_to=x)
-            m.mlp(m.norm(x, w.post_attention_layernorm), w.mlp, add_to=x)
+            normed = m.norm(x, w.post_attention_layernorm)
+            if mixture := self.mixture_in(layer):
+                mixture.record(builder, normed, w.mlp, add_to=x)
+            else:
+                m.mlp(normed, w.mlp, add_to=x)
         m.logits(m.norm(x, model.norm), root.lm_head, model.embed_tokens)
+
+
+class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
+    architecture = "Qwen3MoeForCausalLM"
+    model_type = "qwen3_moe"
+
+    hidden_size: Width = 2048
+    intermediate_size: Width = 6144
+    num_hidden_layers: Count = 24
+    num_key_value_heads: Count | None = 4
+    head_dim: Width | None = None
+    num_local_experts: Count = 128
+    num_experts_per_tok: Count = 8
+    moe_intermediate_size: Width = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: tuple[int, ...] | None = ()
+
+    def mixture_in(self, layer: int) -> Mixture | None:
+        if layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:
+            return None
+        return Mixture(
+            self.num_local_experts,
+            self.num_experts_per_tok,
+            self.moe_intermediate_size,
+            activation_named(self.hidden_act),
+            normalize=self.norm_topk_prob,
+        )
+
+    def windows(self) -> list[int | None]:
+        return [self.sliding_window if self.use_sliding_window else None] * self.num_hidden_layers
+
+    @classmethod
+    def respell(cls, config: Config) -> Config:
+        return respell_expert_count(super().respell(config))

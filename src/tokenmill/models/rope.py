@@ -17,6 +17,7 @@ from tokenmill.models.definition import Config, Positive, unsupported
 from tokenmill.models.ops import QueryScale, Rope
 
 Theta: TypeAlias = Annotated[float, msgspec.Meta(gt=1, le=1e15)]
+Fraction: TypeAlias = Annotated[float, msgspec.Meta(gt=0, le=1)]
 _Factor: TypeAlias = Annotated[float, msgspec.Meta(ge=1, le=1e6)]
 _Length: TypeAlias = Annotated[float, msgspec.Meta(ge=2, le=2**30)]
 _Weight: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
@@ -186,7 +187,7 @@ class LongRope(Unscaled, frozen=True, kw_only=True, tag="longrope"):
 class Proportional(Unscaled, frozen=True, kw_only=True, tag="proportional"):
     """Pairs columns across the whole head, and stops all but the fastest pairs."""
 
-    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    partial_rotary_factor: Fraction = 1.0
     factor: _Factor = 1.0
 
     def frequencies(self, settings: RopeSettings, max_model_len: int) -> _Frequencies:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tokenmill import _native
 from tokenmill.engine.step import GroupShape
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.models.ops import Attention, CacheKv, Program
+from tokenmill.models.ops import Attention, CacheKv, Program, Recurrent
 from tokenmill.runner import runtime
 from tokenmill.runner.formats import WeightPlan
 from tokenmill.runner.options import RunnerOptions
@@ -99,7 +99,7 @@ def _cache_layout(program: Program) -> tuple[int, tuple[GroupShape, ...]]:
         windows = [reader.window for reader in readers if reader.layer == number]
         widest = max(windows, key=lambda each: math.inf if each is None else each, default=None)
         layers.append((layer.k.width // layer.head_size, layer.head_size, widest))
-    declared = filter(None, (getattr(op, "state", None) for op in program.ops))
+    declared = [op.state for op in program.ops if isinstance(op, Recurrent)]
     states = [(state.num_pieces, state.piece_size) for state in declared]
     block_bytes, groups = _native.cache_layout(layers, states)
     return block_bytes, tuple(map(GroupShape._make, groups))

@@ -9,6 +9,7 @@ import math
 import gguf
 import numpy as np
 
+from tests.models.gguf import variants
 from tests.support.gguf_model import quantized, write_gguf
 from tokenmill.checkpoint.source import ModelSource
 
@@ -19,8 +20,18 @@ ARCHITECTURES = {
     "olmo3": "olmo2",
     "gemma3_text": "gemma3",
     "granitemoehybrid": "granite",
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "gpt_oss": "gpt-oss",
+    "lfm2_moe": "lfm2moe",
+    "qwen3_next": "qwen3next",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4",
 }
-_PERMUTED = ("llama", "mistral3", "smollm3", "granite")
+_PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
+_STATE_ROTATED = (*_PERMUTED, "phi3", "qwen3next", "qwen35", "qwen35moe", "gemma4")
 
 
 def convert(folder, path, dtype="BF16", settings=None, tensors=None):
@@ -33,16 +44,22 @@ def convert(folder, path, dtype="BF16", settings=None, tensors=None):
         own_settings, own_tensors = _gpt2_settings(config), {}
     else:
         own_settings, own_tensors = _decoder_settings(config, architecture)
+        own_settings |= variants.settings(config, architecture)
     own_settings |= {"vocab_size": config["vocab_size"]} | (settings or {})
     own_tensors |= _tensors(folder, config, architecture, own_settings["block_count"] or 9)
 
     metadata = {f"{architecture}.{key}": value for key, value in own_settings.items()}
     stored = {
-        name: quantized(values, dtype) if values.ndim == 2 else values
+        name: quantized(values, dtype) if _is_matrix(name, values) else values
         for name, values in (own_tensors | (tensors or {})).items()
         if values is not None
     }
     return write_gguf(path, architecture, metadata | {"tokenizer.ggml.model": "none"}, stored)
+
+
+def _is_matrix(name, values):
+    kept_in_float = ("ffn_gate_inp", "conv1d", "conv.conv", ".bias")
+    return values.ndim > 1 and not any(part in name for part in kept_in_float)
 
 
 def _gpt2_settings(config):
@@ -68,18 +85,22 @@ def _decoder_settings(config, architecture):
     by_type = config["rope_parameters"]
     rope = by_type.get("full_attention", by_type)
     rotated = int(_head_size(config) * rope.get("partial_rotary_factor", 1))
+    if architecture == "gemma4":
+        rotated = variants.full_heads(config)["head_dim"]
     settings = {
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
-        "feed_forward_length": config.get("shared_intermediate_size", config["intermediate_size"]),
+        "feed_forward_length": config.get(
+            "shared_intermediate_size", config.get("intermediate_size")
+        ),
         "attention.head_count": config["num_attention_heads"],
         "attention.head_count_kv": config["num_key_value_heads"],
         "attention.key_length": config.get("head_dim"),
         "attention.value_length": config.get("head_dim"),
-        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "attention.layer_norm_rms_epsilon": config.get("rms_norm_eps") or config["norm_eps"],
         "rope.freq_base": float(rope["rope_theta"]),
-        "rope.dimension_count": rotated if architecture in (*_PERMUTED, "phi3") else None,
+        "rope.dimension_count": rotated if architecture in _STATE_ROTATED else None,
     }
     if architecture == "phi3":
         settings["attention.sliding_window"] = config["sliding_window"] or 0
@@ -89,7 +110,7 @@ def _decoder_settings(config, architecture):
     if architecture.startswith("gemma"):
         settings |= {
             "attention.sliding_window": config["sliding_window"],
-            "attn_logit_softcapping": config["attn_logit_softcapping"],
+            "attn_logit_softcapping": config.get("attn_logit_softcapping"),
             "final_logit_softcapping": config["final_logit_softcapping"],
         }
     if config["model_type"] == "ministral3":
@@ -100,7 +121,7 @@ def _decoder_settings(config, architecture):
         settings["attention.sliding_window_pattern"] = _sliding_layers(config)
     if "sliding_attention" in by_type:
         settings["rope.freq_base_swa"] = float(by_type["sliding_attention"]["rope_theta"])
-    if architecture == "granite":
+    if architecture.startswith("granite"):
         settings |= {
             "attention.scale": float(config["attention_multiplier"]),
             "embedding_scale": float(config["embedding_multiplier"]),
@@ -138,6 +159,9 @@ def _rope_scaling(config, rope, rotated):
             turns = original / math.tau / rope["rope_theta"] ** (np.arange(0, rotated, 2) / rotated)
             kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
             return {}, {"rope_freqs.weight": 1 / (kept + (1 - kept) / rope["factor"])}
+        case "proportional":
+            stopped = np.arange(rotated // 2) >= rotated // 2 * rope["partial_rotary_factor"]
+            return {}, {"rope_freqs.weight": np.where(stopped, 1e30, 1)}
         case "longrope" | "su":
             stretch = config["max_position_embeddings"] / original
             return {"attn_factor": math.sqrt(1 + math.log(stretch, original))}, {
@@ -152,15 +176,15 @@ def _tensors(folder, config, architecture, layers):
     names = gguf.get_tensor_name_map(by_name[architecture], layers)
     tensors = {}
     for name, tensor in ModelSource(folder).weights().tensors.items():
-        if "vision_tower" in name or "multi_modal" in name:
+        if "vision_tower" in name or "multi_modal" in name or "visual." in name:
             continue
-        name, values = name.removeprefix("language_model."), tensor.floats().reshape(tensor.shape)
+        name, values = name.replace("language_model.", ""), tensor.floats().reshape(tensor.shape)
         if architecture in _PERMUTED and (".q_proj" in name or ".k_proj" in name):
             half = _head_size(config) // 2
             order = np.column_stack([np.arange(half), half + np.arange(half)]).ravel()
             heads = values.reshape(-1, 2 * half, *values.shape[1:])
             values = heads[:, order].reshape(values.shape)
-        elif architecture.startswith("gemma") and name.endswith("norm.weight"):
+        elif architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"):
             values = values + np.float32(1)
         elif architecture == "gpt2" and ".c_" in name:
             values = np.ascontiguousarray(values.T)
@@ -171,6 +195,6 @@ def _tensors(folder, config, architecture, layers):
         else:
             tensors[name.replace("shared_mlp.output_linear", "mlp.down_proj")] = values
     return {
-        names.get_name(name, try_suffixes=(".weight", ".bias")): values
-        for name, values in tensors.items()
+        name if name.startswith("blk.") else names.get_name(name, (".weight", ".bias")): values
+        for name, values in variants.tensors(tensors, config, architecture).items()
     }

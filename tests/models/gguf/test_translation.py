@@ -47,6 +47,19 @@ SELF_CONTAINED = {
     "granite4": {},
     "granite4-no-rope": {},
     "gpt2": {},
+    "mixtral": {},
+    "granite-moe": {},
+    "qwen3-moe": {},
+    "gpt-oss": {},
+    "lfm2": {},
+    "lfm2-moe": {},
+    "qwen3-next": {},
+    "qwen3.5": {},
+    "qwen3.5-with-vision": {},
+    "qwen3.5-moe": {},
+    "gemma4": {},
+    "gemma4-moe": {},
+    "gemma4-unified-with-vision": {},
 }
 
 
@@ -85,12 +98,24 @@ def test_the_file_alone_gives_the_logits_of_its_original(saved, converted, case)
         "gemma3-with-vision",
         "granite4",
         "gpt2-variant",
+        "gpt-oss-low-limit",
+        "qwen3.5-moe-with-vision",
     ],
 )
 def test_the_original_config_replaces_the_settings_of_the_file(saved, converted, case):
     original = saved(case)
     program = record(converted(case, settings={"novelty": 1}), config_folder=original.folder)
     np.testing.assert_allclose(run_program(program, original.tokens), original.logits, atol=1e-4)
+
+
+def test_the_drafter_in_a_files_last_block_is_left_out(saved, converted):
+    original, drafter = saved("qwen3.5"), {"blk.3.nextn.eh_proj.weight": np.ones((128, 256))}
+    path = converted(
+        "qwen3.5", settings={"block_count": 4, "nextn_predict_layers": 1}, tensors=drafter
+    )
+    np.testing.assert_allclose(
+        run_program(record(path), original.tokens), original.logits, atol=1e-4
+    )
 
 
 def test_every_family_has_an_architecture():
@@ -149,7 +174,12 @@ def test_a_copy_of_the_embedding_is_stored_once(saved, converted):
 @pytest.mark.parametrize(
     ("case", "settings", "cause"),
     [
-        ("llama2", {"expert_count": 8, "expert_used_count": 2}, "a mixture of 8 experts"),
+        ("qwen3", {"expert_count": 8, "expert_used_count": 2}, "a mixture of 8 experts"),
+        ("mixtral", {"expert_used_count": 6}, "cannot go to 6 of 5 experts"),
+        ("lfm2-moe", {"expert_gating_func": 1}, "expert_gating_func"),
+        ("lfm2", {"attention.head_count_kv": [0, 1]}, "2 values for 3 layers"),
+        ("gemma4", {"feed_forward_length": [160, 320, 320, 320]}, "feed_forward_length"),
+        ("gemma4", {"rope.dimension_count_swa": 16}, "rope.dimension_count_swa"),
         ("llama2", {"attention.max_alibi_bias": 8.0}, "'llama.attention.max_alibi_bias' = 8.0"),
         ("llama2", {"attention.causal": False}, "'llama.attention.causal' = False"),
         ("llama2", {"embedding_scale": 12.0}, "'llama.embedding_scale'"),
@@ -196,7 +226,7 @@ def test_a_tensor_that_is_missing_or_not_understood_is_refused(converted, tensor
 @pytest.mark.parametrize(
     ("architecture", "metadata", "cause"),
     [
-        ("qwen3moe", {}, "'qwen3moe' is not supported (supported: llama, "),
+        ("mamba", {}, "'mamba' is not supported (supported: llama, "),
         ("llama", {"general.type": "adapter"}, "LoRA"),
     ],
 )

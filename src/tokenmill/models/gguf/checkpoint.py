@@ -13,6 +13,7 @@ from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.definition import MAX_COUNT
 from tokenmill.models.gguf.architectures import Architecture
 
+_DRAFTER_KEYS = ("block_count", "nextn_predict_layers")
 _ROTATED = (".q_proj.weight", ".k_proj.weight", ".q_proj.bias", ".k_proj.bias")
 
 
@@ -36,14 +37,18 @@ class GGUFCheckpoint:
             for stored, name in architecture.tensor_names.items()
             for layer in range(min(len(layers), MAX_COUNT))
         }
-        for stored in file.tensors:
+        drafter = tuple(f"blk.{layer}." for layer in _drafter_layers(file, architecture.name))
+        tensors = {
+            name: each for name, each in file.tensors.items() if not name.startswith(drafter)
+        }
+        for stored in tensors:
             if stored not in names:
                 raise ModelLoadError(
                     f"Cannot run {model_name}: its tensor {quoted(stored)} is not supported "
                     f"in the architecture {architecture.name}."
                 )
         self.tensors: Mapping[str, StoredTensor] = {
-            names[stored]: tensor for stored, tensor in file.tensors.items()
+            names[stored]: tensor for stored, tensor in tensors.items()
         }
         self._stored_names = {name: stored for stored, name in names.items()}
 
@@ -71,7 +76,8 @@ class GGUFCheckpoint:
         values = self._find(name, (length,)).floats()
         if self._is_interleaved(name):
             return values.reshape(-1, self._head_size // 2, 2).swapaxes(1, 2).flatten()
-        if self._architecture.norms_include_one and name.endswith("norm.weight"):
+        is_norm = name.endswith("norm.weight") and ".linear_attn." not in name
+        if self._architecture.norms_include_one and is_norm:
             return values - np.float32(1)  # Adding 1 again gives the converter's sum exactly.
         return values
 
@@ -82,6 +88,14 @@ class GGUFCheckpoint:
         if name not in self.tensors:
             raise missing_error(self, self._stored_names.get(name, name))
         return find_tensor(self, name, shape)
+
+
+def _drafter_layers(file: GGUFFile, architecture: str) -> range:
+    """The last blocks may be a model that drafts tokens. It changes no answer, and is not run."""
+    end, count = (file.metadata.get(f"{architecture}.{key}") for key in _DRAFTER_KEYS)
+    if isinstance(end, int) and isinstance(count, int) and count <= MAX_COUNT:
+        return range(end - count, end)
+    return range(0)
 
 
 def vocab_size(file: GGUFFile) -> int:

@@ -78,6 +78,19 @@ class Settings:
             self._left[key] = values[0]
         return self.take(key, kind, default)
 
+    def take_for_each_layer(self, key: str, kind: Any) -> list[Any]:
+        """The values by layer. The largest stays behind, for `decoder_config`."""
+        values = self.take(key, kind | list[kind])
+        layers = self._left["block_count"] = self.take("block_count", Count)
+        values = values if isinstance(values, list) else [values] * layers
+        if len(values) != layers:
+            raise ValueError(f"{self._prefix}{key} has {len(values)} values for {layers} layers")
+        self._left[key] = max(values)
+        return list(values)
+
+    def set_default(self, key: str, value: object) -> None:
+        self._left.setdefault(key, value)
+
     def refuse_the_rest(self) -> None:
         for key, value in self._left.items():
             if not key.startswith(_IGNORED) and value != _OFF.get(key):
@@ -109,7 +122,7 @@ def decoder_config(settings: Settings) -> Config:
         ),
         "head_dim": head_size,
         "rms_norm_eps": settings.take("attention.layer_norm_rms_epsilon", Epsilon),
-        "attention_bias": "blk.0.attn_q.bias" in settings.tensors,
+        "attention_bias": any(name.endswith(".attn_q.bias") for name in settings.tensors),
         "mlp_bias": "blk.0.ffn_up.bias" in settings.tensors,
         "max_position_embeddings": settings.take("context_length", Length),
         "rope_theta": settings.take("rope.freq_base", Theta, DEFAULT_THETA),

@@ -1,0 +1,143 @@
+"""What llama.cpp's converter does for experts, recurrent layers and Gemma 4."""
+
+import re
+
+import numpy as np
+
+_PARTS = {"w1": "gate", "w3": "up", "w2": "down"}
+_DELTA_NETS = ("qwen3next", "qwen35", "qwen35moe")
+
+
+def full_heads(config):
+    return next(iter(config["per_layer_config"].values()))
+
+
+def settings(config, architecture):
+    own = {}
+    if count := config.get("num_local_experts") or config.get("num_experts"):
+        own |= {
+            "expert_count": count,
+            "expert_used_count": config.get("num_experts_per_tok") or config["top_k_experts"],
+            "expert_feed_forward_length": config.get("moe_intermediate_size"),
+            "expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size"),
+        }
+    if architecture == "gpt-oss":
+        own["attention.sliding_window"] = config["sliding_window"]
+        own["expert_feed_forward_length"] = config["intermediate_size"]
+    if architecture.startswith("lfm2"):
+        own |= _lfm2(config)
+    if architecture in _DELTA_NETS:
+        sections = config["rope_parameters"].get("mrope_section")
+        own |= {
+            "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+            "ssm.state_size": config["linear_key_head_dim"],
+            "ssm.group_count": config["linear_num_key_heads"],
+            "ssm.time_step_rank": config["linear_num_value_heads"],
+            "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+            "full_attention_interval": config["layer_types"].index("full_attention") + 1,
+            "rope.dimension_sections": sections and [*sections, 0],
+        }
+    return own | (_gemma4(config) if architecture == "gemma4" else {})
+
+
+def _lfm2(config):
+    heads = config["num_key_value_heads"]
+    own = {
+        "attention.head_count_kv": [heads * (kind != "conv") for kind in config["layer_types"]],
+        "shortconv.l_cache": config["conv_L_cache"],
+    }
+    if "num_dense_layers" in config:
+        own |= {"leading_dense_block_count": config["num_dense_layers"], "expert_gating_func": 2}
+    elif config["block_auto_adjust_ff_dim"]:
+        unit = config["block_multiple_of"]
+        own["feed_forward_length"] = -(-(config["intermediate_size"] * 2 // 3) // unit) * unit
+    return own
+
+
+def _gemma4(config):
+    sliding, full = [kind != "full_attention" for kind in config["layer_types"]], full_heads(config)
+    heads, width = config["num_key_value_heads"], config["intermediate_size"]
+    doubled = config["num_kv_shared_layers"] * config["use_double_wide_mlp"]
+    return {
+        "attention.shared_kv_layers": config["num_kv_shared_layers"],
+        "embedding_length_per_layer_input": config.get("hidden_size_per_layer_input", 0),
+        "attention.sliding_window_pattern": sliding,
+        "attention.key_length": full["head_dim"],
+        "attention.value_length": full["head_dim"],
+        "attention.key_length_swa": config["head_dim"],
+        "attention.value_length_swa": config["head_dim"],
+        "rope.dimension_count_swa": config["head_dim"],
+        "attention.head_count_kv": [
+            heads if each else full.get("num_key_value_heads", heads) for each in sliding
+        ],
+        "feed_forward_length": [width] * (len(sliding) - doubled) + [2 * width] * doubled,
+    }
+
+
+def tensors(original, config, architecture):
+    """A name that starts with "blk." is final. The others are still those of transformers."""
+    changed, stacks = {}, {}
+    for name, values in original.items():
+        block = f"blk.{layer[1]}." if (layer := re.search(r"layers\.(\d+)\.", name)) else ""
+        if expert := re.search(r"experts\.(\d+)\.([^_.]+)", name):
+            part = _PARTS.get(expert[2], expert[2])
+            stacks.setdefault(f"{block}ffn_{part}_exps.weight", {})[int(expert[1])] = values
+        elif architecture in _DELTA_NETS:
+            changed |= _delta_net(block, name, values, config, tiles=architecture != "qwen3next")
+        else:
+            changed |= _other(block, name, values, architecture)
+    return changed | {
+        name: np.stack([each[index] for index in sorted(each)]) for name, each in stacks.items()
+    }
+
+
+def _other(block, name, values, architecture):
+    if name.endswith("block_sparse_moe.input_linear.weight"):
+        gate, up = np.split(values, 2, axis=1)
+        return {f"{block}ffn_gate_exps.weight": gate, f"{block}ffn_up_exps.weight": up}
+    if ".experts." in name and architecture == "gpt-oss":
+        kind = "bias" if name.endswith("bias") else "weight"
+        values = values.swapaxes(1, 2) if kind == "weight" else values
+        parts = {"gate": values[:, 0::2], "up": values[:, 1::2]} if "gate_up" in name else None
+        parts = parts or {"down": values}
+        return {f"{block}ffn_{part}_exps.{kind}": each for part, each in parts.items()}
+    if name.endswith("router.scale"):
+        return {f"{block}ffn_gate_inp.scale": values}
+    if name.endswith("per_expert_scale"):
+        return {f"{block}ffn_down_exps.scale": values}
+    if name.endswith("expert_bias"):
+        return {f"{name}.bias": values}
+    values = values.squeeze(1) if name.endswith("conv.conv.weight") else values
+    return {name if name.endswith(("weight", "bias")) else f"{name}.weight": values}
+
+
+def _delta_net(block, name, values, config, tiles):
+    if ".linear_attn." not in name:
+        values = values + np.float32(1) if name.endswith("norm.weight") else values
+        return {f"{name}.weight" if name.endswith("_proj") else name: values}
+    key_heads, key_size = config["linear_num_key_heads"], config["linear_key_head_dim"]
+    sharing = config["linear_num_value_heads"] // key_heads
+
+    def tiled(rows):
+        by_head = rows.reshape(key_heads, sharing, -1, *rows.shape[1:])
+        return by_head.swapaxes(0, 1).reshape(rows.shape) if tiles else rows
+
+    keys = 2 * key_heads * key_size
+    match name.split(".linear_attn.")[1].removesuffix(".weight"):
+        case "A_log":
+            return {f"{block}ssm_a": tiled(-np.exp(values))}
+        case "dt_bias":
+            return {f"{block}ssm_dt.bias": tiled(values)}
+        case "conv1d" | "in_proj_qkv":
+            rows = values.reshape(len(values), -1)
+            return {name: np.vstack([rows[:keys], tiled(rows[keys:])])}
+        case "in_proj_z" | "in_proj_a" | "in_proj_b":
+            return {name: tiled(values)}
+        case "out_proj":
+            return {name: tiled(values.T).T}
+        case "in_proj_qkvz":
+            ends = np.cumsum([key_size, key_size, sharing * config["linear_value_head_dim"]])
+            parts = np.split(values.reshape(key_heads, -1, values.shape[1]), ends, axis=1)
+            *qkv, z = (part.reshape(-1, values.shape[1]) for part in parts)
+            return {f"{block}attn_qkv.weight": np.vstack(qkv), f"{block}attn_gate.weight": z}
+    return {name: values}
