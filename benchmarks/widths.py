@@ -1,15 +1,16 @@
 """The configs that benchmarks.real_widths runs: one entry for each published model.
 
 Widths and head counts are the model's own. So that an entry takes under 4 GB in float32 and a short
-prompt passes every boundary, it has few layers, a small vocabulary and short windows and contexts.
+prompt passes every boundary, it has few layers and experts, a small vocabulary and short windows.
 """
 
-from tests.models.cases import PIXTRAL
+from tests.models.cases import PIXTRAL, QWEN_TOWER
 
-NUM_TOKENS = 300
+NUM_TOKENS = 160
 WINDOW = 128
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_MROPE = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]}
 
 
 def _text(model_type: str, width: int, mlp: int, heads: int, kv_heads: int, **rest) -> dict:
@@ -29,7 +30,103 @@ def _text(model_type: str, width: int, mlp: int, heads: int, kv_heads: int, **re
 _YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": WINDOW}
 _MINISTRAL_ROPE = {"rope_theta": 1e6, "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}
 
+_DELTA_NET = {"layer_types": [_LINEAR, _FULL, _LINEAR], "num_hidden_layers": 3, "head_dim": 256}
+_GEMMA4 = {
+    "layer_types": [_SLIDING, _FULL] * 2,
+    "num_hidden_layers": 4,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 30.0,
+    "pad_token_id": 0,
+}
+_ONE_PAIR = {"layer_types": [_SLIDING, _FULL], "num_hidden_layers": 2, "attention_k_eq_v": True}
+
+
+def _experts(count: int, top_k: int, width: int, **rest) -> dict:
+    return {
+        "num_experts": count,
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": width,
+    } | rest
+
+
+# Whole, for timing.
+QWEN35_SMALL = _text(
+    "qwen3_5_text",
+    *(1024, 3584, 8, 2),
+    vocab_size=248320,
+    num_hidden_layers=24,
+    max_position_embeddings=32768,
+    linear_num_value_heads=16,
+    tie_word_embeddings=True,
+    rope_parameters=_MROPE,
+)
+
 MODELS = {
+    "Mixtral-8x7B": _text("mixtral", 4096, 14336, 32, 8, num_hidden_layers=1, num_local_experts=3),
+    "Qwen3-30B-A3B": _text(
+        "qwen3_moe", 2048, 6144, 32, 4, head_dim=128, **_experts(32, 8, 768, norm_topk_prob=True)
+    ),
+    "gpt-oss-20b": _text(
+        "gpt_oss", 2880, 2880, 64, 8, num_local_experts=8, max_position_embeddings=131072
+    ),
+    "LFM2-1.2B": _text("lfm2", 2048, 12288, 32, 8, layer_types=[_FULL, "conv"]),
+    "LFM2-8B-A1B": _text(
+        "lfm2_moe",
+        *(2048, 7168, 32, 8),
+        layer_types=[_FULL, "conv"],
+        **_experts(32, 4, 1792, num_dense_layers=1),
+    ),
+    "Qwen3.5-4B": {
+        "model_type": "qwen3_5",
+        "text_config": _text(
+            "qwen3_5_text", 2560, 9216, 16, 4, **_DELTA_NET, rope_parameters=_MROPE
+        ),
+        "vision_config": QWEN_TOWER,
+    },
+    "Qwen3.5-35B-A3B": _text(
+        "qwen3_5_moe_text",
+        2048,
+        512,
+        16,
+        2,
+        **_DELTA_NET,
+        **_experts(32, 8, 512),
+        rope_parameters=_MROPE,
+    ),
+    "Qwen3-Next-80B-A3B": _text(
+        "qwen3_next", 2048, 5120, 16, 2, **_DELTA_NET, **_experts(32, 10, 512)
+    ),
+    "gemma-4-E2B": {
+        "model_type": "gemma4",
+        "text_config": _text(
+            "gemma4_text",
+            *(1536, 6144, 8, 1),
+            **_GEMMA4,
+            num_kv_shared_layers=2,
+            use_double_wide_mlp=True,
+            vocab_size_per_layer_input=4096,
+        ),
+    },
+    "gemma-4-26B-A4B": _text(
+        "gemma4_text",
+        *(2816, 2112, 16, 8),
+        **_GEMMA4 | _ONE_PAIR,
+        num_global_key_value_heads=2,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=32,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+    ),
+    "gemma-4-12B": _text(
+        "gemma4_unified_text",
+        3840,
+        15360,
+        16,
+        8,
+        **_GEMMA4 | _ONE_PAIR,
+        num_global_key_value_heads=1,
+    ),
     "Olmo-3-7B": _text(
         "olmo3",
         *(4096, 11008, 32, 32),

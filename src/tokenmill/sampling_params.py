@@ -62,6 +62,10 @@ class StructuredOutputsParams:
     whitespace_pattern: str | None = None
     # The constraint applies after a thought, which the reply may open or the prompt has opened.
     reasoning: Literal["optional", "started"] | None = None
+    # The thought's start and end, if they are not <think> and </think>.
+    reasoning_tags: tuple[str, str] | None = dataclasses.field(default=None, kw_only=True)
+    # Text that must come right before the answer, such as the header of gpt-oss's final message.
+    answer_prefix: str | None = dataclasses.field(default=None, kw_only=True)
     # A Lark grammar of the tool calls that the reply may be instead.
     tool_calls: str | None = dataclasses.field(default=None, kw_only=True)
 

@@ -33,9 +33,15 @@ def native_logits(saved, program=None, quantization=None):
         return runner.logits(saved.tokens)
 
 
-def error(logits, saved):
+def error(logits, saved, average=np.mean):
     """The root mean square of the difference, over the logits' spread. Shifts of a row are free."""
-    return np.sqrt((logits - saved.logits).var(axis=1).mean() / saved.logits.var(axis=1).mean())
+    return np.sqrt(average((logits - saved.logits).var(axis=1)) / saved.logits.var(axis=1).mean())
+
+
+def quantised_error(logits, saved):
+    """Rounding sends a few rows to other experts, by chance, and those would decide a mean."""
+    has_experts = any(isinstance(op, ops.Experts) for op in saved.program().ops)
+    return error(logits, saved, np.median if has_experts else np.mean)
 
 
 def rounded(values, largest_level):
@@ -56,7 +62,7 @@ def tolerance(saved, quantization):
         round_weights=lambda weights: rounded(weights, LARGEST_LEVEL[quantization]),
         round_inputs=lambda rows: rounded(rows, LARGEST_LEVEL["int8"]),
     )
-    return QUANTISED_MARGIN * error(plainly_quantised, saved)
+    return QUANTISED_MARGIN * quantised_error(plainly_quantised, saved)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -73,7 +79,7 @@ def test_logits_match_in_every_stored_type(saved, case, dtype):
 def test_quantised_logits_are_as_close_as_plain_rounding_gives(saved, case, quantization):
     model = saved(case)
     logits = native_logits(model, quantization=quantization)
-    assert EXACT_TOLERANCE < error(logits, model) < tolerance(model, quantization)
+    assert EXACT_TOLERANCE < quantised_error(logits, model) < tolerance(model, quantization)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])

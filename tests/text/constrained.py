@@ -31,14 +31,14 @@ def can_write(tokenizer, matcher, text):
     return EOS_IDS[0] in allowed(matcher)
 
 
-def random_output(tokenizer, matcher, rng, max_tokens=400):
+def random_output(tokenizer, matcher, rng, max_tokens=400, skip_special_tokens=True):
     """Favours the first few hundred tokens, which hold the quotes and brackets that end things."""
     matcher, output = matcher.copy(), []
     for _ in range(max_tokens):
         ids = allowed(matcher)
         token_id = int(rng.choice(ids[:120] if rng.random() < 0.9 else ids))
         if token_id in EOS_IDS:
-            return tokenizer.decode(output, skip_special_tokens=True)
+            return tokenizer.decode(output, skip_special_tokens=skip_special_tokens)
         assert matcher.accept(token_id), matcher.error
         output.append(token_id)
     raise AssertionError(f"No end to {tokenizer.decode(output)!r}")
@@ -50,5 +50,5 @@ _IDS_BY_BYTES = {}
 def _tokens_that_start(tokenizer, data):
     if tokenizer not in _IDS_BY_BYTES:
         _IDS_BY_BYTES[tokenizer] = {tokenizer.token_bytes(i): i for i in range(len(tokenizer))}
-    ids = (_IDS_BY_BYTES[tokenizer].get(data[:length]) for length in range(16, 0, -1))
+    ids = (_IDS_BY_BYTES[tokenizer].get(data[:length]) for length in range(24, 0, -1))
     return [token_id for token_id in ids if token_id is not None]

@@ -46,7 +46,8 @@ def test_an_unknown_parser_is_refused_with_the_known_ones(option, smollm2):
 
 def test_special_tokens_are_kept_only_for_a_parser_that_needs_one(prepare):
     assert prepare("mistral", tools=TOOLS).keep_special_tokens
-    assert not prepare("mistral", tools=TOOLS, tool_choice="required").keep_special_tokens
+    assert prepare("mistral", tools=TOOLS, tool_choice="required").keep_special_tokens
+    assert not prepare("mistral", tools=TOOLS, tool_choice="none").keep_special_tokens
     assert not prepare("mistral").keep_special_tokens
     assert not prepare("hermes", tools=TOOLS).keep_special_tokens
 
@@ -115,8 +116,8 @@ def test_each_tools_references_stay_its_own(prepare, compiler, tagged):
     matcher = compiler.compile(**prepare("hermes", tools=tools, tool_choice="required").constraint)
 
     def can_call(name, arguments):
-        text = json.dumps([{"name": name, "arguments": arguments}])
-        return can_write(tagged, matcher, f"<think>Hm.</think>{text}")
+        text = json.dumps({"name": name, "arguments": arguments})
+        return can_write(tagged, matcher, f"<think>Hm.</think><tool_call>{text}</tool_call>")
 
     assert can_call("a", {"x": 1}) and can_call('b"é', {"x": 2}) and can_call("bare", {})
     assert not can_call("a", {"x": 2}) and not can_call("bare", {"x": 1})
@@ -153,7 +154,7 @@ def test_an_empty_list_of_tools_is_none(prepare):
 def test_a_deferred_tool_can_be_called_but_is_not_shown(name, prepare):
     tools = [TOOLS[0], TOOLS[1] | {"defer_loading": True}]
     assert prepare(name, tools=tools).prompt == prepare(name, tools=TOOLS[:1]).prompt
-    assert prepare(name, tools=tools, tool_choice=named("add")).parse("{}").calls[0].name == "add"
+    assert list(prepare(name, tools=tools, tool_choice=named("add")).offer.functions) == ["add"]
 
 
 def test_results_do_not_go_under_the_tag_for_definitions(prepare):

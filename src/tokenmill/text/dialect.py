@@ -16,43 +16,76 @@ from tokenmill.exceptions import UnsupportedError
 from tokenmill.text.chat.messages import normalize_messages
 from tokenmill.text.chat.render import render_conversation
 from tokenmill.text.chat.traits import traits_of
+from tokenmill.text.reply.markers import pieces_of
 from tokenmill.text.reply.parser import Reply, ReplyParser, ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.reply.reasoning import THINK_END, THINK_START, Reasoning
+from tokenmill.text.reply.reasoning import (
+    GEMMA_CHANNEL,
+    HARMONY_ANALYSIS,
+    MISTRAL_THINK,
+    THINK,
+    Reasoning,
+    Thought,
+)
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.text.tools.beside_format import calls_grammar, read_calls_or_answer
 from tokenmill.text.tools.calls import ToolFormat
-from tokenmill.text.tools.forced import forcing_constraint, read_forced_calls
+from tokenmill.text.tools.forced import forcing_constraint, read_plain_calls
+from tokenmill.text.tools.gemma4 import GEMMA4
 from tokenmill.text.tools.granite import GRANITE
+from tokenmill.text.tools.harmony import HARMONY
 from tokenmill.text.tools.hermes import HERMES
 from tokenmill.text.tools.llama3_json import LLAMA3_JSON
 from tokenmill.text.tools.mistral import MISTRAL
 from tokenmill.text.tools.offer import Offer
 from tokenmill.text.tools.phi4_mini_json import PHI4_MINI_JSON
 from tokenmill.text.tools.prompt import fit_to_template
+from tokenmill.text.tools.pythonic import LFM2, OLMO3
+from tokenmill.text.tools.qwen3_coder import QWEN3_CODER
 
 # Under vLLM's names. A template is tried against the tool formats in this order.
 TOOL_CALL_PARSERS = {
+    "qwen3_coder": QWEN3_CODER,
+    "qwen3_xml": QWEN3_CODER,
+    "gemma4": GEMMA4,
+    "openai": HARMONY,
+    "olmo3": OLMO3,
     "hermes": HERMES,
     "granite4": HERMES,
     "granite": GRANITE,
     "mistral": MISTRAL,
     "llama3_json": LLAMA3_JSON,
     "phi4_mini_json": PHI4_MINI_JSON,
+    "lfm2": LFM2,
 }
 # What each assumes when the prompt itself neither opens nor closes a thought.
-REASONING_PARSERS: dict[str, Reasoning] = {"qwen3": "optional", "deepseek_r1": "started"}
+REASONING_PARSERS = {
+    "qwen3": Thought("optional"),
+    "olmo3": Thought("optional"),
+    "deepseek_r1": Thought("started"),
+    "mistral": Thought("optional", MISTRAL_THINK),
+    "gemma4": Thought("optional", GEMMA_CHANNEL),
+    "openai_gptoss": Thought("optional", HARMONY_ANALYSIS),
+}
+# A template that contains any of these has that kind of thought.
+_THOUGHT_SIGNS = (
+    (REASONING_PARSERS["openai_gptoss"], ["<|channel|>analysis"]),
+    (REASONING_PARSERS["gemma4"], ["<|channel>"]),
+    (REASONING_PARSERS["mistral"], MISTRAL_THINK),
+    (REASONING_PARSERS["qwen3"], THINK),
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
     prompt: str  # Encode it without adding special tokens.
     constraint: dict[str, Any] | None  # Keyword arguments for StructuredOutputsParams.
-    reasoning: Reasoning | None
+    thought: Thought | None
     tokenizer: Tokenizer
     offer: Offer
     tool_format: ToolFormat
     parallel_calls: bool
+    forces_plain_json: bool
 
     @property
     def names_tool(self) -> bool:
@@ -60,16 +93,23 @@ class Turn:
         return self.offer.choice == "named"
 
     @property
+    def reasoning(self) -> Reasoning | None:
+        return self.thought.reasoning if self.thought else None
+
+    @property
     def keep_special_tokens(self) -> bool:
         """Whether the parser looks for a token that `skip_special_tokens` would hide."""
-        markers = self.tool_format.markers if self.offer.choice == "auto" else ()
-        if self.reasoning is not None:
-            markers += (THINK_START, THINK_END)
-        added_ids = self.tokenizer.get_added_vocab()
-        return any(added_ids.get(marker) in self.tokenizer.skipped_ids for marker in markers)
+        has_own_calls = self.offer.choice != "none" and not self.forces_plain_json
+        is_read = has_own_calls or self.tool_format.answer_prefix
+        markers = [
+            *(self.tool_format.markers if is_read else ()),
+            *(self.thought.tags if self.thought else ()),
+        ]
+        added_ids, skipped = self.tokenizer.get_added_vocab(), self.tokenizer.skipped_ids
+        return any(added_ids.get(piece) in skipped for each in markers for piece in pieces_of(each))
 
     def new_parser(self) -> ReplyParser:
-        return ReplyParser(self._read_answer, self.reasoning, self.parallel_calls)
+        return ReplyParser(self._read_answer, self.thought, self.parallel_calls)
 
     def parse(self, text: str) -> Reply:
         parser = self.new_parser()
@@ -77,13 +117,10 @@ class Turn:
 
     def count_reasoning_tokens(self, token_ids: Sequence[int]) -> int:
         """How many of a reply's tokens belong to its thought, the tags included."""
-        if self.reasoning is None:
+        if self.thought is None:
             return 0
         pieces = [self.tokenizer.token_bytes(token_id) for token_id in token_ids]
-        thought, end_tag, _ = b"".join(pieces).partition(THINK_END.encode())
-        if self.reasoning == "optional" and not thought.lstrip().startswith(THINK_START.encode()):
-            return 0
-        num_bytes_left = len(thought + end_tag)
+        num_bytes_left = self.thought.length_in(b"".join(pieces))
         for count, piece in enumerate(pieces):
             if num_bytes_left <= 0:
                 return count
@@ -91,15 +128,18 @@ class Turn:
         return len(pieces)
 
     def _read_answer(self, reader: Reader, reply: ReplyWriter) -> Reading[None]:
-        match self.offer.choice:
-            case "none":
-                return reader.copy_rest(reply.content)
-            case "auto" if self.constraint:
-                return read_calls_or_answer(reader, reply, self.offer, self.tool_format)
-            case "auto":
-                return self.tool_format.read(reader, reply, self.offer.functions)
-            case _:
-                return read_forced_calls(reader, reply, self.offer)
+        tool_format, offer = self.tool_format, self.offer
+        if self.forces_plain_json:
+            yield from reader.accept(tool_format.answer_prefix, even_if_cut=True)
+            yield from read_plain_calls(reader, reply, offer)
+        elif offer.choice == "auto" and self.constraint:
+            yield from read_calls_or_answer(reader, reply, offer, tool_format)
+        elif offer.choice != "none":
+            yield from tool_format.read(reader, reply, offer.functions)
+        elif tool_format.answer_prefix:
+            yield from tool_format.read(reader, reply, {})
+        else:
+            yield from reader.copy_rest(reply.content)
 
 
 class Dialect:
@@ -115,7 +155,7 @@ class Dialect:
         _require_known(reasoning_parser, REASONING_PARSERS, "reasoning_parser")
         self._tokenizer = tokenizer
         self._named_format = TOOL_CALL_PARSERS.get(tool_call_parser or "")
-        self._named_reasoning = REASONING_PARSERS.get(reasoning_parser or "")
+        self._named_thought = REASONING_PARSERS.get(reasoning_parser or "")
 
     def prepare(
         self,
@@ -141,7 +181,10 @@ class Dialect:
         tool_format = self._tool_format(source, traits.shows_tools)
         conversation = normalize_messages(messages)
         continued = conversation[-1]["content"] if continue_final_message else ""
-        shown_tools = (offer.shown_tools or None) if traits.shows_tools else None
+        fitted = [
+            it | {"function": tool_format.fit_function(it["function"])} for it in offer.shown_tools
+        ]
+        shown_tools = (fitted or None) if traits.shows_tools else None
         prompt = render_conversation(
             self._tokenizer,
             fit_to_template(conversation, offer, traits, tool_format),
@@ -150,22 +193,31 @@ class Dialect:
             add_generation_prompt,
             continue_final_message,
         )
-        reasoning = self._reasoning(source, prompt, continued)
+        thought = self._thought(source, prompt, continued)
+        added_ids, is_plain = self._tokenizer.get_added_vocab(), False
         if offer.choice in ("required", "named"):
-            constraint = forcing_constraint(offer, parallel_tool_calls)
+            # Where the template shows no tools, our own instructions ask for plain JSON.
+            own = tool_format if traits.shows_tools else None
+            constraint, is_plain = forcing_constraint(offer, parallel_tool_calls, own, added_ids)
         elif constraint and offer.choice == "auto":
-            calls = calls_grammar(offer, tool_format, self._tokenizer.get_added_vocab())
-            constraint = {**constraint, "tool_calls": calls}
-        if constraint and reasoning:
-            constraint = {**constraint, "reasoning": reasoning}
+            constraint = {**constraint, "tool_calls": calls_grammar(offer, tool_format, added_ids)}
+        elif thought and offer.choice == "auto":
+            thought = thought._replace(interruptions=tool_format.interrupts_thought)
+        if constraint and thought:
+            tags = {} if thought.tags == THINK else {"reasoning_tags": tuple(thought.tags)}
+            constraint = {**constraint, "reasoning": thought.reasoning, **tags}
+        is_answer = (is_plain or offer.choice in ("none", "auto")) and not continued
+        if constraint and is_answer and tool_format.answer_prefix:
+            constraint = {**constraint, "answer_prefix": tool_format.answer_prefix}
         return Turn(
             prompt,
             dict(constraint) if constraint else None,
-            reasoning,
+            thought,
             self._tokenizer,
             offer,
             tool_format,
             parallel_tool_calls,
+            is_plain,
         )
 
     def _tool_format(self, source: str, shows_tools: bool) -> ToolFormat:
@@ -178,16 +230,19 @@ class Dialect:
         )
         return self._named_format or next(inferred, HERMES)
 
-    def _reasoning(self, source: str, prompt: str, continued: str) -> Reasoning | None:
+    def _thought(self, source: str, prompt: str, continued: str) -> Thought | None:
         """Only the reply's own beginning counts: earlier turns may mention the tags too."""
-        if not (self._named_reasoning or THINK_START in source or THINK_END in source):
+        inferred = (each for each, signs in _THOUGHT_SIGNS if any(s in source for s in signs))
+        if (usual := self._named_thought or next(inferred, None)) is None:
             return None
+        start, end = (tag.rstrip() for tag in usual.tags)
         before = prompt.rstrip().removesuffix(continued.strip()).rstrip()
-        if before.endswith(THINK_END) or THINK_END in continued:
+        # In Harmony, what ends a thought also ends every prompt.
+        if (before.endswith(end) and usual.tags != HARMONY_ANALYSIS) or end in continued:
             return None
-        if before.endswith(THINK_START) or continued.lstrip().startswith(THINK_START):
-            return "started"
-        return None if continued.strip() else self._named_reasoning or "optional"
+        if before.endswith(start) or continued.lstrip().startswith(start):
+            return usual._replace(reasoning="started")
+        return None if continued.strip() else usual
 
 
 def _require_known(name: str | None, known: Collection[str], parameter: str) -> None:

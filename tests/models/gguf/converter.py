@@ -34,9 +34,12 @@ _PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 _STATE_ROTATED = (*_PERMUTED, "phi3", "qwen3next", "qwen35", "qwen35moe", "gemma4")
 
 
-def convert(folder, path, dtype="BF16", settings=None, tensors=None):
+def convert(folder, path, dtype="BF16", settings=None, tensors=None, tokenizer=None):
     """`settings` (with no architecture in front) and `tensors` are changes. None removes."""
     config = json.loads((folder / "config.json").read_text())
+    config.setdefault(
+        "rope_parameters", {"rope_type": "default", "rope_theta": config.get("rope_theta")}
+    )
     is_mistral3, config = config["model_type"] == "mistral3", config.get("text_config", config)
     model_type = "mistral3" if is_mistral3 else config["model_type"]
     architecture = ARCHITECTURES.get(model_type, model_type)
@@ -54,7 +57,9 @@ def convert(folder, path, dtype="BF16", settings=None, tensors=None):
         for name, values in (own_tensors | (tensors or {})).items()
         if values is not None
     }
-    return write_gguf(path, architecture, metadata | {"tokenizer.ggml.model": "none"}, stored)
+    return write_gguf(
+        path, architecture, metadata | (tokenizer or {"tokenizer.ggml.model": "none"}), stored
+    )
 
 
 def _is_matrix(name, values):

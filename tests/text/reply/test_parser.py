@@ -26,8 +26,8 @@ SETUPS = {
     "phi": ("any_role", {}),
     "format": ("hermes", {"constraint": {"json_object": True}}),
     "none": ("hermes", {"tool_choice": "none"}),
-    "required": ("hermes", {"tool_choice": "required"}),
-    "named": ("hermes", {"tool_choice": named("add")}),
+    "required": ("alternating", {"tool_choice": "required"}),
+    "named": ("alternating", {"tool_choice": named("add")}),
     "single": ("hermes", {"parallel_tool_calls": False}),
     "opened": ("hermes", {"template_kwargs": {"opens_thought": True}}),
 }
@@ -111,9 +111,11 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def turns(sentencepiece):
-    prepare = Dialect(sentencepiece).prepare
+    usual, thinking = Dialect(sentencepiece), Dialect(sentencepiece, reasoning_parser="qwen3")
     return {
-        setup: prepare([user("Hi")], tools=TOOLS, chat_template=template(name), **options)
+        setup: (thinking if setup in ("required", "named") else usual).prepare(
+            [user("Hi")], tools=TOOLS, chat_template=template(name), **options
+        )
         for setup, (name, options) in SETUPS.items()
     }
 

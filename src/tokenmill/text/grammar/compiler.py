@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 from tokenmill.exceptions import VLLMValidationError
-from tokenmill.text.reply.reasoning import Reasoning
+from tokenmill.text.json_data import require_short
+from tokenmill.text.reply.reasoning import THINK, Reasoning, Tags, Thought
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
+from tokenmill.utils.unicode import require_unicode
 
 if TYPE_CHECKING:  # The real imports wait for the first grammar, to keep the launch short.
     from tokenmill.text.grammar.matcher import Matcher, Vocabulary
@@ -48,6 +50,8 @@ class GrammarCompiler:
         disable_additional_properties: bool = False,
         whitespace_pattern: str | None = None,
         reasoning: Reasoning | None = None,
+        reasoning_tags: Sequence[str] | None = None,
+        answer_prefix: str | None = None,
         tool_calls: str | None = None,
     ) -> "Matcher":
         """A fresh matcher for exactly one kind of constraint, compiled without the GIL.
@@ -78,10 +82,23 @@ class GrammarCompiler:
             raise VLLMValidationError(
                 f"reasoning must be one of {get_args(Reasoning)}.", parameter="reasoning"
             )
+        tags, prefix = reasoning_tags or THINK, answer_prefix or ""
+        if isinstance(tags, str) or len(tags) != 2 or not all(tags):
+            raise VLLMValidationError(
+                "reasoning_tags must be a start and an end.", parameter="reasoning_tags"
+            )
+        for name, text in zip(
+            ("reasoning_tags",) * 2 + ("answer_prefix",), (*tags, prefix), strict=True
+        ):
+            require_unicode(text, name)
+            require_short(text, name)
+        thought = reasoning and Thought(reasoning, Tags(*tags))
         (kind,) = given
         style = JsonStyle(disable_any_whitespace, whitespace_pattern)
         writer = GrammarWriter(self._added_ids, style)
-        return self.prepare().matcher(writer.write(kind, kinds[kind], reasoning, tool_calls), kind)
+        return self.prepare().matcher(
+            writer.write(kind, kinds[kind], thought, prefix, tool_calls), kind
+        )
 
 
 def compute_masks(matchers: Sequence["Matcher"]) -> list[bytes | None]:

@@ -12,7 +12,8 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.text.grammar.schema.prepare import JsonStyle, prepare_schema
 from tokenmill.text.json_data import MAX_JSON_CHARACTERS, load_json, measure, require_short
-from tokenmill.text.reply.reasoning import THINK_END, THINK_START, Reasoning
+from tokenmill.text.reply.markers import as_lark, pieces_of
+from tokenmill.text.reply.reasoning import Thought
 from tokenmill.utils.unicode import excerpt, require_unicode
 
 MAX_STRUCTURES = 1024  # Each is compared with every trigger.
@@ -37,13 +38,14 @@ class GrammarWriter:
     style: JsonStyle
 
     def write(
-        self, kind: str, value: Any, reasoning: Reasoning | None, tool_calls: str | None
+        self, kind: str, value: Any, thought: Thought | None, prefix: str, tool_calls: str | None
     ) -> str:
         parts = [self._answer(kind, value) | {"name": "answer"}]
         if tool_calls is not None:
             parts.append({"lark_grammar": self._lark(tool_calls, "tool_calls"), "name": "calls"})
-        reply = "@answer" if tool_calls is None else "(@answer | @calls)"
-        rules = f"start: {reply}" if reasoning is None else self._after_thought(reasoning, reply)
+        answer = f"{as_lark(prefix, self.added_ids)} @answer"
+        reply = answer if tool_calls is None else f"({answer} | @calls)"
+        rules = f"start: {reply}" if thought is None else self._after_thought(thought, reply)
         return json.dumps({"grammars": [{"lark_grammar": f"{_NO_FORCING}\n{rules}"}, *parts]})
 
     def _answer(self, kind: str, value: Any) -> Grammar:
@@ -110,20 +112,21 @@ class GrammarWriter:
                 return llguidance.StructTag(trigger=trigger, begin=begin, grammar=schema, end=end)
         raise _invalid("structural_tag", "needs begin, schema and end in every structure")
 
-    def _after_thought(self, reasoning: Reasoning, reply: str) -> str:
+    def _after_thought(self, thought: Thought, reply: str) -> str:
         """The reply cannot end inside the thought, so `stop` still implies a valid answer."""
-        opening = json.dumps(THINK_START)
+        reasoning, (start, end), _ = thought
+        opening = f"({as_lark(start, self.added_ids)})"
         rest = "as_text"  # A tag that is one token also counts if it is written in pieces.
         started = "rest GAP?"
-        if THINK_START in self.added_ids and THINK_END in self.added_ids:
-            opening = f"<[{self.added_ids[THINK_START]}]>"
-            rest += f" | TEXT <[{self.added_ids[THINK_END]}]>"
+        if pieces_of(end)[0] in self.added_ids:
+            rest += f" | TEXT {as_lark(end, self.added_ids)}"
+        if pieces_of(start)[0] in self.added_ids:
             started = f"{opening}? {started}"  # Some models repeat the tag.
-        thought = started if reasoning == "started" else f"({opening} rest GAP?)?"
+        whole = started if reasoning == "started" else f"({opening} rest GAP?)?"
         rules = [
-            f"start: {thought} {reply}",
+            f"start: {whole} {reply}",
             f"rest: {rest}",
-            f"as_text[lazy]: TEXT {json.dumps(THINK_END)}",
+            f"as_text[lazy]: TEXT {json.dumps(end)}",
             "TEXT: /(?s:.*)/",
             r"GAP: /\n{1,2}/",
         ]

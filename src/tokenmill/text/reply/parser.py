@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.reply.reasoning import Reasoning, read_thought
+from tokenmill.text.reply.reasoning import Thought
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,11 +122,11 @@ class ReplyParser:
     """Parses one choice. Joined, its deltas are the same however the text is split."""
 
     def __init__(
-        self, read_answer: ReadAnswer, reasoning: Reasoning | None, parallel_calls: bool
+        self, read_answer: ReadAnswer, thought: Thought | None, parallel_calls: bool
     ) -> None:
         self._reader = Reader()
         self._writer = ReplyWriter(parallel_calls)
-        self._reading = _read_reply(self._reader, self._writer, read_answer, reasoning)
+        self._reading = _read_reply(self._reader, self._writer, read_answer, thought)
 
     @property
     def num_calls(self) -> int:
@@ -147,8 +147,8 @@ class ReplyParser:
 
 
 def _read_reply(
-    reader: Reader, reply: ReplyWriter, read_answer: ReadAnswer, reasoning: Reasoning | None
+    reader: Reader, reply: ReplyWriter, read_answer: ReadAnswer, thought: Thought | None
 ) -> Reading[None]:
-    if reasoning is not None:
-        yield from read_thought(reader, reasoning, reply.reasoning)
+    if thought is not None:
+        yield from thought.read(reader, reply.reasoning)
     yield from read_answer(reader, reply)

@@ -4,15 +4,22 @@ Text that looks like a call and turns out not to be one is given back as content
 name and the start of its arguments have been read, it is a call, and the arguments stream.
 """
 
+import re
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import msgspec
 
 from tokenmill.text.chat.as_text import WriteCalls, write_tagged
+from tokenmill.text.chat.messages import Message
 from tokenmill.text.reply.parser import ReadAnswer, ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
+from tokenmill.text.tools.call_grammar import CallGrammar
 
+Functions: TypeAlias = Mapping[str, dict[str, Any]]  # Those on offer, by name.
+
+NAME = re.compile(r"[\w.-]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
@@ -23,14 +30,17 @@ class ToolFormat:
     signs: tuple[str, ...]  # A chat template that contains all of these writes this format.
     openers: tuple[str, ...]  # The markers that announce calls.
     inner_markers: tuple[str, ...] = ()
-    read: Callable[[Reader, ReplyWriter, Container[str]], Reading[None]]  # Gets the tools' names.
-    # A reply of calls in Lark, over the rules of `calls_grammar`. {0} is the first of `markers`.
-    grammar: str
-    arguments_key: str = "arguments"
+    read: Callable[[Reader, ReplyWriter, Functions], Reading[None]]
+    grammar: Callable[[CallGrammar], str]  # A reply of calls, in Lark.
+    interrupts_thought: tuple[str, ...] = ()  # Starts of calls that models write within a thought.
+    answer_prefix: str = ""  # The header of an answer. With one, every reply needs `read`.
     reads_hermes: bool = False  # So it also suits a template that shows no tools.
     write: WriteCalls = write_tagged  # For a template that shows no past calls.
     history_id: Callable[[str], str] = str  # A past call's id, in a form the template accepts.
     result_role: str = "tool"
+    # A message and a function's definition, in forms that the template accepts.
+    fit_history: Callable[[Message], Message] = dict
+    fit_function: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -1,53 +1,45 @@
-"""Calls that `tool_choice` demands. A grammar forces plain JSON, so any model can make them.
+"""Calls that `tool_choice` demands, held to their schemas by a grammar.
 
-A named call is only its arguments. Required calls are an array of names and arguments.
+They have the model's own format if that can express the schemas. Otherwise they are plain JSON,
+which any model can write: a named call is only its arguments, and required calls are an array.
 """
 
-import json
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.exceptions import VLLMValidationError
-from tokenmill.text.json_data import MAX_JSON_CHARACTERS
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.tools.calls import read_json_calls
+from tokenmill.text.tools.call_grammar import CallGrammar, Inexpressible, Schema
+from tokenmill.text.tools.calls import ToolFormat, read_json_calls
 from tokenmill.text.tools.offer import Offer
 
 
-def forcing_constraint(offer: Offer, parallel_calls: bool) -> dict[str, Any]:
-    """Keyword arguments for `GrammarCompiler.compile`."""
+def forcing_constraint(
+    offer: Offer, parallel_calls: bool, own: ToolFormat | None, added_ids: Mapping[str, int]
+) -> tuple[dict[str, Any], bool]:
+    """Keyword arguments for `GrammarCompiler.compile`, and whether they force plain JSON."""
     # This imports llguidance, which a server without forced calls need not wait for.
-    from tokenmill.text.grammar.schema.prepare import JsonStyle, loosen_schema, prepare_schema
+    from tokenmill.text.grammar.schema.prepare import loosen_schema
 
-    def arguments_schema(name: str) -> dict[str, Any]:
-        parameters = offer.functions[name].get("parameters") or {"properties": {}}
-        return loosen_schema({"type": "object", **parameters}, name)
-
+    schemas: dict[str, Schema | None] = {}
+    for name, function in offer.functions.items():
+        parameters = function.get("parameters") or {"properties": {}}
+        schemas[name] = loosen_schema({"type": "object", **parameters}, name)
+    parallel_calls &= offer.choice == "required"
+    if own is not None:
+        # The plain form is shorter, and reports a schema that is wrong in any form.
+        with contextlib.suppress(Inexpressible, VLLMValidationError):
+            grammar = CallGrammar(schemas, added_ids, parallel_calls)
+            return {"grammar": grammar.finish(own.grammar(grammar))}, False
     if offer.choice == "named":
-        (name,) = offer.functions
-        return {"json": arguments_schema(name)}
-    more_calls = '("," " "? call)*' if parallel_calls else ""
-    rules = [
-        f'start: "[" call {more_calls} "]"',
-        "call: " + " | ".join(f"call_{index}" for index in range(len(offer.functions))),
-    ]
-    size = 0
-    # Each schema stays a document of its own, so that its references keep their meaning.
-    for index, name in enumerate(offer.functions):
-        opening = f'{{"name": {json.dumps(name)}, "arguments": '
-        schema = prepare_schema(arguments_schema(name), JsonStyle(), "tools")
-        rules.append(f'call_{index}: {json.dumps(opening)} %json {json.dumps(schema)} "}}"')
-        size += len(rules[-1])
-        if size > MAX_JSON_CHARACTERS:
-            raise VLLMValidationError(
-                f"The tools' schemas are longer than the limit of {MAX_JSON_CHARACTERS:,} "
-                "characters for forced calls.",
-                parameter="tools",
-            )
-    return {"grammar": "\n".join(rules)}
+        return {"json": schemas.popitem()[1]}, True
+    grammar = CallGrammar(schemas, added_ids, parallel_calls)
+    return {"grammar": grammar.finish(grammar.json_calls())}, True
 
 
-def read_forced_calls(reader: Reader, reply: ReplyWriter, offer: Offer) -> Reading[None]:
+def read_plain_calls(reader: Reader, reply: ReplyWriter, offer: Offer) -> Reading[None]:
     if offer.choice == "required":
         yield from read_json_calls(reader, reply)
     elif (yield from reader.peek()):  # Nothing follows a thought that was cut off.

@@ -1,19 +1,19 @@
 """Granite 3: <|tool_call|>[{"name": ..., "arguments": {...}}]"""
 
 import json
-from collections.abc import Container
 from typing import Any
 
 from tokenmill.text.chat.as_text import CALL_START
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.tools.calls import ToolFormat, read_json_calls, read_marked_calls
+from tokenmill.text.tools.call_grammar import GAP, CallGrammar
+from tokenmill.text.tools.calls import Functions, ToolFormat, read_json_calls, read_marked_calls
 from tokenmill.text.tools.hermes import read_block
 
 _CALLS = "<|tool_call|>"
 
 
-def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[None]:
+def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
     """The models also write the marker without its bars."""
     return read_marked_calls(reader, reply, {_CALLS: read_json_calls, CALL_START: read_block})
 
@@ -22,11 +22,16 @@ def _write(calls: list[dict[str, Any]]) -> str:
     return _CALLS + json.dumps(calls, ensure_ascii=False)
 
 
+def _grammar(grammar: CallGrammar) -> str:
+    openers = " | ".join(map(grammar.marker, (_CALLS, CALL_START)))
+    return f"({openers}) {GAP} {grammar.json_calls()}"
+
+
 GRANITE = ToolFormat(
     signs=("<|start_of_role|>", _CALLS),
     openers=(_CALLS, CALL_START),
     read=_read,
-    grammar="({0} | {1}) GAP? calls",
+    grammar=_grammar,
     reads_hermes=True,
     write=_write,
 )

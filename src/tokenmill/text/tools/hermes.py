@@ -1,12 +1,12 @@
 """Hermes, Qwen, SmolLM and Granite 4: <tool_call>{"name": ..., "arguments": {...}}</tool_call>"""
 
 import re
-from collections.abc import Container
 
 from tokenmill.text.chat.as_text import CALL_END, CALL_START
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.tools.calls import ToolFormat, read_json_calls, read_marked_calls
+from tokenmill.text.tools.call_grammar import GAP, CallGrammar
+from tokenmill.text.tools.calls import Functions, ToolFormat, read_json_calls, read_marked_calls
 
 _SURPLUS_BRACKETS = re.compile(r"[\s}\]]*")
 
@@ -18,8 +18,13 @@ def read_block(reader: Reader, reply: ReplyWriter, end: str = CALL_END) -> Readi
     yield from reader.accept(end, even_if_cut=True)
 
 
-def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[None]:
+def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
     return read_marked_calls(reader, reply, {CALL_START: read_block})
+
+
+def _grammar(grammar: CallGrammar) -> str:
+    start, end = grammar.marker(CALL_START), grammar.marker(CALL_END)
+    return grammar.one_or_more(f"{start} {GAP} {grammar.json_call()} {GAP} {end} {GAP}")
 
 
 HERMES = ToolFormat(
@@ -27,5 +32,5 @@ HERMES = ToolFormat(
     openers=(CALL_START,),
     inner_markers=(CALL_END,),
     read=_read,
-    grammar="({0} GAP? call GAP? {1} GAP?)+",
+    grammar=_grammar,
 )

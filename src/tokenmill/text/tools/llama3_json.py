@@ -1,23 +1,23 @@
 """Llama 3.1 to 3.3: {"name": ..., "parameters": {...}}, or several with `;`, among any text."""
 
 import re
-from collections.abc import Container
 
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.tools.calls import ToolFormat, read_json_call
+from tokenmill.text.tools.call_grammar import GAP, CallGrammar
+from tokenmill.text.tools.calls import Functions, ToolFormat, read_json_call
 
 _PYTHON_TAG = "<|python_tag|>"  # Optional, so it does no harm that it is usually skipped.
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 
 
-def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[None]:
+def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
     """Nothing marks a call, so only an offered name tells it from an answer in JSON."""
     while True:
         reader.record()
         yield from reader.read_space()
         yield from reader.accept(_PYTHON_TAG)
-        is_call = yield from read_json_call(reader, reply, names)
+        is_call = yield from read_json_call(reader, reply, functions)
         text = reader.stop_recording()
         if is_call:
             yield from reader.read_run(_BETWEEN_CALLS)
@@ -29,10 +29,13 @@ def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[
             return
 
 
+def _grammar(grammar: CallGrammar) -> str:
+    return grammar.one_or_more(grammar.json_call("parameters"), f'";" {GAP}')
+
+
 LLAMA3_JSON = ToolFormat(
     signs=("<|start_header_id|>", '"parameters"'),
     openers=(),
     read=_read,
-    grammar='call (";" GAP? call)*',
-    arguments_key="parameters",
+    grammar=_grammar,
 )

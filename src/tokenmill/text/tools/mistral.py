@@ -1,32 +1,37 @@
 """Mistral: [TOOL_CALLS][{"name": ..., "arguments": {...}}] or [TOOL_CALLS]name[ARGS]{...}"""
 
 import hashlib
-import re
-from collections.abc import Container
+import json
 
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.tools.calls import ToolFormat, read_json_calls, read_marked_calls
+from tokenmill.text.tools.call_grammar import GAP, CallGrammar, Inexpressible, Schema
+from tokenmill.text.tools.calls import (
+    NAME,
+    Functions,
+    ToolFormat,
+    read_json_calls,
+    read_marked_calls,
+)
 
 _CALLS = "[TOOL_CALLS]"
 _CALL_ID = "[CALL_ID]"
 _ARGUMENTS = "[ARGS]"
-_WORD = re.compile(r"[\w.-]*")
 _ID_LENGTH = 9
 
 
-def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[None]:
+def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
     return read_marked_calls(reader, reply, {_CALLS: _read_calls})
 
 
 def _read_calls(reader: Reader, reply: ReplyWriter) -> Reading[None]:
     yield from reader.read_space()
-    name = yield from reader.read_run(_WORD)
+    name = yield from reader.read_run(NAME)
     if not name:
         yield from read_json_calls(reader, reply)
         return
     if (yield from reader.accept(_CALL_ID)):
-        yield from reader.read_run(_WORD)
+        yield from reader.read_run(NAME)
     yield from reader.accept(_ARGUMENTS)
     yield from reader.read_space()
     if (yield from reader.peek()) == "{":
@@ -41,11 +46,24 @@ def _history_id(call_id: str) -> str:
     return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:_ID_LENGTH]
 
 
+def _grammar(grammar: CallGrammar) -> str:
+    start, call_id, arguments = map(grammar.marker, (_CALLS, _CALL_ID, _ARGUMENTS))
+    between = f"({call_id} /[a-zA-Z0-9]{{{_ID_LENGTH}}}/)? ({arguments})?"
+
+    def write(name: str, schema: Schema | None) -> str:
+        if not NAME.fullmatch(name):
+            raise Inexpressible
+        return f"{json.dumps(name)} {between} {grammar.json(schema)}"
+
+    named = grammar.any_function(write)
+    return grammar.one_or_more(f"{start} {GAP} ({grammar.json_calls()} | {named})")
+
+
 MISTRAL = ToolFormat(
     signs=(_CALLS,),
     openers=(_CALLS,),
     inner_markers=(_CALL_ID, _ARGUMENTS),
     read=_read,
-    grammar="({0} GAP? (calls | name ({1} /[a-zA-Z0-9]{{9}}/)? {2}? arguments))+",
+    grammar=_grammar,
     history_id=_history_id,
 )

@@ -1,13 +1,13 @@
 """Phi-4-mini: <|tool_call|>[{"name": ..., "arguments": {...}}]<|/tool_call|> or functools[...]"""
 
 import functools
-from collections.abc import Container
 
 from tokenmill.text.chat.as_text import CALL_END, CALL_START
 from tokenmill.text.reply.parser import ReadAnswer, ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.tools.calls import ToolFormat, read_json_calls, read_marked_calls
-from tokenmill.text.tools.hermes import read_block
+from tokenmill.text.tools.call_grammar import CallGrammar
+from tokenmill.text.tools.calls import Functions, ToolFormat, read_json_calls, read_marked_calls
+from tokenmill.text.tools.hermes import HERMES, read_block
 
 _END = "<|/tool_call|>"
 _READERS: dict[str, ReadAnswer] = {
@@ -17,8 +17,14 @@ _READERS: dict[str, ReadAnswer] = {
 }
 
 
-def _read(reader: Reader, reply: ReplyWriter, names: Container[str]) -> Reading[None]:
+def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
     return read_marked_calls(reader, reply, _READERS)
+
+
+def _grammar(grammar: CallGrammar) -> str:
+    start, functools_, _ = map(grammar.marker, _READERS)
+    calls, end = grammar.json_calls(), grammar.marker(_END)
+    return f"{start} {calls} ({end})? | {functools_} {calls} | {HERMES.grammar(grammar)}"
 
 
 PHI4_MINI_JSON = ToolFormat(
@@ -26,7 +32,7 @@ PHI4_MINI_JSON = ToolFormat(
     openers=tuple(_READERS),
     inner_markers=(_END, CALL_END),
     read=_read,
-    grammar="{0} calls {3}? | {1} calls | ({2} GAP? call GAP? {4} GAP?)+",
+    grammar=_grammar,
     result_role="tool_response",  # Its template prints any role, and <|tool|> opens definitions.
     reads_hermes=True,
 )

@@ -25,6 +25,7 @@ def fit_to_template(
 ) -> list[Message]:
     """Takes normalised messages, which it may change. Plain chats come back as they are."""
     _rewrite_ids(messages, tool_format)
+    messages = list(map(tool_format.fit_history, messages))
     if not traits.shows_calls:
         messages = with_calls_as_text(messages, tool_format.write)
     elif not traits.shows_parallel_calls:

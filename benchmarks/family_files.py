@@ -1,0 +1,57 @@
+"""Makes the BF16 GGUF from which benchmarks.compare quantises a model that is not a Llama.
+
+python -m benchmarks.family_files granite-moe qwen3.5
+python -m benchmarks.compare --model granite-moe --formats Q8_0 Q4_K_M
+
+granite-moe has real weights. qwen3.5 has random ones at the 0.8B model's shape.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import gguf
+
+from benchmarks.peers.gguf_files import add_tokenizer, path_for
+from benchmarks.widths import QWEN35_SMALL
+from tests.models.conftest import save_random_model
+from tests.models.gguf.converter import convert
+from tests.text.vocabularies import GRANITE3, SMOLLM2, hub_folder
+from tokenmill.checkpoint.source import ModelSource
+
+
+def tokenizer_metadata(model: str, pre: str, vocab_size: int = 0) -> dict:
+    writer = gguf.GGUFWriter(None, "")
+    add_tokenizer(writer, hub_folder(model), pre)
+    found = {key: each.value for key, each in writer.kv_data[0].items() if "tokenizer" in key}
+    spare = range(len(found["tokenizer.ggml.tokens"]), vocab_size)
+    found["tokenizer.ggml.tokens"] += [f"spare{index}" for index in spare]
+    found["tokenizer.ggml.token_type"] += [gguf.TokenType.NORMAL] * len(spare)
+    return found
+
+
+def granite_moe(out: Path) -> None:
+    source = ModelSource(GRANITE3)
+    source.weights()
+    convert(source.folder(), out, tokenizer=tokenizer_metadata(GRANITE3, "refact"))
+
+
+def qwen35(out: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_model(Path(folder), QWEN35_SMALL, "bfloat16", length=2, shard_size="2GB")
+        tokenizer = tokenizer_metadata(SMOLLM2, "smollm", QWEN35_SMALL["vocab_size"])
+        convert(Path(folder), out, tokenizer=tokenizer)
+
+
+MAKERS = {"granite-moe": granite_moe, "qwen3.5": qwen35}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=MAKERS)
+    for name in parser.parse_args().names:
+        MAKERS[name](path_for(name, "BF16"))
+
+
+if __name__ == "__main__":
+    main()

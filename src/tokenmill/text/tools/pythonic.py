@@ -1,0 +1,108 @@
+"""Calls as Python writes them.
+
+LFM2:   <|tool_call_start|>[name(key="text", n=1), other()]<|tool_call_end|>
+OLMo 3: <function_calls>name(key="text", n=1)</function_calls>, with a line for each call
+"""
+
+import functools
+import json
+import re
+from typing import Any
+
+from tokenmill.text.reply.parser import ReplyWriter
+from tokenmill.text.reply.reader import Reader, Reading
+from tokenmill.text.tools.call_grammar import GAP, CallGrammar, Inexpressible, Schema
+from tokenmill.text.tools.calls import (
+    NAME,
+    Functions,
+    ToolFormat,
+    read_json_call,
+    read_marked_calls,
+)
+from tokenmill.text.tools.literals import copy_members
+
+_QUOTES = ('"""', "'''", '"', "'")
+_BETWEEN_CALLS = re.compile(r"[\s,\[\]]*")
+_LFM2 = "<|tool_call_start|>", "<|tool_call_end|>"
+_OLMO3 = "<function_calls>", "</function_calls>"
+
+
+def _read(
+    tags: tuple[str, str], reader: Reader, reply: ReplyWriter, functions: Functions
+) -> Reading[None]:
+    return read_marked_calls(reader, reply, {tags[0]: functools.partial(_read_block, tags[1])})
+
+
+def _read_block(end: str, reader: Reader, reply: ReplyWriter) -> Reading[None]:
+    while True:
+        yield from reader.read_run(_BETWEEN_CALLS)
+        if name := (yield from reader.read_run(NAME)):
+            if not (yield from reader.accept("(")):
+                return
+            reply.start_call(name)
+            yield from copy_members(reader, reply.arguments, _QUOTES, has_escapes=True)
+        elif not (yield from read_json_call(reader, reply)):  # LFM2.5 writes JSON if asked to.
+            break
+    yield from reader.accept(end, even_if_cut=True)
+
+
+def _call(grammar: CallGrammar) -> str:
+    """A value is JSON, which is Python too but for its three constants."""
+
+    def member(key: str, schema: Schema) -> str:
+        if not NAME.fullmatch(key) or not key:
+            raise Inexpressible
+        is_flag = schema.get("type") == "boolean" and not {"enum", "const"} & schema.keys()
+        value = '("True" | "False")' if is_flag else grammar.json(schema)
+        return f"{json.dumps(f'{key}=')} {value}"
+
+    def write(name: str, schema: Schema | None) -> str:
+        if schema is None:
+            arguments = r"""/([^"'()]|"([^"\\]|\\.)*"|'([^'\\]|\\.)*')*/"""
+        elif NAME.fullmatch(name):
+            arguments = grammar.members(schema, member, '", "')
+        else:
+            raise Inexpressible
+        return f'{json.dumps(f"{name}(")} {arguments} ")"'
+
+    return grammar.any_function(write)
+
+
+def _lfm2_grammar(grammar: CallGrammar) -> str:
+    start, end = map(grammar.marker, _LFM2)
+    calls = grammar.one_or_more(_call(grammar), '", "')
+    return f'{start} "[" {calls} "]" {end}'
+
+
+def _olmo3_grammar(grammar: CallGrammar) -> str:
+    start, end = map(grammar.marker, _OLMO3)
+    calls = grammar.one_or_more(_call(grammar), json.dumps("\n"))
+    return f"{start} {GAP} {calls} {GAP} {end}"
+
+
+def _written(call: dict[str, Any]) -> str:
+    def literal(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+
+    given = call["arguments"]
+    if not isinstance(given, dict):
+        return f"{call['name']}({given})"
+    return f"{call['name']}({', '.join(f'{key}={literal(each)}' for key, each in given.items())})"
+
+
+LFM2 = ToolFormat(
+    signs=("List of tools: ", "<|im_start|>"),
+    openers=_LFM2[:1],
+    inner_markers=_LFM2[1:],
+    read=functools.partial(_read, _LFM2),
+    grammar=_lfm2_grammar,
+    write=lambda calls: f"[{', '.join(map(_written, calls))}]".join(_LFM2),
+)
+OLMO3 = ToolFormat(
+    signs=_OLMO3,
+    openers=_OLMO3[:1],
+    inner_markers=_OLMO3[1:],
+    read=functools.partial(_read, _OLMO3),
+    grammar=_olmo3_grammar,
+    write=lambda calls: "\n".join(map(_written, calls)).join(_OLMO3),
+)

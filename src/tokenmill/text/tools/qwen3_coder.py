@@ -1,0 +1,157 @@
+"""Qwen3-Coder and Qwen3.5, with each tag on a line of its own:
+
+<tool_call> <function=name> <parameter=key> value </parameter> </function> </tool_call>
+
+A value is bare, so only the tool's schema tells the text 12 from the number.
+"""
+
+import functools
+import json
+import re
+
+import msgspec
+
+from tokenmill.text.chat.as_text import CALL_END, CALL_START
+from tokenmill.text.reply.parser import ReplyWriter
+from tokenmill.text.reply.reader import Reader, Reading
+from tokenmill.text.tools.call_grammar import (
+    CallGrammar,
+    Inexpressible,
+    Schema,
+    listed,
+    require_only,
+)
+from tokenmill.text.tools.calls import Functions, ToolFormat, read_marked_calls
+from tokenmill.text.tools.hermes import read_block
+from tokenmill.text.tools.literals import bare_value, escaping
+
+_FUNCTION, _FUNCTION_END = "<function=", "</function>"
+_PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
+_VALUE_ENDS = (f"\n{_PARAMETER_END}", _PARAMETER_END)
+_LABEL = re.compile(r"[^<>\n]*")
+_TYPES = {str: "string", dict: "object", list: "array", bool: "boolean", type(None): "null"}
+_MAX_SCHEMAS = 64  # That are read for one parameter's types. References can form a loop.
+
+
+def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
+    return read_marked_calls(reader, reply, {CALL_START: functools.partial(_read_call, functions)})
+
+
+def _read_call(functions: Functions, reader: Reader, reply: ReplyWriter) -> Reading[None]:
+    if not (name := (yield from _read_label(reader, _FUNCTION))):
+        yield from read_block(reader, reply)  # The models sometimes fall back to JSON.
+        return
+    reply.start_call(name)
+    reply.arguments("{")
+    schema, separator = functions.get(name, {}).get("parameters") or {}, ""
+    while key := (yield from _read_label(reader, _PARAMETER)):
+        reply.arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
+        separator = ", "
+        if not (yield from _read_value(reader, reply, _types_of(schema, key))):
+            return
+    if (yield from reader.next_of((_FUNCTION_END, CALL_END))):
+        reply.arguments("}")
+    yield from reader.accept(_FUNCTION_END, even_if_cut=True)
+    yield from reader.read_space()
+    yield from reader.accept(CALL_END, even_if_cut=True)
+
+
+def _read_label(reader: Reader, tag: str) -> Reading[str]:
+    yield from reader.read_space()
+    if not (yield from reader.accept(tag)):
+        return ""
+    label = yield from reader.read_run(_LABEL)
+    return label if (yield from reader.accept(">")) else ""
+
+
+def _read_value(reader: Reader, reply: ReplyWriter, types: set[str]) -> Reading[bool]:
+    """Text streams. Any other value is held until it is whole. False if it was cut off."""
+    if not (yield from reader.next_of(_VALUE_ENDS)):
+        yield from reader.accept("\n")
+    if types == {"string"}:
+        reply.arguments('"')
+        end = yield from reader.copy_up_to(_VALUE_ENDS, escaping(reply.arguments))
+        reply.arguments('"' if end else "")
+    else:
+        parts: list[str] = []
+        end = yield from reader.copy_up_to(_VALUE_ENDS, parts.append)
+        reply.arguments(_as_json("".join(parts), types))
+    return bool(end) and (yield from reader.accept(end))
+
+
+def _as_json(text: str, types: set[str]) -> str:
+    written = bare_value(text.strip()) or text.strip()
+    try:
+        kind = _type_of(msgspec.json.decode(written))
+    except (msgspec.DecodeError, RecursionError):
+        kind = "string"
+    is_text = kind == "string" or ("string" in types and kind not in types)
+    return json.dumps(text, ensure_ascii=False) if is_text else written
+
+
+def _type_of(value: object) -> str:
+    return _TYPES.get(type(value), "number")
+
+
+def _types_of(root: Schema, key: str) -> set[str]:
+    """What the parameter may be. Empty if the schema does not say."""
+    properties = root.get("properties")
+    pending, types = [properties.get(key) if isinstance(properties, dict) else None], set()
+    for _ in range(_MAX_SCHEMAS):
+        match pending.pop() if pending else None:
+            case {"type": str(kind)}:
+                types.add(kind)
+            case {"type": list(kinds)}:
+                types.update(map(str, kinds))
+            case {"enum": list(values)}:
+                types.update(map(_type_of, values))
+            case {"const": value}:
+                types.add(_type_of(value))
+            case {"anyOf": list(parts)} | {"oneOf": list(parts)} | {"allOf": list(parts)}:
+                pending += parts
+            case {"$ref": str(path)}:
+                group, _, name = path.removeprefix("#/").partition("/")
+                pending += [root[group].get(name)] if isinstance(root.get(group), dict) else []
+    return {"number" if kind == "integer" else kind for kind in types}
+
+
+def _grammar(grammar: CallGrammar) -> str:
+    end, newline = json.dumps(_VALUE_ENDS[0]), json.dumps("\n")
+
+    def member(key: str, schema: Schema) -> str:
+        options = []
+        for each in grammar.alternatives(schema):
+            if values := listed(each):
+                texts = [v if isinstance(v, str) else json.dumps(v) for v in values]
+                options += [f"{json.dumps(text)} {end}" for text in texts]
+            elif each["type"] == "string":
+                require_only(each, "type")
+                options.append(grammar.text_up_to(_PARAMETER_END))
+            else:
+                options.append(f"{grammar.json(each)} {end}")
+        return f"{_labelled(_PARAMETER, key)} ({' | '.join(options)}) {newline}"
+
+    def write(name: str, schema: Schema | None) -> str:
+        if schema is None:
+            return f"{_labelled(_FUNCTION, name)} {grammar.text_up_to(_FUNCTION_END)}"
+        members = grammar.members(schema, member)
+        return f"{_labelled(_FUNCTION, name)} {members} {json.dumps(_FUNCTION_END)}"
+
+    start, stop = grammar.marker(f"{CALL_START}\n"), grammar.marker(f"\n{CALL_END}")
+    return grammar.one_or_more(f"{start} {grammar.any_function(write)} {stop}", newline)
+
+
+def _labelled(tag: str, label: str) -> str:
+    if not _LABEL.fullmatch(label) or not label:
+        raise Inexpressible
+    return json.dumps(f"{tag}{label}>\n")
+
+
+QWEN3_CODER = ToolFormat(
+    signs=(CALL_START, _FUNCTION, _PARAMETER),
+    openers=(CALL_START,),
+    inner_markers=(CALL_END,),
+    read=_read,
+    grammar=_grammar,
+    interrupts_thought=(f"{CALL_START}\n{_FUNCTION}",),
+)

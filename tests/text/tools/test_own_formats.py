@@ -1,0 +1,270 @@
+"""The formats of calls and thoughts beyond JSON between tags, and forced calls in each format."""
+
+import json
+import random
+import shutil
+
+import jsonschema
+import pytest
+
+from tests.support.fuzz import examples
+from tests.text.constrained import EOS_IDS, allowed, can_write, compiler_for
+from tests.text.conversations import assistant, call, named, tool, user
+from tests.text.vocabularies import SMOLLM2, added_tokens, hub_folder, load
+from tokenmill.text.dialect import TOOL_CALL_PARSERS, Dialect
+from tokenmill.text.reply.parser import Reply
+
+_CHAT = "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}"
+# What gives each family's template away, and how its prompt ends.
+TEMPLATES = {
+    "qwen3_coder": _CHAT + "{# <tool_call> <function= <parameter= #}<think>\n",
+    "gemma4": _CHAT + '{# <|tool_call> <|"|> <|channel> #}',
+    "openai": _CHAT + "{# <|channel|>analysis<|message|> #}<|end|><|start|>assistant",
+    "lfm2": _CHAT + "{# List of tools: <|im_start|> #}",
+    "olmo3": _CHAT + "{# <function_calls></function_calls> #}",
+    "mistral": _CHAT + "{# [TOOL_CALLS] [THINK] #}",
+    "hermes": _CHAT + "{# <tool_call> #}",
+    "granite": _CHAT + "{# <|start_of_role|> <|tool_call|> #}",
+    "llama3_json": _CHAT + '{# <|start_header_id|> "parameters" #}',
+    "phi4_mini_json": _CHAT + "{# <|tool|> <|/tool|> #}",
+}
+SPECIAL = [
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "[THINK]", "[/THINK]"),
+    *("<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>", "[TOOL_CALLS]"),
+    *("<|tool_call_start|>", "<|tool_call_end|>", "<|tool_call|>", "[ARGS]"),
+]
+NOTE = {
+    "type": "function",
+    "function": {
+        "name": "note",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "text": {"type": "string"},
+                "count": {"type": "integer", "minimum": 1, "maximum": 9},
+                "urgent": {"type": "boolean"},
+                "place": {"$ref": "#/$defs/Place"},
+                "size": {"anyOf": [{"enum": ["1", "big"]}, {"type": "null"}]},
+            },
+            "required": ["text", "urgent"],
+            "$defs": {
+                "Place": {
+                    "type": "object",
+                    "properties": {"path": {"type": "array", "items": {"type": "boolean"}}},
+                }
+            },
+        },
+    },
+}
+TOOLS = [NOTE, tool("now")]
+ARGUMENTS = {"text": '12\n"é\\', "count": 3, "urgent": True, "place": {"path": [False]}}
+BOTH = [("note", ARGUMENTS), ("now", {})]
+
+XML = (
+    '<tool_call>\n<function=note>\n<parameter=text>\n12\n"é\\\n</parameter>\n'
+    "<parameter=count>\n3\n</parameter>\n<parameter=urgent>\ntrue\n</parameter>\n"
+    '<parameter=place>\n{"path": [false]}\n</parameter>\n</function>\n</tool_call>\n'
+    "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+)
+GEMMA = (
+    '<|tool_call>call:note{text:<|"|>12\n"é\\<|"|>,count:3,urgent:true,place:{path:[false]}}'
+    "<tool_call|><|tool_call>call:now{}<tool_call|>"
+)
+PYTHON = r'note(text="12\n\"é\\", count=3, urgent=True, place={"path": [false]})'
+LFM = f"<|tool_call_start|>[{PYTHON}, now()]<|tool_call_end|>"
+OLMO = f"<function_calls>{PYTHON}\nnow()</function_calls>"
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
+HARMONY = f"<|channel|>commentary to=functions.note <|constrain|>json<|message|>{JSON}"
+FINAL = "<|channel|>final<|message|>"
+
+
+def xml(key, value):
+    text = f"<tool_call>\n<function=note>\n<parameter={key}>\n{value}\n</parameter>\n</function>"
+    return "qwen3_coder", f"</think>{text}\n</tool_call>", "", ""
+
+
+def python(arguments):
+    return "lfm2", f"<|tool_call_start|>[note({arguments})]<|tool_call_end|>", "", ""
+
+
+# The format, the model's text, and its reasoning, content and calls.
+WRITABLE = [
+    ("qwen3_coder", f"Hm.</think>\n\n{XML}", "Hm.", "", BOTH),
+    ("gemma4", f"<|channel>thought\nHm.<channel|>{GEMMA}", "Hm.", "", BOTH),
+    ("lfm2", LFM, "", "", BOTH),
+    ("olmo3", OLMO, "", "", BOTH),
+    ("openai", THOUGHT + HARMONY, "Hm.", "", BOTH[:1]),
+    ("mistral", f"[THINK]Hm.[/THINK][TOOL_CALLS]note[ARGS]{JSON}", "Hm.", "", BOTH[:1]),
+]
+CASES = [
+    *WRITABLE,
+    ("qwen3_coder", f"So:\n{XML}", "So:\n", "", BOTH),
+    (
+        "qwen3_coder",
+        "A <tool_call> tag.</think>B <tool_call> c",
+        "A <tool_call> tag.",
+        "B <tool_call> c",
+        [],
+    ),
+    (*xml("text", "true"), [("note", {"text": "true"})]),
+    (*xml("text", ""), [("note", {"text": ""})]),
+    (*xml("text", " a\n"), [("note", {"text": " a\n"})]),
+    (*xml("urgent", "False"), [("note", {"urgent": False})]),
+    (*xml("size", "1"), [("note", {"size": "1"})]),
+    (*xml("size", "None"), [("note", {"size": None})]),
+    (*xml("count", "three"), [("note", {"count": "three"})]),
+    (*xml("unknown", "[1]"), [("note", {"unknown": [1]})]),
+    ("gemma4", f"So.{GEMMA}", "", "So.", BOTH),
+    ("gemma4", f"<|channel>thought\nHm.{GEMMA}", "Hm.", "", BOTH),
+    ("gemma4", '<|tool_call>call:note{<|"|>a b<|"|>: None}', "", "", [("note", {"a b": None})]),
+    (*python(r"a='it\'s \x41\d', b='''x'y''',"), [("note", {"a": "it's A\\d", "b": "x'y"})]),
+    (*python("a=(1, -2.5e3,), b={'c': None}"), [("note", {"a": [1, -2500], "b": {"c": None}})]),
+    ("lfm2", f"{LFM}Done.", "", "Done.", BOTH),
+    ("olmo3", "<function_calls> are neat", "", "<function_calls> are neat", []),
+    ("openai", f"{THOUGHT}{FINAL}Yes.", "Hm.", "Yes.", []),
+    (
+        "openai",
+        f"{THOUGHT} to=functions.now<|channel|>commentary json<|message|>{{}}",
+        "Hm.",
+        "",
+        BOTH[1:],
+    ),
+    (
+        "openai",
+        f"<|channel|>commentary<|message|>So:<|end|><|start|>assistant{HARMONY}",
+        "",
+        "So:",
+        BOTH[:1],
+    ),
+    ("openai", f"{THOUGHT}<|channel|>fin", "Hm.", "", []),
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("marked")
+    shutil.copy(hub_folder(SMOLLM2) / "tokenizer.json", folder)
+    tokens = added_tokens("<think>", "</think>", "<tool_call>", "</tool_call>")
+    tokens |= added_tokens(*SPECIAL, special=True, first_id=70_000)
+    config = {"eos_token": "<|im_end|>", "added_tokens_decoder": tokens}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return load(folder)
+
+
+@pytest.fixture(scope="module")
+def compiler(tokenizer):
+    return compiler_for(tokenizer)
+
+
+@pytest.fixture
+def prepare(tokenizer):
+    def prepare(name, messages=None, tools=TOOLS, **options):
+        source, messages = TEMPLATES[name], messages or [user("Hi")]
+        return Dialect(tokenizer).prepare(messages, tools=tools, chat_template=source, **options)
+
+    return prepare
+
+
+def streamed(turn, chunks):
+    parser = turn.new_parser()
+    reply = Reply.of([delta for chunk in chunks for delta in parser.feed(chunk)] + parser.finish())
+    return reply.reasoning, reply.content, [(each.name, each.arguments) for each in reply.calls]
+
+
+def summary(turn, text):
+    reasoning, content, calls = streamed(turn, [text])
+    assert streamed(turn, text) == (reasoning, content, calls)
+    return reasoning, content, [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_format_is_inferred_from_the_template(prepare, name):
+    assert prepare(name).tool_format is TOOL_CALL_PARSERS[name]
+
+
+@pytest.mark.parametrize(("name", "text", "reasoning", "content", "calls"), CASES)
+def test_a_reply_parses_whole_and_streamed(prepare, name, text, reasoning, content, calls):
+    assert summary(prepare(name), text) == (reasoning, content, calls)
+
+
+@pytest.mark.fuzz
+def test_damaged_replies_parse_alike_wherever_they_are_split(prepare):
+    turns = {name: prepare(name) for name in TEMPLATES}
+    for seed in range(examples(1500)):
+        rng = random.Random(seed)
+        name, text, *_ = rng.choice(CASES)
+        for _ in range(rng.randint(1, 3)):
+            start, end = sorted(rng.choices(range(len(text) + 1), k=2))
+            text = text[:start] + rng.choice(["", *"{}[](),:='\"\\", text[end:]]) + text[end:]
+        assert streamed(turns[name], text) == streamed(turns[name], [text]), seed
+
+
+def test_a_text_argument_streams(prepare):
+    parser = prepare("qwen3_coder").new_parser()
+    parser.feed("</think><tool_call>\n<function=note>\n<parameter=text>\nlo")
+    assert [delta.text for delta in parser.feed("ng")] == ["ng"]
+
+
+@pytest.mark.parametrize(("name", "text", "reasoning", "content", "calls"), WRITABLE)
+@pytest.mark.parametrize("options", [{"tool_choice": "required"}, {"constraint": {"regex": "Yes"}}])
+def test_a_grammar_lets_the_model_write_its_own_format(
+    prepare, compiler, tokenizer, options, name, text, reasoning, content, calls
+):
+    turn = prepare(name, **options)
+    matcher = compiler.compile(**turn.constraint)
+    assert can_write(tokenizer, matcher, text)
+    assert not can_write(tokenizer, matcher, text.replace("note", "nose"))
+    is_checked = "tool_choice" in options
+    assert can_write(tokenizer, matcher, text.replace("3", "30")) != is_checked
+    assert summary(turn, text) == (reasoning, content, calls)
+    assert turn.keep_special_tokens == (name not in ("qwen3_coder", "olmo3"))
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("choice", ["required", named("note")], ids=str)
+def test_any_forced_reply_is_valid_calls(prepare, compiler, tokenizer, name, choice):
+    turn = prepare(name, tool_choice=choice)
+    assert not turn.forces_plain_json
+    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
+    ends = tokenizer.encode("</parameter>", add_special_tokens=False)
+    for seed in range(3):
+        rng, matcher, output = random.Random(seed), compiler.compile(**turn.constraint), []
+        while EOS_IDS[0] not in (ids := allowed(matcher)):
+            added = [id_ for id_ in ids[-30:] if id_ >= 49152 and rng.random() < 0.3]
+            is_stuck = name == "qwen3_coder" and len(ids) > 40_000 and not added
+            for token_id in ends if is_stuck else [int(rng.choice(added or ids[:120]))]:
+                if token_id in allowed(matcher):
+                    assert matcher.accept(token_id)
+                    output.append(token_id)
+        _, content, calls = summary(turn, tokenizer.decode(output, skip_special_tokens=False))
+        assert not content and calls and (choice == "required" or len(calls) == 1)
+        for function, arguments in calls:
+            jsonschema.validate(arguments, schemas[function])
+
+
+@pytest.mark.parametrize(("name", "prefix"), [("qwen3_coder", "</think>"), ("gemma4", "")])
+def test_a_schema_that_the_format_cannot_hold_is_forced_as_json(
+    prepare, compiler, tokenizer, name, prefix
+):
+    tools = [tool("f", code={"type": "string", "pattern": "^[a-z]{2}$"})]
+    turn = prepare(name, tools=tools, tool_choice=named("f"))
+    matcher = compiler.compile(**turn.constraint)
+    assert can_write(tokenizer, matcher, prefix + '{"code": "ab"}')
+    assert not can_write(tokenizer, matcher, prefix + '{"code": "abc"}')
+    assert summary(turn, prefix + '{"code": "ab"}')[2] == [("f", {"code": "ab"})]
+
+
+def test_harmonys_answer_keeps_its_header_under_a_constraint(prepare, compiler, tokenizer):
+    turn = prepare("openai", tools=None, constraint={"choice": ["Yes"]})
+    matcher = compiler.compile(**turn.constraint)
+    texts = [f"{THOUGHT}{FINAL}Yes", f"{FINAL}Yes", "Yes", f"{FINAL}No"]
+    assert [can_write(tokenizer, matcher, text) for text in texts] == [True, True, False, False]
+    assert summary(turn, texts[0]) == ("Hm.", "Yes", []) and turn.keep_special_tokens
+
+
+@pytest.mark.parametrize("name", ["lfm2", "olmo3"])
+def test_past_calls_are_shown_as_the_model_writes_them(prepare, name):
+    calls = [call("1", "note", JSON), call("2", "now", "{}")]
+    prompt = prepare(name, [user("Hi"), assistant(None, tool_calls=calls)]).prompt
+    assert summary(prepare(name), prompt.partition("assistant:")[2])[2] == BOTH
