@@ -11,6 +11,7 @@ import string
 
 from tests.support.http_client import CHAT, COMPLETIONS
 from tokenmill.api.prompts import MAX_SALT_LENGTH
+from tokenmill.config import EngineArgs
 from tokenmill.sampling_params import (
     MAX_BAD_WORDS,
     MAX_BAD_WORDS_LENGTH,
@@ -21,7 +22,9 @@ from tokenmill.server import limits
 from tokenmill.server.settings import ServerSettings
 from tokenmill.text.tools.offer import MAX_TOOLS
 
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 CONTEXT, VOCABULARY, MAX_LOGPROBS = 8192, 49152, 20  # Of SmolLM2-135M, and the default.
+EMBEDDER_CONTEXT, EMBEDDER_WIDTH = 256, 384  # Of all-MiniLM-L6-v2.
 SHORT = 16  # Tokens in a prompt that is not at its limit.
 
 OF_COMPLETIONS = {
@@ -47,7 +50,15 @@ ALONE = {
     "tokenize": "the longest text, with token strings",
     "detokenize": "the most ids",
 }
-LIMITS = OF_COMPLETIONS | OF_CHAT | ALONE
+OF_POOLING = {
+    "embed": "the most texts, each as long as the context, with floats in the reply",
+    "embed_ids": "the most token ids, in texts as long as the context",
+    "embed_text": "one text that fills the body, and is truncated",
+    "token_embed": "as many vectors of tokens as a request may hold",
+    "rerank": "the most documents, which fill the body",
+    "rerank_query": "a query that fills the body, and the most documents",
+}
+LIMITS = OF_COMPLETIONS | OF_CHAT | ALONE | OF_POOLING
 # The largest reply that a small body can ask for, and the most prompt tokens.
 TRIPLES = ["context+choices+echo", "context+prompts+text"]
 # It tokenises one prompt after another for a minute and drops most of each, so its peak is early.
@@ -55,7 +66,14 @@ STEADY = "prompts+text"
 # The cases whose input can be made smaller, each with the share of its limit that is the larger
 # of the two inputs. Tokenising megabytes would take up most of the run.
 SCALABLE = dict.fromkeys([*OF_CHAT, "detokenize", "stops", "bad_words", "token_lists", "schema"], 1)
-SCALABLE |= {"tokenize": 0.25, STEADY: 0.1}
+SCALABLE |= {
+    "tokenize": 0.25,
+    STEADY: 0.1,
+    "embed": 1,
+    "embed_ids": 1,
+    "rerank": 1,
+    "rerank_query": 1,
+}
 
 
 def all_cases():
@@ -73,12 +91,41 @@ def request_for(case, scale=1.0, seed=0):
     if "detokenize" in names:
         tokens = _ids(rng, int(scale * limits.MAX_DETOKENIZE_TOKENS))
         return "/detokenize", _encode({"tokens": tokens})
+    if case in OF_POOLING:
+        path, body = _pooling(case, scale, rng)
+        return path, _encode(body | {"truncate_prompt_tokens": -1})
     body = {"max_tokens": 1, "seed": 0, "truncate_prompt_tokens": SHORT}
     body |= _sampling(names, scale, rng)
     if names & OF_CHAT.keys():
         path = f"{CHAT}/batch" if "batch" in names else CHAT
         return path, _encode(body | _chat(names, scale, rng))
     return COMPLETIONS, _encode(body | _prompts(names, scale, rng, len(_encode(body))))
+
+
+def _pooling(case, scale, rng):
+    count, num_bytes = int(scale * limits.MAX_TEXTS), ServerSettings.max_body_bytes - 2**17
+
+    def texts(num_texts, length):
+        return [_word(rng, 4) + "1," * (length // 2 - 4) for _ in range(num_texts)]
+
+    match case:
+        case "embed":
+            return EMBEDDINGS, {"input": texts(count, EMBEDDER_CONTEXT + 8)}
+        case "embed_ids":
+            count = int(scale * limits.MAX_BODY_TOKEN_IDS) // EMBEDDER_CONTEXT
+            return EMBEDDINGS, {"input": [_ids(rng, EMBEDDER_CONTEXT) for _ in range(count)]}
+        case "embed_text":
+            return EMBEDDINGS, {"input": texts(1, num_bytes)}
+        case "token_embed":
+            count = int(0.95 * EngineArgs.max_request_bytes / EMBEDDER_CONTEXT / EMBEDDER_WIDTH / 4)
+            return "/pooling", {"input": texts(count, EMBEDDER_CONTEXT + 8), "task": "token_embed"}
+        case "rerank":
+            return RERANK, {
+                "query": "mill",
+                "documents": texts(count, num_bytes // limits.MAX_TEXTS),
+            }
+    (query,) = texts(1, int(scale * num_bytes))
+    return RERANK, {"query": query, "documents": [_word(rng, 8) for _ in range(count)]}
 
 
 def _sampling(names, scale, rng):

@@ -19,11 +19,13 @@ import socket
 import sys
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.limit_cases import (
     CONTEXT,
     LIMITS,
+    OF_POOLING,
     SCALABLE,
     STEADY,
     TRIPLES,
@@ -32,7 +34,7 @@ from benchmarks.limit_cases import (
 )
 from tests.support.http_client import Call, wait_until
 from tests.support.live_server import server_process
-from tests.support.real_models import SMOLLM2_135M
+from tests.support.real_models import MINILM, MINILM_RERANKER, SMOLLM2_135M
 
 CAP_BYTES = 2 * 2**30
 KV_CACHE_BYTES = 512 * 2**20
@@ -58,12 +60,14 @@ class Subject:
     def __init__(self, stack):
         flags = ("--kv-cache-memory-bytes", KV_CACHE_BYTES, "--max-model-len", CONTEXT)
         self.server = stack.enter_context(
-            server_process(SMOLLM2_135M, *flags, launcher=("-c", CAPPED))
+            server_process(SMOLLM2_135M, MINILM, MINILM_RERANKER, *flags, launcher=("-c", CAPPED))
         )
         self.pid = self.server.process.pid
         self._proc = Path(f"/proc/{self.pid}")
         self._engine_threads = [t for t in self._proc.glob("task/*") if t.name != str(self.pid)]
-        (cache,) = [each for each in self.server.samples() if each.name == "vllm:cache_config_info"]
+        cache, *_ = [
+            each for each in self.server.samples() if each.name == "vllm:cache_config_info"
+        ]
         self._block_bytes = KV_CACHE_BYTES // int(cache.labels["num_gpu_blocks"])
         self._kv_bytes = 0
         self._idle_bytes = _status_bytes(self._proc, "VmRSS")
@@ -85,10 +89,12 @@ class Subject:
     def count_requests(self):
         """Those in the engine. Also notes how much of the KV cache has been touched."""
         text = self.server.get("/metrics").body.decode()
-        values = dict(re.findall(r"^tokenmill:(\w+)\{.*\} (\S+)$", text, re.MULTILINE))
-        num_blocks = float(values["held_kv_blocks"]) + float(values["cached_kv_blocks"])
+        values = Counter()  # Summed over the models, of which only the first has a cache.
+        for name, value in re.findall(r"^tokenmill:(\w+)\{.*\} (\S+)$", text, re.MULTILINE):
+            values[name] += float(value)
+        num_blocks = values["held_kv_blocks"] + values["cached_kv_blocks"]
         self._kv_bytes = max(self._kv_bytes, num_blocks * self._block_bytes)
-        return float(values["live_requests"])
+        return values["live_requests"]
 
     def wait_until_idle(self):
         def is_idle():
@@ -187,7 +193,7 @@ def measure_scaling(subject, case):
         assert reader.refusal is None, reader.refusal
         return spent
 
-    is_heavy = "prompts" in case or "batch" in case  # These end when the engine has them.
+    is_heavy = "prompts" in case or "batch" in case or case in OF_POOLING  # Cut once queued.
     cost(0.01, 0)  # What is done only once must not make the small input look slow.
     small, large = min(cost(0.1, 1), cost(0.1, 2)), cost(1, 3)
     if large > MAX_CPU_RATIO * small:  # Both figures are then the better of two.
@@ -199,7 +205,7 @@ def measure_scaling(subject, case):
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__.splitlines()[0],
-        epilog="limits:\n" + "\n".join(f"  {name:<13}{what}" for name, what in LIMITS.items()),
+        epilog="limits:\n" + "\n".join(f"  {name:<14}{what}" for name, what in LIMITS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("cases", nargs="*", metavar="CASE")

@@ -8,6 +8,7 @@ import random
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -78,3 +79,10 @@ def answer_requests(complete: Complete) -> None:
     print("ready", flush=True)
     for line in sys.stdin:
         print(json.dumps(measure(line.strip(), complete)), flush=True)
+
+
+def passages(count: int) -> list[str]:
+    """Different passages of English, of 10 to 150 words."""
+    words, rng = Path(__file__).with_name("english.txt").read_text().split(), random.Random(0)
+    starts = rng.sample(range(len(words) - 150), count)
+    return [" ".join(words[start : start + rng.randint(10, 150)]) for start in starts]

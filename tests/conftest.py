@@ -45,6 +45,14 @@ def tiny_loaded(tiny_folder):
     model.close()
 
 
+@pytest.fixture(scope="session")
+def small_models(tmp_path_factory):
+    """The paths of two models that generate, an embedder, a reranker and a classifier, by name."""
+    from tests.support.small_models import write_small_models
+
+    return write_small_models(tmp_path_factory.mktemp("small"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def live_engines():
     """Every engine that runs on the real clock. Those on a fake one are a test's own to check."""

@@ -31,8 +31,8 @@ Executor::Executor(const Kernels& kernels, int num_workers,
                    int num_blocks)
     : context_{kernels, num_workers, matrices, {vocab_size, num_blocks, kMaxPositions}} {
   require(vocab_size > 0, "the vocabulary is empty");
-  require(!program.ops.empty() && program.ops.back().type == "Logits",
-          "a program must end in logits");
+  const std::string last = program.ops.empty() ? "" : program.ops.back().type;
+  require(last == "Logits" || last == "Vectors", "a program must end in logits or vectors");
   for (const Record& record : program.ops) {
     if (!record.has("pass_rows")) continue;
     context_.pass_rows = std::max(context_.pass_rows, record.integer("pass_rows"));
@@ -50,6 +50,8 @@ Executor::Executor(const Kernels& kernels, int num_workers,
   }
   context_.cache.allocate(num_blocks);
 
+  require(std::ranges::any_of(ops_, [](const auto& op) { return !op->weights().empty(); }),
+          "a program must have a matmul");
   for (size_t index = 0; index < ops_.size(); ++index) {
     size_t next = index + 1;  // After the head comes the start of the next pass.
     while (ops_[next % ops_.size()]->weights().empty()) ++next;
@@ -64,14 +66,16 @@ std::vector<Drawn> Executor::run(ThreadPool& pool, const Step& step, float* logi
   int64_t rows_left = 0;
   for (const Chunk& chunk : step.chunks) rows_left += chunk.end - chunk.start;
   const int num_passes = int(divide_up(rows_left, context_.pass_rows));
-  const int pass_rows = rows_left ? divide_up(rows_left, num_passes) : 0;
+  const bool whole_texts = context_.limits.whole_texts;
+  const int pass_rows = rows_left && !whole_texts ? divide_up(rows_left, num_passes) : 0;
 
   pass_.pool = &pool;
   pass_.logits = logits;
   pass_.results.clear();
   start_pass();
   for (const Chunk& chunk : step.chunks) {
-    if (reads_state_of(pass_, chunk)) {
+    const bool is_full = whole_texts && pass_.num_rows() + chunk.end > kPassRows;
+    if (is_full || reads_state_of(pass_, chunk)) {
       run_pass();
       start_pass();
     }

@@ -15,6 +15,7 @@
 #include "kernels/vector.h"
 #include "kernels/math.h"
 #include "kernels/prepare_rows.h"
+#include "kernels/adapter.h"
 #include "kernels/epilogue.h"
 #include "kernels/matmul_float.h"
 #include "kernels/matmul_int.h"
@@ -47,6 +48,7 @@ constexpr Kernels make_kernels(const char* name) {
       .prepare_row = prepare_row,
       .gemv = gemv,
       .gemm = gemm,
+      .project_down = project_down,
       .norm = norm,
       .elementwise = elementwise,
       .rotate = rotate,

@@ -1,4 +1,4 @@
-// From a tile's sums to the output: bias, scale, activation and gate.
+// From a tile's sums to the output: adapter, bias, scale, activation and gate.
 
 // NaN passes through both.
 INLINE Floats clamped_silu(Floats x, const Epilogue& epilogue) {
@@ -18,6 +18,10 @@ INLINE Floats activate(Floats x, const Epilogue& epilogue) {
       return gelu_tanh(x);
     case Activation::kSigmoid:
       return sigmoid(x);
+    case Activation::kGelu:
+      return gelu(x);
+    case Activation::kTanh:
+      return soft_cap(x, 1);
     case Activation::kExp:
       return exp(min(splat(87), x));
     case Activation::kSoftCap:
@@ -61,6 +65,11 @@ NOINLINE void finish_tile(const MatmulTask& task, int first_row, int rows, int s
   float* out = output_of(task, first_row, strip);
   for (int r = 0; r < rows; ++r, sums += kStripWidth, out += stride) {
     Floats first = load(sums), second = load(sums + kLanes);
+    if (epilogue.adapted && epilogue.adapted[first_row + r].panels) {
+      const AdaptedRow& row = epilogue.adapted[first_row + r];
+      first = add_adapter(first, row, epilogue.first_panel + 2 * strip);
+      second = add_adapter(second, row, epilogue.first_panel + 2 * strip + 1);
+    }
     if (epilogue.bias) {
       first = first + load(epilogue.bias + strip * kStripWidth);
       second = second + load(epilogue.bias + strip * kStripWidth + kLanes);

@@ -44,6 +44,16 @@ INLINE Floats gelu_tanh(Floats x) {
   return over_one_plus_exp(x, x * fma(x * x, splat(kFactor * 0.044715f), splat(kFactor)));
 }
 
+// max(x, 0) less |x| times the normal tail, which is Abramowitz and Stegun's 26.2.17. The tail's
+// absolute error is under 2e-7.
+INLINE Floats gelu(Floats x) {
+  const Floats size = abs(x), t = splat(1) / fma(size, splat(0.2316419f), splat(1));
+  constexpr float kCoefficients[] = {-0.726576014f, 0.710706871f, -0.142248368f, 0.127414796f};
+  Floats series = splat(0.530702715f);
+  UNROLL for (const float coefficient : kCoefficients) series = fma(series, t, splat(coefficient));
+  return max(x, splat(0)) - size * t * series * exp(x * x * splat(-0.5f));
+}
+
 // cap * tanh(x / cap), but NaN for an infinite x, or the cap would hide an overflow.
 INLINE Floats soft_cap(Floats x, float cap) {
   return splat(cap) - over_one_plus_exp(splat(2 * cap), x * splat(2 / cap)) + (x - x);

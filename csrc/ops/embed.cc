@@ -1,4 +1,4 @@
-// Looks up each row's token, or its position, in a table.
+// Looks up each row's token, position or token type in a table.
 #include "ops/op.h"
 
 namespace tokenmill {
@@ -12,30 +12,47 @@ class Embed : public Op {
         out_(context.buffer(record, "out")),
         scale_(record.number("scale")),
         by_position_(record.flag("by_position")),
+        by_type_(record.has("by_type") && record.flag("by_type")),
+        padding_(record.has("padding") ? record.integer("padding") : -1),
         entries_(context.num_workers, std::vector<float>(round_up(out_.width, kGroupSize))) {
     require(!table_.gated() && table_.inputs() == out_.width,
             "an embedding does not fit its buffer");
     StepLimits& limits = context.limits;
-    if (by_position_) limits.num_positions = std::min(limits.num_positions, table_.outputs());
-    require(by_position_ || limits.vocab_size <= table_.outputs(),
+    require(padding_ >= -1 && padding_ < table_.outputs(), "the padding is not in the table");
+    if (by_position_) {
+      limits.num_positions = std::min(limits.num_positions, table_.outputs() - padding_ - 1);
+    }
+    require(by_position_ || by_type_ || limits.vocab_size <= table_.outputs(),
             "the vocabulary exceeds the model's");
   }
 
   void run(Pass& pass) override {
     pass.for_each_row([&](int row, int worker) {
       float *entry = entries_[worker].data(), *out = out_.row(row);
-      table_.read_row(kernels_, by_position_ ? pass.rows[row].position : pass.rows[row].token,
-                      entry);
-      for (int k = 0; k < out_.width; ++k) out[k] = entry[k] * scale_ + (by_position_ ? out[k] : 0);
+      table_.read_row(kernels_, index_of(pass, row), entry);
+      const bool adds = by_position_ || by_type_;
+      for (int k = 0; k < out_.width; ++k) out[k] = entry[k] * scale_ + (adds ? out[k] : 0);
     });
   }
 
  private:
+  int index_of(const Pass& pass, int row) const {
+    const auto [token, position] = pass.rows[row];
+    if (by_type_) return table_.outputs() > 1 && position >= pass.run_of(row).chunk->pair_start;
+    if (!by_position_) return token;
+    if (padding_ < 0) return position;
+    if (token == padding_) return padding_;
+    const auto first = pass.rows.begin() + pass.run_of(row).first_row;
+    const auto skipped = std::ranges::count(first, pass.rows.begin() + row, padding_, &Row::token);
+    return padding_ + 1 + position - int(skipped);
+  }
+
   const Kernels& kernels_;
   const PackedMatrix& table_;
   View out_;
   float scale_;
-  bool by_position_;
+  bool by_position_, by_type_;
+  int padding_;
   std::vector<std::vector<float>> entries_;  // One for each worker.
 };
 

@@ -73,6 +73,7 @@ std::vector<MatmulItem> matmul_items(const PackedMatrix& matrix, View x, View ou
   std::vector<MatmulItem> items;
   for (const PackedBand& band : matrix.bands()) {
     items.push_back({&band, x, {out.data + band.first_output, out.stride, band.outputs}, epilogue});
+    epilogue.first_panel += 2 * band.num_strips;
     if (epilogue.bias) epilogue.bias += band.num_strips * kStripWidth;
   }
   return items;
@@ -195,6 +196,8 @@ void Matmul::multiply(const Kernels& kernels, Pass& pass, std::span<const Matmul
     const int first_row = own / per_block * division->block_rows;
     const int64_t task = own % per_block;
     const int strip = int(task * band.num_strips / per_block);
+    Epilogue epilogue = item.epilogue;
+    if (epilogue.adapted) epilogue.adapted += first_row;
     (tiles.num_rows == 1 ? kernels.gemv : kernels.gemm)({
         .format = band.format,
         .strips = band.strip(strip),
@@ -209,7 +212,7 @@ void Matmul::multiply(const Kernels& kernels, Pass& pass, std::span<const Matmul
         .out = item.out.row(first_row),
         .out_stride = item.out.stride,
         .outputs = band.outputs,
-        .epilogue = item.epilogue,
+        .epilogue = epilogue,
         .bypass_cache = kStreamingIsFast,
     });
   });

@@ -50,6 +50,8 @@ Activation activation_named(const std::string& name) {
   if (name == "SILU") return Activation::kSilu;
   if (name == "GELU_TANH") return Activation::kGeluTanh;
   if (name == "SIGMOID") return Activation::kSigmoid;
+  if (name == "GELU") return Activation::kGelu;
+  if (name == "TANH") return Activation::kTanh;
   require(name == "NONE", "no such activation");
   return Activation::kNone;
 }

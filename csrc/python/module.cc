@@ -17,6 +17,7 @@
 #include "python/records.h"
 #include "runtime/runtime.h"
 #include "targets/dispatch.h"
+#include "weights/adapter.h"
 
 namespace tokenmill {
 namespace {
@@ -63,6 +64,9 @@ std::pair<size_t, std::vector<std::pair<Window, int>>> cache_layout(
 }
 
 using Fields = std::map<std::string, Record::Value>;
+using FloatMatrix = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+// By the number of a packed matrix: each part's first output, down and up.
+using Changes = std::map<size_t, std::vector<std::tuple<int, FloatMatrix, FloatMatrix>>>;
 
 // Matrices are packed, then `start` builds the ops, then steps run.
 class Model {
@@ -108,6 +112,24 @@ class Model {
               "the array needs a row per draw and a column per token");
       executor().run(pool, step, out.data());
     });
+  }
+
+  // It reads only the shapes of the matrices, so steps may run meanwhile.
+  AdapterHandle make_adapter(const Changes& changes) {
+    const WithoutGil unlocked;
+    executor();
+    auto adapter = std::make_shared<Adapter>();
+    for (const auto& [number, given] : changes) {
+      const PackedMatrix& matrix = matrices_.at(number);
+      std::vector<AdapterPart> parts;
+      for (const auto& [first, down, up] : given) {
+        require(down.shape(1) == size_t(matrix.inputs()) && down.shape(0) == up.shape(1),
+                "an adapter does not fit its matrix");
+        parts.push_back({first, int(up.shape(0)), int(up.shape(1)), down.data(), up.data()});
+      }
+      adapter->changes.try_emplace(&matrix, matrix, parts);
+    }
+    return {adapter};
   }
 
   size_t touched_blocks() const { return executor_ ? executor_->touched_blocks() : 0; }
@@ -196,12 +218,14 @@ NB_MODULE(_native, module) {
       },
       nb::call_guard<nb::gil_scoped_release>());
 
+  nb::class_<AdapterHandle>(module, "Adapter");
   nb::class_<Model>(module, "Model")
       .def(nb::init<const std::string&, int, int>())
       .def("pack", &Model::pack)
       .def("start", &Model::start)
       .def("run", &Model::run)
       .def("compute_logits", &Model::compute_logits, nb::arg(), nb::arg().noconvert())
+      .def("make_adapter", &Model::make_adapter)
       .def("touched_blocks", &Model::touched_blocks)
       .def("waited_seconds", &Model::waited_seconds)
       .def("start_profile", &Model::start_profile)

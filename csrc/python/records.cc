@@ -1,6 +1,5 @@
 #include "python/records.h"
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -117,6 +116,14 @@ Chunk read_chunk(nb::handle from, Samplings& samplings) {
   READ(chunk, from, end);
   READ(chunk, from, num_prompt_tokens);
   for (const nb::handle table : ATTRIBUTE(from, tables)) chunk.tables.push_back(read_table(table));
+  if (const nb::object start = ATTRIBUTE(from, pair_start); !start.is_none()) {
+    convert(start, chunk.pair_start, "pair_start");
+  }
+  if (const nb::object adapter = ATTRIBUTE(from, adapter); !adapter.is_none()) {
+    AdapterHandle handle;
+    convert(ATTRIBUTE(adapter, weights), handle, "adapter");
+    chunk.adapter = handle.adapter;
+  }
   chunk.state_from = read_table(ATTRIBUTE(from, state_from));
   for (const nb::handle save : ATTRIBUTE(from, saves)) {
     Save& own = chunk.saves.emplace_back(0, read_table(save[1]));
@@ -199,32 +206,17 @@ Packing read_packing(nb::handle from) {
   return packing;
 }
 
-Record read_record(nb::handle from) {
-  std::pair<std::string, nb::dict> named;
-  convert(from, named, "an op");
-  Record record{named.first, {}};
-  for (const auto [key, value] : named.second) {
-    const std::string name = nb::cast<std::string>(key);
-    Record::Value& field = record.fields[name];
-    nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu> array;
-    if (nb::isinstance<nb::str>(value)) {
-      field = nb::cast<std::string>(value);
-    } else if (!nb::isinstance<nb::float_>(value) && nb::try_cast(value, array)) {
-      field = std::vector<float>(array.data(), array.data() + array.size());
-    } else {
-      convert(value, field.emplace<double>(), name.c_str());
-    }
-  }
-  return record;
-}
-
 nb::object write_results(const std::vector<Drawn>& results) {
   return write_list(results, [](const Drawn& drawn) {
     const nb::object top = write_list(drawn.top, [](const auto& entry) {
       const auto [token, logprob, rank] = entry;
       return Py_BuildValue("(idi)", token, double(logprob), rank);
     });
-    return Py_BuildValue("(idiO)", drawn.token, double(drawn.logprob), drawn.rank, top.ptr());
+    const char* vector =
+        drawn.vector.empty() ? "" : reinterpret_cast<const char*>(&drawn.vector[0]);
+    const nb::object bytes = checked(PyBytes_FromStringAndSize(vector, 4 * drawn.vector.size()));
+    return Py_BuildValue("(idiOO)", drawn.token, double(drawn.logprob), drawn.rank, top.ptr(),
+                         bytes.ptr());
   });
 }
 

@@ -3,15 +3,18 @@
 
 #include <nanobind/nanobind.h>
 
-#include "ops/record.h"
 #include "step/step.h"
 #include "weights/packed_matrix.h"
 
 namespace tokenmill {
 
+// A step shares the adapter, so Python may drop its own reference at any time.
+struct AdapterHandle {
+  std::shared_ptr<const Adapter> adapter;
+};
+
 Step read_step(nanobind::handle step);
 Packing read_packing(nanobind::handle packing);
-Record read_record(nanobind::handle name_and_fields);
 
 // A list of tuples with the fields of tokenmill.engine.step.Drawn.
 nanobind::object write_results(const std::vector<Drawn>& results);

@@ -15,6 +15,8 @@
 
 namespace tokenmill {
 
+struct Adapter;
+
 struct Sampling {
   float temperature = 0;
   int top_k = 0;
@@ -53,6 +55,7 @@ struct Chunk {
   std::vector<Draw> draws;
   Table state_from{};  // If it is empty, the state is read from its table.
   std::vector<Save> saves{};
+  std::shared_ptr<const Adapter> adapter{};
   int pair_start = std::numeric_limits<int>::max();  // Where the second token type begins.
 };
 

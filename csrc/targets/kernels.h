@@ -42,6 +42,8 @@ enum class Activation {
   kSilu,
   kGeluTanh,
   kSigmoid,
+  kGelu,
+  kTanh,
   kExp,
   kSoftCap,
   kClampedSilu,
@@ -51,9 +53,29 @@ enum class Activation {
 // How a result joins what the output holds.
 enum class Combine { kReplace, kAdd, kMultiply };
 
+// An adapter's change to 16 columns: [rank][16], for that part of a row's projection.
+struct AdapterPanel {
+  const float* up;
+  int first_rank, rank;
+};
+
+struct AdaptedRow {
+  const AdapterPanel* panels;  // Null for a row with no adapter.
+  const float* projected;      // The row times the adapter's first matrix.
+};
+
+struct DownTask {
+  const float *x, *down;
+  float* out;
+  size_t x_stride, out_stride;
+  int num_rows, rank, depth;
+};
+
 // What happens to a sum before it is stored, in this order.
 struct Epilogue {
-  const float* bias = nullptr;  // In the order of the strips' columns.
+  const AdaptedRow* adapted = nullptr;  // One for each row.
+  int first_panel = 0;                  // Of the band, among the matrix's.
+  const float* bias = nullptr;          // In the order of the strips' columns.
   float scale = 1;
   Activation activation = Activation::kNone;
   float soft_cap = 0;
@@ -194,6 +216,7 @@ struct Kernels {
   void (*prepare_row)(const FormatInfo& format, const RowTask& task);
   void (*gemv)(const MatmulTask& task);
   void (*gemm)(const MatmulTask& task);
+  void (*project_down)(const DownTask& task);
 
   void (*norm)(const NormWeights& weights, const float* x, float* out);
   // Applies the epilogue's scale, activation and way of combining. `out` may be `x`.

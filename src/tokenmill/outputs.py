@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, Self, TypeAlias, TypeVar
 
 from tokenmill.logprobs import PromptLogprobs, SampleLogprobs
+from tokenmill.lora.request import LoRARequest
 
 if TYPE_CHECKING:
     import numpy as np
@@ -54,7 +55,7 @@ class RequestOutput:
     metrics: RequestMetrics | None = None
     num_cached_tokens: int = 0  # Prompt tokens read from the prefix cache.
     num_cache_creation_tokens: int = 0  # Prompt tokens that this request added to it.
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
 
 
 @dataclass(slots=True)

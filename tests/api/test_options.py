@@ -106,8 +106,10 @@ def test_none_means_the_default():
         ("logprobs_mode", "raw"),
         ("speculative_config", "ngram"),
         ("quantization", "awq"),
-        ("enable_lora", True),
-        ("runner", "pooling"),
+        ("lora_target_modules", ["q_proj"]),
+        ("runner", "draft"),
+        ("convert", "reward"),
+        ("task", "transcription"),
         ("nnodes", 2),
         ("load_format", "dummy"),
     ],
@@ -311,8 +313,8 @@ def test_get_metrics_reads_as_in_vllm(make_llm):
 def test_adapters_and_embeddings_are_refused(llm):
     with pytest.raises(UnsupportedError, match="LoRA"):
         llm.generate("Hi", lora_request=LoRARequest("name", 1, "path"))
-    with pytest.raises(UnsupportedError, match="Embeddings"):
+    with pytest.raises(UnsupportedError, match="cannot embed texts: it generates text"):
         llm.embed("Hi")
-    for name in ("encode", "classify", "score", "reward", "collective_rpc", "start_profile"):
+    for name in ("reward", "collective_rpc", "start_profile"):
         with pytest.raises(UnsupportedError, match=name):
             getattr(llm, name)("Hi")

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 
 from tests.batch.lines import completion, status, texts
 from tests.support.live_server import live_server
+from tests.support.small_models import load_small
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.batch.input import BatchInput
 from tokenmill.batch.output import BatchOutput
@@ -55,7 +57,8 @@ def test_a_bad_line_fails_no_other(batch, caplog):
         (completion("get") | {"method": "GET"}, "get", None, "method"),
         (completion("text") | {"body": "Hi"}, "text", None, "body"),
         (completion("half") | {"method": "\ud83c"}, "half", None, "not a request"),
-        (completion("embed") | {"url": "/v1/embeddings"}, "embed", None, "/v1/embeddings"),
+        (completion("image") | {"url": "/v1/images"}, "image", None, "/v1/images"),
+        (completion("embed", input="a") | {"url": "/v1/embeddings"}, "embed", 400, "cannot embed"),
         (completion("stream", stream=True), "stream", 400, "stream"),
         (completion("nan", temperature=float("nan")), "nan", 400, "temperature"),
         (completion("cut \ud83c", "cut \ud83c"), "cut \ud83c", 400, "prompt"),
@@ -192,3 +195,22 @@ def test_so_is_an_output_that_cannot_be_written(batch, capsys, name, words):
     batch.write(completion("a"))
     batch.output = batch.output.parent / name
     assert batch.run() == 1 and words in capsys.readouterr().err and not batch.engines
+
+
+def test_an_embedder_answers_the_pooling_routes_and_its_batch_resumes(batch, small_models):
+    batch.model = load_small(small_models["embedder"])
+    bodies = {
+        "/v1/embeddings": {"input": ["a", "b", "c"]},
+        "/score": {"text_1": "a", "text_2": ["b", "c"]},
+        "/v1/rerank": {"query": "a", "documents": ["b", "c"]},
+    }
+    batch.write(*({"custom_id": url, "url": url, "body": body} for url, body in bodies.items()))
+    assert batch.run("--max-num-seqs", "2", "--max-num-queued-reqs", "1") == 0
+    kept = batch.output.read_text().splitlines(keepends=True)[::2]
+    batch.output.write_text("".join(kept))
+    assert batch.run() == 0 and batch.output.read_text().splitlines(keepends=True)[::2] == kept
+    embedded, scored, ranked = (result["response"]["body"] for result in batch.results())
+    first, *others = (np.array(entry["embedding"]) for entry in embedded["data"])
+    cosines = [entry["score"] for entry in scored["data"]]
+    assert cosines == pytest.approx([first @ other for other in others], abs=1e-5)
+    assert ranked["results"][0]["relevance_score"] == max(cosines)

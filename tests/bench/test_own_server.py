@@ -10,8 +10,9 @@ from tests.support.live_server import server_process
 
 
 @pytest.fixture(scope="module")
-def url(tiny_folder):
-    with server_process(tiny_folder, "--threads", 1, "--max-model-len", 1024) as server:
+def url(tiny_folder, small_models):
+    models = (tiny_folder, small_models["embedder"], small_models["reranker"])
+    with server_process(*models, "--threads", 1, "--max-model-len", 1024) as server:
         yield f"http://127.0.0.1:{server.port}"
 
 
@@ -28,3 +29,18 @@ def test_the_server_reads_the_lengths_asked_and_a_repeat_shows_as_cached(bench, 
     cold, warm = map(json.loads, Path("r").read_text().split("\n"))
     assert (cold["total_input_tokens"], cold["total_output_tokens"]) == (120, 15)
     assert (cold["prefix_cache_hit_rate"], warm["prefix_cache_hit_rate"]) == (0, 100 * 32 / 40)
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind"), [("openai-embeddings", "embedder"), ("vllm-rerank", "reranker")]
+)
+def test_a_pooling_backend_finds_its_model_and_counts_texts(bench, url, backend, kind):
+    workload = ("--num-prompts", 7, "--input-len", 12, "--random-batch-size", 3)
+    saving = ("--save-result", "--result-filename", "r")
+    outcome = bench("serve", "--base-url", url, "--backend", backend, *workload, *saving)
+    result = json.loads(Path("r").read_text())
+    assert (result["completed"], result["failed"], Path(result["model_id"]).name) == (3, 0, kind)
+    assert result["text_throughput"] == pytest.approx(7 / result["duration"])
+    assert result["total_input_tokens"] >= 7 * 12 and result["median_e2el_ms"] > 0
+    assert "Text throughput" in outcome.out and "generated" not in outcome.out
+    assert bench("report", "r", "-o", "page.html").status == 0

@@ -87,13 +87,14 @@ def test_a_vllm_command_line_starts(launch):
         ("m --middleware my.guard", "--middleware is not supported"),
         ("m --seed 1 extra", "unexpected 'extra'"),
         ("m --max-model-len lots", "max_model_len"),
-        ("m --enable-lora", "enable_lora"),
         ("m --lora-modules a=b", "lora_modules"),
-        ("m --runner pooling", "runner"),
+        ("m --runner draft", "runner"),
         ("m -q awq", "awq"),
         ("m --tool-call-parser pythonic", "pythonic"),
         ("m --hf-overrides [1]", "JSON object"),
         ("m --hf-overrides.a", "expected one argument"),
+        ("m --response-store-bytes -1", "--response-store-bytes"),
+        ("m --max-body-bytes 0", "--max-body-bytes"),
         ("m --port 70000", "--port"),
         ("m --shutdown-timeout NaN", "--shutdown-timeout"),
         ("m --client-timeout 0", "--client-timeout"),
@@ -133,6 +134,14 @@ def test_the_environment_gives_a_key_that_the_flag_overrides(launch, monkeypatch
     assert launch("m").settings.api_key == ["from-environment"]
     assert launch("m --api-key flag").settings.api_key == ["flag"]
     assert "from-environment" not in repr(launch("m").settings)
+
+
+def test_the_flags_of_the_response_store(launch):
+    given = launch("m --response-store-bytes 64M --response-store-seconds 1.5 --max-body-bytes 1k")
+    settings = given.settings
+    assert (settings.response_store_bytes, settings.response_store_seconds) == (64 * 2**20, 1.5)
+    assert settings.max_body_bytes == 1000
+    assert launch("m --response-store-bytes 0").settings.response_store_bytes == 0
 
 
 def test_vllms_other_ways_to_name_a_parser_and_to_quiet_the_log(launch):

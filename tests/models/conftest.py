@@ -12,7 +12,7 @@ from tests.models.cases import CASES, LENGTH
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import open_model
 
-NEAR_TIE = 0.003  # Between a router's logits, which have a spread of about 1.
+NEAR_TIE = 0.003  # As a share of the spread of a router's logits.
 
 
 @dataclass(frozen=True)
@@ -58,17 +58,23 @@ def save_random_model(folder, settings, dtype, length=LENGTH, shard_size="300KB"
     with no_init_weights():
         model = _auto_class(config).from_config(config)
     model.tie_weights()
+    randomise(model, settings["model_type"])
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    del model
+    vocab_size = config.get_text_config().vocab_size
+    return _with_logits(folder, np.random.default_rng(0).integers(vocab_size, size=length).tolist())
+
+
+def randomise(model, model_type):
+    import torch
+
     torch.manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            _randomise(name, parameter, settings["model_type"])
+            _randomise(name, parameter, model_type)
         for name, buffer in model.named_buffers():
             if name.endswith(("layer_scalar", "expert_bias")):
                 buffer.uniform_(0.5, 1)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
-    del model, parameter
-    vocab_size = config.get_text_config().vocab_size
-    return _with_logits(folder, np.random.default_rng(0).integers(vocab_size, size=length).tolist())
 
 
 def _auto_class(config):
@@ -127,4 +133,4 @@ def _near_ties(router, inputs, outputs):
     elif len(inputs) > 1:  # LFM2 adds a bias to sigmoids, whose slope is about a quarter.
         scores = 4 * (scores.sigmoid() + inputs[1])
     *_, last, runner_up = scores.topk(chosen.shape[-1] + 1).values.T
-    return (last - runner_up < NEAR_TIE).nonzero().ravel().tolist()
+    return (last - runner_up < NEAR_TIE * scores.std(-1)).nonzero().ravel().tolist()

@@ -34,12 +34,12 @@ def open_config(tmp_path):
     ("config", "name"),
     [
         ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaFor"),
-        ({"architectures": ["LlamaForSequenceClassification"], "model_type": "llama"}, "Sequence"),
-        ({"model_type": "bert"}, "'bert'"),
+        ({"architectures": ["LlamaForTokenClassification"], "model_type": "llama"}, "TokenClass"),
+        ({"model_type": "t5"}, "'t5'"),
     ],
 )
 def test_another_architecture_is_refused_with_the_supported_ones(open_config, config, name):
-    stems = (family.architecture.partition("For")[0] for family in FAMILIES)
+    stems = (family.architecture.partition("For")[0].removesuffix("Model") for family in FAMILIES)
     with refused(name, "{Llama, Mistral, ", "}ForCausalLM, {", *stems):
         open_config(config)
 

@@ -49,6 +49,17 @@ def tokenizer_folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.parametrize("case", ["lfm2", "qwen3.5", "gemma4"])
+@pytest.mark.parametrize("keeps_thought", [True, False])
+def test_a_second_turn_reads_only_what_is_new(saved, case, keeps_thought):
+    llm = LLM(str(saved(case).folder), skip_tokenizer_init=True, max_model_len=128)
+    opener, params = [7, 8], greedy(40, ignore_eos=True, detokenize=False)
+    first = generate_one(llm, STEM + opener, params)
+    kept = STEM + opener + list(first.outputs[0].token_ids) if keeps_thought else STEM
+    second = generate_one(llm, kept + OTHER[:20], dataclasses.replace(params, max_tokens=1))
+    assert second.num_cached_tokens > len(kept) - (16 if keeps_thought else 24)
+
+
 @pytest.mark.parametrize("case", DISTINCT.values())
 def test_batches_hits_forks_preemption_drafts_and_grammars_change_no_bit(
     saved, tokenizer_folder, case

@@ -7,7 +7,10 @@ import pytest
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.exceptions import TokenmillError
 from tokenmill.replicas.affinity import PIECE_BYTES, Affinity, prefix_of
+from tokenmill.replicas.homes import home_of
+from tokenmill.replicas.messages import HttpRequest
 from tokenmill.replicas.shares import Node, args_for_replica, cpus_per_replica
+from tokenmill.server.limits import MAX_JSON_CONTAINERS
 
 GIB = 2**30
 IDLE = {"a": 0, "b": 0}
@@ -88,3 +91,12 @@ def test_a_replica_gets_its_share_of_physical_cores_and_of_memory(available):
     assert args.threads == 4
     assert args.gpu_memory_utilization * available == pytest.approx(8 * GIB)
     assert args_for_replica(AsyncEngineArgs("m", threads=8), 1, 8, node).threads == 8
+
+
+def test_the_ingress_reads_a_body_as_a_replica_does_and_within_the_same_limits():
+    def home(encoding="utf-8", **fields):
+        body = json.dumps({"previous_response_id": f"resp_{'a' * 40}", **fields}).encode(encoding)
+        return home_of(HttpRequest("POST", "/v1/responses", b"", [], body, None))
+
+    assert home() == home("utf-8-sig") == home("utf-16") == "a" * 8
+    assert home(input=[{}] * MAX_JSON_CONTAINERS) is None

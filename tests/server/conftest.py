@@ -4,6 +4,7 @@ import pytest
 
 from tests.server.scripts import REVEALING_TEMPLATE
 from tests.support.live_server import live_server
+from tests.support.small_models import load_small
 from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
 
@@ -48,3 +49,19 @@ def start_server(tiny_loaded):
     """Starts one server on the tiny model with settings of its own."""
     with contextlib.ExitStack() as servers:
         yield lambda **options: servers.enter_context(live_server(tiny_loaded, **options))
+
+
+@pytest.fixture(scope="package")
+def shared_several(small_models):
+    loaded = {name: load_small(path) for name, path in small_models.items()}
+    with live_server(loaded.pop("tiny"), others=loaded, dev_mode=True) as server:
+        yield server
+
+
+@pytest.fixture
+def several(shared_several):
+    """Two models that generate, an embedder, a reranker and a classifier, on one port."""
+    yield shared_several
+    for runner in shared_several.runners.values():
+        runner.release()
+    shared_several.wait_until_empty()

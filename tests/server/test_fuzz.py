@@ -11,6 +11,7 @@ import pytest
 from tests.support.fuzz import examples
 from tests.support.http_client import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.support.live_server import live_server
+from tests.support.small_models import load_small
 from tokenmill.server.app import endpoints_for
 from tokenmill.server.http.endpoint import JsonEndpoint
 from tokenmill.server.settings import ServerSettings
@@ -106,8 +107,18 @@ BODIES = {
     f"{MESSAGES}/count_tokens": MESSAGES_BODY,
     "/tokenize": {"messages": HISTORY, "tools": TOOLS, "return_token_strs": True},
     "/detokenize": {"tokens": [5, 6, 7]},
+    "/v1/embeddings": {"input": [[5, 6], [7]], "encoding_format": "base64", "truncate": "START"},
+    "/pooling": {"input": ["a", "b c"], "task": "token_embed", "truncate_prompt_tokens": 3},
+    "/classify": {"input": ["a", "b c"], "use_activation": False, "cache_salt": "x"},
+    "/score": {"queries": ["a", "b"], "items": ["c", {"text": "d"}], "model": "embedder"},
+    "/v1/rerank": {"query": "a", "documents": ["b", "c"], "top_n": 1, "max_tokens_per_doc": 2},
 }
-ENDPOINTS = [each for each in endpoints_for(ServerSettings()) if isinstance(each, JsonEndpoint)]
+ALIASES = ("/v1/score", "/rerank", "/v2/rerank")
+ENDPOINTS = [
+    each
+    for each in endpoints_for(ServerSettings())
+    if isinstance(each, JsonEndpoint) and each.path not in ALIASES
+]
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 3, 0.5, -0.0, 1e308, 2**31, 2**63, -(2**63), 10**400),
     *("", " ", "\0", "\ud83c", "🦉", "true", "nan", "{", "{{ 1 }}", "%s", "<|im_end|>", "</think>"),
@@ -151,9 +162,12 @@ def damaged(rng, endpoint):
 
 
 @pytest.fixture(scope="module")
-def fuzzed(tiny_loaded):
+def fuzzed(tiny_loaded, small_models):
+    others = {n: load_small(small_models[n]) for n in ("embedder", "reranker", "classifier")}
     options = {"override_generation_config": {"max_new_tokens": 2}, "reasoning_parser": "qwen3"}
-    with live_server(tiny_loaded, trust_request_chat_template=True, **options) as server:
+    with live_server(
+        tiny_loaded, others=others, trust_request_chat_template=True, **options
+    ) as server:
         yield server
 
 

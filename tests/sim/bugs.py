@@ -57,7 +57,7 @@ def keep_a_record_of_the_parent(fork, self, call, parent, batch):
     return fork(self, call, parent, batch)
 
 
-@bug(FullAttention, "_is_shared", "same answer")
+@bug(FullAttention, "_is_shared", "same answer|prefix index")
 def share_a_partial_block(is_shared, self, table, position):
     return False
 
@@ -174,7 +174,7 @@ def take_an_overflow_for_a_token(absorb, self, sequence, results, now):
 
 
 @bug(CacheManager, "retract", "bad block")
-def cache_the_blocks_of_a_chunk_that_never_ran(retract, self, lease, start):
+def cache_the_blocks_of_a_chunk_that_never_ran(retract, self, held, start):
     pass
 
 
@@ -217,12 +217,12 @@ def write_over_a_snapshot(is_published, self, table):
 
 
 @bug(Recurrent, "roll_back", "same answer")
-def keep_the_state_of_a_rejected_draft(roll_back, self, lease, position):
+def keep_the_state_of_a_rejected_draft(roll_back, self, held, position):
     pass
 
 
 @bug(Recurrent, "retract", "bad block")
-def cache_a_snapshot_that_was_never_taken(retract, self, lease):
+def cache_a_snapshot_that_was_never_taken(retract, self, held):
     pass
 
 

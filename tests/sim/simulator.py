@@ -162,7 +162,7 @@ class _Simulation:
             if group.window is not None:
                 num_behind = max((chunk.start - group.window) // size - 1, 0)
                 assert table.count(NO_BLOCK) >= num_behind, "leak: blocks behind a window are held"
-                marks["hits past a window"] += is_hit and num_behind > 0
+                marks["hits past a window"] += is_hit and table[0] == NO_BLOCK
             elif group.state_blocks:
                 marks["hits on a snapshot"] += is_hit
                 marks["states saved for drafts"] += sequence.decoding and len(chunk.saves)

@@ -25,9 +25,10 @@ _LOAD_SECONDS = 600  # A model may have to be downloaded.
 
 
 class LiveServer(Client):
-    def __init__(self, port, llm, runner, server, thread):
+    def __init__(self, port, engines, runners, server, thread):
         super().__init__(port)
-        self.llm, self.runner, self.server, self.thread = llm, runner, server, thread
+        self.engines, self.runners, self.server, self.thread = engines, runners, server, thread
+        self.llm, self.runner = engines[MODEL_NAME], runners[MODEL_NAME]
 
     @property
     def tokenizer(self):
@@ -48,26 +49,34 @@ class LiveServer(Client):
 
     def wait_until_empty(self):
         self.wait_for_handlers(0)
-        wait_until(lambda: self.llm.ledger() == Ledger(), "an empty ledger")
+        for llm in self.engines.values():
+            wait_until(lambda llm=llm: llm.ledger() == Ledger(), "an empty ledger")
 
 
 @contextlib.contextmanager
-def live_server(model, *, limits=None, **options):
-    """Serves a LoadedModel. `options` are fields of the server's or the engine's settings."""
+def live_server(model, *, limits=None, others=None, **options):
+    """Serves a LoadedModel. `options` are fields of the server's or the engine's settings.
+
+    `others` has more models by name. The result has their engines and runners by name too.
+    """
     settings, hosting = _take(ServerSettings, options), _take(Hosting, options)
-    args = AsyncEngineArgs(model.config.model, **{"served_model_name": MODEL_NAME, **options})
-    runner = SteeredRunner(model.runner, **(limits or {}))
-    llm = AsyncLLM(args, dataclasses.replace(model, runner=runner))
-    server = Server([ServedModel(llm, settings)], settings, hosting)
+    engines, runners = {}, {}
+    for name, each in {MODEL_NAME: model, **(others or {})}.items():
+        own, own_limits = (options, limits or {}) if each is model else ({}, {})
+        args = AsyncEngineArgs(each.config.model, **{"served_model_name": name, **own})
+        runners[name] = SteeredRunner(each.runner, **own_limits)
+        engines[name] = AsyncLLM(args, dataclasses.replace(each, runner=runners[name]))
+    server = Server([ServedModel(llm, settings) for llm in engines.values()], settings, hosting)
     with claim_port("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
             wait_until(lambda: server.started, "the server")
-            yield LiveServer(listener.getsockname()[1], llm, runner, server, thread)
+            yield LiveServer(listener.getsockname()[1], engines, runners, server, thread)
         finally:
-            runner.release()
-            llm.shutdown()
+            for name, llm in engines.items():
+                runners[name].release()
+                llm.shutdown()
             thread.join(PATIENCE_SECONDS)
     assert not thread.is_alive()
 

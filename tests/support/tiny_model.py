@@ -82,3 +82,21 @@ def llama_tensors(config, seed=0):
         }
         tensors |= {f"model.layers.{index}.{name}.weight": value for name, value in layer.items()}
     return tensors
+
+
+def write_adapter(folder, seed=0, rank=4, config=TINY_CONFIG, **settings) -> Path:
+    """A LoRA adapter for every projection, as PEFT saves one."""
+    folder, random, tensors = Path(folder), np.random.default_rng(seed), {}
+    for name, weight in llama_tensors(config).items():
+        if name.endswith("_proj.weight"):
+            module, (outputs, inputs) = (
+                f"base_model.model.{name.removesuffix('.weight')}",
+                weight.shape,
+            )
+            tensors[f"{module}.lora_A.weight"] = random.normal(0, inputs**-0.5, (rank, inputs))
+            tensors[f"{module}.lora_B.weight"] = random.normal(0, 0.1, (outputs, rank))
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_model.safetensors").write_bytes(safetensors_bytes(tensors, "F32"))
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank} | settings
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return folder

@@ -17,11 +17,6 @@ from tokenmill.utils import checks
 PAUSE_MODES = ("abort", "wait", "keep")  # What becomes of the requests that are open.
 
 
-def refuse_lora(lora_request: object) -> None:
-    if lora_request is not None:
-        raise UnsupportedError("LoRA adapters are not supported.", parameter="lora_request")
-
-
 def refuse_stat_loggers(stat_loggers: object) -> None:
     if stat_loggers:
         raise UnsupportedError(

@@ -9,14 +9,13 @@ import os
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from tokenmill.api.arguments import (
     PAUSE_MODES,
     checked,
     labels_of,
     one_each,
-    refuse_lora,
     refuse_stat_loggers,
     snapshot,
     with_text,
@@ -24,7 +23,11 @@ from tokenmill.api.arguments import (
 from tokenmill.api.base import EngineClient
 from tokenmill.api.collector import Collector
 from tokenmill.api.engine_thread import EngineThread
+from tokenmill.api.failures import about_prompt
 from tokenmill.api.loading import LoadedModel, load_model
+from tokenmill.api.pooling.prepare import pooling_submissions, prepare_pooling
+from tokenmill.api.pooling.scoring import Scoring
+from tokenmill.api.pooling.texts import Limited, Pair
 from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.api.prompts import Tokenization
 from tokenmill.api.stream import Mailbox, RequestStream
@@ -32,9 +35,20 @@ from tokenmill.api.workers import Lane, Workers
 from tokenmill.config import EngineArgs
 from tokenmill.engine.records import Ledger, Stats
 from tokenmill.engine.request import Request
-from tokenmill.exceptions import EngineDeadError, UnsupportedError
+from tokenmill.exceptions import (
+    EngineDeadError,
+    GenerationError,
+    RequestAbortedError,
+    UnsupportedError,
+)
 from tokenmill.inputs import PromptType
-from tokenmill.outputs import RequestOutput
+from tokenmill.outputs import (
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from tokenmill.pooling_params import PoolingParams
 from tokenmill.sampling_params import MAX_BAD_WORDS, SamplingParams
 from tokenmill.utils import checks
 
@@ -101,10 +115,14 @@ class AsyncLLM(EngineClient):
         The last four are vLLM's for tracing, data parallelism and a reasoning parser. This engine
         has none of them.
         """
-        refuse_lora(lora_request)
         prompt = with_text(prompt, prompt_text)
         with await self.open(
-            prompt, sampling_params, request_id, priority, tokenization_kwargs=tokenization_kwargs
+            prompt,
+            sampling_params,
+            request_id,
+            priority,
+            tokenization_kwargs=tokenization_kwargs,
+            lora_request=lora_request,
         ) as stream:
             async for output in stream:
                 yield output
@@ -131,6 +149,7 @@ class AsyncLLM(EngineClient):
         score_only: bool = False,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         arrival_time: float | None = None,
+        lora_request: object = None,
     ) -> list[RequestStream]:
         """Queues all the prompts or none. With `score_only`, no token is generated.
 
@@ -138,7 +157,9 @@ class AsyncLLM(EngineClient):
         """
         checks.text("request_id", label)  # Now, since any `abort` looks at it from here on.
         tokenization = Tokenization.of(tokenization_kwargs)
-        options = RequestOptions(label=label, priority=priority, tokenization=tokenization)
+        options = RequestOptions(
+            label=label, priority=priority, tokenization=tokenization, lora=lora_request
+        )
         # The caller may reuse its objects for the next request before a worker has read them.
         batch = list(map(snapshot, checks.items("prompts", prompts)))
         given = params if isinstance(params, list | tuple) else [params]
@@ -164,6 +185,101 @@ class AsyncLLM(EngineClient):
         return await self._start(
             submissions, lambda: self._preparer.prepare(submissions, arrival, as_one=True)
         )
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None,
+        request_id: str,
+        lora_request: object = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        reasoning_ended: bool | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yields a pooling model's one output. The request starts with the iteration."""
+        (output,) = await self.encode_many(
+            [prompt],
+            pooling_params,
+            request_id,
+            priority,
+            tokenization_kwargs=tokenization_kwargs,
+            lora_request=lora_request,
+        )
+        yield output
+
+    async def encode_many(
+        self,
+        prompts: Sequence[PromptType],
+        params: PoolingParams | Sequence[PoolingParams] | None,
+        label: str,
+        priority: int = 0,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        arrival_time: float | None = None,
+        lora_request: object = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """The outputs of all the prompts, or an error. Cancelling the call aborts them all."""
+        options = RequestOptions(
+            label=checks.text("request_id", label),
+            priority=checks.integer("priority", priority),
+            tokenization=Tokenization.of(tokenization_kwargs),
+            lora=lora_request,
+        )
+        batch = list(map(snapshot, checks.items("prompts", prompts)))
+        submissions = pooling_submissions(batch, params, None, [options] * len(batch))
+        arrival = time.monotonic() if arrival_time is None else arrival_time
+        requests = await self._queue(
+            [label] * len(batch),
+            Lane.for_size(sum(map(_size, batch))),
+            lambda: prepare_pooling(self.args, self._model, submissions, arrival, as_one=True),
+        )
+        outputs: list[PoolingRequestOutput[PoolingOutput]] = []
+        try:
+            for request in requests:
+                await request.recipient.wait()
+                if not request.prompt_done:
+                    raise RequestAbortedError("The request was aborted.")
+                outputs.append(request.recipient.collector.take(request))
+        except GenerationError as error:
+            about_prompt(error, len(outputs))
+            raise
+        finally:
+            for request in reversed(requests[len(outputs) :]):
+                self._thread.abort(request)
+        return outputs
+
+    async def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        label: str,
+        priority: int = 0,
+        *,
+        pooling_params: PoolingParams | None = None,
+        max_tokens_per_query: int | None = None,
+        max_tokens_per_doc: int | None = None,
+        chat_template: str | None = None,
+        cache_salt: str | None = None,
+        **options: Any,
+    ) -> list[ScoringRequestOutput]:
+        """Scores each document against its query, or the one query. See `encode_many`."""
+        limits = max_tokens_per_query, max_tokens_per_doc
+        scoring = Scoring(
+            self.model_config,
+            queries,
+            documents,
+            pooling_params,
+            *limits,
+            chat_template,
+            cache_salt,
+        )
+        prompts = cast(list[PromptType], scoring.prompts)
+        outputs = await self.encode_many(prompts, scoring.params, label, priority, **options)
+        return await self.workers.run(Lane.REPLY, scoring.scores, outputs)
+
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        return self.model_config.supported_tasks
 
     async def abort(self, request_id: str | Iterable[str], internal: bool = False) -> None:
         """Ends every open request with one of these ids, and returns when their blocks are free."""
@@ -243,14 +359,22 @@ class AsyncLLM(EngineClient):
     async def _start(
         self, submissions: Sequence[Submission], prepare: Callable[[], list[Collector]]
     ) -> list[RequestStream]:
+        labels = [each.options.label for each in submissions]
+        requests = await self._queue(labels, _lane_for(submissions), prepare)
+        return [RequestStream(request, self._abort_request) for request in requests]
+
+    async def _queue(
+        self, labels: list[str], lane: Lane, prepare: Callable[[], list[Any]]
+    ) -> list[Request]:
+        """`prepare` makes a collector for each label."""
         self.refuse_after_fork()
-        if len(submissions) > self._max_open:
-            checks.refuse("prompt", f"at most {self._max_open} prompts at once", len(submissions))
-        self._thread.check_room(len(submissions), len(self._preparations))  # And again below.
-        preparation = _Preparation(frozenset(each.options.label for each in submissions))
+        if len(labels) > self._max_open:
+            checks.refuse("prompt", f"at most {self._max_open} prompts at once", len(labels))
+        self._thread.check_room(len(labels), len(self._preparations))  # And again below.
+        preparation = _Preparation(frozenset(labels))
         self._preparations.add(preparation)
         try:
-            collectors = await self.workers.run(_lane_for(submissions), prepare)
+            collectors = await self.workers.run(lane, prepare)
         finally:
             self._preparations.remove(preparation)
 
@@ -260,7 +384,7 @@ class AsyncLLM(EngineClient):
         if self._logs_requests and requests:
             sizes = [len(request.prepared.prompt_token_ids) for request in requests]
             logger.info("Request %r has prompts of %s tokens.", requests[0].prepared.label, sizes)
-        return [RequestStream(request, self._abort_request) for request in requests]
+        return requests
 
     def _abort_request(self, request: Request) -> None:
         """A stream holds this method, and through it keeps the engine from being collected."""
@@ -279,6 +403,10 @@ def _size(given: object) -> int:
     if isinstance(given, SamplingParams):
         words = given.bad_words if isinstance(given.bad_words, list) else []
         parts = [*vars(given).values(), *words[:MAX_BAD_WORDS]]
+    elif isinstance(given, Pair):
+        parts = [given.query.text, given.document.text]
+    elif isinstance(given, Limited):
+        parts = [given.text]
     elif isinstance(given, Mapping):
         parts = [given.get("prompt"), given.get("prompt_token_ids")]
     else:

@@ -1,5 +1,6 @@
 """What `LLMEngine` and `AsyncLLM` have in common: a loaded model, and an engine that runs it."""
 
+import dataclasses
 import os
 import time
 
@@ -22,6 +23,7 @@ class EngineClient:
         self.args = args
         self.model_config = model.config
         self.info = model.info
+        self.adapters = model.adapters
         self.renderer = Renderer(model)
         self._model = model
         self._preparer = Preparer(args, model)
@@ -34,6 +36,8 @@ class EngineClient:
             seed=args.seed,
             busy_step_seconds=busy_step_seconds,
         )
+        if model.config.pooling is not None:  # Nobody decodes, but a short text waits for a step.
+            config = dataclasses.replace(config, idle_step_seconds=busy_step_seconds)
         self._engine = Engine(model.runner, config, time.monotonic, compute_masks)
 
     def get_tokenizer(self) -> Tokenizer:

@@ -95,7 +95,7 @@ class _Search:
 def beam_search(
     engine: LLMEngine,
     prompts: Sequence[PromptType],
-    labels: Sequence[str],
+    options: Sequence[RequestOptions],
     params: BeamSearchParams,
     num_at_once: int,
     on_prompt_done: Callable[[int, int], None],
@@ -107,7 +107,6 @@ def beam_search(
         structured_outputs=params.structured_outputs,
         output_kind=RequestOutputKind.DELTA,  # Only one token is held at a time.
     )
-    options = [RequestOptions(label=label) for label in labels]
     roots = engine.prepare(list(map(Submission, prompts, itertools.repeat(stopping), options)))
     searches = [_Search(root.prepared, params) for root in roots]
     # Twice the width, so that enough candidates remain after those that end.

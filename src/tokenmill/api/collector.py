@@ -11,6 +11,7 @@ from tokenmill.engine.request import ChoiceUpdate, PreparedRequest, Request
 from tokenmill.engine.step import Drawn
 from tokenmill.exceptions import TokenmillError, VLLMValidationError
 from tokenmill.logprobs import FlatLogprobs, Logprob, PromptLogprobs, SampleLogprobs
+from tokenmill.lora.request import LoRARequest
 from tokenmill.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
 
@@ -45,6 +46,7 @@ class Collector:
         keeps_metrics: bool,
     ) -> None:
         self.prepared = prepared
+        self.lora_request: LoRARequest | None = None
         self.prompt_scores = PromptScores(token_text)
         self.error: TokenmillError | None = None
         self._prompt = prompt
@@ -113,6 +115,7 @@ class Collector:
             self._metrics(request) if self._keeps_metrics else None,
             request.num_cached_tokens,
             request.num_cache_creation_tokens,
+            self.lora_request,
         )
         self._advanced.clear()
         if self._kind is RequestOutputKind.DELTA:

@@ -24,5 +24,10 @@ def naming_prompt(index: int, among_many: bool) -> Iterator[None]:
         yield
     except VLLMValidationError as error:
         if among_many:
-            error.args = (f"Prompt at index {index}: {error}",)
+            about_prompt(error, index)
         raise
+
+
+def about_prompt(error: Exception, index: int) -> Exception:
+    error.args = (f"Prompt at index {index}: {error}",)
+    return error

@@ -6,13 +6,15 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
-from tokenmill.api.arguments import as_prompts, one_each, refuse_lora
+from tokenmill.api.arguments import as_prompts, one_each
 from tokenmill.api.beam_search import beam_search
-from tokenmill.api.failures import naming_prompt
+from tokenmill.api.failures import about_prompt, naming_prompt
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.loading import LoadedModel
+from tokenmill.api.pooling.prepare import pooling_submissions
+from tokenmill.api.pooling.scoring import Scoring
 from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.api.progress import BatchProgress, UseTqdm
 from tokenmill.api.prompts import Tokenization
@@ -20,8 +22,16 @@ from tokenmill.beam_search import BeamSearchOutput
 from tokenmill.config import EngineArgs
 from tokenmill.engine.records import Ledger
 from tokenmill.exceptions import UnsupportedError
-from tokenmill.inputs import PromptType
-from tokenmill.outputs import RequestOutput
+from tokenmill.inputs import PromptType, TextPrompt
+from tokenmill.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from tokenmill.pooling_params import PoolingParams
 from tokenmill.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils import checks
@@ -34,6 +44,8 @@ logger = logging.getLogger(__name__)
 
 _Prompts = PromptType | Sequence[PromptType]
 _Params = SamplingParams | Sequence[SamplingParams] | None
+_PoolingParams = PoolingParams | Sequence[PoolingParams] | None
+_Texts = str | TextPrompt | Sequence[str | TextPrompt]
 _Conversation = Sequence[Mapping[str, Any]]
 _Kwargs = Mapping[str, Any] | None
 
@@ -86,8 +98,9 @@ class LLM:
         mm_processor_kwargs: _Kwargs = None,
     ) -> list[RequestOutput]:
         """One output per prompt, in their order. Every prompt is checked before any is run."""
-        refuse_lora(lora_request)
-        batch = self._submissions(prompts, sampling_params, priority, tokenization_kwargs)
+        batch = self._submissions(
+            prompts, sampling_params, priority, tokenization_kwargs, lora_request
+        )
         with self._turn() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
             requests = engine.prepare(batch, RequestOutputKind.FINAL_ONLY)
             return engine.run_all(requests, progress.add_output)
@@ -103,8 +116,9 @@ class LLM:
         mm_processor_kwargs: _Kwargs = None,
     ) -> list[str]:
         """Queues all the prompts or none for `wait_for_completion`, and returns their ids."""
-        refuse_lora(lora_request)
-        batch = self._submissions(prompts, sampling_params, priority, tokenization_kwargs)
+        batch = self._submissions(
+            prompts, sampling_params, priority, tokenization_kwargs, lora_request
+        )
         with self._turn() as engine:
             engine.add_all(engine.prepare(batch, RequestOutputKind.FINAL_ONLY))
         return [submission.options.label for submission in batch]
@@ -193,7 +207,6 @@ class LLM:
         concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:
         """Searches `concurrency_limit` prompts at once, or as many as fill `max_num_seqs`."""
-        refuse_lora(lora_request)
         if not isinstance(params, BeamSearchParams):
             checks.refuse("params", "a BeamSearchParams", params)
         params = dataclasses.replace(params)  # Checks again, since its fields may have changed.
@@ -201,9 +214,110 @@ class LLM:
             concurrency_limit = max(1, self.llm_engine.args.max_num_seqs // params.beam_width)
         num_at_once = checks.integer("concurrency_limit", concurrency_limit, 1)
         batch = as_prompts(prompts)
-        labels = self._new_labels(len(batch))
+        options = self._options(len(batch), lora_request)
         with self._turn() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
-            return beam_search(engine, batch, labels, params, num_at_once, progress.add_prompt)
+            return beam_search(engine, batch, options, params, num_at_once, progress.add_prompt)
+
+    def encode(
+        self,
+        prompts: _Prompts,
+        pooling_params: _PoolingParams = None,
+        *,
+        pooling_task: str | None = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: object = None,
+        tokenization_kwargs: _Kwargs = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """A pooling model's array for each prompt. Every prompt is checked before any is run."""
+        batch = as_prompts(prompts)
+        if truncate_prompt_tokens is not None:
+            cut = {"truncate_prompt_tokens": truncate_prompt_tokens}
+            tokenization_kwargs = {**(tokenization_kwargs or {}), **cut}
+        options = self._options(len(batch), lora_request, tokenization_kwargs)
+        submissions = pooling_submissions(batch, pooling_params, pooling_task, options)
+        with self._turn() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
+            requests = engine.prepare_pooling(submissions)
+            outputs = engine.run_all(requests, progress.add_output)
+        for index, request in enumerate(requests):
+            if (error := request.recipient.error) is not None:
+                raise about_prompt(error, index)
+        return outputs
+
+    def embed(
+        self,
+        prompts: _Prompts,
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_params: _PoolingParams = None,
+        lora_request: object = None,
+        tokenization_kwargs: _Kwargs = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """A vector for each prompt."""
+        outputs = self.encode(
+            prompts,
+            pooling_params,
+            pooling_task="embed",
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            tokenization_kwargs=tokenization_kwargs,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+        )
+        return list(map(EmbeddingRequestOutput.from_base, outputs))
+
+    def classify(
+        self,
+        prompts: _Prompts,
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_params: _PoolingParams = None,
+        lora_request: object = None,
+        tokenization_kwargs: _Kwargs = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """The probability of each label, for each prompt."""
+        outputs = self.encode(
+            prompts,
+            pooling_params,
+            pooling_task="classify",
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            tokenization_kwargs=tokenization_kwargs,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+        )
+        return list(map(ClassificationRequestOutput.from_base, outputs))
+
+    def score(
+        self,
+        data_1: _Texts,
+        data_2: _Texts,
+        /,
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: object = None,
+        tokenization_kwargs: _Kwargs = None,
+        truncate_prompt_tokens: int | None = None,
+        chat_template: str | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Scores each document of `data_2` against its query in `data_1`, or the one query."""
+        scoring = Scoring(
+            self.model_config, data_1, data_2, pooling_params, chat_template=chat_template
+        )
+        outputs = self.encode(
+            cast(_Prompts, scoring.prompts),
+            scoring.params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            tokenization_kwargs=tokenization_kwargs,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+        )
+        return scoring.scores(outputs)
+
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        return self.model_config.supported_tasks
 
     def get_tokenizer(self) -> Tokenizer:
         return self.llm_engine.get_tokenizer()
@@ -233,10 +347,7 @@ class LLM:
             checks.refuse("disable_log_stats", "False for get_metrics() to work", True)
         return read_metrics(self._metrics.registry)
 
-    embed = _refusal("Embeddings are not supported: tokenmill generates text.")
-    encode = classify = score = reward = _refusal(
-        "Pooling (encode, classify, score, reward) is not supported: tokenmill generates text."
-    )
+    reward = _refusal("reward is not supported. For a model with one score a text, use classify.")
     collective_rpc = apply_model = start_profile = stop_profile = _refusal(
         "collective_rpc, apply_model, start_profile and stop_profile are not supported: "
         "tokenmill has no PyTorch workers."
@@ -249,26 +360,39 @@ class LLM:
         with self._lock:
             yield self.llm_engine
 
-    def _new_labels(self, count: int) -> list[str]:
-        return [str(next(self._request_ids)) for _ in range(count)]
+    def _options(
+        self, count: int, lora: object, tokenization_kwargs: _Kwargs = None, priority: object = None
+    ) -> list[RequestOptions]:
+        priorities = one_each("priority", 0 if priority is None else priority, count)
+        tokenization = Tokenization.of(tokenization_kwargs)
+        return [
+            RequestOptions(
+                label=str(next(self._request_ids)),
+                priority=own,
+                tokenization=tokenization,
+                lora=each,
+            )
+            for own, each in zip(priorities, one_each("lora_request", lora, count), strict=True)
+        ]
 
     def _submissions(
-        self, prompts: _Prompts, params: _Params, priority: object, tokenization_kwargs: _Kwargs
+        self,
+        prompts: _Prompts,
+        params: _Params,
+        priority: object,
+        tokenization_kwargs: _Kwargs,
+        lora: object,
     ) -> list[Submission]:
         batch = as_prompts(prompts)
         if params is None:
             params = self.get_default_sampling_params()
         each_params = one_each("sampling_params", params, len(batch))
-        priorities = one_each("priority", 0 if priority is None else priority, len(batch))
-        tokenization = Tokenization.of(tokenization_kwargs)
-        options = [
-            RequestOptions(label=label, priority=its_priority, tokenization=tokenization)
-            for label, its_priority in zip(self._new_labels(len(batch)), priorities, strict=True)
-        ]
+        options = self._options(len(batch), lora, tokenization_kwargs, priority)
         return list(map(Submission, batch, each_params, options))
 
     def _render(self, messages: object, content_format: str, **options: Any) -> list[str]:
         self.llm_engine.refuse_after_fork()
+        self.model_config.require_task("generate")
         from tokenmill.text.chat.render import render_chat
         from tokenmill.text.chat.traits import traits_of, warn_of_content_format
 

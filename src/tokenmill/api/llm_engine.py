@@ -9,13 +9,13 @@ from tokenmill.api.arguments import (
     PAUSE_MODES,
     checked,
     labels_of,
-    refuse_lora,
     refuse_stat_loggers,
     with_text,
 )
 from tokenmill.api.base import EngineClient
 from tokenmill.api.failures import report_failure
 from tokenmill.api.loading import LoadedModel, load_model
+from tokenmill.api.pooling.prepare import PoolingSubmission, pooling_submissions, prepare_pooling
 from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.api.prompts import Tokenization
 from tokenmill.config import EngineArgs
@@ -24,7 +24,9 @@ from tokenmill.engine.request import PreparedRequest, Request
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.inputs import PromptType
 from tokenmill.logprobs import Logprob
+from tokenmill.lora.request import LoRARequest
 from tokenmill.outputs import RequestOutput
+from tokenmill.pooling_params import PoolingParams
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.utils import checks
 
@@ -62,7 +64,7 @@ class LLMEngine(EngineClient):
         self,
         request_id: str,
         prompt: PromptType,
-        params: SamplingParams,
+        params: SamplingParams | PoolingParams,
         arrival_time: float | None = None,
         lora_request: object = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
@@ -71,21 +73,44 @@ class LLMEngine(EngineClient):
         prompt_text: str | None = None,
     ) -> str:
         """Returns the id. `arrival_time` is wall-clock time. No traces are sent."""
-        refuse_lora(lora_request)
         waited = 0.0
         if arrival_time is not None:
             waited = max(0.0, time.time() - checks.number("arrival_time", arrival_time, 0, 2**40))
         prompt, tokenization = with_text(prompt, prompt_text), Tokenization.of(tokenization_kwargs)
-        options = RequestOptions(label=request_id, priority=priority, tokenization=tokenization)
-        self.add_all(self.prepare([Submission(prompt, params, options)], seconds_waited=waited))
+        options = RequestOptions(
+            label=request_id, priority=priority, tokenization=tokenization, lora=lora_request
+        )
+        if isinstance(params, PoolingParams):
+            checks.text("request_id", request_id)
+            checks.integer("priority", priority)
+            texts = pooling_submissions([prompt], params, None, [options])
+            self.add_all(self.prepare_pooling(texts, waited))
+        else:
+            self.add_all(self.prepare([Submission(prompt, params, options)], seconds_waited=waited))
         return request_id
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Loads it now, and not at its first request."""
+        return self.adapters.get(lora_request) is not None
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self.adapters.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self.adapters.ids()
 
     def abort_request(self, request_ids: str | Iterable[str], internal: bool = False) -> None:
         """Ends every request with one of these ids. The next `step` returns their last outputs."""
         self._change(self._abort, labels_of(request_ids))
 
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return self.model_config.supported_tasks
+
     def step(self) -> list[RequestOutput]:
-        """Computes one batch, and returns the outputs that are due by their `output_kind`."""
+        """Computes one batch, and returns the outputs that are due by their `output_kind`.
+
+        A pooling model's are `PoolingRequestOutput`s.
+        """
         return self._change(self._advance)
 
     def get_num_unfinished_requests(self) -> int:
@@ -142,10 +167,21 @@ class LLMEngine(EngineClient):
             raise report_failure(error) from error
         return [collector.new_request(collector) for collector in collectors]
 
+    def prepare_pooling(
+        self, submissions: list[PoolingSubmission], seconds_waited: float = 0.0
+    ) -> list[Request]:
+        self.refuse_after_fork()
+        arrival_time = time.monotonic() - seconds_waited
+        try:
+            collectors = prepare_pooling(self.args, self._model, submissions, arrival_time)
+        except MemoryError as error:
+            raise report_failure(error) from error
+        return [collector.new_request(collector) for collector in collectors]
+
     def add_all(self, requests: list[Request]) -> None:
         self._change(self._add, requests)
 
-    def run_all(self, requests: list[Request], on_output: _OnOutput) -> list[RequestOutput]:
+    def run_all(self, requests: list[Request], on_output: _OnOutput) -> list[Any]:
         """The whole outputs of a batch, in its order. However this ends, none of it is left."""
         self._refuse_if_asleep()
         return self._change(self._add_and_finish, requests, on_output)

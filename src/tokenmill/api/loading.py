@@ -3,25 +3,37 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenmill.api import environment
+from tokenmill.api.adapters import Adapters
 from tokenmill.api.defaults import GenerationDefaults, generation_defaults
 from tokenmill.api.fingerprint import fingerprint
 from tokenmill.api.progress import LoadProgress
 from tokenmill.checkpoint.source import ModelSource
-from tokenmill.config import EngineArgs
+from tokenmill.config import EngineArgs, PoolerConfig
 from tokenmill.engine.step import Runner, pool_width
-from tokenmill.exceptions import ModelLoadError
+from tokenmill.exceptions import ModelLoadError, UnsupportedError
 from tokenmill.models import Model, open_model
+from tokenmill.models.builder import Sight
+from tokenmill.models.pooling.pooler import Pooler, PoolingOptions
+from tokenmill.runner import fit
 from tokenmill.runner.load import RunnerOptions, load_runner
+from tokenmill.runner.sharing import MemoryNeed
 from tokenmill.text.grammar.compiler import GrammarCompiler
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _WEIGHT_FORMATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}  # By dtype.
+_LONGEST_TEXT = 32768  # By default, for a model that must take a text in one step.
+_DEEDS = {
+    "generate": "generate text",
+    "embed": "embed texts",
+    "token_embed": "embed tokens",
+    "classify": "classify texts",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,25 @@ class ModelConfig:
     vocab_size: int
     eos_token_ids: tuple[int, ...]
     default_sampling: dict[str, Any]  # By field of SamplingParams.
+    pooling: Pooler | None = None  # None if the model generates.
+
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",) if self.pooling is None else self.pooling.tasks
+
+    def require_task(self, task: str) -> None:
+        if task not in self.supported_tasks:
+            raise self.wrong_kind(_DEEDS[task])
+
+    def wrong_kind(self, deed: str) -> UnsupportedError:
+        if self.pooling is None:
+            kind = "generates text. To pool its hidden states, load it with runner='pooling'"
+        elif self.pooling.labels:
+            count = len(self.pooling.labels)
+            kind = "is a reranker" if count == 1 else f"is a classifier with {count} labels"
+        else:
+            kind = "embeds texts" if "embed" in self.pooling.tasks else "embeds tokens"
+        return UnsupportedError(f"This model cannot {deed}: it {kind}.", parameter="model")
 
 
 @dataclass(frozen=True)
@@ -59,6 +90,7 @@ class LoadedModel:
     config: ModelConfig
     info: EngineInfo
     close: Callable[[], None]  # Frees the weights, the cache and the threads now.
+    adapters: Adapters
 
 
 def load_model(args: EngineArgs) -> LoadedModel:
@@ -73,14 +105,14 @@ def load_model(args: EngineArgs) -> LoadedModel:
         )
     environment.bind_to_cores()
     source = model_source(args)
-    model = open_model(source, args.hf_overrides)
+    model = _open_model(args, source)
     defaults = generation_defaults(args, model)
     options = _runner_options(args, model)
     tokenizer_source = _tokenizer_source(args, source)
     build_tokenizer = None if args.skip_tokenizer_init else tokenizer_source.tokenizer_loader()
 
     with ThreadPoolExecutor(1, "tokenmill-tokenizer") as pool:  # Packing releases the GIL.
-        loading = pool.submit(_tokenizer, build_tokenizer, args.chat_template)
+        loading = pool.submit(_tokenizer, build_tokenizer, args.chat_template, model)
 
         def vocab_size() -> int:
             tokenizer = loading.result()
@@ -113,10 +145,15 @@ def load_model(args: EngineArgs) -> LoadedModel:
         runner=runner,
         tokenizer=tokenizer,
         grammars=None
-        if tokenizer is None
+        if tokenizer is None or model.head
         else GrammarCompiler(tokenizer, runner.vocab_size, eos_ids),
         config=ModelConfig(
-            args.model, runner.max_model_len, runner.vocab_size, eos_ids, defaults.sampling
+            args.model,
+            runner.max_model_len,
+            runner.vocab_size,
+            eos_ids,
+            defaults.sampling,
+            model.head.pooler if model.head else None,
         ),
         info=EngineInfo(
             target=runner.target,
@@ -129,6 +166,44 @@ def load_model(args: EngineArgs) -> LoadedModel:
             fingerprint=fingerprint(args, identity, runner, tokenizer, defaults),
         ),
         close=runner.close,
+        adapters=Adapters(args, runner),
+    )
+
+
+def memory_need(args: EngineArgs) -> MemoryNeed:
+    """Fetches the model, but reads none of its matrices."""
+    model = _open_model(args, model_source(args))
+    options = _runner_options(args, model)
+    # The variable is for all the models of a process together.
+    own_bytes = int(args.kv_cache_memory_bytes or 0) or None
+    options = replace(options, kv_cache_memory_bytes=own_bytes)
+    return fit.memory_need(model.record(options.max_model_len), options)
+
+
+def _open_model(args: EngineArgs, source: ModelSource) -> Model:
+    """What cannot run or cannot fit is refused before its weights are downloaded."""
+    pooling = _pooling_options(args)
+
+    def check(headers: ModelSource, gguf_sizes: dict[str, int]) -> None:
+        model = open_model(headers, args.hf_overrides, pooling)
+        options = _runner_options(args, model)
+        fit.fit(model.record(options.max_model_len), options, gguf_sizes)
+
+    source.preview(check, fit.safetensors_that_fit())
+    return open_model(source, args.hf_overrides, pooling)
+
+
+def _pooling_options(args: EngineArgs) -> PoolingOptions:
+    given = PoolerConfig.of(args.pooler_config or {})
+    task = given.task or ("token_embed" if given.pooling_type == "ALL" else None)
+    return PoolingOptions(
+        pools=None if args.runner == "auto" else args.runner == "pooling",
+        task=task or (args.convert if args.convert in ("embed", "classify") else None),
+        pooling_type=given.seq_pooling_type,
+        use_activation=given.use_activation,
+        dimensions=given.dimensions,
+        logit_mean=given.logit_mean,
+        logit_sigma=given.logit_sigma,
     )
 
 
@@ -153,17 +228,28 @@ def _tokenizer_source(args: EngineArgs, source: ModelSource) -> ModelSource:
     return _settings_source(args, args.tokenizer or args.model, args.tokenizer_revision)
 
 
-def _tokenizer(build: Callable[[], Tokenizer] | None, template: str | None) -> Tokenizer | None:
+def _tokenizer(
+    build: Callable[[], Tokenizer] | None, template: str | None, model: Model
+) -> Tokenizer | None:
     if build is None:
         return None
     tokenizer = build()
+    if model.head and model.head.modules.lower_case:
+        tokenizer.use_lower_case()
     if template is not None:
         tokenizer.use_chat_template(template)
     return tokenizer
 
 
 def _runner_options(args: EngineArgs, model: Model) -> RunnerOptions:
-    max_model_len = int(args.max_model_len or model.max_positions)
+    usual, head = model.max_positions, model.head
+    if head:
+        usual = min(
+            usual,
+            head.modules.max_length or usual,
+            usual if head.sight is Sight.CACHED else _LONGEST_TEXT,
+        )
+    max_model_len = int(args.max_model_len or usual)
     if max_model_len > model.max_positions:
         raise ModelLoadError(
             f"max_model_len is {max_model_len}, but {args.model} was made for at most "
@@ -175,7 +261,8 @@ def _runner_options(args: EngineArgs, model: Model) -> RunnerOptions:
         max_rows=args.max_num_batched_tokens,
         max_num_seqs=args.max_num_seqs,
         threads=args.threads,
-        dtype=args.dtype,
+        # Most pooling models are stored in float32, which would halve their speed for nothing.
+        dtype="half" if head and args.dtype == "auto" else args.dtype,
         quantization=None if args.quantization == "gguf" else args.quantization,
         kv_cache_memory_bytes=int(args.kv_cache_memory_bytes or 0) or environment.kv_cache_bytes(),
         num_blocks=args.num_gpu_blocks_override,

@@ -35,6 +35,7 @@ class RequestOptions:
     label: str = ""  # The caller's id. It is never a key: two requests may share it.
     priority: int = 0
     tokenization: Tokenization = dataclasses.field(default_factory=Tokenization)
+    lora: object = None  # A LoRARequest, or an adapter that is loaded already.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -67,9 +68,11 @@ class Preparer:
 
         With `as_one` they share one budget of memory too, as the prompts of an HTTP request do.
         """
+        self._model.config.require_task("generate")
         shared_budget = self.new_budget() if as_one else None
         params_differ = any(each.params is not submissions[0].params for each in submissions)
         shared: dict[int, _SharedParts] = {}
+        find_adapter = self._model.adapters.finder()
         collectors = []
         for index, submission in enumerate(submissions):
             check_cancelled()
@@ -82,7 +85,10 @@ class Preparer:
                         self._request_factory(params), self._stops(params)
                     )
             make_request, stops = shared[id(params)]
+            with naming_prompt(index, len(submissions) > 1):
+                lora = find_adapter(options.lora)
             prepared = make_request(
+                adapter=lora.adapter if lora else None,
                 label=options.label,
                 priority=options.priority if self._args.scheduling_policy == "priority" else 0,
                 prompt_token_ids=prompt.token_ids,
@@ -96,6 +102,7 @@ class Preparer:
                 _charge_prompt(budget, prepared)
                 budget.promise(_least_output_bytes(prepared, params), "max_tokens")
             collectors.append(self.collector(prepared, prompt.text, params, budget))
+            collectors[-1].lora_request = lora.request if lora else None
         return collectors
 
     def new_budget(self) -> Budget:

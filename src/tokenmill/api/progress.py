@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
-from tokenmill.outputs import RequestOutput
+from tokenmill.outputs import PoolingRequestOutput, RequestOutput
 
 UseTqdm: TypeAlias = bool | Callable[..., Any]  # A callable makes the bar.
 
@@ -24,8 +24,9 @@ class BatchProgress:
         self._started = time.monotonic()
         self._num_read = self._num_written = 0
 
-    def add_output(self, output: RequestOutput) -> None:
-        num_written = sum(len(choice.token_ids) for choice in output.outputs)
+    def add_output(self, output: RequestOutput | PoolingRequestOutput[Any]) -> None:
+        choices = output.outputs if isinstance(output, RequestOutput) else ()
+        num_written = sum(len(choice.token_ids) for choice in choices)
         self.add_prompt(len(output.prompt_token_ids), num_written)
 
     def add_prompt(self, num_read: int, num_written: int) -> None:

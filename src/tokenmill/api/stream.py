@@ -3,20 +3,23 @@
 import asyncio
 import copy
 from collections.abc import Callable
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 from tokenmill.api.collector import Collector
+from tokenmill.api.pooling.collector import PoolingCollector
 from tokenmill.engine.request import ChoiceUpdate, Request
 from tokenmill.exceptions import TokenmillError
 from tokenmill.outputs import RequestOutput
 
+_Collector = TypeVar("_Collector", Collector, PoolingCollector)
 
-class Mailbox:
+
+class Mailbox(Generic[_Collector]):
     """What the engine's thread knows of a reader. It is used on the reader's loop only."""
 
-    def __init__(self, collector: Collector) -> None:
+    def __init__(self, collector: _Collector) -> None:
         self.loop = asyncio.get_running_loop()
-        self.collector = collector
+        self.collector: _Collector = collector
         self._error: TokenmillError | None = None
         self._changed = asyncio.Event()
 
@@ -53,7 +56,7 @@ class RequestStream:
 
     def __init__(self, request: Request, abort: Callable[[Request], None]) -> None:
         self._request = request
-        self._mailbox: Mailbox = request.recipient
+        self._mailbox: Mailbox[Collector] = request.recipient
         self._abort: Callable[[Request], None] | None = abort
 
     @property

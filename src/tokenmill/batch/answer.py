@@ -15,6 +15,7 @@ from tokenmill.server.app import MODEL_ENDPOINTS
 from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.http.endpoint import Content, Endpoint, RequestHead
 from tokenmill.server.jobs.generation import complete
+from tokenmill.server.jobs.pooling import PoolingJob
 from tokenmill.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,9 @@ async def _reply(
     job = await endpoint.answer(service, body, RequestHead())
     if isinstance(job, Content):
         return job.body
+    if isinstance(job, PoolingJob):
+        async with room.take(job.num_texts):
+            return await complete(job)
     if job.is_streamed:
         raise ApiError(
             HTTPStatus.BAD_REQUEST, "stream must be false in a batch.", parameter="stream"

@@ -3,10 +3,10 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import aiohttp
 import msgspec
@@ -23,6 +23,7 @@ _READY_POLL_INTERVAL = 0.5
 # Below uvicorn's 5 s: reusing a connection as the server closes it would look like its failure.
 _KEEPALIVE_TIMEOUT = 2.0
 _LINGER_TIMEOUT = 0.25
+_QUERY_CHARACTERS = 80  # A rerank's query is the start of its first document.
 
 
 class UnreachableError(TokenmillError):
@@ -37,6 +38,9 @@ class Target:
     headers: Mapping[str, str] = field(default_factory=dict)
     timeout: float = 60.0  # For a whole request.
     verify_tls: bool = True
+    pooling: Literal["embedder", "reranker"] | None = (
+        None  # The kind of model, if it writes nothing.
+    )
 
     @property
     def url(self) -> str:
@@ -53,6 +57,13 @@ class Target:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         return body
 
+    def pooling_body(self, model: str, texts: Sequence[str]) -> dict[str, Any]:
+        """As in vLLM, long texts are cut, since many of these models have a short context."""
+        body = {"model": model, "truncate_prompt_tokens": -1}
+        if self.pooling == "reranker":
+            return body | {"query": texts[0][:_QUERY_CHARACTERS], "documents": texts}
+        return body | {"input": texts}
+
     def logprob_fields(self, count: int) -> dict[str, Any]:
         return {"logprobs": True, "top_logprobs": count} if self.chat else {"logprobs": count}
 
@@ -60,6 +71,7 @@ class Target:
 class ServedModel(msgspec.Struct):
     id: str
     root: str | None = None
+    kind: Any = None  # tokenmill says which routes a model is for.
 
 
 class _ModelList(msgspec.Struct):
@@ -86,7 +98,7 @@ class Client:
         raise UnreachableError(f"cannot reach {self.target.base_url}: {cause}")
 
     async def find_model(self, name: str | None, patience: float = 0.0) -> ServedModel:
-        """The model of that name, or the first. Waits `patience` seconds for a start-up."""
+        """The model of that name, or the first that suits. Waits `patience` s for a start-up."""
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
             with suppress(UnreachableError):
@@ -105,7 +117,8 @@ class Client:
             return next((model for model in models if model.id == name), ServedModel(name))
         if not models:
             raise TokenmillError(f"{answered} and listed no model; name one with --model")
-        return models[0]
+        wanted = self.target.pooling or "generator"
+        return next((model for model in models if model.kind == wanted), models[0])
 
     async def send(
         self, body: Mapping[str, Any], request_id: str | None, drop_after: int | None = None

@@ -19,6 +19,7 @@ _TOTALS = {
     "total_input_tokens": "Total input tokens",
     "total_output_tokens": "Total generated tokens",
     "request_throughput": "Request throughput (req/s)",
+    "text_throughput": "Text throughput (texts/s)",
     "request_goodput": "Request goodput (req/s)",
     "output_throughput": "Output token throughput (tok/s)",
     "max_output_tokens_per_s": "Peak output token throughput (tok/s)",
@@ -27,6 +28,7 @@ _TOTALS = {
     "prefix_cache_hit_rate": "Prefix cache hit rate (%)",
     "client_cpu_time": "Client CPU time (s)",
 }
+_OF_OUTPUT = ("total_output_tokens", "output_throughput", "max_output_tokens_per_s")
 _SPECULATION = {
     "spec_decode_acceptance_rate": "Acceptance rate (%)",
     "spec_decode_acceptance_length": "Acceptance length",
@@ -45,7 +47,8 @@ def printable(text: str) -> str:
 
 def result_lines(result: Mapping[str, Any], options: FigureOptions) -> Iterator[str]:
     yield " Serving Benchmark Result ".center(_WIDTH, "=")
-    yield from _numbers(result, _TOTALS)
+    hidden = _OF_OUTPUT if "text_throughput" in result else ()
+    yield from _numbers(result, {key: _TOTALS[key] for key in _TOTALS if key not in hidden})
     statistics = ["mean", "median", *(f"p{percentile:g}" for percentile in options.percentiles)]
     for metric, title in METRIC_TITLES.items():
         if metric in options.metrics:

@@ -95,6 +95,9 @@ def compute_figures(
         "latencies": [request.e2el for request in every],
         "queue_times": [exchange.queue_time for exchange in exchanges],
     }
+    if any(exchange.request.sample.texts for exchange in exchanges):
+        num_texts = sum(len(one.request.sample.texts) for one in exchanges if not one.reply.error)
+        figures["text_throughput"] = num_texts / duration
     if options.detailed:
         figures |= {
             "request_ids": [exchange.request.id for exchange in exchanges],

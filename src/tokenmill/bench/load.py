@@ -53,7 +53,11 @@ async def send_load(
     started_at, cpu_at_start = time.perf_counter(), time.thread_time()
 
     async def send(request: BenchRequest, due_at: float) -> None:
-        body = client.target.body(load.model, request.sample.prompt, request.sample.output_len)
+        target, sample = client.target, request.sample
+        if target.pooling:
+            body = target.pooling_body(load.model, sample.texts)
+        else:
+            body = target.body(load.model, sample.prompt, sample.output_len)
         async with slots:
             reply = await client.send({**body, **load.extra_body}, request.id)
         ended[request.id] = TimedRequest(request, max(0.0, reply.sent_at - due_at), reply)

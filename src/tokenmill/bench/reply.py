@@ -24,6 +24,7 @@ class ReceivedReply:
         self.status: int | None = None
         self.output_times: list[float] = []  # One for each chunk with output.
         self.answers: defaultdict[int, Answer] = defaultdict(Answer)
+        self.has_results = False  # Embeddings or scores, which come in place of answers.
         self.usage = ReceivedUsage()
         self.error: str | None = None
         self.saw_done = False
@@ -58,7 +59,9 @@ class ReceivedReply:
         # A closing chunk without text is the end-of-text token if usage counts one more token.
         uncounted = max(0, (self.usage.completion_tokens or 0) - len(self.output_times))
         self.output_times = sorted(self.output_times + self._silent_ending_times[:uncounted])
-        if not self.output_times or not (self.text or self.usage.completion_tokens):
+        if not self.output_times or not (
+            self.text or self.usage.completion_tokens or self.has_results
+        ):
             self.fail("the reply had no output")
 
     def _absorb_chunk(self, event: ServerSentEvent, now: float) -> None:
@@ -70,6 +73,9 @@ class ReceivedReply:
         if chunk.is_error():
             self._fail_with_event(event)
         self.usage = chunk.usage or self.usage
+        if chunk.data or chunk.results:
+            self.has_results = True
+            self.output_times.append(now)
         for choice in chunk.choices or ():
             self._absorb_choice(choice, now)
 

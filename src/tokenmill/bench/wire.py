@@ -1,4 +1,4 @@
-"""The parts of a completion or chat response that the benchmarks read, streamed or not."""
+"""The parts of a response that the benchmarks read, streamed or not."""
 
 from typing import Any
 
@@ -71,6 +71,8 @@ class ReceivedUsage(msgspec.Struct):
 
 class ReceivedChunk(msgspec.Struct):
     choices: list[ReceivedChoice] | None = None
+    data: list[msgspec.Raw] | None = None  # Embeddings.
+    results: list[msgspec.Raw] | None = None  # Ranked documents.
     usage: ReceivedUsage | None = None
     error: Any = None
     object: str | None = None

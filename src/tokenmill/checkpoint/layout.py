@@ -29,7 +29,7 @@ _NUMBERED_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _PLAIN_SHARD_NAME = re.compile(r"[\w.+ -]{1,200}\.safetensors")
 
 _OTHER_FORMATS = {
-    ADAPTER_CONFIG: "a LoRA adapter, which must first be merged into its base model",
+    ADAPTER_CONFIG: "a LoRA adapter; name its base model, and pass this with --lora-modules",
     "pytorch_model*.bin": "PyTorch .bin weights; convert them with transformers' save_pretrained",
     "consolidated*": "consolidated weights, which are not in the layout of transformers",
     "*.onnx": "ONNX files; name the model that they were made from",

@@ -115,7 +115,10 @@ class ModelSource:
         """A file that lies with the config, and that the model cannot do without."""
         if self._config_from:
             return self._config_from.file(name)
-        self._require([name], "which its other files call for")
+        return self.plain_file(name, "which its other files call for")
+
+    def plain_file(self, name: str, reason: str = "which an adapter needs") -> Path:
+        self._require([name], reason)
         return self._fetch([name])[0]
 
     def tokenizer_loader(self) -> Callable[[], "Tokenizer"]:
@@ -257,8 +260,8 @@ class ModelSource:
         # transformers would apply the adapter, so running the weights without it would be wrong.
         if layout.CONFIG in files and layout.ADAPTER_CONFIG in files:
             raise ModelLoadError(
-                f"{self.name} has {layout.ADAPTER_CONFIG}, and LoRA adapters are not supported. "
-                "Merge the adapter into the weights, or name the base model alone."
+                f"{self.name} has {layout.ADAPTER_CONFIG}, so it is unclear which model is meant. "
+                "Name the base model alone, and pass the LoRA adapter with --lora-modules."
             )
 
     def _settings_file(self, file: str) -> Path:

@@ -79,6 +79,7 @@ class Matrix:
     interleaved_heads: int = 0
     scales: Scales | None = None  # Set for SCALED_TYPES alone.
     count: int = 1  # Experts of this shape that lie end to end, as do their tables of scales.
+    first_row: int = 0  # Within the tensor that it was cut from.
 
     @property
     def row_bytes(self) -> int:
@@ -93,6 +94,7 @@ class Matrix:
             name=f"{self.name}[{start}:{start + count}]",
             offset=self.offset + start * self.row_bytes,
             outputs=count,
+            first_row=self.first_row + start,
             scales=self.scales and self._scales_from(self.scales, start),
         )
 

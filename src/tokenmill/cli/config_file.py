@@ -42,10 +42,7 @@ class Section(NamedTuple):
             raise TokenmillError(f"{self.where}: {key} must be a list, with `- model: NAME` lines.")
         pairs = zip(entries, self.as_written.get(key, entries), strict=True)
         return [
-            Section(
-                f"{self.where}, entry {number} of {key}",
-                *(each if isinstance(each, dict) else {"model": each} for each in pair),
-            )
+            Section(f"{self.where}, entry {number} of {key}", *map(_as_flags, pair))
             for number, pair in enumerate(pairs, start=1)
         ]
 
@@ -89,6 +86,10 @@ def read_config(path: Path) -> Section:
     if values is not None and not isinstance(values, dict):
         raise TokenmillError(f"{path} must hold one `flag: value` pair on each line.")
     return Section(str(path), values or {}, as_written or {})
+
+
+def _as_flags(entry: Any) -> dict[Any, Any]:
+    return entry if isinstance(entry, dict) else {} if isinstance(entry, list) else {"model": entry}
 
 
 def _words(flag: str, action: argparse.Action, value: Any) -> list[str]:

@@ -20,7 +20,7 @@ _LLAMA_CPP_ADVICE = {
     "--chat-template-file": "use --chat-template",
     "--chat-template-kwargs": "use --default-chat-template-kwargs",
     "-s": "use --seed",
-    "--lora --lora-scaled": "merge the adapter into the model first",
+    "--lora --lora-scaled": "use --enable-lora and --lora-modules, with PEFT's files",
     "-p --prompt": "give the prompt after the model, as in: tokenmill run MODEL PROMPT",
     "-f": "use --file of tokenmill run",
     "-sys --system-prompt": "use --system of tokenmill run",

@@ -43,7 +43,13 @@ def run(args: argparse.Namespace) -> int:
     _check_replica_flags(args)
     _configure_logging(args)
     IN_SERVE.check(args)
-    settings = filled(ServerSettings, args, api_key=_api_keys(args), dev_mode=_is_dev_mode())
+    settings = filled(
+        ServerSettings,
+        args,
+        api_key=_api_keys(args),
+        dev_mode=_is_dev_mode(),
+        allows_lora_updates=_allows_lora_updates(args),
+    )
     models = model_options(each_model, settings)
     tls = tls_context(
         certfile=args.ssl_certfile,
@@ -87,6 +93,12 @@ def _api_keys(args: argparse.Namespace) -> list[str]:
     if not all(keys):
         raise TokenmillError("--api-key is empty. Leave the flag out to serve without a key.")
     return keys
+
+
+def _allows_lora_updates(args: argparse.Namespace) -> bool:
+    """A request would reach only one replica."""
+    is_asked = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true")
+    return is_asked and not args.replicas
 
 
 def _is_dev_mode() -> bool:

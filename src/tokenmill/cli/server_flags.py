@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenmill.cli.unused_flags import IN_SERVE
+from tokenmill.exceptions import VLLMValidationError
 from tokenmill.server.serve import Hosting
 from tokenmill.server.settings import ServerSettings
 from tokenmill.text.dialect import REASONING_PARSERS, TOOL_CALL_PARSERS
@@ -73,8 +74,8 @@ def _add_network_flags(add: Callable[..., object]) -> None:
     add("--allow-credentials", help="for CORS", **SWITCH)
     add(
         "--max-body-bytes",
-        type=above_zero(int),
-        metavar="N",
+        type=_size(1),
+        metavar="SIZE",
         help=f"the largest request (default: {ServerSettings.max_body_bytes})",
     )
     add(
@@ -135,8 +136,8 @@ def add_api_flags(parser: argparse.ArgumentParser) -> None:
 def _add_store_flags(add: Callable[..., object]) -> None:
     add(
         "--response-store-bytes",
-        type=_bytes,
-        metavar="N",
+        type=_size(0),
+        metavar="SIZE",
         help=f"their memory; 0 stores none (default: {ServerSettings.response_store_bytes})",
     )
     add(
@@ -175,10 +176,14 @@ def _strings(text: str) -> list[str]:
     return value
 
 
-def _bytes(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError("must be a whole number of bytes")
-    return int(text)
+def _size(least: int) -> Callable[[str], int]:
+    def size(text: str) -> int:
+        try:
+            return checks.quantity("it", text, least)
+        except VLLMValidationError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return size
 
 
 def _seconds(text: str) -> float:

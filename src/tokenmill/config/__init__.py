@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from tokenmill.config.adapters import named_adapter
 from tokenmill.config.compilation import CompilationConfig as CompilationConfig
 from tokenmill.config.compilation import CompilationMode as CompilationMode
+from tokenmill.config.pooler import PoolerConfig as PoolerConfig
 from tokenmill.config.unused import UnusedArgs
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.utils import checks
@@ -26,8 +27,15 @@ DTYPES = {
 QUANTIZATIONS = ("int8", "int4")
 LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
 SCHEDULING_POLICIES = ("fcfs", "priority")
+RUNNERS = ("auto", "generate", "pooling")
+CONVERSIONS = ("auto", "none", "embed", "classify")
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_CONVERSION_OF_TASK = {
+    "embed": "embed",
+    "embedding": "embed",
+    "classify": "classify",
+    "score": "auto",
+}
 _MAX_DRAFT_TOKENS = 15
 _JSON_OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
 _BACKEND_OPTIONS = ("backend", "disable_fallback")  # There is one backend.
@@ -50,6 +58,16 @@ class EngineArgs(UnusedArgs):
     skip_tokenizer_init: bool = False
     chat_template: str | None = None  # A template, or the path of one.
     served_model_name: str | list[str] | None = None
+
+    runner: str = "auto"
+    convert: str = "auto"
+    pooler_config: PoolerConfig | dict[str, Any] | None = None
+    task: str = "auto"  # The older name of `runner` and `convert`.
+    override_pooler_config: PoolerConfig | dict[str, Any] | None = None  # And of `pooler_config`.
+
+    enable_lora: bool | None = None
+    lora_modules: list[str | dict[str, Any]] | None = None  # For a server: NAME=PATH, or as JSON.
+    max_cpu_loras: int = 32  # How many stay loaded when no request uses them.
 
     dtype: str = "auto"
     quantization: str | None = None
@@ -88,6 +106,10 @@ class EngineArgs(UnusedArgs):
                 setattr(self, field.name, field.default)
         self._check_support()
         self._check_model()
+        self._check_pooling()
+        checks.integer("max_cpu_loras", self.max_cpu_loras, 1)
+        if self.named_adapters and not self.enable_lora:
+            checks.refuse("lora_modules", "left out without enable_lora", self.lora_modules)
         self._check_memory()
         self._check_behaviour()
 
@@ -192,13 +214,35 @@ class EngineArgs(UnusedArgs):
             if not isinstance(value := getattr(self, name), dict | None):
                 checks.refuse(name, "a dict", value)
 
+    @property
+    def named_adapters(self) -> list[tuple[str, str]]:
+        """The name and the path of each of `lora_modules`."""
+        return [
+            named_adapter(each) for each in checks.items("lora_modules", self.lora_modules or ())
+        ]
+
+    def _check_pooling(self) -> None:
+        checks.one_of("runner", self.runner, RUNNERS)
+        checks.one_of("convert", self.convert, CONVERSIONS)
+        if checks.one_of("task", self.task, ("auto", "generate", *_CONVERSION_OF_TASK)) != "auto":
+            runner = "generate" if self.task == "generate" else "pooling"
+            if self.runner not in ("auto", runner):
+                checks.refuse("task", f"left out beside runner={self.runner!r}", self.task)
+            self.runner = runner
+            if self.convert == "auto":
+                self.convert = _CONVERSION_OF_TASK.get(self.task, "auto")
+        if self.runner == "generate" and self.convert in ("embed", "classify"):
+            checks.refuse("convert", "left out for a model that generates", self.convert)
+        if given := self.pooler_config or self.override_pooler_config:
+            self.pooler_config = PoolerConfig.of(given)
+
     def _check_memory(self) -> None:
         if self.max_model_len in ("auto", -1, "-1"):
             self.max_model_len = None
         if self.max_model_len is not None:
-            self.max_model_len = _quantity("max_model_len", self.max_model_len, 2)
+            self.max_model_len = checks.quantity("max_model_len", self.max_model_len, 2)
         if self.kv_cache_memory_bytes is not None:
-            self.kv_cache_memory_bytes = _quantity(
+            self.kv_cache_memory_bytes = checks.quantity(
                 "kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1
             )
         if self.device_memory_utilization is not None:
@@ -206,8 +250,8 @@ class EngineArgs(UnusedArgs):
         self.gpu_memory_utilization = checks.number(
             "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, low_open=True
         )
-        self.max_request_bytes = _quantity("max_request_bytes", self.max_request_bytes, 1)
-        self.max_num_batched_tokens = _quantity(
+        self.max_request_bytes = checks.quantity("max_request_bytes", self.max_request_bytes, 1)
+        self.max_num_batched_tokens = checks.quantity(
             "max_num_batched_tokens", self.max_num_batched_tokens, 1
         )
         for name in ("threads", "num_gpu_blocks_override", "max_num_seqs", "stream_interval"):
@@ -236,13 +280,3 @@ class EngineArgs(UnusedArgs):
 
 class AsyncEngineArgs(EngineArgs):
     """The same options, under the name that vLLM has for `AsyncLLM`'s."""
-
-
-def _quantity(name: str, value: object, low: int) -> int:
-    """An integer, or text such as "8k" (8,000) or "8K" (8,192)."""
-    if isinstance(value, str):
-        match = re.fullmatch(r"(\d{1,19}(?:\.\d+)?)([kmgKMG]?)", value.strip())
-        if match is None:
-            checks.refuse(name, "an integer, or a size such as 8k (8,000) or 8K (8,192)", value)
-        value = round(float(match[1]) * _UNITS[match[2]])
-    return checks.integer(name, value, low)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from tokenmill.config import (
+    CONVERSIONS,
     DTYPES,
     LOGPROBS_MODES,
     QUANTIZATIONS,
+    RUNNERS,
     SCHEDULING_POLICIES,
     AsyncEngineArgs,
 )
@@ -70,6 +72,8 @@ def add_engine_flags(
     for field in (*dataclasses.fields(IgnoredArgs), *dataclasses.fields(RefusedArgs)):
         if field.name not in besides:
             add(field.name, argparse.SUPPRESS, **_SHAPES[field.type])
+    add("task", argparse.SUPPRESS)
+    add("override_pooler_config", argparse.SUPPRESS, **_JSON)
     add("device_memory_utilization", argparse.SUPPRESS, type=float)
     add("disable_log_requests", argparse.SUPPRESS, **SWITCH)
 
@@ -90,7 +94,7 @@ def _group(parser: argparse.ArgumentParser, title: str, description: str | None 
 
     def add(name: str, summary: str, **options: Any) -> None:
         default = _FIELDS[name].default
-        if default and default is not dataclasses.MISSING:
+        if default and default is not dataclasses.MISSING and summary != argparse.SUPPRESS:
             summary += f" (default: {'on' if default is True else default})"
         alias = [_ALIASES[name]] if name in _ALIASES else []
         group.add_argument(f"--{name.replace('_', '-')}", *alias, help=summary, **options)
@@ -111,6 +115,12 @@ def _add_model_flags(add: AddFlag) -> None:
     add("hf_token", "a token for gated models", nargs="?", const=True, metavar="TOKEN")
     add("hf_overrides", "values to replace in config.json", **_JSON)
     add("hf_config_path", "take config.json from another name or folder", metavar="MODEL")
+    add("runner", f"whether the model generates or pools: {', '.join(RUNNERS)}")
+    add("convert", f"what to make a pooling model of it for: {', '.join(CONVERSIONS)}")
+    add("pooler_config", "the pooling type, activation and dimensions", **_JSON)
+    add("enable_lora", "let requests use LoRA adapters", **SWITCH)
+    add("lora_modules", "adapters to serve under their own names", nargs="+", metavar="NAME=PATH")
+    add("max_cpu_loras", "adapters that stay loaded between requests", type=int, metavar="N")
     add("dtype", f"the weights' type: {', '.join(DTYPES)}")
     add("quantization", f"quantise at load: {' or '.join(QUANTIZATIONS)}", metavar="FORMAT")
 

@@ -200,12 +200,10 @@ class IgnoredArgs:
     disable_chunked_mm_input: Switch = None
     ec_manager_config: Any = None
 
-    # These matter only with `enable_lora`, which is refused.
+    # Any number of adapters share a batch, in float32 and up to the largest rank that vLLM has.
     max_loras: Any = None
     max_lora_rank: Any = None
-    max_cpu_loras: Any = None
     lora_dtype: Any = None
-    lora_target_modules: Several = None
     fully_sharded_loras: Switch = None
     enable_tower_connector_lora: Switch = None
     specialize_active_lora: Switch = None
@@ -263,8 +261,7 @@ class RefusedArgs:
     """Ignoring these would change answers. Only a false value or a harmless one is accepted."""
 
     # Other weights, or another model than the checkpoint describes.
-    enable_lora: Switch = None
-    lora_modules: Several = None
+    lora_target_modules: Several = None
     default_mm_loras: Any = None
     load_format: Any = None
     config_format: Any = None
@@ -277,11 +274,6 @@ class RefusedArgs:
     weight_transfer_config: Any = None
 
     # Other tasks and outputs.
-    runner: Any = None
-    task: Any = None
-    convert: Any = None
-    pooler_config: Any = None
-    override_pooler_config: Any = None
     diffusion_config: Any = None
     watermark_config: Any = None
     mm_encoder_only: Switch = None
@@ -311,9 +303,6 @@ class RefusedArgs:
 
 
 _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
-    "runner": ("auto", "generate"),
-    "task": ("auto", "generate"),
-    "convert": ("auto", "none"),
     # Each of these reads the checkpoint's own weights, as tokenmill does.
     "load_format": (
         *("auto", "hf", "safetensors", "gguf", "mistral", "pt", "npcache"),

@@ -62,7 +62,6 @@ class PreparedRequest:
     cache_salt: str | None = None
     reads_cache: bool = True
     adapter: Adapter | None = None
-    adapter_name: str = ""  # The caller's, for metrics. Like the label, it is never a key.
 
     # For a pooling model: the positions whose vectors go to `prompt_scores`, and as in `Chunk`.
     pooled_positions: range | None = None

@@ -1,6 +1,7 @@
 """The steps that forward passes share. Each finds its tensors, checks them and records its ops."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -111,7 +112,7 @@ class Blocks:
         soft_cap: float | None = None,
         scale: float = 1.0,
     ) -> None:
-        head = w.head(self._table(embedding), tied=self._config.tie_word_embeddings)
+        head = partial(w.head, self._table(embedding), tied=self._config.tie_word_embeddings)
         self._builder.logits(x, head, soft_cap, scale=scale)
 
     def _gated_mlp(

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from enum import Enum
 from itertools import accumulate
 
 import numpy as np
@@ -15,10 +17,23 @@ from tokenmill.models.ops import Activation, Clamp, Columns, Op, Program, Rope, 
 _CHANNELS_PER_PIECE = 512
 
 
+class Sight(Enum):
+    """How the attention of a pooling model works. Only the first takes a text in chunks."""
+
+    CACHED = 0
+    BACKWARD = 1
+    BOTH_WAYS = 2  # A window then has half its width on each side.
+
+
 class Builder:
     """Each call records ops and returns their result: a new value, or `add_to` with it added."""
 
-    def __init__(self) -> None:
+    def __init__(self, sight: Sight | None = None, max_model_len: int = 0) -> None:
+        """With a `sight` it records a pooling model, whose head follows the family's ops."""
+        self._sight, self._max_model_len = sight, max_model_len
+        self._has_cache = sight in (None, Sight.CACHED)
+        self._output_layer: tuple[Callable[[], Matrix], float] | None = None
+        self.last_hidden = Columns(-1, 0)
         self._ops: list[Op] = []
         self._widths: list[int] = []  # Of each value. Values share buffers only in `finish`.
         self._num_kv_layers = 0
@@ -28,8 +43,11 @@ class Builder:
         self._ops.append(ops.Embed(out, table, scale))
         return out
 
-    def add_positions(self, x: Columns, table: Matrix) -> None:
-        self._ops.append(ops.Embed(x, table, by_position=True))
+    def add_positions(self, x: Columns, table: Matrix, padding: int | None = None) -> None:
+        self._ops.append(ops.Embed(x, table, by_position=True, padding=padding))
+
+    def add_token_types(self, x: Columns, table: Matrix) -> None:
+        self._ops.append(ops.Embed(x, table, by_type=True))
 
     def rms_norm(
         self, x: Columns, weight: Vector, eps: float, add_to: Columns | None = None
@@ -42,7 +60,7 @@ class Builder:
         """An RMS norm of each head, in place."""
         self._ops.append(ops.Norm(x, x, weight, eps))
 
-    def layer_norm(self, x: Columns, weight: Vector, bias: Vector, eps: float) -> Columns:
+    def layer_norm(self, x: Columns, weight: Vector, bias: Vector | None, eps: float) -> Columns:
         out = self._new(x.width)
         self._ops.append(ops.Norm(x, out, weight, eps, bias, centered=True))
         return out
@@ -112,6 +130,17 @@ class Builder:
         out = self._new(q.width)
         if rope is not None:
             self._ops.append(ops.Rotate(q, k, head_size, rope))
+        if not self._has_cache:
+            if sinks is not None:
+                self._require_cache("sinks")
+            length, sees_ahead = self._max_model_len, self._sight is Sight.BOTH_WAYS
+            before = length if window is None else window // 2 if sees_ahead else window - 1
+            self._ops.append(
+                ops.TextAttention(
+                    q, k, v, out, head_size, scale, before, before * sees_ahead, length, soft_cap
+                )
+            )
+            return out
         self._ops.append(ops.CacheKv(k, v, head_size))
         self._ops.append(ops.Attention(q, out, self._num_kv_layers, scale, window, soft_cap, sinks))
         self._num_kv_layers += 1
@@ -119,6 +148,7 @@ class Builder:
 
     def shared_attention(self, q: Columns, source: Columns, head_size: int, rope: Rope) -> Columns:
         """New queries over the keys and values of the `attention` that returned `source`."""
+        self._require_cache("shared keys")
         earlier = next(op for op in self._ops if isinstance(op, ops.Attention) and op.out == source)
         out = self._new(q.width)
         self._ops.append(ops.Rotate(q, None, head_size, rope))
@@ -129,6 +159,7 @@ class Builder:
         self, x: Columns, taps: Vector, bias: Vector | None = None, silu: bool = False
     ) -> Columns:
         """`taps` is [columns, taps], as checkpoints have it."""
+        self._require_cache("a recurrent state")
         out, channels = self._new(x.width), math.gcd(x.width, _CHANNELS_PER_PIECE)
         state = ops.State(x.width // channels, channels * (taps.shape[1] - 1))
         self._ops.append(ops.Convolve(x, out, taps.T.ravel(), state, bias, silu))
@@ -155,14 +186,42 @@ class Builder:
         return out
 
     def logits(
-        self, x: Columns, head: Matrix, soft_cap: float | None = None, scale: float = 1.0
+        self,
+        x: Columns,
+        head: Matrix | Callable[[], Matrix],
+        soft_cap: float | None = None,
+        scale: float = 1.0,
     ) -> None:
-        self._ops.append(ops.Logits(x, head, soft_cap, scale))
+        """A pooling model stops before them. Its checkpoint may have no `head` to find."""
+        find = head if callable(head) else lambda: head
+        if self._sight is None:
+            self._ops.append(ops.Logits(x, find(), soft_cap, scale))
+        else:
+            self.end_with(x)
+            self._output_layer = None if soft_cap else (find, scale)
+
+    def end_with(self, x: Columns) -> None:
+        """The hidden states that a pooling model's head starts from."""
+        self.last_hidden = x
+
+    def pool(self, x: Columns, maximum: bool) -> None:
+        self._ops.append(ops.Pool(x, maximum))
+
+    def logits_of(self, x: Columns, tokens: Sequence[int]) -> Columns:
+        """What `logits` would have given these tokens."""
+        if self._output_layer is None:
+            raise ValueError("scores from the logits of tokens are not supported in this family")
+        find, scale = self._output_layer
+        rows = (Projection(find().rows(token, 1)) for token in tokens)
+        return self.linear(x, *rows, scale=scale, exact=True)
+
+    def vectors(self, x: Columns) -> None:
+        self._ops.append(ops.Vectors(x))
 
     def finish(self) -> Program:
         """Gives each value a buffer of its width that no live value holds."""
-        # Once the caches are complete, a row matters only if somebody draws from it.
-        last_write = max(i for i, op in enumerate(self._ops) if isinstance(op, ops.CacheWrite))
+        # Once positions no longer meet, a row matters only if somebody draws from it.
+        last_write = max(i for i, op in enumerate(self._ops) if isinstance(op, ops.Mixing))
         self._ops.insert(last_write + 1, ops.SelectRows())
         operands = [_operands(op) for op in self._ops]
         last_use = {x.buffer: i for i, named in enumerate(operands) for x in named.values()}
@@ -186,6 +245,10 @@ class Builder:
             for value in [value for value in held if last_use[value] == index]:
                 free[self._widths[value]].append(held.pop(value))
         return Program(tuple(placed), tuple(buffer_widths))
+
+    def _require_cache(self, feature: str) -> None:
+        if not self._has_cache:
+            raise ValueError(f"a model with {feature} can only pool its last token")
 
     def _new(self, width: int) -> Columns:
         self._widths.append(width)

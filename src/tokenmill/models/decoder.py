@@ -46,6 +46,10 @@ class Decoder(Definition, frozen=True, kw_only=True):
     partial_rotary_factor: Fraction | None = None
 
     @property
+    def width(self) -> int:
+        return self.hidden_size
+
+    @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 

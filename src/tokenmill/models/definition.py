@@ -25,6 +25,7 @@ _ACTIVATIONS = {
     "silu": Activation.SILU,
     "swish": Activation.SILU,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "gelu": Activation.GELU,
     "gelu_new": Activation.GELU_TANH,
     "gelu_fast": Activation.GELU_TANH,
 }
@@ -50,6 +51,11 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def max_positions(self) -> int:
         """The longest context that the model was made for."""
+        raise NotImplementedError
+
+    @property
+    def width(self) -> int:
+        """Of its hidden states."""
         raise NotImplementedError
 
     def record(self, builder: Builder, root: Module, max_model_len: int) -> None:

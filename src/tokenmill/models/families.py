@@ -1,5 +1,6 @@
 """The supported families, and the choice among them."""
 
+import re
 from collections import defaultdict
 
 import msgspec
@@ -19,6 +20,9 @@ from tokenmill.models.mistral import Ministral, Mistral
 from tokenmill.models.mixtral import Mixtral
 from tokenmill.models.olmo import Olmo3
 from tokenmill.models.phi3 import Phi3
+from tokenmill.models.pooling.bert import Bert, Roberta, XlmRoberta
+from tokenmill.models.pooling.modernbert import ModernBert
+from tokenmill.models.pooling.nomic_bert import NomicBert
 from tokenmill.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from tokenmill.models.qwen3_5 import (
     Qwen3Next,
@@ -62,6 +66,9 @@ FAMILIES: tuple[type[Definition], ...] = (
     Lfm2Moe,
     GPT2,
 )
+ENCODERS: tuple[type[Definition], ...] = (Bert, Roberta, XlmRoberta, NomicBert, ModernBert)
+# A class of a known model_type with such an ending has all that pooling needs.
+_POOLING_ENDINGS = ("Model", "ForSequenceClassification", "ForMaskedLM", "ForPreTraining")
 
 
 class _Kind(msgspec.Struct):
@@ -77,11 +84,18 @@ def define(config: Config, overrides: Config, family: type[Definition] | None = 
 
 
 def _family_of(kind: _Kind) -> type[Definition]:
-    for family in FAMILIES:
-        if kind.architectures:
-            if family.architecture in kind.architectures:
-                return family
-        elif family.model_type == kind.model_type:
+    names = kind.architectures or ()
+    for family in FAMILIES + ENCODERS:
+        if family.architecture in names:
+            return family
+    for family in FAMILIES + ENCODERS:
+        stem = (
+            family.architecture.removesuffix("LMHeadModel")
+            .removesuffix("Model")
+            .partition("For")[0]
+        )
+        classes = {stem + middle + ending for middle in ("", "Text") for ending in _POOLING_ENDINGS}
+        if family.model_type == kind.model_type and (not names or classes.intersection(names)):
             return family
     name = kind.architectures[0] if kind.architectures else kind.model_type
     if name is None:
@@ -92,7 +106,7 @@ def _family_of(kind: _Kind) -> type[Definition]:
 def _supported() -> list[str]:
     """The class names, with each common ending written once."""
     stems = defaultdict(list)
-    for family in FAMILIES:
-        stem, separator, task = family.architecture.rpartition("For")
-        stems[separator + task].append(stem)
-    return [f"{{{', '.join(each)}}}{end}" if any(each) else end for end, each in stems.items()]
+    for family in FAMILIES + ENCODERS:
+        stem, ending = re.split("(?=For|Model)", family.architecture, maxsplit=1)
+        stems[ending].append(stem)
+    return [f"{{{', '.join(each)}}}{ending}" for ending, each in stems.items()]

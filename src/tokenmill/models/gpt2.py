@@ -83,6 +83,10 @@ class GPT2(Definition, frozen=True, kw_only=True):
         return self.n_embd // self.n_head
 
     @property
+    def width(self) -> int:
+        return self.n_embd
+
+    @property
     def max_positions(self) -> int:
         return self.n_positions
 

@@ -10,16 +10,20 @@ import msgspec
 
 from tokenmill.checkpoint.gguf.container import GGUFFile
 from tokenmill.checkpoint.protocol import Checkpoint
+from tokenmill.checkpoint.sentence_transformers import MODULES
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Definition
-from tokenmill.models.families import define
+from tokenmill.models.families import ENCODERS, define
 from tokenmill.models.gguf.architectures import Architecture, architecture_of
 from tokenmill.models.gguf.checkpoint import GGUFCheckpoint, vocab_size
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Program
+from tokenmill.models.pooling.encoder import Encoder
+from tokenmill.models.pooling.head import Head, choose_head
+from tokenmill.models.pooling.pooler import HeadSettings, PoolingOptions
 
 
 class _EndTokens(msgspec.Struct):
@@ -33,7 +37,9 @@ class Model:
         definition: Definition,
         generation_config: Config,
         eos_token_ids: tuple[int, ...],
+        head: Head | None = None,
     ) -> None:
+        self.head = head  # None if it generates.
         self._open_checkpoint = open_checkpoint
         self._definition = definition
         self.architecture = definition.architecture
@@ -44,8 +50,12 @@ class Model:
 
     def record(self, max_model_len: int) -> Program:
         """Fetches and indexes the weights, and checks their names and shapes."""
-        builder = Builder()
-        self._definition.record(builder, Module(self._checkpoint), max_model_len)
+        head, root = self.head, Module(self._checkpoint)
+        builder = Builder(head.sight if head else None, max_model_len)
+        with refusing(self._checkpoint.model_name, self._checkpoint.config_name):
+            self._definition.record(builder, root, max_model_len)
+            if head:
+                head.record(builder, self._definition, root)
         return builder.finish()
 
     def identity(self) -> str:
@@ -58,6 +68,10 @@ class Model:
             digest.update(ascii((name, tensor.dtype, tensor.shape)).encode())
             if len(tensor.shape) < 2:
                 digest.update(tensor.read(0, tensor.size))
+        if head := self.head:
+            digest.update(ascii((head.pooler, head.sight, head.modules)).encode())
+            for projection, _ in head.dense:
+                digest.update(b"" if projection.bias is None else projection.bias.tobytes())
         return digest.hexdigest()
 
     @cached_property
@@ -65,39 +79,50 @@ class Model:
         return self._open_checkpoint()
 
 
-def open_model(source: ModelSource, hf_overrides: Mapping[str, Any] | None = None) -> Model:
+def open_model(
+    source: ModelSource,
+    hf_overrides: Mapping[str, Any] | None = None,
+    pooling: PoolingOptions | None = None,
+) -> Model:
     """Refuses what is unsupported, before any safetensors weights are downloaded."""
     file, overrides = source.gguf(), dict(hf_overrides or {})
     config = source.config() if source.has_config() else {}
     generation_config = source.generation_config()
 
     config_name = "config.json" if source.has_config() else "GGUF header"
-    with refusing(source, f"{config_name} with hf_overrides" if overrides else config_name):
-        if file is None:
-            definition = define(config, overrides)
-            open_checkpoint: Callable[[], Checkpoint] = source.weights
-        else:
-            definition, open_checkpoint = _open_gguf(source, file, config, config_name, overrides)
+    with refusing(source.name, f"{config_name} with hf_overrides" if overrides else config_name):
+        architecture = None
+        if file is not None:
+            with refusing(source.name, "GGUF header"):
+                architecture = architecture_of(file)
+                config = config if source.has_config() else architecture.config(file)
+                overrides = gguf_facts(file) | architecture.facts | overrides
+        pooling = pooling or PoolingOptions()
+        settings = msgspec.convert(config | overrides, HeadSettings, str_keys=True)
+        pools = pooling.pools
+        if pools is None:
+            is_encoder = any(each.model_type == settings.model_type for each in ENCODERS)
+            pools = bool(pooling.task or is_encoder or settings.pools or source.has_file(MODULES))
+        # The head says which way attention sees. A family that generates would refuse this key.
+        definition = define(
+            config, overrides | ({"use_bidirectional_attention": None} if pools else {})
+        )
+        if not pools and (isinstance(definition, Encoder) or not settings.is_causal):
+            raise ValueError("attention sees both ways, so the model cannot generate")
+        open_checkpoint: Callable[[], Checkpoint] = source.weights
+        if file and architecture:
+            open_checkpoint = gguf_opener(source.name, config_name, file, architecture, definition)
+        head = (
+            choose_head(source, definition, settings, pooling, open_checkpoint) if pools else None
+        )
         ends = _end_tokens(config | overrides)
         ends += _end_tokens(_text_config(config) | _text_config(overrides))
-    with refusing(source, "generation_config.json"):
+    with refusing(source.name, "generation_config.json"):
         ends += _end_tokens(generation_config)
 
     # Some configs say "none" with -1, or keep an id from a larger vocabulary.
     ends = [end for end in ends if 0 <= end < definition.vocab_size]
-    return Model(open_checkpoint, definition, generation_config, tuple(dict.fromkeys(ends)))
-
-
-def _open_gguf(
-    source: ModelSource, file: GGUFFile, config: Config, config_name: str, overrides: Config
-) -> tuple[Definition, Callable[[], Checkpoint]]:
-    with refusing(source, "GGUF header"):
-        architecture = architecture_of(file)
-        if not source.has_config():
-            config = architecture.config(file)
-        facts = gguf_facts(file) | architecture.facts
-    definition = define(config, facts | overrides)
-    return definition, gguf_opener(source.name, config_name, file, architecture, definition)
+    return Model(open_checkpoint, definition, generation_config, tuple(dict.fromkeys(ends)), head)
 
 
 def gguf_facts(file: GGUFFile) -> Config:
@@ -128,10 +153,10 @@ def _text_config(config: Config) -> Config:
 
 
 @contextmanager
-def refusing(source: ModelSource, where: str) -> Iterator[None]:
+def refusing(name: str, where: str) -> Iterator[None]:
     try:
         yield
     except ModelLoadError:
         raise
     except ValueError as error:
-        raise ModelLoadError(f"Cannot run {source.name}: in its {where}, {error}.") from error
+        raise ModelLoadError(f"Cannot run {name}: in its {where}, {error}.") from error

@@ -51,11 +51,11 @@ class Module:
     def __getattr__(self, name: str) -> "Module":
         if name.startswith("_"):
             raise AttributeError(name)
-        return self._child(name)
+        return self.child(name)
 
     def first_of(self, names: Sequence[str]) -> "Module":
         """The child that exists, of those that checkpoints use for one thing. "" is this module."""
-        children = [self._child(name) if name else self for name in names]
+        children = [self.child(name) if name else self for name in names]
         return next((child for child in children if child.exists()), children[0])
 
     def exists(self) -> bool:
@@ -66,9 +66,14 @@ class Module:
 
     def numbered(self, count: int) -> Iterator[tuple[int, "Module"]]:
         """The children 0 to count - 1, which must be all that there are."""
-        if (extra := self._child(str(count))).exists():
+        if (extra := self.child(str(count))).exists():
             raise self._disowned(f"{extra._prefix}*")
-        return ((index, self._child(str(index))) for index in range(count))
+        return ((index, self.child(str(index))) for index in range(count))
+
+    def num_outputs(self) -> int:
+        """Of a matrix whose size no setting gives."""
+        stored = self._checkpoint.tensors.get(self._prefix + "weight")
+        return stored.shape[0] if stored and stored.shape else 1
 
     def matrix(self, outputs: int, inputs: int) -> Matrix:
         return self._checkpoint.matrix(self._prefix + "weight", outputs, inputs)
@@ -113,7 +118,8 @@ class Module:
             return embedding if stored.has_same_contents(tensors[embedding.name]) else head
         return head
 
-    def _child(self, name: str) -> "Module":
+    def child(self, name: str) -> "Module":
+        """For a name that is not an identifier, or is that of a method here."""
         return Module(self._checkpoint, f"{self._prefix}{name}.")
 
     def _disowned(self, name: str) -> ModelLoadError:

@@ -25,6 +25,8 @@ class Activation(Enum):
     SILU = 1
     GELU_TANH = 2
     SIGMOID = 3
+    GELU = 4
+    TANH = 5
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,17 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class Embed:
-    """out = table[token] * scale. With `by_position`, out += table[position] * scale."""
+    """out = table[token] * scale. With `by_position` or `by_type`, out += that entry * scale.
+
+    With `padding`, positions count from one past that token's id and skip it, as in RoBERTa.
+    """
 
     out: Columns
     table: Matrix
     scale: float = 1.0
     by_position: bool = False
+    by_type: bool = False
+    padding: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,6 +216,40 @@ class Attention:
     sinks: Vector | None = None  # One for each query head.
 
 
+@dataclass(frozen=True, eq=False)
+class TextAttention:
+    """Like Attention, with no cache: a position sees `before` and `after` others of its text.
+
+    It makes the program take whole texts, of up to `pass_rows` tokens.
+    """
+
+    q: Columns
+    k: Columns
+    v: Columns
+    out: Columns
+    head_size: int
+    scale: float
+    before: int
+    after: int
+    pass_rows: int
+    soft_cap: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """The first row of a text that has one draw becomes the mean, or maximum, of all its rows."""
+
+    x: Columns
+    maximum: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    """The last op of a pooling model: each draw gets its row."""
+
+    x: Columns
+
+
 @dataclass(frozen=True)
 class State:
     """The floats that an op keeps for each sequence, in pieces that threads advance apart."""
@@ -255,7 +296,7 @@ class DeltaRule:
 
 @dataclass(frozen=True, eq=False)
 class SelectRows:
-    """Drops the rows that nobody draws from. No later op may write to a cache."""
+    """Drops the rows that nobody draws from. No later op may be `Mixing`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -277,15 +318,18 @@ Op: TypeAlias = (
     | Rotate
     | CacheKv
     | Attention
+    | TextAttention
+    | Pool
+    | Vectors
     | Convolve
     | DeltaRule
     | SelectRows
     | Logits
 )
 
-# The ops that leave something for a sequence's later positions, and so must see every row.
 Recurrent: TypeAlias = Convolve | DeltaRule
-CacheWrite: TypeAlias = CacheKv | Recurrent
+# The ops through which a position reaches others, and which must therefore see every row.
+Mixing: TypeAlias = CacheKv | Recurrent | TextAttention | Pool
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ import msgspec
 
 from tokenmill.replicas.messages import HttpRequest
 from tokenmill.server.apis.responses.routes import RESPONSES
+from tokenmill.server.errors import SchemaError
+from tokenmill.server.http.decoding import decode
 
 _TAGGED_ID = re.compile(r"[a-z]+_([0-9a-f]{8})[0-9a-f]{32,}")
 
@@ -40,8 +42,8 @@ def home_of(request: HttpRequest) -> str | None:
 
 def _first_reference(body: bytes) -> str | None:
     try:
-        fields = msgspec.json.decode(body, type=_References)
-    except (ValueError, RecursionError):
+        fields = decode(body, _References)  # Under the replicas' limits, and as they read it.
+    except SchemaError:
         return None  # A bad body is the replica's to refuse.
     items = fields.input if isinstance(fields.input, list) else []
     ids = (item.id for item in items if item.type in ("item_reference", None) and not item.role)

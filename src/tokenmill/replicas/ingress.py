@@ -19,12 +19,14 @@ from tokenmill.replicas.messages import HttpRequest, RawHeaders
 from tokenmill.replicas.relay import Relay, unavailable
 from tokenmill.replicas.replica import keep_to_loopback
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
-from tokenmill.server.app import endpoints_for
+from tokenmill.server.app import POOLING_ENDPOINTS, endpoints_for
 from tokenmill.server.errors import as_api_error
 from tokenmill.server.http.paths import PathFinder
 from tokenmill.server.settings import ServerSettings
 
 _UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+# Texts to embed would push the conversations out of what the router remembers.
+_BY_LOAD_ALONE = {endpoint.path for endpoint in POOLING_ENDPOINTS}
 _SHUTTING_DOWN = "The server is shutting down."
 
 
@@ -106,8 +108,10 @@ class Ingress:
             await relay.ask_all(request, merge)
         elif request.method == "GET":  # The page's polls must reach busy replicas too.
             await relay.ask_one(request, None)
+        elif self._has_affinity and request.path not in _BY_LOAD_ALONE:
+            await relay.ask_one(request, prefix_of(request.body))
         else:
-            await relay.ask_one(request, prefix_of(request.body) if self._has_affinity else ())
+            await relay.ask_one(request, ())
 
 
 def _without_invented_id(headers: RawHeaders, body: bytearray) -> RawHeaders:

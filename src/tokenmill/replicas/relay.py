@@ -14,6 +14,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import Message, Send
 
+from tokenmill.api.workers import BULK_SIZE
 from tokenmill.replicas.affinity import Prefix
 from tokenmill.replicas.homes import home_of
 from tokenmill.replicas.merging import Merge
@@ -88,7 +89,9 @@ class Relay:
 
     async def _pass_on(self, request: HttpRequest, prefix: Prefix | None) -> None:
         answer = self._replicas.options(stream=True).answer
-        batches = answer.remote(request, prefix=prefix, home=home_of(request))
+        is_large = len(request.body) > BULK_SIZE  # Every stream passes through this loop.
+        home = await asyncio.to_thread(home_of, request) if is_large else home_of(request)
+        batches = answer.remote(request, prefix=prefix, home=home)
         assert isinstance(batches, DeploymentResponseGenerator)
         try:
             async with asyncio.timeout(_PLACEMENT_SECONDS):

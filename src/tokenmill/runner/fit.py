@@ -7,19 +7,21 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokenmill import _native
-from tokenmill.engine.step import GroupShape
+from tokenmill.engine.step import GroupShape, pool_width
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.ops import Attention, CacheKv, Program, Recurrent
 from tokenmill.runner import runtime
 from tokenmill.runner.formats import WeightPlan
 from tokenmill.runner.options import RunnerOptions
-from tokenmill.runner.sizing import WORKING_BYTES, CacheSize, size_cache, size_text
+from tokenmill.runner.sharing import MemoryNeed
+from tokenmill.runner.sizing import WORKING_BYTES, CacheSize, context_blocks, size_cache, size_text
 
 # Where the context may shrink, advice must still leave this much of it.
 _USEFUL_CONTEXT = 2048
 # Packed bytes for each byte of a file, at most: MXFP4 in GGUF, and FP8 run as float32.
 _GGUF_GROWTH = 1.07
 _SAFETENSORS_GROWTH = 4
+_PLENTY = runtime.MemoryBudget(available=2**60, promised=0)
 
 
 class Fit(NamedTuple):
@@ -60,6 +62,22 @@ def fit(
         advice = _advice(room, None if plan.is_imported else plan_for, gguf_sizes or {})
         raise ModelLoadError(f"{error} {advice}") from None
     return Fit(plan, block_bytes, groups, cache)
+
+
+def memory_need(program: Program, options: RunnerOptions) -> MemoryNeed:
+    """What the program would take on a machine with memory to spare."""
+    prefers_int16 = _native.prefers_int16(runtime.choose_target())
+    weights = WeightPlan(program, options.dtype, options.quantization, prefers_int16).num_bytes
+    block_bytes, groups = _cache_layout(program)
+    wanted = size_cache(options, weights, block_bytes, groups, _PLENTY).num_blocks * block_bytes
+    if options.kv_cache_memory_bytes or options.num_blocks:
+        return MemoryNeed(weights, wanted, wanted, wanted)
+    shortest = _USEFUL_CONTEXT if options.shrink_context else options.max_model_len
+    least, context = (
+        context_blocks(groups, length, options.max_rows) * pool_width(groups) * block_bytes
+        for length in (min(shortest, options.max_model_len), options.max_model_len)
+    )
+    return MemoryNeed(weights, least, context, wanted)
 
 
 def safetensors_that_fit() -> int:

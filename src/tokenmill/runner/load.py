@@ -6,6 +6,7 @@ from tokenmill import _native
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.ops import Program
 from tokenmill.runner import host, runtime
+from tokenmill.runner.adapters import sites_of
 from tokenmill.runner.build import Progress, op_records, pack_weights
 from tokenmill.runner.fit import fit
 from tokenmill.runner.options import RunnerOptions
@@ -54,6 +55,7 @@ def load_runner(
         weight_bytes=plan.num_bytes,
         weight_digest=weight_digest,
         block_bytes=block_bytes,
+        adapter_sites=sites_of(plan),
     )
     runtime.add_runner(runner)
     return runner

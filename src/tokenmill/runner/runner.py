@@ -1,15 +1,17 @@
 """The engine's runner, on the native kernels: a step is one call, made without the GIL."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
 
 from tokenmill import _native
+from tokenmill.checkpoint.adapter import Change
 from tokenmill.engine.step import Chunk, Draw, Drawn, GroupShape, Sampling, Step, pool_width
 from tokenmill.exceptions import EngineDeadError
+from tokenmill.runner.adapters import Site, match_changes
 from tokenmill.runner.turns import NativeTurns
 
 
@@ -28,6 +30,7 @@ class NativeRunner:
     weight_bytes: int
     weight_digest: str  # Of every packed byte.
     block_bytes: int
+    adapter_sites: Mapping[str, list[Site]]
     block_size: int = _native.BLOCK_SIZE
     turns: NativeTurns = field(default_factory=NativeTurns)
 
@@ -44,6 +47,10 @@ class NativeRunner:
             return list(itertools.starmap(Drawn, model.run(step)))
         finally:
             self.turns.step_ended(model.waited_seconds())
+
+    def make_adapter(self, changes: Mapping[str, Change]) -> object:
+        """The `weights` of an `Adapter`. Raises ValueError if the changes do not fit this model."""
+        return self.model.make_adapter(match_changes(changes, self.adapter_sites))
 
     def logits(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
         """The logits after each token, for tests and benchmarks. Overwrites the first blocks."""

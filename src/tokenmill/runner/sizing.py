@@ -34,8 +34,7 @@ def size_cache(
     block_bytes *= width
 
     def blocks_for(length: int) -> int:
-        counts = (group.most_blocks(length, BLOCK_SIZE, options.max_rows) for group in groups)
-        return -(-sum(counts) // width)
+        return context_blocks(groups, length, options.max_rows)
 
     available = budget.available
     room = available - WORKING_BYTES - weight_bytes
@@ -48,7 +47,7 @@ def size_cache(
     if not groups:
         return CacheSize(0, options.max_model_len)
 
-    context_blocks = blocks_for(options.max_model_len)
+    needed = blocks_for(options.max_model_len)
     num_blocks = options.num_blocks
     if num_blocks is None and options.kv_cache_memory_bytes is not None:
         num_blocks = options.kv_cache_memory_bytes // block_bytes
@@ -60,7 +59,7 @@ def size_cache(
         ceiling = max(0, room - int(available * (1 - options.memory_share))) // block_bytes
         # Other models' caches come first, but never at the price of this model's context.
         wanted = min(wanted, ceiling - budget.promised // block_bytes)
-        num_blocks = min(max(wanted, context_blocks), ceiling)
+        num_blocks = min(max(wanted, needed), ceiling)
         remedy = "free some memory or raise gpu_memory_utilization"
     elif num_blocks * block_bytes > room:
         raise ModelLoadError(
@@ -71,14 +70,20 @@ def size_cache(
         remedy = "raise kv_cache_memory_bytes"
 
     capacity = bisect_right(range(1, options.max_model_len + 1), num_blocks, key=blocks_for)
-    if num_blocks < context_blocks and not (options.shrink_context and capacity):
+    if num_blocks < needed and not (options.shrink_context and capacity):
         raise ModelLoadError(
             f"A context of {options.max_model_len} tokens needs "
-            f"{size_text(context_blocks * block_bytes)} of KV cache, but the cache has "
+            f"{size_text(needed * block_bytes)} of KV cache, but the cache has "
             f"{size_text(num_blocks * block_bytes)}, which holds {capacity} tokens. "
             f"Lower max_model_len, or {remedy}."
         )
     return CacheSize(num_blocks * width, capacity)
+
+
+def context_blocks(groups: Sequence[GroupShape], length: int, max_rows: int) -> int:
+    """What one sequence of this length needs, in blocks as users count them."""
+    counts = (group.most_blocks(length, BLOCK_SIZE, max_rows) for group in groups)
+    return -(-sum(counts) // pool_width(groups))
 
 
 def size_text(num_bytes: int) -> str:

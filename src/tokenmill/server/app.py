@@ -13,12 +13,15 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.server.apis import operations, tokenization
+from tokenmill.server.apis.adapters import ADAPTER_UPDATES
 from tokenmill.server.apis.anthropic.errors import ANTHROPIC_ERRORS
 from tokenmill.server.apis.anthropic.routes import COUNT_TOKENS, MESSAGES
 from tokenmill.server.apis.openai.chat import CHAT_BATCH, CHAT_COMPLETIONS
 from tokenmill.server.apis.openai.completions import COMPLETIONS
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.models import MODEL, MODELS
+from tokenmill.server.apis.pooling.scores import RERANK, SCORE
+from tokenmill.server.apis.pooling.vectors import CLASSIFY, EMBEDDINGS, POOLING
 from tokenmill.server.apis.responses.routes import INPUT_TOKENS, RESPONSES, STORED_RESPONSES
 from tokenmill.server.errors import ApiError
 from tokenmill.server.http.endpoint import JSON, Content, Endpoint, PlainEndpoint
@@ -30,22 +33,22 @@ from tokenmill.server.page.routes import page_endpoints
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
 
-# The routes that put a request to the model, and so may also stand in a batch file.
-MODEL_ENDPOINTS = (CHAT_COMPLETIONS, COMPLETIONS, RESPONSES, INPUT_TOKENS, MESSAGES, COUNT_TOKENS)
+POOLING_ENDPOINTS: tuple[Endpoint, ...] = (EMBEDDINGS, POOLING, CLASSIFY, *SCORE, *RERANK)
+# The routes that put a request to a model, and so may also stand in a batch file.
+MODEL_ENDPOINTS: tuple[Endpoint, ...] = (
+    CHAT_COMPLETIONS,
+    COMPLETIONS,
+    RESPONSES,
+    INPUT_TOKENS,
+    MESSAGES,
+    COUNT_TOKENS,
+    *POOLING_ENDPOINTS,
+)
 
 _NOT_IMPLEMENTED = {  # Routes of vLLM, with the feature that each stands for.
-    "/v1/embeddings": "embeddings",
-    "/pooling": "pooling",
-    "/classify": "classification",
-    "/score": "scoring",
-    "/v1/score": "scoring",
-    "/rerank": "reranking",
-    "/v1/rerank": "reranking",
-    "/v2/rerank": "reranking",
+    "/v2/embed": "Cohere's API for embeddings; use /v1/embeddings",
     "/v1/audio/transcriptions": "audio",
     "/v1/audio/translations": "audio",
-    "/v1/load_lora_adapter": "LoRA",
-    "/v1/unload_lora_adapter": "LoRA",
 }
 
 
@@ -90,6 +93,7 @@ class _Handler:
 def endpoints_for(settings: ServerSettings) -> list[Endpoint]:
     endpoints: list[Endpoint] = [*MODEL_ENDPOINTS, CHAT_BATCH, MODELS, MODEL, *STORED_RESPONSES]
     endpoints += [tokenization.TOKENIZE, tokenization.DETOKENIZE, *operations.STATUS]
+    endpoints += ADAPTER_UPDATES
     if settings.enable_tokenizer_info_endpoint:
         endpoints.append(tokenization.TOKENIZER_INFO)
     if settings.dev_mode:
@@ -109,7 +113,7 @@ def _document(endpoints: Sequence[Endpoint], settings: ServerSettings) -> Endpoi
 
 
 def _not_implemented(path: str) -> Endpoint:
-    message = f"tokenmill does not implement {_NOT_IMPLEMENTED[path]}; it only generates text."
+    message = f"tokenmill does not implement {_NOT_IMPLEMENTED[path]}."
 
     async def refuse(_: Service) -> Content:
         # The official clients retry every 5xx unless this header says not to.

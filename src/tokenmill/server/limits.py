@@ -6,6 +6,7 @@ MAX_JSON_CONTAINERS = 250_000
 MAX_JSON_VALUES = 500_000  # Keys count too, and the token ids of prompts do not.
 MAX_BODY_TOKEN_IDS = 2**21
 MAX_PROMPTS = 1024
+MAX_TEXTS = 10_000  # To embed, classify or score in one request.
 MAX_CHOICES = 16_384  # Prompts times n.
 MAX_ECHOING_N = 128  # The n of a request whose every choice repeats the prompt.
 MAX_TOKENIZE_BYTES = 4 * 2**20  # In UTF-8. Each byte may become a token.

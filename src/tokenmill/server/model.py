@@ -1,12 +1,40 @@
 """One of a server's models: all that a route needs to know once a request has picked it."""
 
+import copy
+import dataclasses
+import enum
 import functools
 import hashlib
 import json
+import logging
+from typing import Literal, Self, TypeVar
 
+from tokenmill.api.adapters import LoadedAdapter
 from tokenmill.api.async_llm import AsyncLLM
+from tokenmill.api.loading import ModelConfig
+from tokenmill.api.prepare import RequestOptions
+from tokenmill.lora.request import LoRARequest
 from tokenmill.server.settings import ANSWER_SETTINGS, ServerSettings
 from tokenmill.text.dialect import Dialect
+
+logger = logging.getLogger(__name__)
+
+_Options = TypeVar("_Options", bound=RequestOptions)
+Kind = Literal["generator", "embedder", "reranker", "classifier"]
+
+
+class Task(enum.Enum):
+    """What a route asks of a model, and the kinds that can do it, with the fittest first."""
+
+    GENERATE = "generate text", ("generator",)
+    EMBED = "embed texts", ("embedder",)
+    CLASSIFY = "classify texts", ("classifier", "reranker")
+    SCORE = "score texts", ("reranker", "embedder")
+    POOL = "pool texts", ("embedder", "classifier", "reranker")
+
+    def __init__(self, phrase: str, kinds: tuple[Kind, ...]) -> None:
+        self.phrase = phrase
+        self.kinds = kinds
 
 
 class ServedModel:
@@ -18,6 +46,20 @@ class ServedModel:
         self.names = llm.args.model_names
         self.name = self.names[0]  # The one that is reported.
         self.fingerprint = _fingerprint(llm.info.fingerprint, settings)
+        self.kind = _kind_of(llm.model_config)
+        self.lora: LoadedAdapter | None = None
+        self._warnings: set[str] = set()
+
+    def adapted(self, name: str, path: str) -> Self:
+        """The same engine under the name of an adapter, whose files it reads now."""
+        lora = self.llm.adapters.load(LoRARequest(name, 1, path, base_model_name=self.name))
+        model = copy.copy(self)
+        model.names, model.name, model.lora = [name], name, lora
+        model.fingerprint = f"{self.fingerprint}-{lora.adapter.digest[:8]}"
+        return model
+
+    def with_adapter(self, options: _Options) -> _Options:
+        return dataclasses.replace(options, lora=self.lora) if self.lora else options
 
     @functools.cached_property
     def dialect(self) -> Dialect:
@@ -28,6 +70,19 @@ class ServedModel:
     def count_open_requests(self) -> int:
         """Those in the engine, and those that are still being rendered, tokenised or compiled."""
         return self.llm.ledger().requests + self.llm.workers.num_preparing
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning("%s: %s", self.name, message)
+
+
+def _kind_of(config: ModelConfig) -> Kind:
+    if config.pooling is None:
+        return "generator"
+    if "embed" in config.supported_tasks:
+        return "embedder"
+    return "reranker" if config.pooling.can_score else "classifier"
 
 
 def _fingerprint(of_engine: str, settings: ServerSettings) -> str:

@@ -1,17 +1,22 @@
 """A server's models and what they share, and which model a request is for."""
 
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from http import HTTPStatus
 
 from tokenmill.api.metrics import EngineMetrics
-from tokenmill.exceptions import TokenmillError
+from tokenmill.exceptions import TokenmillError, VLLMValidationError
 from tokenmill.server.errors import ApiError
 from tokenmill.server.metrics import MergedMetrics
-from tokenmill.server.model import ServedModel
+from tokenmill.server.model import ServedModel, Task
 from tokenmill.server.settings import ServerSettings
 from tokenmill.server.store import ResponseStore, StoreMetrics
+from tokenmill.utils import checks
 from tokenmill.utils.unicode import excerpt
+
+MAX_NAMES = 1024  # Of models and adapters together.
+MAX_NAME_LENGTH = 256
 
 
 class Service:
@@ -19,6 +24,10 @@ class Service:
         check_names(model.names for model in models)
         self.models = models  # One for each engine.
         self.by_name = {name: model for model in models for name in model.names}
+        self._updating = threading.Lock()
+        for model in models:
+            for name, path in model.llm.args.named_adapters:
+                self.add_adapter(model, name, path)
         self.settings = settings
         self.created = int(time.time())
         # A body is decoded before its model is known, so that counts as the first model's work.
@@ -38,13 +47,54 @@ class Service:
         raise ApiError(
             HTTPStatus.NOT_FOUND,
             f"The model `{excerpt(name or '', 256)}` does not exist. "
-            f"This server has {_listed(self.models)}.",
+            f"This server has {_listed(dict.fromkeys(self.by_name.values()))}.",
             parameter="model",
         )
 
     def generator(self, name: str | None) -> ServedModel:
         """For a request that is answered with text."""
-        return self.find(name)
+        return self.pick(name, Task.GENERATE)
+
+    def pick(self, name: str | None, task: Task) -> ServedModel:
+        """The model of that name, if it can do the task. Without a name, the first that can."""
+        able = [model for kind in task.kinds for model in self.models if model.kind == kind]
+        model = able[0] if able and not name else self.find(name)
+        if model.kind in task.kinds:
+            return model
+        others = f"Use {_listed(able)}." if able else "This server has no model that can."
+        raise ApiError(
+            HTTPStatus.BAD_REQUEST,
+            f"The {model.kind} `{model.name}` cannot {task.phrase}. {others}",
+            parameter="model",
+        )
+
+    def add_adapter(self, base: ServedModel, name: str, path: str, replaces: bool = False) -> None:
+        """`by_name` is replaced whole, since other threads read it."""
+        if not (name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH):
+            checks.refuse("lora_name", f"1 to {MAX_NAME_LENGTH} printable characters", name)
+        with self._updating:
+            if (taken := self.by_name.get(name)) and not (replaces and taken.lora):
+                remedy = " To replace it, set load_inplace." if taken.lora else ""
+                raise VLLMValidationError(
+                    f"The name `{name}` is taken.{remedy}", parameter="lora_name"
+                )
+            if base.lora:
+                checks.refuse(
+                    "base_model_name", "the name of a model, not of an adapter", base.name
+                )
+            if not taken and len(self.by_name) >= MAX_NAMES:
+                raise VLLMValidationError(
+                    f"This server has its limit of {MAX_NAMES} names. Unload an adapter.",
+                    parameter="lora_name",
+                )
+            self.by_name = self.by_name | {name: base.adapted(name, path)}
+
+    def remove_adapter(self, name: str) -> None:
+        """Requests that use it run to their end."""
+        with self._updating:
+            if not (name and self.find(name).lora):
+                checks.refuse("lora_name", "the name of an adapter", name)
+            self.by_name = {key: model for key, model in self.by_name.items() if key != name}
 
     async def check_health(self) -> None:
         for model in self.models:

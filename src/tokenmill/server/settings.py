@@ -39,6 +39,8 @@ class ServerSettings:
     return_tokens_as_token_ids: bool = False
     dev_mode: bool = False  # Set by VLLM_SERVER_DEV_MODE=1, not by a flag.
 
+    allows_lora_updates: bool = False  # Set by VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.
+
     disable_access_log_for_endpoints: Sequence[str] = ()
 
     response_store_bytes: int = 128 * 2**20  # 0 stores no responses.

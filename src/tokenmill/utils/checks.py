@@ -2,12 +2,15 @@
 
 import math
 import numbers
+import re
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import NoReturn
 
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.utils.unicode import require_unicode
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def refuse(name: str, expected: str, value: object) -> NoReturn:
@@ -77,3 +80,13 @@ def token_ids(name: str, value: object, vocab_size: int = 2**31) -> list[int]:
         if not 0 <= extreme < vocab_size:
             refuse(name, f"made of token ids in the vocabulary (0 to {vocab_size - 1})", extreme)
     return ids
+
+
+def quantity(name: str, value: object, low: int) -> int:
+    """An integer, or text such as "8k" (8,000) or "8K" (8,192)."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"(\d{1,19}(?:\.\d+)?)([kmgKMG]?)", value.strip())
+        if match is None:
+            refuse(name, "an integer, or a size such as 8k (8,000) or 8K (8,192)", value)
+        value = round(float(match[1]) * _UNITS[match[2]])
+    return integer(name, value, low)

@@ -5,9 +5,7 @@ import pytest
 from tests.engine.helpers import prepared, tokens
 from tests.sim.answers import answer_alone, drain, make_engine, run_until, submit, submit_call
 from tests.sim.fakes import FakeRunner
-from tokenmill.engine.audit import audit
-from tokenmill.engine.records import Ledger
-from tokenmill.engine.step import WINDOWED_CHUNK_ROWS, Drawn, GroupShape
+from tokenmill.engine.step import WINDOWED_CHUNK_ROWS, GroupShape
 
 SIZE = 16
 FULL, WINDOW, STATE = GroupShape(), GroupShape(window=64), GroupShape(state_blocks=20)
@@ -116,14 +114,3 @@ def test_blocks_are_reported_with_every_layer_in_each():
     run_until(engine, lambda: request.prompt_done)
     stats = engine.stats()
     assert (stats.held_blocks, stats.free_blocks, len(engine.block_states())) == (3, 97, 3)
-
-
-def test_a_model_with_no_cache_is_limited_by_its_slots_alone():
-    runner = RecordingRunner((), num_blocks=0)
-    runner._draw = lambda *_: Drawn(2, 0.0, 1, [])
-    engine = make_engine(runner, max_num_seqs=4)
-    requests = submit_call(engine, [prepared(tokens(30))] * 4)
-    drain(engine)
-    assert runner.rows_per_step[0] > 30 and sum(runner.rows_per_step) == 120
-    assert [request.num_cached_tokens for request in requests] == [0] * 4
-    assert audit(engine) == Ledger() and engine.stats().kv_cache_usage == 0

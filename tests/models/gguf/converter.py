@@ -21,6 +21,9 @@ ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "granitemoehybrid": "granite",
     "mixtral": "llama",
+    "xlm-roberta": "bert",
+    "nomic_bert": "nomic-bert",
+    "modernbert": "modern-bert",
     "qwen3_moe": "qwen3moe",
     "gpt_oss": "gpt-oss",
     "lfm2_moe": "lfm2moe",
@@ -30,11 +33,20 @@ ARCHITECTURES = {
     "gemma4_text": "gemma4",
     "gemma4_unified_text": "gemma4",
 }
+ENCODERS = ("bert", "nomic-bert", "modern-bert")
 _PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 _STATE_ROTATED = (*_PERMUTED, "phi3", "qwen3next", "qwen35", "qwen35moe", "gemma4")
 
 
-def convert(folder, path, dtype="BF16", settings=None, tensors=None, tokenizer=None):
+def convert(
+    folder,
+    path,
+    dtype="BF16",
+    settings=None,
+    tensors=None,
+    tokenizer=None,
+    architecture_override=None,
+):
     """`settings` (with no architecture in front) and `tensors` are changes. None removes."""
     config = json.loads((folder / "config.json").read_text())
     config.setdefault(
@@ -43,7 +55,10 @@ def convert(folder, path, dtype="BF16", settings=None, tensors=None, tokenizer=N
     is_mistral3, config = config["model_type"] == "mistral3", config.get("text_config", config)
     model_type = "mistral3" if is_mistral3 else config["model_type"]
     architecture = ARCHITECTURES.get(model_type, model_type)
-    if architecture == "gpt2":
+    architecture = architecture_override or architecture
+    if architecture in ENCODERS:
+        own_settings, own_tensors = variants.encoder_settings(config), {}
+    elif architecture == "gpt2":
         own_settings, own_tensors = _gpt2_settings(config), {}
     else:
         own_settings, own_tensors = _decoder_settings(config, architecture)
@@ -63,7 +78,7 @@ def convert(folder, path, dtype="BF16", settings=None, tensors=None, tokenizer=N
 
 
 def _is_matrix(name, values):
-    kept_in_float = ("ffn_gate_inp", "conv1d", "conv.conv", ".bias")
+    kept_in_float = ("ffn_gate_inp", "conv1d", "conv.conv", ".bias", "token_types")
     return values.ndim > 1 and not any(part in name for part in kept_in_float)
 
 
@@ -184,12 +199,27 @@ def _tensors(folder, config, architecture, layers):
         if "vision_tower" in name or "multi_modal" in name or "visual." in name:
             continue
         name, values = name.replace("language_model.", ""), tensor.floats().reshape(tensor.shape)
+        if architecture in ENCODERS:
+            if name.startswith("pooler."):
+                continue
+            name = name.removeprefix("roberta.").removeprefix("model.")
+            if "position_embeddings" in name and config["model_type"] == "xlm-roberta":
+                values = values[config["pad_token_id"] + 1 :]
+            name = (
+                "classifier.out_proj" + name[10:]
+                if name.count(".") == 1 and "classifier" in name
+                else name
+            )
+        elif architecture == "gemma-embedding" and not name.startswith("model."):
+            name = f"model.{name}"
         if architecture in _PERMUTED and (".q_proj" in name or ".k_proj" in name):
             half = _head_size(config) // 2
             order = np.column_stack([np.arange(half), half + np.arange(half)]).ravel()
             heads = values.reshape(-1, 2 * half, *values.shape[1:])
             values = heads[:, order].reshape(values.shape)
-        elif architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"):
+        elif architecture in ("gemma2", "gemma3", "gemma-embedding") and name.endswith(
+            "norm.weight"
+        ):
             values = values + np.float32(1)
         elif architecture == "gpt2" and ".c_" in name:
             values = np.ascontiguousarray(values.T)

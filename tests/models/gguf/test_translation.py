@@ -16,7 +16,7 @@ from tokenmill.checkpoint.gguf.container import GGUFFile
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models import open_model, ops
-from tokenmill.models.families import FAMILIES
+from tokenmill.models.families import ENCODERS, FAMILIES
 from tokenmill.models.gguf.architectures import ARCHITECTURES
 
 TOLERANCE = 1e-4  # A file's settings and RoPE factors are rounded to float32.
@@ -120,7 +120,8 @@ def test_the_drafter_in_a_files_last_block_is_left_out(saved, converted):
 
 def test_every_family_has_an_architecture():
     covered = {model_type for each in ARCHITECTURES for model_type in each.model_types}
-    assert covered == {family.model_type for family in FAMILIES}
+    as_bert = {"roberta", "xlm-roberta"}
+    assert covered | as_bert == {family.model_type for family in FAMILIES + ENCODERS}
 
 
 def test_gemmas_norms_come_back_to_the_bit(saved, converted):
@@ -181,7 +182,6 @@ def test_a_copy_of_the_embedding_is_stored_once(saved, converted):
         ("gemma4", {"feed_forward_length": [160, 320, 320, 320]}, "feed_forward_length"),
         ("gemma4", {"rope.dimension_count_swa": 16}, "rope.dimension_count_swa"),
         ("llama2", {"attention.max_alibi_bias": 8.0}, "'llama.attention.max_alibi_bias' = 8.0"),
-        ("llama2", {"attention.causal": False}, "'llama.attention.causal' = False"),
         ("llama2", {"embedding_scale": 12.0}, "'llama.embedding_scale'"),
         ("llama2", {"block_count": None}, "llama.block_count is missing"),
         ("llama2", {"context_length": "long"}, "llama.context_length is 'long'"),
@@ -194,7 +194,7 @@ def test_a_copy_of_the_embedding_is_stored_once(saved, converted):
         ("llama2", {"rope.scaling.type": "longrope"}, "rope_factors_short"),
         ("llama2", {"rope.scaling.attn_factor": 2.0}, "rope.scaling.attn_factor"),
         ("llama3.2", {"rope.scaling.factor": 2.0}, "beside a tensor of RoPE factors"),
-        ("qwen3", {"pooling_type": 3}, "'qwen3.pooling_type' = 3"),
+        ("qwen3", {"pooling_type": 7}, "pooling_type 7"),
         ("llama2", {"feed_forward_length": 96}, "blk.0.ffn_gate.weight"),
     ],
 )

@@ -40,6 +40,24 @@ def settings(config, architecture):
     return own | (_gemma4(config) if architecture == "gemma4" else {})
 
 
+def encoder_settings(config):
+    skipped = config["pad_token_id"] + 1 if config["model_type"] == "xlm-roberta" else 0
+    ropes = config["rope_parameters"]
+    local = ropes.get("sliding_attention")
+    return {
+        "block_count": config["num_hidden_layers"],
+        "context_length": config["max_position_embeddings"] - skipped,
+        "embedding_length": config["hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "attention.head_count": config["num_attention_heads"],
+        "attention.layer_norm_epsilon": config.get("layer_norm_eps") or config["norm_eps"],
+        "attention.causal": False,
+        "attention.sliding_window": config.get("local_attention"),
+        "rope.freq_base": ropes.get("full_attention", ropes)["rope_theta"],
+        "rope.freq_base_swa": local and local["rope_theta"],
+    }
+
+
 def _lfm2(config):
     heads = config["num_key_value_heads"]
     own = {

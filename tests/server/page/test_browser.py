@@ -367,3 +367,17 @@ def test_the_map_draws_each_state_where_it_is(page, server):
     assert [state_at(x + 0.4, 0.1) for x in range(4)] == ["held", "cached", "cached", "free"]
     assert state_at(2.4, 0.7) == "held"  # One block of 200 still shows.
     assert (state_at(39.4, 19.4), state_at(0.4, 20.4)) == ("free", None)
+
+
+def test_each_model_has_a_card_and_the_chat_goes_to_the_chosen_one(page, several):
+    page.goto(several.url)
+    expect(page.locator(".engine .title")).to_have_text(list(several.engines))
+    expect(page.locator(".pool:visible")).to_have_count(2)  # An encoder has no cache.
+    choice = page.get_by_label("Model")
+    expect(choice.locator("option")).to_have_text(["tiny", "second 100%"])
+    choice.select_option("second 100%")
+    page.reload()
+    expect(choice).to_have_value("second 100%")
+    with page.expect_request(f"**{CHAT}") as sent:
+        ask(page, "Hi")
+    assert sent.value.post_data_json["model"] == "second 100%"

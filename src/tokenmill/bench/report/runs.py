@@ -36,7 +36,7 @@ class _Setup(msgspec.Struct, kw_only=True):
 class _ServeResult(_Setup):
     completed: Count
     request_throughput: Amount
-    output_throughput: Amount
+    output_throughput: Amount | None = None  # vLLM leaves it out for a pooling model.
     failed: Count | None = None
     num_prompts: Count = 0
     total_token_throughput: Amount | None = None

@@ -16,6 +16,7 @@ class Sample:
     prompt: str
     prompt_len: int
     output_len: int
+    texts: tuple[str, ...] = ()  # To embed or rerank in one request, in place of `prompt`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,15 @@ class BenchRequest:
 def oversample(samples: Sequence[Sample], count: int, rng: random.Random) -> list[Sample]:
     """All of `samples`, topped up to `count` with random picks."""
     return [*samples, *rng.choices(samples, k=max(0, count - len(samples)))]
+
+
+def in_batches(samples: Sequence[Sample], size: int) -> list[Sample]:
+    """For a pooling model, which takes many texts in a request."""
+    batches = (samples[start : start + size] for start in range(0, len(samples), size))
+    return [
+        Sample("", sum(one.prompt_len for one in batch), 0, tuple(one.prompt for one in batch))
+        for batch in batches
+    ]
 
 
 def new_id_prefix() -> str:

@@ -15,7 +15,7 @@ from tokenmill.bench.load import LoadPlan
 from tokenmill.bench.results import new_result, require_writable, save_result, unused_result_path
 from tokenmill.bench.serving import measure_serving
 from tokenmill.bench.workload.arrivals import Ramp, arrival_times
-from tokenmill.bench.workload.samples import new_id_prefix, number_requests
+from tokenmill.bench.workload.samples import in_batches, new_id_prefix, number_requests
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.cli.bench import values
 from tokenmill.cli.bench.target_flags import add_target_flags, header_text, target_from
@@ -44,7 +44,7 @@ _percentile = values.number(float, "percentiles from 0 to 100", lambda p: 0 <= p
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target_flags(parser, request_timeout=6 * 3600)
+    add_target_flags(parser, request_timeout=6 * 3600, with_pooling=True)
     add = parser.add_argument_group("model").add_argument
     add("--served-model-name", metavar="NAME", help="for requests, if it is not --model")
     add("--tokenizer", metavar="MODEL", help="a Hugging Face name or folder, if it is not --model")
@@ -86,6 +86,13 @@ def _add_load_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-concurrency", type=values.positive_count, metavar="N", help="most requests in flight"
     )
+    add(
+        "--random-batch-size",
+        type=values.positive_count,
+        default=1,
+        metavar="N",
+        help="prompts in each request to embed or rerank (default: 1)",
+    )
     add("--ramp-up-strategy", choices=["linear", "exponential"], help="in place of --request-rate")
     add("--ramp-up-start-rps", type=values.positive, metavar="RPS")
     add("--ramp-up-end-rps", type=values.positive, metavar="RPS")
@@ -101,9 +108,8 @@ def _add_result_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--percentile-metrics",
         type=_metrics,
-        default="ttft,tpot,itl",
         metavar="LIST",
-        help=f"any of {','.join(METRIC_TITLES)} (default: %(default)s)",
+        help=f"any of {','.join(METRIC_TITLES)} (default: ttft,tpot,itl; e2el to embed or rerank)",
     )
     add("--metric-percentiles", type=_percentiles, default="99", metavar="LIST", help="default: 99")
     add(
@@ -127,6 +133,9 @@ def _add_result_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     target, rate = target_from(args), _rate(args)
+    if args.random_batch_size > 1 and not target.pooling:
+        raise TokenmillError("--random-batch-size needs --backend openai-embeddings or vllm-rerank")
+    args.skip_chat_template |= bool(target.pooling)
     dataset = dataset_from(args, server_applies_template=target.chat)
     saving = args.save_result or args.save_detailed or args.append_result
     if saving:
@@ -137,6 +146,9 @@ def run(args: argparse.Namespace) -> int:
     tokenizer_id = args.tokenizer or model.root or model_id
     tokenizer = _load_tokenizer(tokenizer_id)
     samples = draw_samples(dataset, tokenizer, args.num_prompts, args)
+    num_prompts = len(samples)
+    if target.pooling:
+        samples = in_batches(samples, args.random_batch_size)
     load = LoadPlan(
         model=model.id,
         requests=number_requests(samples, args.request_id_prefix or new_id_prefix()),
@@ -145,13 +157,13 @@ def run(args: argparse.Namespace) -> int:
         extra_body=_extra_body(args, target),
     )
     options = FigureOptions(
-        metrics=args.percentile_metrics,
+        metrics=args.percentile_metrics or (["e2el"] if target.pooling else FigureOptions.metrics),
         percentiles=args.metric_percentiles,
         goodput_limits_ms=dict(args.goodput),
         detailed=args.save_detailed,
         fixed_lengths=bool(load.extra_body.get("ignore_eos")),
     )
-    result = new_result("serve", model_id) | _setup(args, tokenizer_id, len(samples))
+    result = new_result("serve", model_id) | _setup(args, tokenizer_id, num_prompts)
     result |= asyncio.run(_measure(target, load, options, tokenizer, args))
 
     try:
@@ -225,7 +237,7 @@ def _rate(args: argparse.Namespace) -> float | Ramp:
 def _extra_body(args: argparse.Namespace, target: Target) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in _SAMPLING_FIELDS}
     body = {name: value for name, value in given.items() if value is not None}
-    if args.ignore_eos or dataset_name(args) == "random":
+    if args.ignore_eos or (dataset_name(args) == "random" and not target.pooling):
         body["ignore_eos"] = True
     if args.logprobs is not None:
         body |= target.logprob_fields(args.logprobs)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+from typing import Literal
 from urllib.parse import urlsplit
 
 from tokenmill.bench.client import REQUEST_ID_HEADER, Target
@@ -10,17 +11,31 @@ from tokenmill.cli.bench import values
 from tokenmill.exceptions import TokenmillError
 
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+_ENDPOINTS = {
+    "openai": _COMPLETIONS,
+    "vllm": _COMPLETIONS,
+    "openai-chat": _CHAT,
+    "openai-embeddings": "/v1/embeddings",
+    "vllm-rerank": "/v1/rerank",
+}
+_POOLING: dict[str, Literal["embedder", "reranker"]] = {
+    "openai-embeddings": "embedder",
+    "vllm-rerank": "reranker",
+}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
-def add_target_flags(parser: argparse.ArgumentParser, request_timeout: float) -> None:
+def add_target_flags(
+    parser: argparse.ArgumentParser, request_timeout: float, *, with_pooling: bool = False
+) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--base-url", metavar="URL", help="in place of --host and --port")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s")
-    add("--backend", choices=["openai", "vllm", "openai-chat"], default="openai")
-    add("--endpoint", metavar="PATH", help=f"default: {_COMPLETIONS}, or {_CHAT} for openai-chat")
-    add("--model", help="default: the first that the server lists")
+    backends = [name for name in _ENDPOINTS if with_pooling or name not in _POOLING]
+    add("--backend", choices=backends, default="openai")
+    add("--endpoint", metavar="PATH", help=f"default: the backend's, such as {_COMPLETIONS}")
+    add("--model", help="default: the first of the right kind that the server lists")
     add("--header", type=_header, nargs="*", action="extend", default=[], metavar="NAME=VALUE")
     add("--insecure", action="store_true", help="do not verify the server's TLS certificate")
     add(
@@ -40,9 +55,9 @@ def add_target_flags(parser: argparse.ArgumentParser, request_timeout: float) ->
 
 
 def target_from(args: argparse.Namespace) -> Target:
-    chat = args.backend == "openai-chat"
-    endpoint = "/" + (args.endpoint or (_CHAT if chat else _COMPLETIONS)).lstrip("/")
-    if endpoint == (_COMPLETIONS if chat else _CHAT):
+    usual = _ENDPOINTS[args.backend]
+    endpoint = "/" + (args.endpoint or usual).lstrip("/")
+    if endpoint != usual and endpoint in _ENDPOINTS.values():
         raise TokenmillError(f"--backend {args.backend} cannot use {endpoint}")
     base_url = _base_url(args)
     if endpoint.startswith("/v1/"):
@@ -52,7 +67,8 @@ def target_from(args: argparse.Namespace) -> Target:
         if not key.isprintable():
             raise TokenmillError("OPENAI_API_KEY has a control character")
         headers.setdefault("Authorization", f"Bearer {key}")
-    return Target(base_url, endpoint, chat, headers, args.request_timeout_sec, not args.insecure)
+    timeout, pooling = args.request_timeout_sec, _POOLING.get(args.backend)
+    return Target(base_url, endpoint, usual == _CHAT, headers, timeout, not args.insecure, pooling)
 
 
 def header_text(text: str) -> str:

@@ -26,7 +26,12 @@ _row_length = values.number(int, "a whole number above 0, or -1", lambda n: n > 
 def add_workload_flags(parser: argparse.ArgumentParser, random_input_len: int = 1024) -> None:
     add = parser.add_argument_group("data set").add_argument
     names = ["random", "sharegpt", "custom", "prefix_repetition"]
-    add("--dataset-name", choices=names, help="default: random, or sharegpt if a file is given")
+    add(
+        "--dataset-name",
+        type=lambda name: name.replace("random-rerank", "random"),  # The backend makes the query.
+        choices=names,
+        help="default: random, or sharegpt if a file is given",
+    )
     add("--dataset-path", type=Path, metavar="FILE", help="for sharegpt and custom")
     add("--input-len", type=values.positive_count, metavar="N", help="same as --random-input-len")
     add("--output-len", type=values.positive_count, metavar="N", help="overrides the data set's")

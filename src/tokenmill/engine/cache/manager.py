@@ -63,8 +63,6 @@ class CacheManager:
 
     def lookup(self, lease: Lease, limit: int) -> Hit:
         """The longest prefix of at most `limit` positions. Each group may shorten it in turn."""
-        if not self._groups:
-            return Hit(0, [], 0)
         tables: dict[object, BlockTable] = {}  # Of the groups that agree on `limit`.
         groups, num_seen = itertools.cycle(self._groups), 0
         while len(tables) < len(self._groups):
@@ -87,8 +85,7 @@ class CacheManager:
             return lease.digest_of(index) != other.digest_of(index)
 
         if self._state is None:
-            is_next = bool(self._groups and ahead) and first == hit.num_positions // size
-            return is_next and not differs(first)
+            return bool(ahead) and first == hit.num_positions // size and not differs(first)
         if not (ahead and self._caches_prefixes) or differs(first):
             return False
         parting = (first + bisect_left(ahead, True, key=differs)) * size
@@ -210,9 +207,9 @@ class CacheManager:
         # The first group goes last, and so is evicted last: it shows where a mark would pay.
         for table in reversed(list(lease.held())):
             self.pool.release(table)
+        self._num_leases -= bool(lease.tables)
         lease.tables, lease.state_from, lease.saves = [], (), []
         lease.num_committed = lease.num_writable = 0
-        self._num_leases -= 1
 
     def _num_kv_needed(self, tables: list[BlockTable], start: int, end: int) -> int:
         pairs = zip(self._kv_groups, tables, strict=False)

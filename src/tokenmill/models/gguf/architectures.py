@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tokenmill.checkpoint.gguf.container import GGUFFile
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.definition import Config, unsupported
-from tokenmill.models.gguf import dense, experts, gemma4, recurrent
+from tokenmill.models.gguf import dense, encoders, experts, gemma4, recurrent
 from tokenmill.models.gguf import tensor_names as names
 from tokenmill.models.gguf.settings import Settings, decoder_config
 
@@ -27,14 +27,14 @@ class Architecture:
         settings = Settings(file, self.name)
         # A file has no such setting: its head is tied unless it holds another.
         config = {"model_type": self.model_types[0], "tie_word_embeddings": True}
-        config |= self.translate(settings)
+        config |= encoders.head_config(settings) | self.translate(settings)
         settings.refuse_the_rest()
         return config
 
 
 def architecture_of(file: GGUFFile) -> Architecture:
     if file.metadata.get("general.type") == "adapter":
-        raise ValueError("general.type is 'adapter', and LoRA adapters are not supported")
+        raise ValueError("general.type is 'adapter', and LoRA adapters load only from PEFT's files")
     name = file.metadata.get("general.architecture")
     if name == "llama" and file.metadata.get("llama.expert_count"):
         return _MIXTRAL
@@ -58,7 +58,7 @@ ARCHITECTURES = (
     Architecture("mistral3", ("ministral3", "mistral3"), dense.mistral3, names.LLAMA, **_PERMUTED),
     Architecture("olmo2", ("olmo3",), dense.olmo, names.OLMO),
     Architecture("qwen2", ("qwen2",), decoder_config, names.LLAMA),
-    Architecture("qwen3", ("qwen3",), decoder_config, names.QWEN3),
+    Architecture("qwen3", ("qwen3",), decoder_config, names.QWEN3_OR_RERANKER),
     Architecture("qwen3moe", ("qwen3_moe",), experts.qwen3, names.QWEN3_MOE),
     Architecture("qwen3next", ("qwen3_next",), recurrent.qwen35_moe, names.QWEN35_MOE, **_ADDS_ONE),
     Architecture("qwen35", ("qwen3_5_text", "qwen3_5"), recurrent.qwen35, names.QWEN35, **_QWEN35),
@@ -82,4 +82,14 @@ ARCHITECTURES = (
     Architecture("lfm2", ("lfm2",), recurrent.lfm2, names.LFM2),
     Architecture("lfm2moe", ("lfm2_moe",), recurrent.lfm2_moe, names.LFM2_MOE),
     Architecture("gpt2", ("gpt2",), dense.gpt2, names.GPT2),
+    Architecture("bert", ("bert",), encoders.bert, names.BERT),
+    Architecture("nomic-bert", ("nomic_bert",), encoders.nomic_bert, names.NOMIC_BERT),
+    Architecture("modern-bert", ("modernbert",), encoders.modern_bert, names.MODERN_BERT),
+    Architecture(
+        "gemma-embedding",
+        ("gemma3_text",),
+        encoders.gemma_embedding,
+        names.GEMMA_EMBEDDING,
+        **_ADDS_ONE,
+    ),
 )

@@ -27,14 +27,12 @@ _IGNORED = (
 
 # These may be present with the value that turns them off.
 _OFF = {
-    "attention.causal": True,
     "attention.clamp_kqv": 0,
     "attention.max_alibi_bias": 0,
     "expert_used_count": 0,
     "expert_group_count": 0,
     "expert_group_used_count": 0,
     "nextn_predict_layers": 0,
-    "pooling_type": 0,
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
 }

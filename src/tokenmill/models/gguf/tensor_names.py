@@ -166,3 +166,46 @@ GEMMA4 = (
         }
     )
 )
+GEMMA_EMBEDDING = GEMMA3 | _weights(dense_2="dense_2", dense_3="dense_3")
+QWEN3_OR_RERANKER = QWEN3 | {"cls.output.weight": "score.weight"}
+_EMBEDDINGS = _weights(
+    token_embd="embeddings.word_embeddings", token_types="embeddings.token_type_embeddings"
+)
+BERT = (
+    _EMBEDDINGS
+    | _weights(position_embd="embeddings.position_embeddings")
+    | _weights_and_biases(token_embd_norm="embeddings.LayerNorm", cls="pooler.dense")
+    | _weights_and_biases(**{"cls.output": "classifier"})
+    | _in_layers(
+        _weights_and_biases(
+            attn_q="attention.self.query",
+            attn_k="attention.self.key",
+            attn_v="attention.self.value",
+            attn_output="attention.output.dense",
+            attn_output_norm="attention.output.LayerNorm",
+            ffn_up="intermediate.dense",
+            ffn_down="output.dense",
+            layer_output_norm="output.LayerNorm",
+        ),
+        layers="encoder.layer",
+    )
+)
+NOMIC_BERT = (
+    _EMBEDDINGS
+    | _weights_and_biases(token_embd_norm="emb_ln")
+    | _in_layers(
+        _weights(attn_qkv="attn.Wqkv", attn_output="attn.out_proj")
+        | _weights(ffn_up="mlp.fc11", ffn_gate="mlp.fc12", ffn_down="mlp.fc2")
+        | _weights_and_biases(attn_output_norm="norm1", layer_output_norm="norm2"),
+        layers="encoder.layers",
+    )
+)
+MODERN_BERT = (
+    _weights(token_embd="model.embeddings.tok_embeddings", token_embd_norm="model.embeddings.norm")
+    | _weights(output_norm="model.final_norm", cls="head.dense", **{"cls.norm": "head.norm"})
+    | _weights_and_biases(**{"cls.output": "classifier"})
+    | _in_layers(
+        _weights(attn_norm="attn_norm", attn_qkv="attn.Wqkv", attn_output="attn.Wo")
+        | _weights(ffn_norm="mlp_norm", ffn_up="mlp.Wi", ffn_down="mlp.Wo")
+    )
+)

@@ -3,7 +3,7 @@
 import dataclasses
 import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import msgspec
 from msgspec import Meta, Struct
@@ -36,7 +36,15 @@ class StructuredOutputs(Struct):
     whitespace_pattern: str | None = None
 
 
-class CommonFields(Struct, kw_only=True):
+class QueueFields(Struct, kw_only=True):
+    """Of every request that a model computes."""
+
+    request_id: Annotated[str, Meta(max_length=MAX_REQUEST_ID_CHARS)] | None = None
+    priority: Int64 | None = None
+    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
+
+
+class CommonFields(QueueFields, kw_only=True):
     """Null means the same as a missing field. Most of these are vLLM's additions.
 
     Here and in subclasses, a field that SamplingParams also has is passed on, and checked there.
@@ -59,9 +67,6 @@ class CommonFields(Struct, kw_only=True):
 
     stream: bool | None = None
     structured_outputs: StructuredOutputs | None = None
-    request_id: Annotated[str, Meta(max_length=MAX_REQUEST_ID_CHARS)] | None = None
-    priority: Int64 | None = None
-    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
 
 
 def read_options(
@@ -71,13 +76,29 @@ def read_options(
     sampling = {n: getattr(wire, n) for n in wire.__struct_fields__ if n in _SAMPLING_NAMES}
     sampling["logit_bias"] = _clamped(wire.logit_bias) if wire.logit_bias else None
     return Options(
-        label=id_prefix + _request_id(wire, head),
+        label=read_label(wire, head, id_prefix),
         sampling=sampling,
         constraint=_constraint(wire.structured_outputs, formats),
         is_streamed=bool(wire.stream),
-        priority=_priority(wire, head),
+        priority=read_priority(wire, head),
         cache_salt=wire.cache_salt,
     )
+
+
+def as_prompts(
+    value: str | list[str | int | list[int]], name: str, most: int
+) -> list[str] | list[list[int]]:
+    """Reads a field that holds one prompt or many, as text or as token ids."""
+    items = [value] if isinstance(value, str) else value
+    kinds = {type(item) for item in items}
+    if len(kinds) != 1:
+        message = f"{name} must be a text, a list of token ids, or a list of one of the two."
+        raise VLLMValidationError(message, parameter=name)
+    prompts = cast(list[str] | list[list[int]], [items] if kinds == {int} else items)
+    if len(prompts) > most:
+        message = f"{name} holds {len(prompts)} prompts; the limit is {most}."
+        raise VLLMValidationError(message, parameter=name)
+    return prompts
 
 
 def refuse_if_set(wire: Struct, reasons: Mapping[str, str]) -> None:
@@ -92,15 +113,15 @@ def given(fields: Mapping[str, Any]) -> JsonObject:
     return {key: value for key, value in fields.items() if value is not None and value is not False}
 
 
-def _request_id(wire: CommonFields, head: RequestHead) -> str:
+def read_label(wire: QueueFields, head: RequestHead, id_prefix: str) -> str:
     # ASGI gives header bytes as Latin-1, but clients that send other scripts send UTF-8.
     from_header = head.headers.get("x-request-id", "").encode("latin-1").decode(errors="replace")
     if len(from_header) > MAX_REQUEST_ID_CHARS:
         checks.refuse("X-Request-Id", f"at most {MAX_REQUEST_ID_CHARS} characters", from_header)
-    return from_header or wire.request_id or secrets.token_hex(8)
+    return id_prefix + (from_header or wire.request_id or secrets.token_hex(8))
 
 
-def _priority(wire: CommonFields, head: RequestHead) -> int:
+def read_priority(wire: QueueFields, head: RequestHead) -> int:
     header = head.headers.get("x-vllm-priority")
     if header is None:
         return wire.priority or 0

@@ -30,6 +30,7 @@ class _TokenIds(msgspec.Struct):
 
     prompt: msgspec.Raw = msgspec.Raw()
     tokens: msgspec.Raw = msgspec.Raw()
+    input: msgspec.Raw = msgspec.Raw()
 
 
 def decode(body: bytes, wire_type: type[T]) -> T:
@@ -77,12 +78,13 @@ def _check_structure(body: bytes) -> None:
 
 
 def _count_token_ids(body: bytes) -> int:
-    fields = msgspec.json.decode(body, type=_TokenIds)
-    texts = map(bytes, msgspec.structs.astuple(fields))
-    count = sum(text.count(b",") + 1 for text in texts if text and b'"' not in text)
+    fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_TokenIds))
+    texts = {name: bytes(raw) for name, raw in fields.items() if len(raw)}
+    counts = {name: text.count(b",") + 1 for name, text in texts.items() if b'"' not in text}
+    count = sum(counts.values())
     if count > MAX_BODY_TOKEN_IDS:
         message = f"The body has {count} token ids; the limit is {MAX_BODY_TOKEN_IDS}."
-        raise SchemaError(message, "prompt" if len(fields.prompt) else "tokens")
+        raise SchemaError(message, max(counts, key=counts.__getitem__))
     return count
 
 

@@ -12,6 +12,7 @@ from tokenmill.api.workers import Lane
 from tokenmill.server.errors import ErrorFormat
 from tokenmill.server.http.decoding import decode
 from tokenmill.server.jobs.job import Job
+from tokenmill.server.jobs.pooling import PoolingJob
 from tokenmill.server.service import Service
 
 T = TypeVar("T")
@@ -43,6 +44,9 @@ class Content(NamedTuple):
         return cls(msgspec.json.encode(reply))
 
 
+Answer = Content | Job | PoolingJob
+
+
 @dataclass(frozen=True, kw_only=True)
 class Endpoint(ABC):
     method: str
@@ -53,8 +57,8 @@ class Endpoint(ABC):
     is_public: bool = False  # Whether it answers without an API key.
 
     @abstractmethod
-    async def answer(self, service: Service, body: bytes, head: RequestHead) -> Content | Job:
-        """The reply, or the job that will generate it."""
+    async def answer(self, service: Service, body: bytes, head: RequestHead) -> Answer:
+        """The reply, or the job that will compute it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,11 +88,11 @@ class JsonEndpoint(Endpoint, Generic[T]):
     """Decodes its body and runs its handler on a worker thread, so that no stream waits."""
 
     takes: type[T]
-    handler: Callable[[Service, T, RequestHead], Content | Job]
+    handler: Callable[[Service, T, RequestHead], Answer]
     method: str = "POST"
     streams: type | None = None  # The type of a server-sent event's data.
 
-    async def answer(self, service: Service, body: bytes, head: RequestHead) -> Content | Job:
+    async def answer(self, service: Service, body: bytes, head: RequestHead) -> Answer:
         return await service.workers.run(
             Lane.for_size(len(body)), lambda: self.handler(service, decode(body, self.takes), head)
         )

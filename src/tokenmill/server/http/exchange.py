@@ -14,8 +14,9 @@ from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.http.access_log import OUTCOME_KEY
 from tokenmill.server.http.endpoint import EVENT_STREAM, JSON, Content, Endpoint, RequestHead
 from tokenmill.server.http.keys import check_key
-from tokenmill.server.jobs.generation import Generation
-from tokenmill.server.jobs.job import SSE_COMMENT, Job
+from tokenmill.server.jobs.generation import Generation, open_job
+from tokenmill.server.jobs.job import SSE_COMMENT, Job, Outcome
+from tokenmill.server.jobs.pooling import PoolingJob
 from tokenmill.server.service import Service
 
 # The last header keeps nginx from holding chunks back.
@@ -105,7 +106,7 @@ class Exchange:
             answer = await self._endpoint.answer(self._service, body, head)
             if isinstance(answer, Content):
                 await self._reply(HTTPStatus.OK, answer)
-            elif answer.is_streamed:
+            elif isinstance(answer, Job) and answer.is_streamed:
                 await self._stream(answer)
             else:
                 await self._send_whole(answer)
@@ -114,18 +115,17 @@ class Exchange:
                 raise  # All that is left is to cut the body short, which the ASGI server does.
             await self._refuse(as_api_error(error))
 
-    async def _open(self, job: Job) -> Generation:
-        generation = await Generation.open(job, self._arrival_time)
+    def _note(self, job: Job | PoolingJob, outcome: Outcome) -> None:
+        """Tells the access log of the job."""
         if len(self._service.by_name) > len(job.model.names):  # Else it goes without saying.
-            generation.outcome.model_name = job.model.name
-        self._scope[OUTCOME_KEY] = generation.outcome
-        return generation
+            outcome.model_name = job.model.name
+        self._scope[OUTCOME_KEY] = outcome
 
-    async def _send_whole(self, job: Job) -> None:
+    async def _send_whole(self, job: Job | PoolingJob) -> None:
         """A reply of more than one chunk is sent as it is serialized, without a length."""
-        generation = await self._open(job)
-        with contextlib.closing(generation):
-            async with contextlib.aclosing(generation.whole()) as chunks:
+        with contextlib.closing(await open_job(job, self._arrival_time)) as run:
+            self._note(job, run.outcome)
+            async with contextlib.aclosing(run.whole()) as chunks:
                 held = await anext(chunks)
                 async for chunk in chunks:
                     if not self._has_started:
@@ -142,6 +142,7 @@ class Exchange:
         interval = self._settings.sse_keep_alive_interval or None
         try:
             with contextlib.closing(await self._open_stream(job, interval)) as generation:
+                self._note(job, generation.outcome)
                 await self._start_stream()
                 async with contextlib.aclosing(generation.events(interval)) as chunks:
                     async for chunk in chunks:
@@ -158,7 +159,7 @@ class Exchange:
 
     async def _open_stream(self, job: Job, interval: float | None) -> Generation:
         """Holds the status back while the engine may yet refuse, but not past one interval."""
-        opening = asyncio.create_task(self._open(job))
+        opening = asyncio.create_task(Generation.open(job, self._arrival_time))
         try:
             while not (await asyncio.wait([opening], timeout=interval))[0]:
                 await self._start_stream()

@@ -34,6 +34,7 @@ def job_of_turns(
     with renaming(wire_names):  # The messages decide only whether a thought may come first.
         kinds = {turn.reasoning: turn for turn in turns}
         params = {kind: _sampling_params(model, options, turn) for kind, turn in kinds.items()}
+    options = model.with_adapter(options)
     submissions = [_submission(turn.prompt, params[turn.reasoning], options) for turn in turns]
     writer = new_writer(submissions[0].params)
     return Job(
@@ -47,6 +48,7 @@ def completion_job(
     wire_names = _wire_names(options)
     with renaming(wire_names):
         params = _sampling_params(model, options, None)
+    options = model.with_adapter(options)
     submissions = [_submission(prompt, params, options) for prompt in prompts]
     return Job(model=model, submissions=submissions, writer=writer, wire_names=wire_names)
 
@@ -82,11 +84,15 @@ def chat_turn(model: ServedModel, request: ChatRequest) -> Turn:
         )
 
 
+def salted(prompt: str | list[int], cache_salt: str | None) -> TextPrompt | TokensPrompt:
+    if isinstance(prompt, str):
+        return TextPrompt(prompt=prompt, cache_salt=cache_salt)
+    return TokensPrompt(prompt_token_ids=prompt, cache_salt=cache_salt)
+
+
 def _submission(prompt: str | list[int], params: SamplingParams, options: Options) -> Submission:
     return Submission(
-        TextPrompt(prompt=prompt, cache_salt=options.cache_salt)
-        if isinstance(prompt, str)
-        else TokensPrompt(prompt_token_ids=prompt, cache_salt=options.cache_salt),
+        salted(prompt, options.cache_salt),
         params,
         options,
         options.generates_nothing,

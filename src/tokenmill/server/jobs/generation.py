@@ -2,20 +2,18 @@
 
 import asyncio
 import contextlib
-import time
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from http import HTTPStatus
 from typing import Self
 
 from tokenmill.api.stream import RequestStream
 from tokenmill.outputs import RequestOutput
 from tokenmill.server.errors import ApiError, renaming
+from tokenmill.server.jobs.chunks import in_chunks
 from tokenmill.server.jobs.job import Job, Outcome, TokenCounts
+from tokenmill.server.jobs.pooling import Pooling, PoolingJob
 from tokenmill.server.jobs.transcript import Transcript
 from tokenmill.server.limits import MAX_HELD_REPLY_BYTES
-
-_CHUNK_BYTES = 2**20
-_TURN_SECONDS = 0.005  # How long one reply is serialized before other requests get the loop.
 
 
 class Generation:
@@ -52,7 +50,7 @@ class Generation:
         pieces = writer.start(self._prompts, self.counts)
         last_sent = loop.time()
         while True:
-            async for chunk in _in_chunks(pieces):
+            async for chunk in in_chunks(pieces):
                 yield chunk
                 last_sent = loop.time()
             if not self._num_unfinished:
@@ -67,7 +65,7 @@ class Generation:
     async def whole(self) -> AsyncGenerator[bytes]:
         """The body of a job that is not streamed. A job that fails raises before any chunk."""
         outputs = [await self._next_output() for _ in self._streams]
-        async for chunk in _in_chunks(self._serialize_whole(outputs)):
+        async for chunk in in_chunks(self._serialize_whole(outputs)):
             yield chunk
 
     def close(self) -> None:
@@ -104,11 +102,19 @@ class Generation:
         yield from self._job.writer.whole(choices, self.counts)
 
 
-async def complete(job: Job) -> bytes:
+async def open_job(
+    job: Job | PoolingJob, arrival_time: float | None = None
+) -> Generation | Pooling:
+    if isinstance(job, PoolingJob):
+        return await Pooling.open(job, arrival_time)
+    return await Generation.open(job, arrival_time)
+
+
+async def complete(job: Job | PoolingJob) -> bytes:
     """The reply to a job that is not streamed, in one piece. Cancelling this aborts the job."""
     body = bytearray()
-    with contextlib.closing(await Generation.open(job)) as generation:
-        async with contextlib.aclosing(generation.whole()) as chunks:
+    with contextlib.closing(await open_job(job)) as run:
+        async with contextlib.aclosing(run.whole()) as chunks:
             async for chunk in chunks:
                 body += chunk
                 check_held_size(len(body))
@@ -123,22 +129,6 @@ def check_held_size(num_bytes: int) -> None:
             f"The reply is larger than {MAX_HELD_REPLY_BYTES:,} bytes, the limit in a batch file "
             "and behind replicas. Ask for fewer prompts, choices or logprobs.",
         )
-
-
-async def _in_chunks(pieces: Iterable[bytes]) -> AsyncGenerator[bytes]:
-    """Joins pieces up to a size, and lets the event loop run while they are made."""
-    chunk = bytearray()
-    turn_start = time.monotonic()
-    for piece in pieces:
-        chunk += piece
-        if len(chunk) >= _CHUNK_BYTES:
-            yield bytes(chunk)
-            chunk.clear()
-        if time.monotonic() - turn_start > _TURN_SECONDS:
-            await asyncio.sleep(0)
-            turn_start = time.monotonic()
-    if chunk:
-        yield bytes(chunk)
 
 
 class _Merger:

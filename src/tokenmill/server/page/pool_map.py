@@ -31,7 +31,7 @@ class PoolMapper:
     ) -> None:
         self._block_states = block_states
         self._clock = clock
-        self._map = PoolMap(math.ceil(num_blocks / MAX_CELLS), [], [])
+        self._map = PoolMap(max(1, math.ceil(num_blocks / MAX_CELLS)), [], [])
         self._expiry = -math.inf
 
     def read(self) -> PoolMap:

@@ -6,7 +6,7 @@ import time
 from msgspec import Struct
 
 from tokenmill.server.http.endpoint import Content
-from tokenmill.server.model import ServedModel
+from tokenmill.server.model import Kind, ServedModel
 from tokenmill.server.page.pool_map import PoolMap, PoolMapper
 from tokenmill.server.service import Service
 
@@ -25,13 +25,15 @@ class Status(Struct):
     engine: str
     uptime: float  # In seconds. The page divides by it to turn totals into rates.
     model: str
+    kind: Kind
     max_model_len: int
     target: str
     threads: int
     weight_format: str
     running: int
     waiting: int
-    generation_tokens: int  # This and the next two are totals.
+    prompt_tokens: int  # This and the next three are totals.
+    generation_tokens: int
     prefix_cache_queries: int
     prefix_cache_hits: int
     pool: Pool
@@ -54,7 +56,9 @@ class _Gauge:
         self._model = model
         self._engine_id = secrets.token_hex(4)
         self._start_time = time.monotonic()
-        self._mapper = PoolMapper(model.llm.block_states, model.llm.info.num_blocks)
+        stats = model.llm.stats()
+        num_blocks = stats.held_blocks + stats.cached_blocks + stats.free_blocks
+        self._mapper = PoolMapper(model.llm.block_states, num_blocks)
 
     def read(self) -> Status:
         llm = self._model.llm
@@ -63,12 +67,14 @@ class _Gauge:
             engine=self._engine_id,
             uptime=time.monotonic() - self._start_time,
             model=self._model.name,
+            kind=self._model.kind,
             max_model_len=llm.model_config.max_model_len,
             target=info.target,
             threads=info.threads,
             weight_format=info.weight_format,
             running=stats.running,
             waiting=stats.waiting,
+            prompt_tokens=stats.counters.prompt_tokens,
             generation_tokens=stats.counters.generation_tokens,
             prefix_cache_queries=stats.counters.prefix_cache_queries,
             prefix_cache_hits=stats.counters.prefix_cache_hits,

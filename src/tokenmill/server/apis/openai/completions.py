@@ -3,11 +3,11 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
-from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.exceptions import UnsupportedError
 from tokenmill.logprobs import Logprob, PromptLogprobs, SampleLogprobs
-from tokenmill.server.apis.fields import refuse_if_set
+from tokenmill.server.apis.fields import as_prompts, refuse_if_set
 from tokenmill.server.apis.openai import translate
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.replies import (
@@ -43,7 +43,7 @@ def _job(service: Service, wire: CompletionRequest, head: RequestHead) -> Job:
         raise UnsupportedError(message, parameter="best_of")
     if isinstance(wire.logprobs, bool):  # As on the chat route.
         wire.logprobs = options.sampling["logprobs"] = 1 if wire.logprobs else None
-    prompts = _prompts(wire)
+    prompts = as_prompts(wire.prompt, "prompt", MAX_PROMPTS)
     _check_size(wire, len(prompts))
     if options.sampling["max_tokens"] is None:
         options.sampling["max_tokens"] = _DEFAULT_MAX_TOKENS
@@ -55,19 +55,6 @@ def _job(service: Service, wire: CompletionRequest, head: RequestHead) -> Job:
         options.wire_names["prompt_logprobs"] = "logprobs"
     writer = _CompletionWriter(model, wire, options.label)
     return completion_job(model, prompts, options, writer)
-
-
-def _prompts(wire: CompletionRequest) -> list[str] | list[list[int]]:
-    given = [wire.prompt] if isinstance(wire.prompt, str) else wire.prompt
-    kinds = {type(item) for item in given}
-    if len(kinds) != 1:
-        message = "prompt must be a text, a list of token ids, or a list of one of the two."
-        raise VLLMValidationError(message, parameter="prompt")
-    prompts = cast(list[str] | list[list[int]], [given] if kinds == {int} else given)
-    if len(prompts) > MAX_PROMPTS:
-        message = f"prompt holds {len(prompts)} prompts; the limit is {MAX_PROMPTS}."
-        raise VLLMValidationError(message, parameter="prompt")
-    return prompts
 
 
 def _check_size(wire: CompletionRequest, num_prompts: int) -> None:

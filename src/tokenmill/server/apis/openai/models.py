@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.http.endpoint import Content, ItemEndpoint, PlainEndpoint, RequestHead
+from tokenmill.server.model import Kind
 from tokenmill.server.service import Service
 
 
@@ -15,8 +16,9 @@ class ModelCard(Struct, kw_only=True):
     created: int
     owned_by: str = "tokenmill"
     root: str
-    parent: None = None
+    parent: str | None = None  # An adapter's model.
     max_model_len: int
+    kind: Kind
     permission: tuple[()] = ()
 
 
@@ -26,12 +28,14 @@ class ModelList(Struct, kw_only=True):
 
 
 def _card(service: Service, name: str) -> ModelCard:
-    llm = service.find(name).llm
+    model = service.find(name)
     return ModelCard(
         id=name,
         created=service.created,
-        root=llm.args.model,
-        max_model_len=llm.model_config.max_model_len,
+        root=model.lora.request.lora_path if model.lora else model.llm.args.model,
+        parent=model.lora.request.base_model_name if model.lora else None,
+        max_model_len=model.llm.model_config.max_model_len,
+        kind=model.kind,
     )
 
 

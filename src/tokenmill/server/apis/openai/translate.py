@@ -23,7 +23,7 @@ _REFUSALS = {
     "kv_transfer_params": _ONE_ENGINE,
     "ec_transfer_params": _ONE_ENGINE,
     "n_probs": "use logprobs",
-    "lora": "this server loads no adapters",
+    "lora": "name the adapter in `model`",
     "dry_multiplier": _NO_SUCH_SAMPLER,
     "dynatemp_range": _NO_SUCH_SAMPLER,
     "mirostat": _NO_SUCH_SAMPLER,

@@ -47,6 +47,7 @@ export class Chat {
 
   /** Lets the user choose, if more than one model can chat. */
   offer(names) {
+    byId("chat").hidden = !names.length;
     const select = this.#models;
     if (JSON.stringify(names) === JSON.stringify([...select.options].map((o) => o.value))) return;
     const chosen = select.value || this.#savedModel;

@@ -63,14 +63,17 @@ class Card {
     const { pool, prefix_cache_queries: queries, prefix_cache_hits: hits } = status;
     const blocksPerCell = formatCount(pool.map.blocks_per_cell, "block");
     const throughput = this.#throughput;
+    const generates = status.kind === "generator";
     this.missedPolls = 0;
     this.#heardAt = seconds();
-    throughput.add(status.uptime, status.generation_tokens);
+    throughput.add(status.uptime, generates ? status.generation_tokens : status.prompt_tokens);
+    this.element.classList.toggle("uncached", !(pool.held + pool.cached + pool.free));
     throughput.draw(this.element.querySelector(".history"));
     drawPool(this.element.querySelector(".pool"), pool);
     this.#fill({
       ".title": title,
       ".id": status.engine,
+      ".rate-name": generates ? "Tokens a second" : "Tokens read a second",
       ".rate": throughput.latest === undefined ? "–" : formatRate(throughput.latest),
       ".running": formatNumber(status.running),
       ".waiting": formatNumber(status.waiting),

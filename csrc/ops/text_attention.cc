@@ -1,0 +1,128 @@
+// Attention within whole texts. Keys and values are scratch, which every layer uses in turn.
+#include <numeric>
+
+#include "ops/op.h"
+
+namespace tokenmill {
+namespace {
+
+// Consecutive rows of one text.
+struct Piece {
+  int run, first_row, num_rows;
+};
+
+struct Scratch {
+  Mapping workers, blocks;  // The blocks of one head lie together.
+  std::vector<int32_t> ascending;
+  std::vector<int> first_blocks;  // Of each run, and then the end.
+  std::vector<Piece> pieces;
+};
+
+class TextAttention : public Op {
+ public:
+  TextAttention(const Record& record, OpContext& context)
+      : kernels_(context.kernels),
+        scratch_(context.shared<Scratch>()),
+        q_(context.columns(record, "q")),
+        k_(context.columns(record, "k")),
+        v_(context.columns(record, "v")),
+        out_(context.columns(record, "out")),
+        head_size_(record.integer("head_size")),
+        scale_(record.number("scale")),
+        soft_cap_(record.has("soft_cap") ? record.number("soft_cap") : 0),
+        before_(record.integer("before")),
+        after_(record.integer("after")) {
+    require(head_size_ > 0 && head_size_ % kLanes == 0 && head_size_ <= kMaxHeadSize,
+            "the head size must be a multiple of 16, up to 512");
+    require(k_.width % head_size_ == 0 && v_.width == k_.width && q_.width % k_.width == 0 &&
+                out_.width == q_.width && q_.width / k_.width <= kMaxQueries,
+            "queries, keys and values do not fit together");
+    require(before_ >= 0 && after_ >= 0, "a position must see itself");
+    context.limits.whole_texts = true;
+    context.limits.num_positions = std::min(context.limits.num_positions, context.pass_rows);
+    scratch_.workers.reserve(context.num_workers * sizeof(AttentionScratch));
+  }
+
+  void run(Pass& pass) override {
+    arrange(pass);
+    const int num_heads = k_.width / head_size_, num_pieces = int(scratch_.pieces.size());
+    scratch_.blocks.reserve(num_heads * block_bytes() * scratch_.first_blocks.back());
+    pass.pool->run(num_pieces * num_heads, [&](int task, int) {
+      store(pass, scratch_.pieces[task / num_heads], task % num_heads);
+    });
+    pass.lap(&OpSeconds::first);
+    pass.pool->run(num_pieces * num_heads, [&](int task, int worker) {
+      attend(pass, scratch_.pieces[task / num_heads], task % num_heads, worker);
+    });
+  }
+
+ private:
+  size_t block_bytes() const { return KvShape{1, head_size_}.head_bytes(); }
+  uint8_t* blocks_of(int head, int run) const {
+    const size_t first = size_t(head) * scratch_.first_blocks.back() + scratch_.first_blocks[run];
+    return scratch_.blocks.data() + first * block_bytes();
+  }
+
+  void arrange(const Pass& pass) {
+    Scratch& s = scratch_;
+    const int most_rows = kMaxQueries / (q_.width / k_.width);
+    s.first_blocks.assign(1, 0);
+    s.pieces.clear();
+    for (const Run& run : pass.runs) {
+      const int index = int(s.first_blocks.size()) - 1;
+      s.first_blocks.push_back(s.first_blocks.back() + divide_up(run.num_rows, kBlockSize));
+      for (int done = 0; done < run.num_rows; done += most_rows) {
+        s.pieces.push_back({index, run.first_row + done, std::min(most_rows, run.num_rows - done)});
+      }
+    }
+    s.ascending.resize(s.first_blocks.back() + 1);
+    std::iota(s.ascending.begin(), s.ascending.end(), 0);
+  }
+
+  void store(const Pass& pass, Piece piece, int head) const {
+    for (int row = piece.first_row; row < piece.first_row + piece.num_rows; ++row) {
+      const int position = pass.rows[row].position, column = head * head_size_;
+      kernels_.cache_head(k_.row(row) + column, v_.row(row) + column, head_size_,
+                          blocks_of(head, piece.run) + position / kBlockSize * block_bytes(),
+                          position % kBlockSize);
+    }
+  }
+
+  void attend(const Pass& pass, Piece piece, int head, int worker) const {
+    const int sharing = q_.width / k_.width, length = pass.runs[piece.run].num_rows;
+    Query queries[kMaxQueries];
+    int count = 0;
+    for (int row = piece.first_row; row < piece.first_row + piece.num_rows; ++row) {
+      const int position = pass.rows[row].position;
+      for (int member = 0; member < sharing; ++member, ++count) {
+        const int column = (head * sharing + member) * head_size_;
+        queries[count] = {.q = q_.row(row) + column,
+                          .out = out_.row(row) + column,
+                          .blocks = scratch_.ascending.data(),
+                          .begin = std::max(0, position - before_),
+                          .end = position + 1 + std::min(after_, length - 1 - position),
+                          .shared = count ? round_up(length, kBlockSize) : 0};
+      }
+    }
+    kernels_.attend({.queries = queries,
+                     .num_queries = count,
+                     .cache = blocks_of(head, piece.run),
+                     .block_stride = block_bytes(),
+                     .head_size = head_size_,
+                     .scale = scale_,
+                     .soft_cap = soft_cap_},
+                    scratch_.workers.data<AttentionScratch>()[worker]);
+  }
+
+  const Kernels& kernels_;
+  Scratch& scratch_;
+  View q_, k_, v_, out_;
+  int head_size_;
+  float scale_, soft_cap_;
+  int before_, after_;
+};
+
+const RegisterOp<TextAttention> kTextAttentionOp("TextAttention");
+
+}  // namespace
+}  // namespace tokenmill

@@ -1,0 +1,137 @@
+"""Turns submissions to a pooling model into requests that cannot make a step fail."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tokenmill.api.arguments import one_each
+from tokenmill.api.budget import TOKEN_BYTES
+from tokenmill.api.failures import naming_prompt
+from tokenmill.api.loading import LoadedModel
+from tokenmill.api.pooling.collector import Finishing, PoolingCollector
+from tokenmill.api.pooling.texts import TextReader
+from tokenmill.api.prepare import RequestOptions
+from tokenmill.api.prompts import Tokenization
+from tokenmill.config import EngineArgs
+from tokenmill.engine.request import PreparedRequest
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.models.pooling.pooler import Pooler
+from tokenmill.pooling_params import PoolingParams, merged_use_activation
+from tokenmill.utils import checks
+from tokenmill.utils.cancellation import check_cancelled
+
+_FLOAT_BYTES = 4
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class PoolingSubmission:
+    prompt: object
+    params: PoolingParams
+    options: RequestOptions
+
+
+def own_params(given: object, task: str | None = None) -> PoolingParams:
+    """A checked copy, for this task if one is named."""
+    if not isinstance(given, PoolingParams | None):
+        checks.refuse("pooling_params", "a PoolingParams", given)
+    params = dataclasses.replace(given or PoolingParams())
+    if task is not None and params.task not in (None, task):
+        checks.refuse("task", f"{task!r} or left out in this call", params.task)
+    extra = params.extra_kwargs and dict(params.extra_kwargs)
+    return dataclasses.replace(params, task=task or params.task, extra_kwargs=extra)
+
+
+def pooling_submissions(
+    prompts: Sequence[object], params: object, task: str | None, options: Sequence[RequestOptions]
+) -> list[PoolingSubmission]:
+    """With checked copies of the params. Prompts that shared theirs still do."""
+    each = one_each("pooling_params", params, len(prompts))
+    distinct = {id(one): one for one in each}
+    copies = {key: own_params(one, task) for key, one in distinct.items()}
+    return list(map(PoolingSubmission, prompts, [copies[id(one)] for one in each], options))
+
+
+def prepare_pooling(
+    args: EngineArgs,
+    model: LoadedModel,
+    submissions: Sequence[PoolingSubmission],
+    arrival_time: float,
+    *,
+    as_one: bool = False,
+) -> list[PoolingCollector]:
+    """All or none, on any thread. With `as_one`, together they stay within `max_request_bytes`."""
+    shared: dict[tuple[int, int], tuple[Finishing, TextReader]] = {}
+    collectors, num_bytes, find_adapter = [], 0, model.adapters.finder()
+    for index, submission in enumerate(submissions):
+        check_cancelled()
+        params, options = submission.params, submission.options
+        if (key := (id(params), id(options.tokenization))) not in shared:
+            shared[key] = _settle(model, params, options.tokenization)
+        finishing, reader = shared[key]
+        with naming_prompt(index, len(submissions) > 1):
+            text = reader.read(submission.prompt)
+            lora = find_adapter(options.lora)
+        positions = _pooled_positions(finishing, len(text.token_ids))
+        num_bytes = num_bytes * as_one + len(text.token_ids) * TOKEN_BYTES
+        num_bytes += len(positions) * finishing.pooler.size * _FLOAT_BYTES
+        if num_bytes > (limit := int(args.max_request_bytes)):
+            raise VLLMValidationError(
+                f"The tokens and vectors of this request take more than max_request_bytes "
+                f"({limit:,}). Send fewer texts at once.",
+                parameter="prompt",
+            )
+        prepared = PreparedRequest(
+            label=options.label,
+            prompt_token_ids=text.token_ids,
+            max_tokens=0,
+            arrival_time=arrival_time,
+            priority=options.priority if args.scheduling_policy == "priority" else 0,
+            cache_salt=text.cache_salt,
+            reads_cache=not params.skip_reading_prefix_cache,
+            adapter=lora.adapter if lora else None,
+            pooled_positions=positions,
+            pair_start=text.pair_start,
+        )
+        collectors.append(PoolingCollector(prepared, finishing))
+    return collectors
+
+
+def _settle(
+    model: LoadedModel, params: PoolingParams, tokenization: Tokenization
+) -> tuple[Finishing, TextReader]:
+    config = model.config
+    task = params.task or ("embed" if config.pooling is None else config.pooling.tasks[0])
+    config.require_task(task)
+    pooler = config.pooling
+    assert pooler is not None
+    dimensions = params.dimensions or pooler.dimensions
+    if dimensions is not None and (fault := pooler.dimensions_fault(dimensions)):
+        checks.refuse("dimensions", fault, dimensions)
+    use_activation = merged_use_activation(params)
+    if use_activation is None:
+        use_activation = pooler.use_activation
+    if (length := params.truncate_prompt_tokens) is not None:
+        tokenization = dataclasses.replace(tokenization, truncate_prompt_tokens=length)
+    reader = TextReader(model, tokenization, _prefix(pooler, params))
+    return Finishing(pooler, task, dimensions, use_activation), reader
+
+
+def _prefix(pooler: Pooler, params: PoolingParams) -> str:
+    name = (params.extra_kwargs or {}).get("prompt_name", pooler.default_prompt_name)
+    if name is None:
+        return ""
+    if name not in pooler.prompts:
+        names = ", ".join(pooler.prompts) or "it has none"
+        checks.refuse("prompt_name", f"the name of one of the model's prompts ({names})", name)
+    if pooler.prompts[name] and not pooler.pools_prompt:
+        raise UnsupportedError(
+            "This model leaves its prompts out of the pooling (include_prompt is false), which "
+            "is not supported.",
+            parameter="prompt_name",
+        )
+    return pooler.prompts[name]
+
+
+def _pooled_positions(finishing: Finishing, length: int) -> range:
+    if finishing.task == "token_embed":
+        return range(length)
+    return range(length - 1, length) if finishing.pooler.pooling_type == "LAST" else range(1)

@@ -1,0 +1,98 @@
+"""Scores pairs of texts: by a classifier that reads both, or by the cosine of their vectors."""
+
+import numpy as np
+
+from tokenmill.api.failures import naming_prompt
+from tokenmill.api.loading import ModelConfig
+from tokenmill.api.pooling.collector import normalized
+from tokenmill.api.pooling.prepare import own_params
+from tokenmill.api.pooling.texts import Limited, Pair
+from tokenmill.api.prompts import checked_prompt
+from tokenmill.exceptions import UnsupportedError
+from tokenmill.outputs import (
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from tokenmill.utils import checks
+
+
+class Scoring:
+    """One call: the `prompts` to encode with `params`, and the way from their outputs to scores."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        queries: object,
+        documents: object,
+        params: object,
+        max_tokens_per_query: int | None = None,
+        max_tokens_per_doc: int | None = None,
+        chat_template: str | None = None,
+        cache_salt: str | None = None,
+    ) -> None:
+        pooler = config.pooling
+        if pooler is None or not pooler.can_score:
+            raise config.wrong_kind("score pairs")
+        self._compares = "embed" in pooler.tasks
+        self.params = own_params(params, "embed" if self._compares else "classify")
+        *_, salt = checked_prompt({"prompt": "", "cache_salt": cache_salt})
+        firsts = _texts("queries", queries, "max_tokens_per_query", max_tokens_per_query, salt)
+        seconds = _texts("documents", documents, "max_tokens_per_doc", max_tokens_per_doc, salt)
+        if len(firsts) not in (1, len(seconds)):
+            checks.refuse(
+                "queries", f"one text, or one for each document ({len(seconds)})", queries
+            )
+        if chat_template is not None and not pooler.templates_pairs:
+            raise UnsupportedError(
+                "chat_template is only for rerankers that are built on a model that generates.",
+                parameter="chat_template",
+            )
+        template = None if chat_template is None else checks.text("chat_template", chat_template)
+        self._num_pairs = len(seconds)
+        self.prompts: list[Limited] | list[Pair]
+        if self._compares:
+            self.prompts = seconds + firsts  # So that an error's index is the document's.
+        else:
+            firsts *= len(seconds) // len(firsts)
+            self.prompts = [Pair(*texts, template) for texts in zip(firsts, seconds, strict=True)]
+
+    def scores(
+        self, outputs: list[PoolingRequestOutput[PoolingOutput]]
+    ) -> list[ScoringRequestOutput]:
+        if not self._compares:
+            return list(map(ScoringRequestOutput.from_base, outputs))
+        documents, queries = outputs[: self._num_pairs], outputs[self._num_pairs :]
+        queries *= len(documents) // len(queries)
+        return list(map(_compare, queries, documents))
+
+
+def _texts(
+    name: str, given: object, limit_name: str, limit: int | None, salt: str | None
+) -> list[Limited]:
+    if limit is not None:
+        limit = checks.integer(limit_name, limit, 0) or None  # 0 is vLLM's "no limit".
+    items = [given] if isinstance(given, str | dict) else checks.items(name, given)
+    if not items:
+        checks.refuse(name, "at least one text", given)
+    texts = []
+    for index, item in enumerate(items):
+        with naming_prompt(index, len(items) > 1):
+            is_text_prompt = isinstance(item, dict) and item.keys() == {"prompt"}
+            text = item["prompt"] if isinstance(item, dict) and is_text_prompt else item
+            texts.append(Limited(checks.text(name, text), limit, salt))
+    return texts
+
+
+def _compare(
+    query: PoolingRequestOutput[PoolingOutput], document: PoolingRequestOutput[PoolingOutput]
+) -> ScoringRequestOutput:
+    first, second = (normalized(each.outputs.data.astype(np.float64)) for each in (query, document))
+    return ScoringRequestOutput(
+        document.request_id,
+        ScoringOutput(float(np.float32((first * second).sum()))),
+        query.prompt_token_ids + document.prompt_token_ids,
+        query.num_cached_tokens + document.num_cached_tokens,
+        True,
+    )

@@ -1,0 +1,99 @@
+"""BERT, RoBERTa and XLM-R: a layer norm follows each residual sum."""
+
+import math
+from typing import Literal
+
+from tokenmill.models.builder import Builder, columns
+from tokenmill.models.definition import Count, Epsilon, Index, Length, Width, activation_named
+from tokenmill.models.module import Module
+from tokenmill.models.ops import Activation, Columns
+from tokenmill.models.pooling.encoder import Encoder
+
+
+class Bert(Encoder, frozen=True, kw_only=True):
+    architecture = "BertModel"
+    model_type = "bert"
+
+    vocab_size: Width = 30522
+    intermediate_size: Width = 3072
+    hidden_act: str = "gelu"
+    layer_norm_eps: Epsilon = 1e-12
+    max_position_embeddings: Length = 512
+    type_vocab_size: Count = 2
+    position_embedding_type: Literal["absolute"] = "absolute"
+    is_decoder: Literal[False] = False
+
+    def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
+        model, width = root.first_of(("bert", "roberta", "")), self.hidden_size
+        activation, scale = activation_named(self.hidden_act), 1 / math.sqrt(self.head_size)
+
+        def norm(x: Columns, w: Module) -> Columns:
+            # The first checkpoints have these older names.
+            names = ("gamma", "beta") if w.has("gamma") else ("weight", "bias")
+            weight, bias = (w.vector(width, name) for name in names)
+            return builder.layer_norm(x, weight, bias, self.layer_norm_eps)
+
+        w = model.embeddings
+        x = builder.embed(w.word_embeddings.matrix(self.vocab_size, width))
+        builder.add_token_types(x, w.token_type_embeddings.matrix(self.type_vocab_size, width))
+        positions = w.position_embeddings.matrix(self.max_position_embeddings, width)
+        builder.add_positions(x, positions, self.padding)
+        x = norm(x, w.LayerNorm)
+        for _, w in model.encoder.layer.numbered(self.num_hidden_layers):
+            own, output = w.attention.self, w.attention.output
+            parts = (
+                each.projection(width, width, bias=True) for each in (own.query, own.key, own.value)
+            )
+            q, k, v = columns(builder.linear(x, *parts), width, width, width)
+            mixed = builder.attention(q, k, v, self.head_size, scale)
+            builder.linear(mixed, output.dense.projection(width, width, bias=True), add_to=x)
+            x = norm(x, output.LayerNorm)
+            up = w.intermediate.dense.projection(self.intermediate_size, width, bias=True)
+            hidden = builder.linear(x, up, activation=activation)
+            builder.linear(
+                hidden, w.output.dense.projection(width, hidden.width, bias=True), add_to=x
+            )
+            x = norm(x, w.output.LayerNorm)
+        builder.end_with(x)
+
+    def classify(self, builder: Builder, root: Module, x: Columns, num_labels: int) -> Columns:
+        if root.classifier.dense.exists():  # RoBERTa's names.
+            dense, output = root.classifier.dense, root.classifier.out_proj
+        else:
+            dense, output = root.first_of(("bert", "")).pooler.dense, root.classifier
+        first = dense.projection(x.width, x.width, bias=True)
+        x = builder.linear(x, first, activation=Activation.TANH, exact=True)
+        return builder.linear(x, output.projection(num_labels, x.width, bias=True), exact=True)
+
+    @property
+    def padding(self) -> int | None:
+        return None
+
+    @property
+    def max_positions(self) -> int:
+        return self.max_position_embeddings - (0 if self.padding is None else self.padding + 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        activation_named(self.hidden_act)
+        if self.max_positions < 2:
+            raise ValueError("pad_token_id leaves no room in max_position_embeddings")
+
+
+class Roberta(Bert, frozen=True, kw_only=True):
+    architecture = "RobertaModel"
+    model_type = "roberta"
+
+    vocab_size: Width = 50265
+    pad_token_id: Index = 1
+
+    @property
+    def padding(self) -> int:
+        return self.pad_token_id
+
+
+class XlmRoberta(Roberta, frozen=True, kw_only=True):
+    architecture = "XLMRobertaModel"
+    model_type = "xlm-roberta"
+
+    vocab_size: Width = 30522

@@ -1,0 +1,39 @@
+"""What the families share whose positions see both ways, and which can therefore only pool."""
+
+from tokenmill.models.builder import Builder
+from tokenmill.models.definition import Count, Definition, Width, check_head_size, unsupported
+from tokenmill.models.module import Module
+from tokenmill.models.ops import Columns
+from tokenmill.models.rope import RopeSettings, Unscaled
+
+
+class Encoder(Definition, frozen=True, kw_only=True):
+    """Its `record` ends with `builder.end_with`."""
+
+    hidden_size: Width = 768
+    num_hidden_layers: Count = 12
+    num_attention_heads: Count = 12
+
+    @property
+    def width(self) -> int:
+        return self.hidden_size
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    def pooling_type(self, classifies: bool) -> str:
+        """For a model whose files do not say."""
+        return "CLS"
+
+    def classify(self, builder: Builder, root: Module, x: Columns, num_labels: int) -> Columns:
+        """From a text's pooled vector to its logits."""
+        raise unsupported(f"a classifier on {self.architecture}", "embeddings")
+
+    def rotation(self, theta: float) -> RopeSettings:
+        return RopeSettings(theta, Unscaled(), self.head_size, self.max_positions, None)
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError("hidden_size is not a multiple of num_attention_heads")
+        check_head_size(self.head_size)

@@ -1,0 +1,44 @@
+"""How models that are loaded together divide the memory, so that the first starves no other."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.runner.sizing import WORKING_BYTES, size_text
+
+
+class MemoryNeed(NamedTuple):
+    """Of one model, in bytes. A cache whose size was given has that size in each field."""
+
+    weights: int
+    least_cache: int  # With less, the model does not start.
+    context_cache: int  # With less, its context is shortened.
+    wanted_cache: int  # What it would take alone, on a machine with memory to spare.
+
+
+def cache_room(needs: Sequence[MemoryNeed], usable: int) -> int:
+    return usable - sum(need.weights + WORKING_BYTES for need in needs)
+
+
+def divide_caches(needs: Sequence[MemoryNeed], room: int) -> list[int]:
+    """Every model's context comes first. Beyond that, none gets more than another that wants more.
+
+    If the contexts do not fit together, the longest caches are cut to one size.
+    """
+    if (short := sum(need.least_cache for need in needs) - room) > 0:
+        weights = ", ".join(size_text(need.weights) for need in needs)
+        caches = ", ".join(size_text(need.least_cache) for need in needs)
+        raise ModelLoadError(
+            f"These models need {size_text(short)} more memory than they may use. In order, "
+            f"their weights take {weights}, and their KV caches at least {caches}. Quantise one, "
+            "lower its max_model_len or kv_cache_memory_bytes, or serve fewer."
+        )
+    bounds = [(need.context_cache, need.wanted_cache) for need in needs]
+    if sum(low for low, _ in bounds) > room:
+        bounds = [(need.least_cache, need.context_cache) for need in needs]
+
+    def shares(level: int) -> list[int]:
+        return [min(max(level, low), high) for low, high in bounds]
+
+    return shares(bisect_right(range(1, room + 1), room, key=lambda level: sum(shares(level))))

@@ -1,0 +1,69 @@
+"""vLLM's routes that load and unload LoRA adapters while the server runs."""
+
+from http import HTTPStatus
+
+from msgspec import Struct
+
+from tokenmill.exceptions import UnsupportedError
+from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
+from tokenmill.server.errors import ApiError
+from tokenmill.server.http.endpoint import Content, JsonEndpoint, RequestHead
+from tokenmill.server.service import Service
+
+
+class UnloadRequest(Struct, kw_only=True):
+    lora_name: str
+
+
+class LoadRequest(UnloadRequest, kw_only=True):
+    lora_path: str
+    load_inplace: bool = False
+    base_model_name: str | None = None  # Of several models. By default, the first with LoRA on.
+
+
+def _require_opt_in(service: Service) -> None:
+    if not service.settings.allows_lora_updates:
+        raise ApiError(
+            HTTPStatus.NOT_IMPLEMENTED,
+            "This server does not load or unload LoRA adapters while it runs. That takes "
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and no replicas.",
+        )
+
+
+def _load(service: Service, wire: LoadRequest, head: RequestHead) -> Content:
+    _require_opt_in(service)
+    able = [model for model in service.models if model.llm.args.enable_lora]
+    if not able:
+        raise UnsupportedError("A LoRA adapter needs --enable-lora.", parameter="lora_path")
+    base = service.find(wire.base_model_name) if wire.base_model_name else able[0]
+    service.add_adapter(base, wire.lora_name, wire.lora_path, wire.load_inplace)
+    return _success(wire.lora_name, "added")
+
+
+def _unload(service: Service, wire: UnloadRequest, head: RequestHead) -> Content:
+    _require_opt_in(service)
+    service.remove_adapter(wire.lora_name)
+    return _success(wire.lora_name, "removed")
+
+
+def _success(name: str, deed: str) -> Content:
+    text = f"Success: LoRA adapter '{name}' {deed} successfully."
+    return Content(text.encode(), media_type="text/plain; charset=utf-8")
+
+
+ADAPTER_UPDATES = (
+    JsonEndpoint(
+        path="/v1/load_lora_adapter",
+        summary="Load a LoRA adapter",
+        takes=LoadRequest,
+        handler=_load,
+        errors=OPENAI_ERRORS,
+    ),
+    JsonEndpoint(
+        path="/v1/unload_lora_adapter",
+        summary="Unload a LoRA adapter",
+        takes=UnloadRequest,
+        handler=_unload,
+        errors=OPENAI_ERRORS,
+    ),
+)

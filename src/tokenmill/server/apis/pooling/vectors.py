@@ -1,0 +1,158 @@
+"""POST /v1/embeddings, /pooling and /classify: a vector for each text."""
+
+import base64
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenmill.outputs import PoolingOutput, PoolingRequestOutput
+from tokenmill.pooling_params import PoolingParams
+from tokenmill.server.apis.fields import read_label, read_priority, refuse_if_set
+from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
+from tokenmill.server.apis.openai.writer import lazily
+from tokenmill.server.apis.pooling import replies, requests, translate
+from tokenmill.server.apis.pooling.inputs import read_input
+from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
+from tokenmill.server.jobs.build import salted
+from tokenmill.server.jobs.pooling import PoolingJob
+from tokenmill.server.model import ServedModel, Task
+from tokenmill.server.service import Service
+from tokenmill.utils import checks
+
+Vector = npt.NDArray[np.float32]
+
+_USE_PROMPT_NAME = "name one of the model's own prompts with prompt_name"
+_REFUSALS = {
+    "input_type": _USE_PROMPT_NAME,
+    "late_chunking": "each text is embedded by itself",
+}
+_VECTOR_REFUSALS = {
+    "output_dimension": "use dimensions",
+    "return_multivector": "/pooling gives a vector for each token, with the task token_embed",
+}
+_BYTE_ORDERS = {None: "=", "native": "=", "little": "<", "big": ">"}
+_POOLING_TASKS = {"embed": Task.EMBED, "token_embed": Task.EMBED, "classify": Task.CLASSIFY}
+
+
+def _embed(service: Service, wire: requests.EmbeddingRequest, head: RequestHead) -> PoolingJob:
+    model, encode = service.pick(wire.model, Task.EMBED), _encoder(wire)
+    if wire.task not in (None, "embed"):
+        checks.refuse("task", f"embed; for Jina's tasks, {_USE_PROMPT_NAME}", wire.task)
+
+    def entry(index: int, vector: Vector) -> object:
+        return replies.Embedding(index, "embedding", encode(vector))
+
+    return _job(model, wire, head, "embd-", _params(wire, "embed", wire.dimensions), entry)
+
+
+def _pool(service: Service, wire: requests.PoolingRequest, head: RequestHead) -> PoolingJob:
+    model = service.pick(wire.model, _POOLING_TASKS[wire.task] if wire.task else Task.POOL)
+    refuse_if_set(wire, {"data": "this server has no plugins, so send input"})
+    encode = _encoder(wire)
+
+    def entry(index: int, vector: Vector) -> object:
+        return replies.Pooled(index, "pooling", encode(vector))
+
+    return _job(model, wire, head, "pool-", _params(wire, wire.task, wire.dimensions), entry)
+
+
+def _classify(service: Service, wire: requests.ClassifyRequest, head: RequestHead) -> PoolingJob:
+    model = service.pick(wire.model, Task.CLASSIFY)
+    pooling = model.llm.model_config.pooling
+    assert pooling is not None
+
+    def entry(index: int, probs: Vector) -> object:
+        label = pooling.labels[probs.argmax()]
+        return replies.Classification(index, label, probs.tolist(), len(probs))
+
+    return _job(model, wire, head, "classify-", _params(wire, "classify", None), entry)
+
+
+def _params(wire: requests.InputFields, task: str | None, dimensions: int | None) -> PoolingParams:
+    extra = None if wire.prompt_name is None else {"prompt_name": wire.prompt_name}
+    return translate.pooling_params(wire, task=task, dimensions=dimensions, extra_kwargs=extra)
+
+
+def _job(
+    model: ServedModel,
+    wire: requests.InputFields,
+    head: RequestHead,
+    id_prefix: str,
+    params: PoolingParams,
+    entry: Callable[[int, Vector], object],
+) -> PoolingJob:
+    translate.check_common(wire)
+    refuse_if_set(wire, _REFUSALS)
+    prompts = [salted(prompt, wire.cache_salt) for prompt in read_input(model, wire)]
+    label = read_label(wire, head, id_prefix)
+    add_special = not wire.messages if wire.add_special_tokens is None else wire.add_special_tokens
+    compute = functools.partial(
+        model.llm.encode_many,
+        prompts,
+        params,
+        label,
+        read_priority(wire, head),
+        lora_request=model.lora,
+        tokenization_kwargs=translate.truncation(wire) | {"add_special_tokens": add_special},
+    )
+
+    def write(
+        outputs: Sequence[PoolingRequestOutput[PoolingOutput]], num_tokens: int
+    ) -> Iterator[bytes]:
+        entries = (entry(index, output.outputs.data) for index, output in enumerate(outputs))
+        return translate.listing(model, label, entries, num_tokens)
+
+    names = {"prompt": "messages" if wire.messages else "input"}
+    return PoolingJob(model, len(prompts), compute, write, names)
+
+
+def _encoder(wire: requests.VectorFields) -> Callable[[Vector], Any]:
+    """As in vLLM, the type and the byte order apply to base64 alone."""
+    refuse_if_set(wire, _VECTOR_REFUSALS)
+    if wire.output_dtype not in (None, "float"):
+        checks.refuse("output_dtype", "float; see embed_dtype", wire.output_dtype)
+    if getattr(wire, translate.one_name_of(wire, "encoding_format", "embedding_type")) == "base64":
+        return functools.partial(_as_base64, wire.embed_dtype, _BYTE_ORDERS[wire.endianness])
+    return _as_floats
+
+
+def _as_floats(values: Vector) -> Any:
+    return values.tolist() if values.ndim == 1 else lazily(row.tolist() for row in values)
+
+
+def _as_base64(dtype: str | None, byte_order: str, values: Vector) -> str:
+    if dtype == "bfloat16":  # NumPy lacks it. This rounds to the nearest, and ties to even.
+        bits = np.ascontiguousarray(values).view(np.uint32)
+        packed = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(f"{byte_order}u2")
+    else:
+        packed = values.astype(f"{byte_order}f{2 if dtype == 'float16' else 4}")
+    return base64.b64encode(packed.tobytes()).decode()
+
+
+EMBEDDINGS = JsonEndpoint(
+    path="/v1/embeddings",
+    summary="Embed one or more texts",
+    takes=requests.EmbeddingRequest,
+    handler=_embed,
+    gives=replies.Listing[replies.Embedding],
+    errors=OPENAI_ERRORS,
+)
+POOLING = JsonEndpoint(
+    path="/pooling",
+    summary="Run any task of a pooling model, such as a vector for each token",
+    takes=requests.PoolingRequest,
+    handler=_pool,
+    gives=replies.Listing[replies.Pooled],
+    errors=OPENAI_ERRORS,
+)
+CLASSIFY = JsonEndpoint(
+    path="/classify",
+    summary="Give the probability of each of a classifier's labels",
+    takes=requests.ClassifyRequest,
+    handler=_classify,
+    gives=replies.Listing[replies.Classification],
+    errors=OPENAI_ERRORS,
+)

@@ -1,0 +1,191 @@
+"""The pooling routes give what the Python interface gives, in each client's shape."""
+
+import asyncio
+import base64
+import logging
+
+import numpy as np
+import pytest
+
+from tests.support.small_models import LABELS
+from tokenmill import PoolingParams
+from tokenmill.server.limits import MAX_TEXTS
+
+EMBEDDINGS = "/v1/embeddings"
+TEXTS = ["the mill", "a river runs down to the sea", "wheel"]
+LONG = "a b " * 5000
+
+
+def computed(several, name, texts=TEXTS, **params):
+    outputs = asyncio.run(several.engines[name].encode_many(texts, PoolingParams(**params), "x"))
+    return [output.outputs.data.tolist() for output in outputs]
+
+
+def vectors(several, given, **fields):
+    data = several.post(EMBEDDINGS, {"input": given, **fields}).json()["data"]
+    assert [entry["index"] for entry in data] == list(range(len(data)))
+    return [entry["embedding"] for entry in data]
+
+
+def scores(several, **fields):
+    return [entry["score"] for entry in several.post("/score", fields).json()["data"]]
+
+
+def test_the_sdk_gets_the_same_bits_from_every_form_of_input(several):
+    expected = computed(several, "embedder")
+    ids = list(map(several.engines["embedder"].get_tokenizer().encode, TEXTS))
+    with several.openai() as client:
+        for given, count in ((TEXTS, 3), (ids, 3), (TEXTS[0], 1), (ids[0], 1)):
+            for form in ({}, {"encoding_format": "float"}):  # By default it asks for base64.
+                reply = client.embeddings.create(model="embedder", input=given, user="a", **form)
+                assert [entry.embedding for entry in reply.data] == expected[:count]
+                assert reply.usage.total_tokens == sum(map(len, ids[:count]))
+
+
+@pytest.mark.parametrize(("order", "endianness"), [("<", "little"), (">", "big")])
+def test_base64_has_the_type_and_byte_order_asked_for(several, order, endianness):
+    def unpacked(dtype, code):
+        fields = {"encoding_format": "base64", "embed_dtype": dtype, "endianness": endianness}
+        return np.frombuffer(base64.b64decode(*vectors(several, TEXTS[0], **fields)), order + code)
+
+    exact = np.array(computed(several, "embedder")[0], np.float32)
+    np.testing.assert_array_equal(unpacked("float32", "f4"), exact)
+    np.testing.assert_array_equal(unpacked("float16", "f2"), exact.astype(np.float16))
+    mantissas, exponents = np.frexp(exact)  # A bfloat16 has eight significant bits.
+    np.testing.assert_array_equal(
+        (unpacked("bfloat16", "u2").astype(np.uint32) << 16).view(np.float32),
+        np.ldexp(np.rint(mantissas * 256) / 256, exponents),
+    )
+
+
+@pytest.mark.parametrize("name", ["use_activation", "normalize", "normalized"])
+def test_normalising_can_be_switched_off(several, name):
+    raw = computed(several, "embedder", use_activation=False)
+    assert vectors(several, TEXTS, **{name: False}) == raw != vectors(several, TEXTS)
+
+
+def test_a_text_too_long_is_refused_by_its_index_unless_it_may_be_cut(several):
+    error = several.post(EMBEDDINGS, {"input": ["a", LONG]}).error()
+    assert error["param"] == "input" and "index 1" in error["message"]
+    text = f"the mill {LONG} a river"
+    start = vectors(several, text, truncate_prompt_tokens=-1)
+    end = vectors(several, text, truncate_prompt_tokens=-1, truncation_side="left")
+    assert start == vectors(several, text, truncate=True) == vectors(several, text, truncate="END")
+    assert start != end == vectors(several, text, truncate="START")
+    pair = {"query": "a", "documents": ["b", "c", LONG]}
+    error = several.post("/v1/rerank", pair).error()
+    assert error["param"] == "documents" and "index 2" in error["message"]
+    for cut in ({"truncate_prompt_tokens": -1}, {"max_tokens_per_doc": 5}):
+        assert len(several.post("/v1/rerank", pair | cut).json()["results"]) == 3
+
+
+def test_another_tokenizers_ids_are_refused_or_warned_of(several, caplog):
+    error = several.post(EMBEDDINGS, {"input": [[9, 10], [9, 100_000]]}).error()
+    assert "index 1" in error["message"] and "check_embedding_ctx_length" in error["message"]
+    assert vectors(several, [19, 20]) == vectors(several, [19, 20])
+    assert caplog.text.count("check_embedding_ctx_length") == 1
+
+
+def test_classify_and_pooling(several):
+    probs = computed(several, "classifier")
+    assert several.post("/classify", {"input": TEXTS}).json()["data"] == [
+        {"index": index, "label": LABELS[np.argmax(each)], "probs": each, "num_classes": 3}
+        for index, each in enumerate(probs)
+    ]
+    for name, task in (("classifier", None), ("embedder", None), ("embedder", "token_embed")):
+        data = several.post("/pooling", {"input": TEXTS, "model": name, "task": task}).json()[
+            "data"
+        ]
+        assert [entry["data"] for entry in data] == computed(several, name, task=task)
+
+
+@pytest.mark.parametrize("name", ["reranker", "embedder"])
+def test_score_under_each_name_of_its_fields(several, name):
+    outputs = asyncio.run(several.engines[name].score("a mill", TEXTS, "x"))
+    expected = [output.outputs.score for output in outputs]
+    for first, second in (("queries", "items"), ("text_1", "text_2"), ("data_1", "data_2")):
+        assert scores(several, model=name, **{first: "a mill", second: TEXTS}) == expected
+    assert scores(several, model=name, queries=["a mill"] * 3, documents=TEXTS) == expected
+
+
+@pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank"])
+def test_rerank_sorts_the_scores(several, path):
+    def ranked(**fields):
+        return several.post(path, {"query": "a mill", "documents": TEXTS, **fields}).json()[
+            "results"
+        ]
+
+    each = scores(several, queries="a mill", documents=TEXTS)
+    expected = [
+        {"index": index, "relevance_score": each[index], "document": {"text": TEXTS[index]}}
+        for index in np.argsort(each)[::-1]
+    ]
+    assert ranked() == ranked(top_n=0) == ranked(documents=[{"text": t} for t in TEXTS]) == expected
+    assert ranked(top_n=2) == ranked(top_k=2) == expected[:2]
+    assert "document" not in ranked(return_documents=False)[0]
+    assert ranked(documents=[]) == []
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "parameter"),
+    [
+        *(
+            (EMBEDDINGS, {name: value}, name)
+            for name, value in [
+                ("input", None),
+                ("input", []),
+                ("input", ["a", 1]),
+                ("input", [[]]),
+                ("input", [-1]),
+                ("input", ["a"] * (MAX_TEXTS + 1)),
+                ("dimensions", 0),
+                ("dimensions", 10**6),
+                ("encoding_format", "bytes"),
+                ("embed_dtype", "fp8_e4m3"),
+                ("truncate_prompt_tokens", 0),
+                ("task", "retrieval.query"),
+                ("input_type", "query"),
+                ("prompt_name", "absent"),
+                ("late_chunking", True),
+                ("output_dtype", "int8"),
+                ("padding", "max_length"),
+            ]
+        ),
+        (EMBEDDINGS, {"normalize": True, "normalized": False}, "normalized"),
+        (EMBEDDINGS, {"input": None, "messages": [{"role": "user", "content": "a"}]}, "messages"),
+        ("/pooling", {"task": "plugin"}, "task"),
+        ("/score", {"queries": ["a", "b"], "documents": TEXTS}, "documents"),
+        ("/score", {"queries": None}, "queries"),
+        ("/v1/rerank", {"documents": [{"text": "a", "image": "a.png"}]}, "documents"),
+        ("/v1/rerank", {"rank_fields": ["title"]}, "rank_fields"),
+        ("/v1/rerank", {"max_chunks_per_doc": 5}, "max_chunks_per_doc"),
+        ("/v1/rerank", {"instruction": "Be fair."}, "instruction"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(several, path, fields, parameter):
+    body = {"input": "a", "query": "a", "queries": "a", "documents": ["b"]} | fields
+    assert several.post(path, body).error()["param"] == parameter
+
+
+def test_messages_are_embedded_as_their_template_writes_them(several):
+    template = "{% for m in messages %}{{ m.role }} {{ m.content }}{% endfor %}"
+    several.engines["embedder"].get_tokenizer().use_chat_template(template)
+    try:
+        given = vectors(several, None, messages=[{"role": "user", "content": "the mill"}])
+    finally:
+        several.engines["embedder"].get_tokenizer().chat_template = None
+    assert given == vectors(several, "user the mill", add_special_tokens=False)
+
+
+def test_a_client_that_leaves_takes_its_texts_out_of_the_queue(several, caplog):
+    caplog.set_level(logging.INFO, "uvicorn.access")
+    runner = several.runners["embedder"]
+    before = runner.num_steps
+    runner.hold()
+    call = several.post(EMBEDDINGS, {"input": TEXTS * 500})
+    runner.wait_for_step()
+    call.close()
+    several.wait_for_handlers(0)
+    runner.release()
+    several.wait_until_empty()
+    assert runner.num_steps == before + 1 and " 499 " in caplog.text
