@@ -41,6 +41,7 @@ def main() -> None:
     args = parser.parse_args()
     llm = LLM(SMOLLM2_360M, enable_lora=True, speculation=False, quantization=args.quantization)
     config, loras = ModelSource(SMOLLM2_360M).config(), []
+    config["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(4):
             path = write_adapter(Path(folder, str(seed)), seed, 16, config, lora_alpha=1)

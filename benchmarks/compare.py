@@ -3,7 +3,8 @@
     python -m benchmarks.compare --llama-python PYTHON
     python -m benchmarks.compare --llama-python PYTHON --formats Q4_K_M
 
-A format in capitals is a GGUF file, which every side then runs.
+A format in capitals is a GGUF file, which every side then runs. `int4:Q4_K_M` sets one of
+tokenmill's own formats against a file.
 Run it from the repository's root with nothing else running. docs/performance.md has the method.
 """
 
@@ -37,6 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--openvino-python", default=sys.executable, help="has openvino-genai")
     parser.add_argument("--openvino-model", help="an fp16 export; adds OpenVINO beside 16-bit")
     parser.add_argument("--ik-bench", type=Path, help="ik_llama.cpp's llama-batched-bench")
+    parser.add_argument("--only-ik", action="store_true", help="leave llama.cpp out")
     parser.add_argument("--formats", nargs="+", default=list(PAIRINGS))
     parser.add_argument(
         "--workloads", nargs="+", choices=workloads.NAMES, default=list(workloads.STANDARD)
@@ -49,7 +51,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[str, Pairs]:
+    name, _, against = name.partition(":")
     quantization, llama_format = PAIRINGS.get(name, (None, name))
+    llama_format = against or llama_format
     is_file = name not in PAIRINGS
     subprocess.run(
         [args.llama_python, "-m", "benchmarks.peers.gguf_files", args.model, llama_format],
@@ -62,10 +66,15 @@ def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[s
     threads = ["--threads", args.threads]
     starts = {
         "ours": tokenmill_side(model, quantization, *threads, "--dtype", args.dtype),
-        peer: peer_side(args.llama_python, "llama_speed", args.model, llama_format, *threads),
     }
+    if not args.only_ik:
+        starts[peer] = peer_side(
+            args.llama_python, "llama_speed", args.model, llama_format, *threads
+        )
     if args.ik_bench:
-        starts["ik_llama.cpp"] = ik_side(args.ik_bench, file, args.threads)
+        starts["ik_llama.cpp" if is_file else f"ik_llama.cpp's {llama_format}"] = ik_side(
+            args.ik_bench, file, args.threads
+        )
     if args.openvino_model and name == "16-bit":
         starts["OpenVINO"] = peer_side(
             args.openvino_python, "openvino_speed", args.openvino_model, *threads

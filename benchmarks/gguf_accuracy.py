@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 from scipy.special import log_softmax
 
-from benchmarks.quality import TEXT, llama_logits, our_logits
+from benchmarks.quality import NUM_TOKENS, TEXTS, llama_logits, our_logits
 from tests.support.real_models import SMOLLM2_360M
 from tokenmill.checkpoint.source import ModelSource
 
-NUM_TOKENS = 512
+TEXT = TEXTS["Prose"]
 FILES = [f"{SMOLLM2_360M}:Q4_0", "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"]
 
 
@@ -58,7 +58,7 @@ def compare(name: str, llama_python: str) -> bool:
         "llama.cpp": kept(
             path, "llama", lambda: llama_logits(llama_python, model, form, tokens)[0]
         ),
-        "tokenmill": our_logits(str(path), None, tokens)[0],
+        "tokenmill": our_logits(str(path), "16-bit", [tokens])[0][0],
     }
     errors = {}
     for engine, logits in sides.items():

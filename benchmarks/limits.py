@@ -34,7 +34,7 @@ from benchmarks.limit_cases import (
 )
 from tests.support.http_client import Call, wait_until
 from tests.support.live_server import server_process
-from tests.support.real_models import MINILM, MINILM_RERANKER, SMOLLM2_135M
+from tests.support.real_models import MINILM, MS_MARCO_MINILM, SMOLLM2_135M
 
 CAP_BYTES = 2 * 2**30
 KV_CACHE_BYTES = 512 * 2**20
@@ -60,7 +60,7 @@ class Subject:
     def __init__(self, stack):
         flags = ("--kv-cache-memory-bytes", KV_CACHE_BYTES, "--max-model-len", CONTEXT)
         self.server = stack.enter_context(
-            server_process(SMOLLM2_135M, MINILM, MINILM_RERANKER, *flags, launcher=("-c", CAPPED))
+            server_process(SMOLLM2_135M, MINILM, MS_MARCO_MINILM, *flags, launcher=("-c", CAPPED))
         )
         self.pid = self.server.process.pid
         self._proc = Path(f"/proc/{self.pid}")

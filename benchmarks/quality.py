@@ -1,9 +1,10 @@
-"""What each weight format loses against 16-bit, for tokenmill and for llama.cpp, on English prose.
+"""What each weight format loses against 16-bit, for tokenmill and for llama.cpp, on prose and code.
 
 python -m benchmarks.quality --llama-python PYTHON
 """
 
 import argparse
+import contextlib
 import subprocess
 import sys
 import tempfile
@@ -19,14 +20,21 @@ from tokenmill.models import open_model
 from tokenmill.runner.load import RunnerOptions, load_runner
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
-TEXT = Path(__file__).with_name("english.txt")
+HERE = Path(__file__).parent
+TEXTS = {
+    "Prose": HERE / "english.txt",
+    "Code": HERE / "chart.py",
+    "Licence": HERE.parent / "LICENSE",
+}
+NUM_TOKENS = 512  # Of each text.
 
 
-def our_logits(model: str, quantization: str | None, tokens: list[int]) -> tuple[np.ndarray, int]:
+def our_logits(model: str, name: str, texts: list[list[int]]) -> tuple[list[np.ndarray], int]:
     definition = open_model(ModelSource(model))
-    options = RunnerOptions(max_model_len=len(tokens), quantization=quantization)
-    runner = load_runner(definition.record(len(tokens)), definition.vocab_size, options)
-    return runner.logits(tokens), runner.weight_bytes
+    options = RunnerOptions(max_model_len=NUM_TOKENS, quantization=PAIRINGS[name].quantization)
+    runner = load_runner(definition.record(NUM_TOKENS), definition.vocab_size, options)
+    with contextlib.closing(runner):
+        return [runner.logits(tokens) for tokens in texts], runner.weight_bytes
 
 
 def llama_logits(python: str, model: str, form: str, tokens: list[int]) -> tuple[np.ndarray, int]:
@@ -40,31 +48,34 @@ def llama_logits(python: str, model: str, form: str, tokens: list[int]) -> tuple
         return np.load(files[1]), int(done.stdout)
 
 
+def losses(logits: np.ndarray, exact: np.ndarray) -> tuple[float, float]:
+    """The mean KL divergence, and the share of positions with the same top token."""
+    logprobs, reference = log_softmax(logits, axis=1), log_softmax(exact, axis=1)
+    divergence = (np.exp(reference) * (reference - logprobs)).sum(axis=1).mean()
+    return divergence, (reference.argmax(axis=1) == logprobs.argmax(axis=1)).mean()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLLM2_360M)
     parser.add_argument("--llama-python", default=sys.executable)
+    parser.add_argument("--formats", nargs="+", default=["int8", "Q8_0", "int4", "Q4_0"])
     args = parser.parse_args()
-    tokens = Tokenizer.load(ModelSource(args.model).folder()).encode(TEXT.read_text())
-    print(f"{args.model}, {len(tokens)} tokens. Each engine is compared with its own 16-bit.\n")
-    print("| Format | Weights, MB | Mean KL divergence | Same top token |\n|---|---|---|---|")
-    references: dict[str, np.ndarray] = {}
-    for name, (quantization, llama_format) in PAIRINGS.items():
-        for engine, label, (logits, num_bytes) in (
-            ("tokenmill", name, our_logits(args.model, quantization, tokens)),
-            (
-                "llama.cpp",
-                llama_format,
-                llama_logits(args.llama_python, args.model, llama_format, tokens),
-            ),
-        ):
-            logprobs = log_softmax(logits, axis=1)
-            reference = references.setdefault(engine, logprobs)
-            if quantization:
-                divergence = (np.exp(reference) * (reference - logprobs)).sum(axis=1).mean()
-                agreement = (reference.argmax(axis=1) == logprobs.argmax(axis=1)).mean()
-                size = f"{num_bytes / 1e6:,.0f}"
-                print(f"| {engine} {label} | {size} | {divergence:.4f} | {agreement:.1%} |")
+    tokenizer = Tokenizer.load(ModelSource(args.model).folder())
+    texts = [tokenizer.encode(path.read_text())[:NUM_TOKENS] for path in TEXTS.values()]
+    exact, _ = our_logits(args.model, "16-bit", texts)
+    print(f"{args.model}: the mean KL divergence from tokenmill's 16-bit.\n")
+    print("| Format | Weights, MB |", " | ".join(TEXTS), "| Same top token |")
+    print("|" + "---|" * (len(TEXTS) + 3))
+    for name in args.formats:
+        if name in PAIRINGS:
+            engine, (logits, size) = "tokenmill", our_logits(args.model, name, texts)
+        else:
+            runs = [llama_logits(args.llama_python, args.model, name, each) for each in texts]
+            engine, logits, size = "llama.cpp", [each for each, _ in runs], runs[0][1]
+        divergences, agreements = zip(*map(losses, logits, exact), strict=True)
+        cells = " | ".join(f"{each:.4f}" for each in divergences)
+        print(f"| {engine} {name} | {size / 1e6:,.0f} | {cells} | {np.mean(agreements):.1%} |")
 
 
 if __name__ == "__main__":

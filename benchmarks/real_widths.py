@@ -10,6 +10,7 @@ also written as a GGUF file, on which tokenmill and llama.cpp must agree.
 
 import argparse
 import contextlib
+import json
 import subprocess
 import tempfile
 from pathlib import Path
@@ -31,8 +32,10 @@ TOLERANCE = 0.005
 LLAMA_TOLERANCE = 0.05  # llama.cpp keeps keys and values in fp16, and reads GELU from a table.
 
 
-def our_logits(path: Path, tokens: list[int], threads: int) -> np.ndarray:
-    model = open_model(ModelSource(path))
+def our_logits(
+    path: Path, tokens: list[int], threads: int, overrides: dict | None = None
+) -> np.ndarray:
+    model = open_model(ModelSource(path), overrides)
     options = RunnerOptions(max_model_len=len(tokens), threads=threads)
     runner = load_runner(model.record(len(tokens)), model.vocab_size, options)
     with contextlib.closing(runner):
@@ -60,7 +63,11 @@ def check(name: str, folder: Path, threads: int, llama_python: str | None) -> bo
     line, passed = f"{name:<28} transformers {error:.4f}", error <= TOLERANCE
     if llama_python:
         path = convert(folder, folder / "model.gguf", "F32")
-        ours = our_logits(path, saved.tokens, threads)
+        overrides = None
+        if config["model_type"] == "gpt_oss":  # llama.cpp rounds the ends of the YaRN ramp.
+            scaling = json.loads((folder / "config.json").read_text())["rope_parameters"]
+            overrides = {"rope_scaling": scaling | {"truncate": True}}
+        ours = our_logits(path, saved.tokens, threads, overrides)
         error = largest_error(ours, llama_logits(llama_python, path, saved.tokens))
         line, passed = f"{line}  llama.cpp {error:.4f}", passed and error <= LLAMA_TOLERANCE
     print(line + ("" if passed else "  FAILED"), flush=True)

@@ -1,4 +1,4 @@
-"""What n-gram speculation gains where an answer repeats its prompt, and what it costs elsewhere.
+"""What speculation gains, from n-grams and with --draft-model, and what it costs where it misses.
 
     python benchmarks/speculation.py [--model NAME] [--quantization int8] [--rounds 4] [WORKLOAD...]
 
@@ -61,6 +61,8 @@ WORKLOADS = {
     ),
     "quote": Workload([f"Repeat this notice word for word.\n\n{NOTICE}"], opening="The ferry"),
     "prose": Workload(QUESTIONS[:1]),
+    "more-prose": Workload(QUESTIONS[3:]),
+    "code": Workload(["Write a Python function that merges two sorted lists, with a docstring."]),
     "prose-sampled": Workload(QUESTIONS[1:2], temperature=0.8),
     "new-code": Workload(["Write a Python class for a queue with a size limit."], temperature=0.8),
     "long-log": Workload([LOG], temperature=0.8, opening="On day 130"),  # Drafts often miss.
@@ -115,6 +117,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--quantization")
+    parser.add_argument("--draft-model")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=112)
     options = parser.parse_args()
@@ -122,6 +125,8 @@ def main() -> None:
         parser.error(f"unknown workloads: {', '.join(unknown)}")
 
     args = EngineArgs(options.model, quantization=options.quantization)
+    if options.draft_model:
+        args = replace(args, speculative_config={"model": options.draft_model})
     models = [load_model(args), load_model(args)]
     print(f"{options.model}, {models[0].info.weight_format}, {models[0].info.target}")
     print("| Workload | Off, tokens/s | On | Ratio | Range | Drafted | Kept |")

@@ -58,8 +58,8 @@ def live_engines():
     """Every engine that runs on the real clock. Those on a fake one are a test's own to check."""
     engines, start = weakref.WeakSet(), Engine.__init__
 
-    def tracked(self, runner, config, clock, compute_masks):
-        start(self, runner, config, clock, compute_masks)
+    def tracked(self, runner, config, clock, *more):
+        start(self, runner, config, clock, *more)
         if clock is time.monotonic:
             engines.add(self)
 

@@ -22,6 +22,9 @@ class KvCache {
   const std::vector<GroupShape>& groups() const { return layout_.groups; }
   int group(int layer) const { return layout_.layers[layer].block; }
   size_t block_bytes() const { return layout_.block_bytes; }
+  std::span<uint8_t> block(int number) const {
+    return {memory_.data() + number * block_bytes(), block_bytes()};
+  }
   uint8_t* head(int layer, int head) const;  // Its keys in block 0.
   // With no blocks, it is a piece of the state before position 0, which must not be written.
   float* piece(int state, int piece, const int32_t* blocks) const;

@@ -27,6 +27,11 @@ class Executor {
 
   int vocab_size() const { return context_.limits.vocab_size; }
 
+  std::span<uint8_t> block(int number) const {
+    require(number >= 0 && number < context_.limits.num_blocks, "a block number is out of range");
+    return context_.cache.block(number);
+  }
+
   // One past the highest block that a step has named. Any thread may ask.
   int touched_blocks() const { return touched_blocks_.load(std::memory_order_relaxed); }
 

@@ -1,14 +1,16 @@
 // Every kernel, instantiated for the target that includes this file.
 //
 // Besides the types of registers.h, a target defines:
-//   kFloatTileHeight, kIntTileHeight   the most rows whose sums for one panel fit in registers
+//   kFloatTileHeight, kIntTileHeight   the rows of a tile: of 16 bits or more, and of bytes
+//   kQueryTileHeight                   the same for attention
 //   kTwoPanelHeight                    the most rows whose sums for two panels do
 //   kGemvStrips, kFreeRows, kPrefersInt16   as in Kernels
 //   fused_multiply_add, add_product, greater_of, lesser_of, swap_within
 //   widen_halves, narrow_to_halves, store_low_bytes, store_low_shorts, high_halves
 //   look_up                            replaces each byte, which is below 16, by a table's entry
 //   dot<kDot>                          adds to each lane the products of its weights and codes
-//   bytes_start                        start + dots is the sum for Dot::kBytes
+//   kByteOffset                        what `dot` wants added to the weights of Dot::kBytes
+//   kSmallIsSigned                     whether it takes those of Dot::kSmall as signed
 //   small_start, small_finish          finish(start + dots) is the sum for Dot::kSmall
 
 // clang-format off
@@ -18,9 +20,8 @@
 #include "kernels/adapter.h"
 #include "kernels/epilogue.h"
 #include "kernels/matmul_float.h"
-#include "kernels/matmul_int.h"
 #include "kernels/unpack.h"
-#include "kernels/matmul_imported.h"
+#include "kernels/matmul_int.h"
 #include "kernels/matmul.h"
 #include "kernels/convert.h"
 #include "kernels/rowwise.h"
@@ -32,15 +33,18 @@
 #include "kernels/limits.h"
 // clang-format on
 
-static_assert(kIntTileHeight <= kMaxTileHeight);
+static_assert(kFloatTileHeight <= kMaxTileHeight && kQueryTileHeight <= kMaxTileHeight);
 
 constexpr Kernels make_kernels(const char* name) {
   return {
       .name = name,
       .float_tile_height = kFloatTileHeight,
       .int_tile_height = kIntTileHeight,
+      .query_tile_height = kQueryTileHeight,
+      .byte_tile_height = 0,
       .gemv_strips = kGemvStrips,
       .free_rows = kFreeRows,
+      .prefers_narrow = kPrefersInt16 && kByteOffset == 0,  // x86 without VNNI.
       .prefers_int16 = kPrefersInt16,
       .measure_inputs = measure_inputs,
       .convert_strip = convert_strip,

@@ -70,7 +70,7 @@ INLINE WeightSums weigh_scores(const AttentionTask& task, int query, const Range
 void attend_tile(const AttentionTask& task, const Range* ranges, int first, int count,
                  AttentionScratch& scratch) {
   visit_spans(ranges, first, first + count, [&](int query, int rows, int begin, int end) {
-    with_constant<kIntTileHeight>(rows, [&]<int kRows>() {
+    with_constant<kQueryTileHeight>(rows, [&]<int kRows>() {
       in_pieces<kAttentionVectors<kRows>>(begin, end, [&]<int kBlocks>(int block) {
         score_blocks<kRows, kBlocks>(task, query, block, scratch);
       });
@@ -79,9 +79,9 @@ void attend_tile(const AttentionTask& task, const Range* ranges, int first, int 
 
   Partial* out = scratch.segment;
   const Range* own = ranges + first;
-  Floats tops[kIntTileHeight];
-  WeightSums sums[kIntTileHeight];
-  float scales[kIntTileHeight];
+  Floats tops[kQueryTileHeight];
+  WeightSums sums[kQueryTileHeight];
+  float scales[kQueryTileHeight];
   for (int i = 0; i < count; ++i)
     tops[i] = finish_scores(task.queries[first + i], own[i], task.soft_cap, scratch.scores[i]);
   for (int i = 0; i < count; ++i) out[i].max = lane(max_of_lanes(tops[i]), 0);
@@ -104,7 +104,7 @@ void attend_tile(const AttentionTask& task, const Range* ranges, int first, int 
   }
 
   visit_spans(ranges, first, first + count, [&](int query, int rows, int begin, int end) {
-    with_constant<kIntTileHeight>(rows, [&]<int kRows>() {
+    with_constant<kQueryTileHeight>(rows, [&]<int kRows>() {
       in_pieces<kAttentionVectors<kRows>>(
           0, task.head_size / kLanes, [&]<int kVectors>(int vector) {
             weigh_values<kRows, kVectors>(task, query, vector, begin, end, scratch);
@@ -132,8 +132,8 @@ INLINE void compute_segment(const AttentionTask& task, int segment, AttentionScr
     ranges[i] = {begin / kBlockSize, (end + kBlockSize - 1) / kBlockSize,
                  query.shared / kBlockSize};
   }
-  for (int first = 0; first < task.num_queries; first += kIntTileHeight) {
-    const int count = smaller(kIntTileHeight, task.num_queries - first);
+  for (int first = 0; first < task.num_queries; first += kQueryTileHeight) {
+    const int count = smaller(kQueryTileHeight, task.num_queries - first);
     attend_tile(task, ranges, first, count, scratch);
     for (int i = 0; i < count; ++i) use(first + i, scratch.segment[i]);
   }

@@ -71,7 +71,7 @@ NOINLINE void score_blocks(const AttentionTask& task, int first, int block,
     add_dots<Dot::kShorts>(sums, q, sizeof(scratch.q[0]), key);
   }
   float* scores =
-      scratch.scores[first % kIntTileHeight] + unsigned(block) * kBlockSize % kSegmentSize;
+      scratch.scores[first % kQueryTileHeight] + unsigned(block) * kBlockSize % kSegmentSize;
   UNROLL for (int b = 0; b < kBlocks; ++b) {
     const Floats key_scales = scales_of(keys[b], head_size);
     UNROLL for (int r = 0; r < kRows; ++r) {
@@ -86,14 +86,14 @@ template <int kRows, int kVectors>
 NOINLINE void weigh_values(const AttentionTask& task, int first, int vector, int begin, int end,
                            AttentionScratch& scratch) {
   const size_t head_size = task.head_size, offset = vector * sizeof(Words);
-  uint8_t* out = reinterpret_cast<uint8_t*>(scratch.sums[first % kIntTileHeight]) + offset;
+  uint8_t* out = reinterpret_cast<uint8_t*>(scratch.sums[first % kQueryTileHeight]) + offset;
   Words sums[kRows][kVectors];
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
         load_words(out + r * sizeof(scratch.sums[0]) + v * sizeof(Words));
   }
   const int16_t* weights =
-      scratch.weights[first % kIntTileHeight] + unsigned(begin) * kBlockSize % kSegmentSize;
+      scratch.weights[first % kQueryTileHeight] + unsigned(begin) * kBlockSize % kSegmentSize;
   for (int block = begin; block < end; ++block) {
     const uint8_t* values = values_of(task, first, block) + offset;
     const uint8_t* next = values_of(task, first, smaller(block + 1, end - 1)) + offset;

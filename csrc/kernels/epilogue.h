@@ -52,8 +52,7 @@ INLINE void prefetch_outputs(const MatmulTask& task, int first_row, int rows, in
 }
 
 // `sums` is [rows][32].
-NOINLINE void finish_tile(const MatmulTask& task, int first_row, int rows, int strip,
-                          const float* sums) {
+NOINLINE void finish_tile(const MatmulTask& task, int first_row, int rows, int strip, float* sums) {
   const Epilogue epilogue = task.epilogue;
   const size_t stride = task.out_stride;
   const bool has_second = strip * kStripWidth + kLanes < task.outputs;
@@ -62,14 +61,12 @@ NOINLINE void finish_tile(const MatmulTask& task, int first_row, int rows, int s
     if (epilogue.combine == Combine::kMultiply) x = load(to) * x;
     store(to, x);
   };
+  if (epilogue.adapted) {
+    add_adapters(epilogue.adapted + first_row, rows, epilogue.first_panel + 2 * strip, sums);
+  }
   float* out = output_of(task, first_row, strip);
   for (int r = 0; r < rows; ++r, sums += kStripWidth, out += stride) {
     Floats first = load(sums), second = load(sums + kLanes);
-    if (epilogue.adapted && epilogue.adapted[first_row + r].panels) {
-      const AdaptedRow& row = epilogue.adapted[first_row + r];
-      first = add_adapter(first, row, epilogue.first_panel + 2 * strip);
-      second = add_adapter(second, row, epilogue.first_panel + 2 * strip + 1);
-    }
     if (epilogue.bias) {
       first = first + load(epilogue.bias + strip * kStripWidth);
       second = second + load(epilogue.bias + strip * kStripWidth + kLanes);

@@ -1,29 +1,17 @@
-// GEMV and GEMM for every format: the walk over strips and tiles.
-
-// How far a lone tile reads ahead. Several tiles fetch the next strip between them instead.
-constexpr size_t kLookaheadBytes = 8192;
+// GEMV and GEMM for every format: the walk over strips, and the choice of kernel.
 
 template <Format kFormat>
-NOINLINE void multiply_tile(const uint8_t* strip, const uint8_t* tile, int rows, int depth,
-                            Lookahead& ahead, float* sums) {
-  if constexpr (kInfo<kFormat>.rows == RowType::kFloats) {
-    float_tile<kFormat>(strip, tile, rows, depth, ahead, sums);
-  } else {
-    int_tile<kFormat>(strip, tile, rows, depth, ahead, sums);
-  }
-}
+constexpr bool kIsFloat = kInfo<kFormat>.rows == RowType::kFloats;
 
-// One row times kStrips strips, `apart` bytes from each other.
-template <Format kFormat, int kStrips>
-INLINE void multiply_row(const MatmulTask& task, const uint8_t* strip, size_t apart, float* sums) {
-  if constexpr (kInfo<kFormat>.rows == RowType::kBytes) {
-    imported_row<kFormat>(strip, kStrips, apart, task.tiles, task.depth, sums);
-  } else if constexpr (kStrips == 2) {
-    PairLookahead ahead{apart};
-    int_panels<kFormat, 1, 4>(strip, 0, groups_of<kFormat>(task.tiles), task.depth, ahead, sums);
-  } else {
+// One row times `count` strips, `apart` bytes from each other.
+template <Format kFormat>
+INLINE void multiply_row(const MatmulTask& task, const uint8_t* strip, int count, size_t apart,
+                         float* sums) {
+  if constexpr (kIsFloat<kFormat>) {
     Lookahead ahead{uintptr_t(strip) + kLookaheadBytes, 64, task.bypass_cache};
-    multiply_tile<kFormat>(strip, task.tiles, 1, task.depth, ahead, sums);
+    float_tile<kFormat>(strip, task.tiles, 1, task.depth, ahead, sums);
+  } else {
+    int_row<kFormat>(strip, count, apart, task, sums);
   }
 }
 
@@ -31,24 +19,24 @@ INLINE void multiply_row(const MatmulTask& task, const uint8_t* strip, size_t ap
 // because the CPU's prefetcher keeps more reads in flight with two streams to follow.
 template <Format kFormat>
 NOINLINE void gemv_as(const MatmulTask& task) {
-  constexpr int kStrips = kInfo<kFormat>.rows == RowType::kFloats ? 1 : kGemvStrips;
+  constexpr int kStrips = kIsFloat<kFormat> ? 1 : kGemvStrips;
   const int turns = task.num_strips / kStrips;
   alignas(64) float sums[kStrips * kStripWidth];
   for (int turn = 0; turn < turns; ++turn) {
-    multiply_row<kFormat, kStrips>(task, task.strips + turn * task.strip_bytes,
-                                   turns * task.strip_bytes, sums);
+    multiply_row<kFormat>(task, task.strips + turn * task.strip_bytes, kStrips,
+                          turns * task.strip_bytes, sums);
     for (int s = 0; s < kStrips; ++s) {
       finish_tile(task, 0, 1, task.first_strip + s * turns + turn, sums + s * kStripWidth);
     }
   }
   if (const int last = kStrips * turns; last < task.num_strips) {
-    multiply_row<kFormat, 1>(task, task.strips + last * task.strip_bytes, 0, sums);
+    multiply_row<kFormat>(task, task.strips + last * task.strip_bytes, 1, 0, sums);
     finish_tile(task, 0, 1, task.first_strip + last, sums);
   }
 }
 
 template <Format kFormat>
-NOINLINE void gemm_as(const MatmulTask& task) {
+NOINLINE void float_gemm(const MatmulTask& task) {
   const int height = task.tile_height, num_tiles = (task.num_rows + height - 1) / height;
   const size_t distance = num_tiles > 1 ? task.strip_bytes : kLookaheadBytes;
   alignas(64) float sums[kMaxTileHeight * kStripWidth];
@@ -58,11 +46,38 @@ NOINLINE void gemm_as(const MatmulTask& task) {
     for (int row = 0; row < task.num_rows; row += height) {
       const int rows = smaller(height, task.num_rows - row);
       prefetch_outputs(task, row, rows, s);
-      multiply_tile<kFormat>(strip, task.tiles + row * task.row_bytes, rows, task.depth, ahead,
-                             sums);
+      float_tile<kFormat>(strip, task.tiles + row * task.row_bytes, rows, task.depth, ahead, sums);
       finish_tile(task, row, rows, s, sums);
     }
     strip += task.strip_bytes;
+  }
+}
+
+constexpr int kMaxPackedRows = (kRegisters == 1 ? 4 : 1) * kIntTileHeight;
+
+// Formats with kernels of their own, which read the weights as they are packed. Each takes a while
+// to compile, so the others share a few kernels.
+template <Format kFormat>
+constexpr bool kHasOwnTiles =
+    kFormat == Format::kInt16 || kFormat == Format::kInt8 || kFormat == Format::kInt8Narrow ||
+    kFormat == Format::kInt4 || kFormat == Format::kQ8_0;
+
+template <Format kFormat>
+INLINE void gemm_as(const MatmulTask& task) {
+  if constexpr (kIsFloat<kFormat>) {
+    float_gemm<kFormat>(task);
+  } else {
+    // Unpacking once for all tiles pays if there are enough of them, and something to unpack.
+    constexpr bool kIsReady =
+        kInfo<kFormat>.bits >= 8 && (kDotOf<kFormat> != Dot::kBytes || kByteOffset == 0);
+    if constexpr (kHasOwnTiles<kFormat>) {
+      if (kIsReady || task.num_rows <= kMaxPackedRows) {
+        return int_gemm(task, int_tile<Packed<kFormat>>, nullptr);
+      }
+    }
+    if constexpr (!(kHasOwnTiles<kFormat> && kIsReady)) {
+      int_gemm(task, int_tile<Unpacked<kKindOf<kFormat>>>, unpack_piece<kFormat>);
+    }
   }
 }
 
@@ -71,11 +86,5 @@ void gemv(const MatmulTask& task) {
 }
 
 void gemm(const MatmulTask& task) {
-  with_format(task.format, [&]<Format kFormat>() {
-    if constexpr (kInfo<kFormat>.rows == RowType::kBytes) {
-      gemm_unpacked<kKindOf<kFormat>>(task, unpack_piece<kFormat>);
-    } else {
-      gemm_as<kFormat>(task);
-    }
-  });
+  with_format(task.format, [&]<Format kFormat>() { gemm_as<kFormat>(task); });
 }

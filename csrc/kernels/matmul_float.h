@@ -4,6 +4,9 @@
 // hold different columns and are never added together, so neither the tile's height nor the
 // other rows nor the thread count can change a bit.
 
+// How far a lone row or tile reads ahead.
+constexpr size_t kLookaheadBytes = 8192;
+
 // Prefetches the weights that will be needed next, at the pace of the current tile.
 struct Lookahead {
   uintptr_t address;
@@ -72,8 +75,8 @@ NOINLINE void float_panels(const uint8_t* strip, int first_panel, const float* t
 }
 
 template <Format kFormat>
-INLINE void float_tile(const uint8_t* strip, const uint8_t* tile, int rows, int depth,
-                       Lookahead& ahead, float* sums) {
+NOINLINE void float_tile(const uint8_t* strip, const uint8_t* tile, int rows, int depth,
+                         Lookahead& ahead, float* sums) {
   with_constant<kFloatTileHeight>(rows, [&]<int kRows>() {
     constexpr int kPanels = kRows <= kTwoPanelHeight ? 2 : 1;
     for (int panel = 0; panel < 2; panel += kPanels) {

@@ -71,9 +71,38 @@ INLINE Floats largest_of(const Floats (&x)[kVectors]) {
   return max_of_lanes(top);
 }
 
-void to_rotated_bytes(const RowTask& task) {
-  Floats rotated[kBatch][kGroupVectors], largest[kBatch];
-  RotatedGroup* out = reinterpret_cast<RotatedGroup*>(task.tile) + task.row;
+template <int kSize>
+INLINE void store_group(ByteGroup<kSize>& out, const Floats (&x)[kSize / kLanes], Floats largest,
+                        int center) {
+  const CodeSums sums = store_bytes(out.codes, x, largest);
+  out.scale = lane(largest, 0) * (1.f / 127) + nan_unless_finite(sums.all);
+  out.total = out.scale * sums.all;
+  out.start = center ? small_start(center, sums.first_pairs, sums.second_pairs)
+                     : -kByteOffset * (sums.first_pairs + sums.second_pairs);
+}
+
+// The value that must become 127 for a group to keep within FormatInfo::row_length.
+template <int kVectors>
+INLINE Floats largest_within(const Floats (&x)[kVectors], int row_length) {
+  Floats squares = splat(0), top = splat(1e-15f);  // Below this, squares would vanish.
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    squares = fma(x[v], x[v], squares);
+    // Unsigned bytes use all 8 bits, so two neighbours together must stay within 128.
+    top = max(kVectors < kGroupVectors ? abs(x[v]) + swap_lanes<1>(abs(x[v])) : abs(x[v]), top);
+  }
+  squares = squares + swap_lanes<8>(squares);
+  squares = squares + swap_lanes<4>(squares);
+  squares = squares + swap_lanes<1>(squares);
+  const float length = __builtin_sqrtf(lane(max(squares, swap_lanes<2>(squares)), 0));
+  // Rounding lengthens 32 codes by at most 2.9.
+  return max(max_of_lanes(top), splat(length * (127.f / float(row_length - 3))));
+}
+
+template <int kSize>
+void to_rotated_bytes(const RowTask& task, int center, int row_length) {
+  constexpr int kVectors = kSize / kLanes, kParts = kGroupSize / kSize;
+  Floats rotated[kBatch * kParts][kVectors], largest[kBatch * kParts];
+  ByteGroup<kSize>* out = reinterpret_cast<ByteGroup<kSize>*>(task.tile) + task.row;
   const float *x = task.x, *input_scales = task.input_scales;
   const int depth = task.depth, height = task.height;
   for (int first = 0; first < depth; first += kBatch * kGroupSize) {
@@ -85,14 +114,15 @@ void to_rotated_bytes(const RowTask& task) {
         group[v] = load(x + k) * load(input_scales + k);
       }
       rotate_group(group);
-      UNROLL for (int v = 0; v < kGroupVectors; ++v) rotated[g][v] = group[v];
-      largest[g] = largest_of(group);
+      UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+        rotated[g * kParts + v / kVectors][v % kVectors] = group[v];
+      }
     }
-    for (int g = 0; g < count; ++g, out += height) {
-      const CodeSums sums = store_bytes(out->codes, rotated[g], largest[g]);
-      out->scale = lane(largest[g], 0) * (1.f / 127) + nan_unless_finite(sums.all);
-      out->int4_start = small_start(8, sums.first_pairs, sums.second_pairs);
-      out->int8_start = bytes_start(sums.first_pairs + sums.second_pairs);
+    for (int g = 0; g < count * kParts; ++g) {
+      largest[g] = row_length ? largest_within(rotated[g], row_length) : largest_of(rotated[g]);
+    }
+    for (int g = 0; g < count * kParts; ++g, out += height) {
+      store_group(*out, rotated[g], largest[g], center);
     }
   }
 }
@@ -108,13 +138,7 @@ void to_bytes(const RowTask& task, int center) {
       UNROLL for (int v = 0; v < kSize / kLanes; ++v) groups[g][v] = load(x + v * kLanes);
       largest[g] = largest_of(groups[g]);
     }
-    for (int g = 0; g < count; ++g, out += height) {
-      const CodeSums sums = store_bytes(out->codes, groups[g], largest[g]);
-      out->scale = lane(largest[g], 0) * (1.f / 127) + nan_unless_finite(sums.all);
-      out->total = out->scale * sums.all;
-      out->start = center ? small_start(center, sums.first_pairs, sums.second_pairs)
-                          : bytes_start(sums.first_pairs + sums.second_pairs);
-    }
+    for (int g = 0; g < count; ++g, out += height) store_group(*out, groups[g], largest[g], center);
   }
 }
 
@@ -172,7 +196,9 @@ void prepare_row(const FormatInfo& format, const RowTask& task) {
     case RowType::kShorts:
       return to_shorts(task);
     case RowType::kRotatedBytes:
-      return to_rotated_bytes(task);
+      return (format.group_size == 32
+                  ? to_rotated_bytes<32>
+                  : to_rotated_bytes<64>)(task, format.center, format.row_length);
     case RowType::kBytes:
       return (format.group_size == 16 ? to_bytes<16> : to_bytes<32>)(task, format.center);
   }

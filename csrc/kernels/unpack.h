@@ -1,4 +1,9 @@
-// Reads the blocks of an imported format, whose layout is in weights/repack.cc. All of it is exact.
+// Reads the blocks of an integer format, whose layout is in weights/formats.h. All of it is exact.
+
+template <Format kFormat>
+constexpr Dot kDotOf = kInfo<kFormat>.bits == 16 ? Dot::kShorts
+                       : kInfo<kFormat>.center   ? Dot::kSmall
+                                                 : Dot::kBytes;
 
 constexpr int kUnitQuads = kUnitSize / 4;  // A quad is four inputs of one column, a byte each.
 
@@ -29,6 +34,26 @@ INLINE Words load_quad(const uint8_t* unit, int panel, int quad) {
     UNROLL for (int i = 0; i < kRegisters; ++i) codes.r[i] = look_up(table, codes.r[i]);
   }
   return codes;
+}
+
+// Word `index` of each column, as `dot` takes it.
+template <Format kFormat>
+INLINE Words load_operand(const uint8_t* unit, int panel, int index) {
+  if constexpr (kDotOf<kFormat> == Dot::kShorts) {
+    return load_words(unit + index * kLineBytes + panel * sizeof(Words));
+  } else {
+    const Words values = load_quad<kFormat>(unit, panel, index);
+    // Values that fill a byte do not fit a signed one, so their center is taken off here.
+    if (kSmallIsSigned && kInfo<kFormat>.center == 128) return values ^ 0x80808080;
+    return kDotOf<kFormat> == Dot::kBytes ? values ^ kByteOffset * 0x01010101 : values;
+  }
+}
+
+template <Format kFormat>
+INLINE Words load_signed(const uint8_t* unit, int panel, int quad) {
+  constexpr uint32_t kCenter = kInfo<kFormat>.center;
+  const Words values = load_quad<kFormat>(unit, panel, quad);
+  return kCenter ? (values + splat_word((128 - kCenter) * 0x01010101)) ^ 0x80808080 : values;
 }
 
 // Field `index` of each column's bit stream.
@@ -66,22 +91,30 @@ NOINLINE void apply_sub_scales(const uint8_t* streams, BlockScales<kFormat>& out
 }
 
 template <Format kFormat>
+INLINE Floats load_scale(const uint8_t* line, int panel) {
+  if (kInfo<kFormat>.scale == ScaleType::kBf16) return load_weights<Format::kBf16>(line, panel, 0);
+  return load_halves(reinterpret_cast<const uint16_t*>(line) + panel * kLanes);
+}
+
+template <Format kFormat>
 INLINE void load_scales(const uint8_t* block, BlockScales<kFormat>& out) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
   UNROLL for (int panel = 0; panel < 2; ++panel) {
-    const auto* halves = reinterpret_cast<const uint16_t*>(block) + panel * kLanes;
-    store(out.scales[0][panel], kThis.scale == ScaleType::kF16
-                                    ? load_halves(halves)
-                                    : load_weights<Format::kBf16>(block, panel, 0));
-    store(out.minimums[0][panel], kThis.has_minimum ? load_halves(halves + kStripWidth) : splat(0));
+    store(out.scales[0][panel], load_scale<kFormat>(block, panel));
+    store(out.minimums[0][panel],
+          kThis.has_minimum ? load_scale<kFormat>(block + kScaleBytes, panel) : splat(0));
   }
   if constexpr (kThis.sub_bits > 0) {
     apply_sub_scales(block + (1 + kThis.has_minimum) * kScaleBytes, out);
+  } else {
+    UNROLL for (int at = 2; at < 2 * kBlockGroups<kFormat>; ++at) {
+      store(out.scales[at / 2][at % 2], load(out.scales[0][at % 2]));
+    }
   }
 }
 
 template <Format kFormat>
-void read_imported_column(const uint8_t* strip, int panel, int index, int depth, float* out) {
+void read_byte_column(const uint8_t* strip, int panel, int index, int depth, float* out) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
   for (const float* end = out + depth; out < end; strip += kThis.block_bytes) {
     BlockScales<kFormat> block;
@@ -91,7 +124,8 @@ void read_imported_column(const uint8_t* strip, int panel, int index, int depth,
       int8_t values[kLanes][4];
       store(reinterpret_cast<uint8_t*>(values), load_quad<kFormat>(unit, panel, k % kUnitSize / 4));
       const int group = k / kThis.group_size;
-      KEEP_LOOP for (const int8_t value : values[index]) {
+      KEEP_LOOP for (const int8_t byte : values[index]) {
+        const int value = kThis.center ? uint8_t(byte) : byte;
         const float scaled = block.scales[group][panel][index] * float(value - kThis.zero);
         *out++ = kThis.has_minimum ? scaled + block.minimums[group][panel][index] : scaled;
       }

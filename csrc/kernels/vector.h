@@ -71,6 +71,7 @@ INLINE Floats if_less(Floats a, Floats b, Floats then, Floats otherwise) {
 INLINE Words operator+(Words a, Words b) { EACH_REGISTER(Words, a.r[i] + b.r[i]); }
 INLINE Words operator|(Words a, Words b) { EACH_REGISTER(Words, a.r[i] | b.r[i]); }
 INLINE Words operator&(Words a, uint32_t mask) { EACH_REGISTER(Words, a.r[i] & mask); }
+INLINE Words operator^(Words a, uint32_t mask) { EACH_REGISTER(Words, a.r[i] ^ mask); }
 INLINE Words operator<<(Words a, int bits) { EACH_REGISTER(Words, a.r[i] << bits); }
 INLINE Words operator>>(Words a, int bits) { EACH_REGISTER(Words, a.r[i] >> bits); }
 
@@ -81,6 +82,12 @@ INLINE Floats from_signed(Words a) {
 }
 
 INLINE Floats abs(Floats a) { return from_bits(bits_of(a) & 0x7fffffff); }
+INLINE Floats square_root(Floats a) {
+  for (FloatRegister& each : a.r) {
+    UNROLL for (int i = 0; i < kRegisterLanes; ++i) each[i] = __builtin_sqrtf(each[i]);
+  }
+  return a;
+}
 INLINE Floats clamp(Floats a, float low, float high) {
   return min(max(a, splat(low)), splat(high));
 }

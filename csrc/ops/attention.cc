@@ -106,7 +106,8 @@ class Attention : public Op {
     groups_ = &groups_by_table_[cache_.group(layer_)];
     if (groups_->rows_version != pass.rows_version) {
       const int even_share = divide_up(pass.num_rows() * num_heads(), enough_tasks);
-      const int max_queries = std::min(kMaxQueries, round_up(even_share, kernels_.int_tile_height));
+      const int max_queries =
+          std::min(kMaxQueries, round_up(even_share, kernels_.query_tile_height));
       groups_->arrange(pass, cache_.group(layer_), std::max(1, max_queries / heads_per_kv_));
     }
     const int num_tasks = groups_->size() * kv_.num_heads;

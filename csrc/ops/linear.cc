@@ -9,6 +9,7 @@ namespace {
 struct AdapterScratch {
   std::vector<AdaptedRow> rows;
   std::vector<float> projected;
+  std::vector<int> order;  // The rows, by adapter.
   std::vector<DownTask> tasks;
 };
 
@@ -50,6 +51,22 @@ class Linear : public Op {
     return found == run.chunk->adapter->changes.end() ? nullptr : &found->second;
   }
 
+  void add_tasks(const LowRank& change, std::span<const int> rows, size_t stride) {
+    for (size_t first = 0; first < rows.size(); first += kTaskRows) {
+      for (int rank = 0; rank < change.rank; rank += kTaskRank) {
+        scratch_.tasks.push_back({.x = x_.data,
+                                  .down = &change.down[size_t(rank) * change.depth],
+                                  .rows = &rows[first],
+                                  .out = &scratch_.projected[rank],
+                                  .x_stride = x_.stride,
+                                  .out_stride = stride,
+                                  .num_rows = std::min(kTaskRows, int(rows.size() - first)),
+                                  .rank = std::min(kTaskRank, change.rank - rank),
+                                  .depth = change.depth});
+      }
+    }
+  }
+
   // False if no row's adapter changes this matrix.
   bool project_down(Pass& pass) {
     size_t stride = 0;
@@ -61,22 +78,21 @@ class Linear : public Op {
     s.rows.assign(pass.num_rows(), {});
     s.projected.resize(pass.num_rows() * stride);
     s.tasks.clear();
-    for (const Run& run : pass.runs) {
-      const LowRank* change = change_of(run);
-      for (int row = run.first_row; change && row < run.first_row + run.num_rows; ++row) {
-        s.rows[row] = {change->panels.data(), &s.projected[row * stride]};
-        if ((row - run.first_row) % kTaskRows) continue;
-        for (int rank = 0; rank < change->rank; rank += kTaskRank) {
-          s.tasks.push_back({.x = x_.row(row),
-                             .down = &change->down[size_t(rank) * change->depth],
-                             .out = &s.projected[row * stride + rank],
-                             .x_stride = x_.stride,
-                             .out_stride = stride,
-                             .num_rows = std::min(kTaskRows, run.first_row + run.num_rows - row),
-                             .rank = std::min(kTaskRank, change->rank - rank),
-                             .depth = change->depth});
+    s.order.clear();
+    s.order.reserve(pass.num_rows());  // Tasks point into it.
+    // All the rows of an adapter share each reading of it.
+    for (auto run = pass.runs.begin(); run != pass.runs.end(); ++run) {
+      const LowRank* change = s.rows[run->first_row].panels ? nullptr : change_of(*run);
+      if (!change) continue;
+      const size_t first = s.order.size();
+      for (const Run& other : std::span(run, pass.runs.end())) {
+        if (other.chunk->adapter != run->chunk->adapter) continue;
+        for (int row = other.first_row; row < other.first_row + other.num_rows; ++row) {
+          s.rows[row] = {change->panels.data(), &s.projected[row * stride]};
+          s.order.push_back(row);
         }
       }
+      add_tasks(*change, std::span(s.order).subspan(first), stride);
     }
     pass.pool->run(int(s.tasks.size()),
                    [&](int task, int) { kernels_.project_down(s.tasks[task]); });

@@ -23,11 +23,11 @@ const bool kStreamingIsFast = streaming_is_fast();
 
 // A tile holds the first group of each of its rows, then the second, and so on.
 size_t group_bytes(const FormatInfo& format) {
-  return format.rows == RowType::kFloats         ? kLanes * sizeof(float)
-         : format.rows == RowType::kShorts       ? sizeof(ShortGroup)
-         : format.rows == RowType::kRotatedBytes ? sizeof(RotatedGroup)
-         : format.group_size == 16               ? sizeof(ByteGroup<16>)
-                                                 : sizeof(ByteGroup<32>);
+  return format.rows == RowType::kFloats   ? kLanes * sizeof(float)
+         : format.rows == RowType::kShorts ? sizeof(ShortGroup)
+         : format.group_size == 64         ? sizeof(ByteGroup<64>)
+         : format.group_size == 16         ? sizeof(ByteGroup<16>)
+                                           : sizeof(ByteGroup<32>);
 }
 
 size_t row_bytes(const PackedBand& band) {
@@ -50,19 +50,32 @@ bool need_same_rows(const MatmulItem& a, const MatmulItem& b) {
   const FormatInfo &first = a.band->info(), &second = b.band->info();
   return a.x.data == b.x.data && a.band->input_scales == b.band->input_scales &&
          first.rows == second.rows && first.group_size == second.group_size &&
-         (first.rows != RowType::kBytes || first.center == second.center) &&
+         first.center == second.center && first.row_length == second.row_length &&
          std::ranges::equal(a.rows, b.rows);
 }
 
-int count_tasks(const Kernels& kernels, const PackedBand& band, int num_rows, int block_tiles,
-                int num_workers) {
+int tile_height(const Kernels& kernels, const FormatInfo& format, int num_rows) {
+  const int most = format.bits >= 16 ? kernels.float_tile_height : kernels.int_tile_height;
+  // AMX computes whole tiles, and repays that only from about two of them on.
+  if (kernels.byte_tile_height && format.bits <= 8 && 2 * num_rows > 3 * kernels.byte_tile_height)
+    return kernels.byte_tile_height;
+  return divide_up(num_rows, divide_up(num_rows, most));  // 8 rows are 4 + 4, not 6 + 2.
+}
+
+int count_tasks(const Kernels& kernels, const PackedBand& band, int num_rows, int block_rows,
+                int block_tiles, int num_workers) {
   const size_t strip_work = band.strip_bytes * block_tiles;
   if (num_rows == 1 && kernels.gemv_strips > 1 && band.info().rows != RowType::kFloats) {
     const int task_strips = int(std::max<size_t>(2, kPairedTaskBytes / strip_work));
     const int tasks_each = divide_up(band.num_strips, task_strips * num_workers);
     return std::min(band.num_strips, tasks_each * num_workers);
   }
-  return divide_up(band.num_strips, int(std::max<size_t>(1, kTaskBytes / strip_work)));
+  // Where the rows are too many for the cache, a few strips share each reading of them.
+  const bool shares =
+      band.info().rows != RowType::kFloats && block_rows * row_bytes(band) > kCachedRowBytes;
+  const int least =
+      shares ? std::clamp(band.num_strips / (2 * num_workers), 1, kMaxSharingStrips) : 1;
+  return divide_up(band.num_strips, std::max(least, int(kTaskBytes / strip_work)));
 }
 
 }  // namespace
@@ -124,16 +137,14 @@ int Matmul::find_tiles(const Kernels& kernels, const MatmulItem& item, int num_r
   for (int index = item.rows.empty() ? 0 : std::max(0, known - 1); index < known; ++index) {
     if (need_same_rows(*tiles_[index].item, item)) return index;
   }
-  const bool floats = item.band->info().rows == RowType::kFloats;
-  const int count =
-      divide_up(num_rows, floats ? kernels.float_tile_height : kernels.int_tile_height);
+  const int height = tile_height(kernels, item.band->info(), num_rows);
   const Tiles last = known ? tiles_.back() : Tiles{};
   tiles_.push_back({.item = &item,
                     .offset = round_up(last.offset + last.num_rows * last.row_bytes, 64),
                     .row_bytes = row_bytes(*item.band),
                     .num_rows = num_rows,
-                    .count = count,
-                    .height = divide_up(num_rows, count),  // 16 rows are 8 + 8, not 12 + 4.
+                    .count = divide_up(num_rows, height),
+                    .height = height,
                     .first_tile = last.first_tile + last.count});
   return known;
 }
@@ -141,27 +152,37 @@ int Matmul::find_tiles(const Kernels& kernels, const MatmulItem& item, int num_r
 void Matmul::divide(const Kernels& kernels, const MatmulItem& item, int num_rows, int num_workers) {
   const int index = find_tiles(kernels, item, num_rows);
   const Tiles& tiles = tiles_[index];
-  const int cached_rows = std::max(kMinBlockRows, int(kRowBlockBytes / tiles.row_bytes));
-  const int num_blocks =
-      std::max(divide_up(num_rows, cached_rows), divide_up(tiles.count, kPassRows / tiles.height));
+  // The integer kernels block over depth, and keep their rows in cache by themselves.
+  const int cached_rows = item.band->info().rows == RowType::kFloats
+                              ? std::max(kMinBlockRows, int(kRowBlockBytes / tiles.row_bytes))
+                              : kMaxBlockRows;
+  const int num_blocks = std::max(divide_up(num_rows, cached_rows),
+                                  divide_up(tiles.count, kMaxBlockRows / tiles.height));
   const int block_tiles = divide_up(tiles.count, num_blocks);
   const int block_rows = block_tiles * tiles.height;
-  const int tasks = count_tasks(kernels, *item.band, num_rows, block_tiles, num_workers);
+  const int tasks =
+      count_tasks(kernels, *item.band, num_rows, block_rows, block_tiles, num_workers);
   divisions_.push_back({index, block_rows, tasks, num_tasks_});
   num_tasks_ += divide_up(num_rows, block_rows) * tasks;
 }
 
 void Matmul::fill_tiles(const Kernels& kernels, ThreadPool& pool, const PreparedRows* prepared) {
   const Tiles& last = tiles_.back();
-  memory_.reserve(last.offset + last.num_rows * last.row_bytes);
-  const auto fill = [&](int index, int) {
+  const size_t overrun =
+      kernels.byte_tile_height * sizeof(ByteGroup<kGroupSize>);  // Of a short tile.
+  memory_.reserve(last.offset + last.num_rows * last.row_bytes + overrun);
+  const int num_tiles = last.first_tile + last.count;
+  // With fewer tiles than workers, several workers fill each.
+  const int parts = std::clamp(pool.size() / num_tiles, 1, std::max(1, last.height / 2));
+  const auto fill = [&](int task, int) {
+    const int index = task / parts, part = task % parts;
     const Tiles& tiles = std::ranges::upper_bound(tiles_, index, {}, &Tiles::first_tile)[-1];
     const MatmulItem& item = *tiles.item;
     const PackedBand& band = *item.band;
     const int first = (index - tiles.first_tile) * tiles.height;
     const int height = std::min(tiles.height, tiles.num_rows - first);
     uint8_t* tile = memory_.data() + tiles.offset + first * tiles.row_bytes;
-    for (int row = 0; row < height; ++row) {
+    for (int row = height * part / parts; row < height * (part + 1) / parts; ++row) {
       const int source = item.rows.empty() ? first + row : item.rows[first + row];
       if (prepared) {
         copy_row(prepared->row(source), tiles.row_bytes, group_bytes(band.info()), tile, row,
@@ -178,9 +199,8 @@ void Matmul::fill_tiles(const Kernels& kernels, ThreadPool& pool, const Prepared
   };
   int num_rows = 0;
   for (const Tiles& tiles : tiles_) num_rows += tiles.num_rows;
-  const int num_tiles = last.first_tile + last.count;
-  if (num_rows >= kMinJobRows) return pool.run(num_tiles, fill);
-  for (int index = 0; index < num_tiles; ++index) fill(index, 0);
+  if (num_rows >= kMinJobRows) return pool.run(num_tiles * parts, fill);
+  for (int task = 0; task < num_tiles * parts; ++task) fill(task, 0);
 }
 
 void Matmul::multiply(const Kernels& kernels, Pass& pass, std::span<const MatmulItem> items) {

@@ -132,10 +132,27 @@ class Model {
     return {adapter};
   }
 
+  nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> block(int number) {
+    const std::span<uint8_t> bytes = executor().block(number);
+    return {bytes.data(), {bytes.size()}};
+  }
+
   size_t touched_blocks() const { return executor_ ? executor_->touched_blocks() : 0; }
 
   // How long the latest call waited for other models' steps.
   double waited_seconds() const { return waited_.count(); }
+
+  ThreadPool::TaskSeconds time_tasks(nb::handle from) {
+    const Step step = read_step(from);
+    return in_turn([&](ThreadPool& shared) {
+      ThreadPool::TaskSeconds jobs;
+      const auto stop = [](ThreadPool* timed) { timed->time_tasks(nullptr); };
+      const std::unique_ptr<ThreadPool, decltype(stop)> pool(&shared, stop);
+      pool->time_tasks(&jobs);
+      executor().run(*pool, step);
+      return jobs;
+    });
+  }
 
   void start_profile() {
     alone([&] { executor().start_profile(); });
@@ -204,6 +221,9 @@ NB_MODULE(_native, module) {
              [](const std::string& dtype) { return kFormats[int(format_read_from(dtype))].name; });
   module.def("packed_bytes",
              [](nb::handle packing) { return PackedMatrix::bytes_needed(read_packing(packing)); });
+  module.def("prefers_narrow",
+             [](const std::string& name) { return kernels_named(name).prefers_narrow; });
+  module.def("interleave_memory", interleave_memory);
   module.def("cache_layout", cache_layout);
   module.def(
       "measure_read_bandwidth",
@@ -226,8 +246,10 @@ NB_MODULE(_native, module) {
       .def("run", &Model::run)
       .def("compute_logits", &Model::compute_logits, nb::arg(), nb::arg().noconvert())
       .def("make_adapter", &Model::make_adapter)
+      .def("block", &Model::block, nb::rv_policy::reference_internal)
       .def("touched_blocks", &Model::touched_blocks)
       .def("waited_seconds", &Model::waited_seconds)
+      .def("time_tasks", &Model::time_tasks)
       .def("start_profile", &Model::start_profile)
       .def("profile", &Model::profile);
 }

@@ -1,8 +1,11 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <new>
 
@@ -11,6 +14,8 @@
 namespace tokenmill {
 
 namespace {
+
+std::atomic<uint64_t> interleaved_nodes{0};
 
 #ifdef TOKENMILL_SANITISED
 // The sanitiser guards only the heap, so under it every piece is an allocation of its own.
@@ -28,12 +33,27 @@ void* map(size_t bytes) {
 #ifdef MADV_HUGEPAGE
   madvise(data, bytes, MADV_HUGEPAGE);
 #endif
+#ifdef SYS_mbind
+  constexpr int kInterleave = 3;
+  if (const uint64_t nodes = interleaved_nodes)
+    syscall(SYS_mbind, data, bytes, kInterleave, &nodes, 65, 0);
+#endif
   return data;
 }
 void unmap(void* data, size_t bytes) { munmap(data, bytes); }
 #endif
 
 }  // namespace
+
+void interleave_memory(const std::vector<int>& nodes) {
+  int policy = 0;
+#ifdef SYS_get_mempolicy
+  syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0);
+#endif
+  uint64_t mask = 0;
+  for (const int node : nodes) mask |= node >= 0 && node < 64 ? uint64_t{1} << node : 0;
+  interleaved_nodes = policy ? 0 : mask;
+}
 
 Mapping::Mapping(size_t bytes) : data_(bytes ? map(bytes) : nullptr), size_(bytes) {}
 
@@ -50,7 +70,9 @@ Mapping::~Mapping() {
 uint8_t* Arena::allocate(size_t bytes) {
   bytes = round_up(bytes, 64);
   if (regions_.empty() || used_ + bytes > regions_.back().size()) {
-    regions_.emplace_back(std::max(bytes, kRegionBytes));
+    // Regions start small, because a limit on memory may count what is mapped and never touched.
+    const size_t usual = kRegionBytes >> (4 - std::min<size_t>(regions_.size(), 4));
+    regions_.emplace_back(std::max(bytes, usual));
     used_ = 0;
   }
   return regions_.back().data() + std::exchange(used_, used_ + bytes);

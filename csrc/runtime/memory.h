@@ -8,6 +8,10 @@
 
 namespace tokenmill {
 
+// Spreads the pages of later mappings over these NUMA nodes, so that every node's memory channels
+// serve every matmul. With no nodes, or under a policy that the user set, the system places them.
+void interleave_memory(const std::vector<int>& nodes);
+
 // An anonymous mapping, on huge pages where it is large and the system offers them.
 class Mapping {
  public:

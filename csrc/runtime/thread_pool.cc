@@ -9,8 +9,13 @@
 namespace tokenmill {
 namespace {
 
-// Longer than the gap between two steps, since waking a thread costs about as much.
-constexpr std::chrono::microseconds kSpinTime{200};
+// With few cores, Python needs one between steps. With many, waking them all would cost more than
+// the gap between two steps.
+constexpr int kFewWorkers = 4;
+constexpr std::chrono::microseconds kShortSpin{200}, kLongSpin{2000};
+
+// A worker gives up after this many empty shares in a row. Only the caller looks at them all.
+constexpr int kPatience = 4;
 
 constexpr size_t kReadAheadBytes = 256 << 10;  // Well within a second-level cache.
 
@@ -37,9 +42,10 @@ int claim(std::atomic<uint64_t>& share, bool from_front) {
 }  // namespace
 
 template <class Ready, class Idle>
-void ThreadPool::Signal::wait(const Ready& ready, const Idle& idle) {
+void ThreadPool::Signal::wait(int workers, const Ready& ready, const Idle& idle) {
   if (ready()) return;
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  const auto deadline =
+      std::chrono::steady_clock::now() + (workers > kFewWorkers ? kLongSpin : kShortSpin);
   do {
     for (int spin = 0; spin < 64; ++spin) {
       if (ready()) return;
@@ -79,10 +85,21 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::run_job(int count, const void* context, Call call) {
+  if (task_seconds_) {
+    std::vector<double>& seconds = task_seconds_->emplace_back(count);
+    for (int task = 0; task < count; ++task) {
+      const auto start = std::chrono::steady_clock::now();
+      call(context, task, 0);
+      seconds[task] =
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    }
+    return;
+  }
   context_ = context;
   call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
-  const uint64_t tasks = count, workers = shares_.size();
+  const uint64_t tasks = count, workers = std::min(count, size());
+  num_shares_.store(int(workers), std::memory_order_relaxed);
   for (uint64_t worker = 0; worker < workers; ++worker) {
     // Rounding up gives the odd task to the caller, which starts first.
     const uint64_t begin = (tasks * worker + workers - 1) / workers;
@@ -92,15 +109,18 @@ void ThreadPool::run_job(int count, const void* context, Call call) {
   ++job_number_;
   job_posted_.notify();
   work(0);
-  job_finished_.wait([&] { return unfinished_.load() == 0; }, [&] { idle(0); });
+  job_finished_.wait(size(), [&] { return unfinished_.load() == 0; }, [&] { idle(0); });
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
 void ThreadPool::work(int worker) {
   int finished = 0;
-  for (int offset = 0; offset < size(); ++offset) {
-    std::atomic<uint64_t>& share = shares_[(worker + offset) % size()].range;
+  const int count = num_shares_.load(std::memory_order_relaxed);
+  int patience = worker >= count ? 0 : kPatience;
+  for (int offset = 0; offset < count && (worker == 0 || patience-- > 0); ++offset) {
+    std::atomic<uint64_t>& share = shares_[(worker + offset) % count].range;
     for (int task; (task = claim(share, offset == 0)) >= 0; ++finished) {
+      patience = kPatience;
       try {
         call_(context_, task, worker);
       } catch (...) {
@@ -129,8 +149,9 @@ void ThreadPool::idle(int worker) {
 void ThreadPool::serve(int worker) {
   const FloatMode mode;
   for (uint64_t seen = 0;;) {
-    job_posted_.wait([&] { return job_number_.load() != seen || stopping_.load(); },
-                     [&] { idle(worker); });
+    job_posted_.wait(
+        size(), [&] { return job_number_.load() != seen || stopping_.load(); },
+        [&] { idle(worker); });
     if (stopping_) return;
     seen = job_number_.load();
     work(worker);

@@ -25,7 +25,7 @@ class ThreadPool {
   // Calls task(index, worker) for each index below `count`. Rethrows what a task threw.
   template <class Task>
   void run(int count, const Task& task) {
-    if (count == 1 || size() == 1) {
+    if (!task_seconds_ && (count == 1 || size() == 1)) {
       for (int index = 0; index < count; ++index) task(index, 0);
     } else if (count > 0) {
       run_job(count, &task, [](const void* context, int index, int worker) {
@@ -41,6 +41,10 @@ class ThreadPool {
     ahead_bytes_.store(bytes, std::memory_order_relaxed);
   }
 
+  // While it is set, the caller runs every task itself, and lists each job's times there.
+  using TaskSeconds = std::vector<std::vector<double>>;
+  void time_tasks(TaskSeconds* jobs) { task_seconds_ = jobs; }
+
  private:
   using Call = void (*)(const void* context, int index, int worker);
 
@@ -48,7 +52,7 @@ class ThreadPool {
   class Signal {
    public:
     template <class Ready, class Idle>
-    void wait(const Ready& ready, const Idle& idle);
+    void wait(int workers, const Ready& ready, const Idle& idle);
     void notify();
 
    private:
@@ -70,11 +74,13 @@ class ThreadPool {
 
   std::vector<Share> shares_;
   std::vector<std::thread> threads_;
+  TaskSeconds* task_seconds_ = nullptr;
 
   // Valid for whoever holds a task, since the job cannot end before that task does.
   alignas(64) const void* context_ = nullptr;
   Call call_ = nullptr;
   std::atomic<uint64_t> job_number_{0};
+  std::atomic<int> num_shares_{0};  // A job with few tasks leaves the later workers idle.
   std::atomic<bool> stopping_{false};
 
   // Only a hint, so the two may disagree.

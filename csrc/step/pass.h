@@ -66,10 +66,10 @@ struct Pass {
   // Calls body(row, worker) for each row, on the thread pool.
   template <class Body>
   void for_each_row(const Body& body) const {
-    constexpr int kTaskRows = 8;
-    pool->run(divide_up(num_rows(), kTaskRows), [&](int task, int worker) {
-      const int end = std::min(num_rows(), (task + 1) * kTaskRows);
-      for (int row = task * kTaskRows; row < end; ++row) body(row, worker);
+    const int task_rows = std::clamp(num_rows() / pool->size(), 2, 8);
+    pool->run(divide_up(num_rows(), task_rows), [&](int task, int worker) {
+      const int end = std::min(num_rows(), (task + 1) * task_rows);
+      for (int row = task * task_rows; row < end; ++row) body(row, worker);
     });
   }
 

@@ -10,7 +10,7 @@ constexpr int kRegisterBytes = 32;
 #include "kernels/registers.h"
 
 // 6 rows x 1 panel: 12 sums, 2 weights, a broadcast and an integer product, in 16 registers.
-constexpr int kFloatTileHeight = 6, kIntTileHeight = 6, kTwoPanelHeight = 2;
+constexpr int kFloatTileHeight = 6, kIntTileHeight = 6, kQueryTileHeight = 6, kTwoPanelHeight = 2;
 constexpr int kGemvStrips = 2, kFreeRows = 5;
 constexpr bool kPrefersInt16 = true;
 
@@ -63,7 +63,8 @@ INLINE WordRegister add_pairs(__m256i shorts) {
   return (WordRegister)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
 }
 
-INLINE uint32_t bytes_start(uint32_t) { return 0; }
+constexpr uint32_t kByteOffset = 0;
+constexpr bool kSmallIsSigned = false;
 
 // A lane holds two 16-bit sums, each over half of a group. They may wrap on the way, but with the
 // center cancelled they end within 256 * 127 in every format, so a group is widened only once.

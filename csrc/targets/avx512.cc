@@ -1,4 +1,4 @@
-// AVX-512 with VNNI: Cascade Lake, Zen 4 and later.
+// AVX-512 with VNNI: Cascade Lake, Zen 4 and later. Sapphire Rapids and later add AMX.
 #include <immintrin.h>
 
 #include "targets/kernels.h"
@@ -11,7 +11,8 @@ namespace {
 constexpr int kFreeRows = 10;
 
 // The instruction takes unsigned weights, so bytes are raised by 128.
-INLINE uint32_t bytes_start(uint32_t codes) { return -128u * codes; }
+constexpr uint32_t kByteOffset = 128;
+constexpr bool kSmallIsSigned = false;
 INLINE uint32_t small_start(uint32_t center, uint32_t first_pairs, uint32_t second_pairs) {
   return -center * (first_pairs + second_pairs);
 }
@@ -19,7 +20,6 @@ INLINE WordRegister small_finish(WordRegister sum) { return sum; }
 
 template <Dot kDot>
 INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  if (kDot == Dot::kBytes) weights ^= 0x80808080;
   // In assembly, because GCC 12 copies the sum to another register and back around the intrinsic.
   if (kDot == Dot::kShorts) {
     asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(codes));
@@ -30,9 +30,11 @@ INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister cod
 }
 
 #include "kernels/all.h"
+#include "targets/amx.h"
 
 }  // namespace
 
 constinit const Kernels kAvx512Kernels = make_kernels("avx512");
+constinit const Kernels kAmxKernels = with_amx(make_kernels("avx512"));
 
 }  // namespace tokenmill

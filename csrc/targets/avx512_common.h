@@ -4,7 +4,9 @@ constexpr int kRegisterBytes = 64;
 #include "kernels/registers.h"
 
 // 12 rows x 2 panels: 24 sums, 2 weights and a broadcast, of 32 registers.
-constexpr int kFloatTileHeight = 12, kIntTileHeight = 12, kTwoPanelHeight = 12;
+constexpr int kFloatTileHeight = 12, kQueryTileHeight = 12, kTwoPanelHeight = 12;
+// Half as many, since each integer sum has a float sum beside it.
+constexpr int kIntTileHeight = 6;
 constexpr int kGemvStrips = 1;
 constexpr bool kPrefersInt16 = true;
 

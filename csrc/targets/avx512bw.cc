@@ -14,7 +14,8 @@ INLINE WordRegister add_pairs(__m512i shorts) {
   return (WordRegister)_mm512_madd_epi16(shorts, _mm512_set1_epi16(1));
 }
 
-INLINE uint32_t bytes_start(uint32_t) { return 0; }
+constexpr uint32_t kByteOffset = 0;
+constexpr bool kSmallIsSigned = false;
 INLINE uint32_t small_start(uint32_t center, uint32_t first_pairs, uint32_t second_pairs) {
   return (-center * first_pairs & 0xffff) | (-center * second_pairs) << 16;
 }

@@ -4,12 +4,33 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
 
 namespace tokenmill {
+namespace {
+
+#if defined(__x86_64__)
+// Linux saves the tiles only for a process that asks.
+bool may_use_amx() {
+#if defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  constexpr unsigned kTileAndInt8 = 3u << 24;
+  unsigned eax, ebx, ecx, edx = 0;
+  __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+  return (edx & kTileAndInt8) == kTileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+#endif
+
+}  // namespace
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
@@ -20,7 +41,10 @@ std::vector<const Kernels*> supported_kernels() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      if (__builtin_cpu_supports("avx512vnni")) found.push_back(&kAvx512Kernels);
+      if (__builtin_cpu_supports("avx512vnni")) {
+        if (may_use_amx()) found.push_back(&kAmxKernels);
+        found.push_back(&kAvx512Kernels);
+      }
       found.push_back(&kAvx512BwKernels);
     }
     found.push_back(&kAvx2Kernels);

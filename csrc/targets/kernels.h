@@ -13,20 +13,19 @@ namespace tokenmill {
 
 constexpr int kMaxTileHeight = 12;  // Rows whose sums are in registers at once.
 
+constexpr int kMaxBlockRows = 192;  // In one matmul task.
+// Rows that would not stay in the second-level cache are read once for this many strips.
+constexpr int kMaxSharingStrips = 4;
+constexpr size_t kCachedRowBytes = 256 << 10;
+
 // A larger step is split into passes, which keeps the buffers small and in cache.
-// A program may ask for larger ones, but no MatmulTask has more rows than this.
+// A program may ask for larger ones.
 constexpr int kPassRows = 384;
 
 // One group of one row of activations, for each RowType but floats.
 struct ShortGroup {
   int16_t codes[kGroupSize];
   float scale;
-};
-
-struct RotatedGroup {
-  int8_t codes[kGroupSize];
-  float scale;
-  int32_t int4_start, int8_start;  // What a sum starts from, to cancel the weights' offset.
 };
 
 template <int kSize>
@@ -66,6 +65,7 @@ struct AdaptedRow {
 
 struct DownTask {
   const float *x, *down;
+  const int* rows;  // Of `x` and `out`.
   float* out;
   size_t x_stride, out_stride;
   int num_rows, rank, depth;
@@ -199,10 +199,12 @@ struct alignas(64) AttentionScratch {
 // What a target supplies.
 struct Kernels {
   const char* name;
-  int float_tile_height, int_tile_height;
-  int gemv_strips;     // How many strips GEMV reads side by side.
-  int free_rows;       // About how many rows two cores compute while they read the weights once.
-  bool prefers_int16;  // Whether 16-bit weights run faster as integers than as floats.
+  int float_tile_height, int_tile_height, query_tile_height;
+  int byte_tile_height;  // If not 0, the height for byte formats once an integer tile is full.
+  int gemv_strips;       // How many strips GEMV reads side by side.
+  int free_rows;         // About how many rows two cores compute while they read the weights once.
+  bool prefers_narrow;   // Whether INT8N runs faster than INT8.
+  bool prefers_int16;    // Whether 16-bit weights run faster as integers than as floats.
 
   // Loading. `strip` is in a float format. `balance` multiplies the weights of each input.
   void (*measure_inputs)(Format format, const uint8_t* strip, int depth, uint64_t* energies);
@@ -248,6 +250,7 @@ struct Kernels {
   float (*multiply_add)(int64_t vectors);
 };
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512BwKernels, kAvx512Kernels, kNeonKernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512BwKernels, kAvx512Kernels, kAmxKernels,
+    kNeonKernels;
 
 }  // namespace tokenmill

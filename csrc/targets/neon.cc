@@ -10,7 +10,7 @@ constexpr int kRegisterBytes = 16;
 #include "kernels/registers.h"
 
 // 6 rows x 1 panel: 24 sums, 4 weights and a broadcast, of 32 registers.
-constexpr int kFloatTileHeight = 6, kIntTileHeight = 6, kTwoPanelHeight = 2;
+constexpr int kFloatTileHeight = 6, kIntTileHeight = 6, kQueryTileHeight = 6, kTwoPanelHeight = 2;
 constexpr int kGemvStrips = 1, kFreeRows = 4;
 constexpr bool kPrefersInt16 = false;
 
@@ -46,9 +46,10 @@ INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   __builtin_memcpy(to, &bytes, kRegisterLanes);
 }
 
-INLINE uint32_t bytes_start(uint32_t) { return 0; }
+constexpr uint32_t kByteOffset = 0;
+constexpr bool kSmallIsSigned = true;
 INLINE uint32_t small_start(uint32_t center, uint32_t first_pairs, uint32_t second_pairs) {
-  return -center * (first_pairs + second_pairs);
+  return center == 128 ? 0 : -center * (first_pairs + second_pairs);  // See load_operand.
 }
 INLINE WordRegister small_finish(WordRegister sum) { return sum; }
 

@@ -10,7 +10,7 @@ namespace {
 constexpr int kRegisterBytes = 16;
 #include "kernels/registers.h"
 
-constexpr int kFloatTileHeight = 2, kIntTileHeight = 2, kTwoPanelHeight = 1;
+constexpr int kFloatTileHeight = 2, kIntTileHeight = 2, kQueryTileHeight = 2, kTwoPanelHeight = 1;
 constexpr int kGemvStrips = 1, kFreeRows = 1;
 constexpr bool kPrefersInt16 = true;
 
@@ -69,9 +69,10 @@ INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   for (int i = 0; i < kRegisterLanes; ++i) to[i] = int8_t(a[i]);
 }
 
-INLINE uint32_t bytes_start(uint32_t) { return 0; }
+constexpr uint32_t kByteOffset = 0;
+constexpr bool kSmallIsSigned = true;
 INLINE uint32_t small_start(uint32_t center, uint32_t first_pairs, uint32_t second_pairs) {
-  return -center * (first_pairs + second_pairs);
+  return center == 128 ? 0 : -center * (first_pairs + second_pairs);  // See load_operand.
 }
 INLINE WordRegister small_finish(WordRegister sum) { return sum; }
 

@@ -1,6 +1,7 @@
 // A LoRA adapter: for some matrices, a change of low rank, as up * down. It stays in fp32.
 #pragma once
 
+#include <new>
 #include <unordered_map>
 #include <vector>
 
@@ -15,12 +16,22 @@ struct AdapterPart {
   const float *down, *up;  // [rank][inputs] and [outputs][rank]
 };
 
+// A load that straddles two cache lines costs twice as much.
+template <class T>
+struct LineAllocator {
+  using value_type = T;
+  T* allocate(size_t count) { return static_cast<T*>(operator new(count * sizeof(T), kLine)); }
+  void deallocate(T* data, size_t) { operator delete(data, kLine); }
+  bool operator==(const LineAllocator&) const = default;
+  static constexpr std::align_val_t kLine{64};
+};
+
 struct LowRank {
   LowRank(const PackedMatrix& matrix, std::span<const AdapterPart> parts);
 
   int rank = 0;  // Of all parts together.
   int depth;     // The inputs, up to a whole vector.
-  std::vector<float> down, up;
+  std::vector<float, LineAllocator<float>> down, up;
   std::vector<AdapterPanel> panels;  // In the order of the strips' columns. They point into `up`.
 };
 

@@ -20,20 +20,34 @@ constexpr int kScaleBytes = kStripWidth * 2;  // One 16-bit float for each.
 // The inputs that share a scale in our own integer formats. Buffers are padded to a multiple.
 constexpr int kGroupSize = 64;
 
-// The inputs whose codes lie together in an imported format.
+// A strip of an integer format is a run of blocks. A line is one word for each of its 32 columns,
+// and a quad is four consecutive inputs, one in each byte of a word. A block holds:
+//
+//   scales      a 16-bit float for each column: halves in order, or 16 words of two bf16 values,
+//               the first panel's in the low half
+//   minimums    halves, if the format has them
+//   sub-scales  lines that form a bit stream for each column: every group's sub-scale, and then
+//               every group's sub-minimum
+//   units       for each 32 inputs, the lines of the codes' low bits and then those of the rest.
+//               In a plane of n bits, quad q is at bit q * n % 8 of each byte of line q * n / 8.
+//               A word of int16 holds two inputs.
 constexpr int kUnitSize = 32;
 
 // Indexes kFormats.
 enum class Format {
-  kF32,    // [depth][32] floats
-  kF16,    // [depth][32] halves
-  kBf16,   // [depth / 2][32] words, the even input in the low half
-  kInt16,  // per group: scales, then [32][32] words of two signed inputs
-  kInt8,   // per group: scales, then [16][32] words of four signed inputs
-  kInt4,   // per group: scales, then [8][32] words; low nibbles hold four inputs, high the next
+  kF32,   // [depth][32] floats
+  kF16,   // [depth][32] halves
+  kBf16,  // [depth / 2][32] words, the even input in the low half
 
-  // Imported from files that are already quantised. They keep the file's codes and scales, and
-  // weights/repack.cc gives the layout.
+  // Rounded by us, in blocks of 64 inputs.
+  kInt16,
+  kInt8,
+  kInt8Narrow,  // A little coarser, for CPUs that add products fastest in 16 bits.
+  kInt6,
+  kInt5,
+  kInt4,
+
+  // Imported from files that are already quantised. They keep the file's codes and scales.
   kQ8_0,
   kQ4_0,
   kQ4_1,
@@ -76,6 +90,10 @@ struct FormatInfo {
   // Values lie within this distance of it, which lets x86 add products in 16 bits. If it is 0,
   // values are any signed bytes.
   int center = 0;
+  // x86 keeps two such sums for a group: of inputs 4i and 4i + 1, and of the rest. Each is at most
+  // the product of the two sides' Euclidean lengths. If this is not 0, rows are rounded to at most
+  // this length over those inputs, and weights to 32,767 over it.
+  int row_length = 0;
 
   // Derived by `completed`.
   int block_size = 0, header_bytes = 0, block_bytes = 0;
@@ -83,7 +101,9 @@ struct FormatInfo {
 
 consteval FormatInfo completed(FormatInfo format) {
   const bool floats = format.rows == RowType::kFloats;
-  format.block_size = format.sub_bits ? 256 : floats ? kGroupSize : format.group_size;
+  format.block_size = format.sub_bits                  ? 256
+                      : format.rows == RowType::kBytes ? format.group_size
+                                                       : kGroupSize;
   if (!floats) {
     const int kinds = 1 + format.has_minimum;
     const int sub_bits = kinds * format.block_size / format.group_size * format.sub_bits;
@@ -95,18 +115,23 @@ consteval FormatInfo completed(FormatInfo format) {
 
 constexpr int8_t kIq4Table[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                   1,    13,   25,  38,  53,  69,  89,  113};
+// Fitted to groups of 64 Gaussian values whose extreme is negative, plus 32.
+constexpr int8_t kInt4Table[16] = {0, 7, 12, 16, 20, 23, 26, 29, 32, 35, 38, 41, 44, 48, 52, 58};
 // Twice the values of E2M1, plus 16.
 constexpr int8_t kFp4Table[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
 
 // clang-format off
 constexpr FormatInfo kFormats[kNumFormats] = {
-  //         name      rows                    bits group scale            zero minimum table   sub     center
+  //         name      rows                    bits group scale            zero minimum table   sub     center row length
   completed({"F32",    RowType::kFloats,       32}),
   completed({"F16",    RowType::kFloats,       16}),
   completed({"BF16",   RowType::kFloats,       16}),
   completed({"INT16",  RowType::kShorts,       16,  64, ScaleType::kBf16}),
   completed({"INT8",   RowType::kRotatedBytes, 8,   64, ScaleType::kBf16}),
-  completed({"INT4",   RowType::kRotatedBytes, 4,   64, ScaleType::kBf16, 8,  false, nullptr,   0, 0,   8}),
+  completed({"INT8N",  RowType::kRotatedBytes, 8,   32, ScaleType::kBf16, 128, false, nullptr,  0, 0,   128, 181}),
+  completed({"INT6",   RowType::kRotatedBytes, 6,   64, ScaleType::kBf16, 32, false, nullptr,   0, 0,   32, 256}),
+  completed({"INT5",   RowType::kRotatedBytes, 5,   64, ScaleType::kBf16, 16, false, nullptr,   0, 0,   16, 256}),
+  completed({"INT4",   RowType::kRotatedBytes, 4,   64, ScaleType::kBf16, 32, false, kInt4Table, 0, 0,  32, 256}),
   completed({"Q8_0",   RowType::kBytes,        8,   32, ScaleType::kF16}),
   completed({"Q4_0",   RowType::kBytes,        4,   32, ScaleType::kF16,  8,  false, nullptr,   0, 0,   8}),
   completed({"Q4_1",   RowType::kBytes,        4,   32, ScaleType::kF16,  0,  true,  nullptr,   0, 0,   8}),

@@ -1,14 +1,5 @@
-// A strip of an imported format is a run of blocks. A line is one word for each of its 32 columns,
-// and a quad is four consecutive inputs, one in each byte of a word. A block holds:
-//
-//   scales      a 16-bit float for each column: halves in order, or bf16 pairs as in int8
-//   minimums    halves, if the format has them
-//   sub-scales  lines that form a bit stream for each column: every group's sub-scale, and then
-//               every group's sub-minimum
-//   units       for each 32 inputs, the lines of the codes' low bits and then those of the rest.
-//               In a plane of n bits, quad q is at bit q * n % 8 of each byte of line q * n / 8.
-//
-// So a strip takes as many bytes as the file did, or nearly.
+// GGUF's blocks, rearranged into the layout of weights/formats.h. A strip takes as many bytes as
+// the file did, or nearly.
 #include "weights/repack.h"
 
 #include <cstring>

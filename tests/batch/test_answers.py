@@ -76,7 +76,7 @@ def test_a_bad_line_fails_no_other(batch, caplog):
         assert (result["custom_id"], status(result)) == (custom_id, code)
         assert words in result["error"]["message"] and result["error"]["line"] == 2 * index + 2
         assert code is None or result["response"]["body"]["error"]["code"] == code
-    assert "14 answered, 13 failed" in caplog.text and "first failure: 'Line 2:" in caplog.text
+    assert "15 answered, 14 failed" in caplog.text and "first failure: 'Line 2:" in caplog.text
 
 
 def test_lines_that_share_a_custom_id_each_get_their_own_answer(batch, caplog):

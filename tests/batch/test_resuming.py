@@ -75,10 +75,10 @@ def mishaps(monkeypatch):
     """A list with one item for each time that the prompt "Metals:" is still to fail."""
     remaining, complete = [], answer.complete
 
-    def unlucky(llm, job):
+    def unlucky(job):
         if remaining and "Metals:" in str(job.submissions):
             raise remaining.pop()
-        return complete(llm, job)
+        return complete(job)
 
     monkeypatch.setattr(answer, "complete", unlucky)
     monkeypatch.setattr(answer, "RETRY_SECONDS", 0)

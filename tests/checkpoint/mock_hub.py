@@ -39,6 +39,7 @@ class MockHub:
         self.sends_ranges = True
         self.range_bytes = 0  # Parts of files are counted here, and not in `downloads`.
         self.has_trees = True
+        self.renames_commits = False
         self.cut_once = set()  # Files whose next transfer breaks off halfway.
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -75,7 +76,8 @@ class _Handler(BaseHTTPRequestHandler):
         if commit not in repository.commits:
             return self._refuse(404, "RevisionNotFound")
         if route.re is _LISTING:
-            return self._send_listing(route["name"], commit, repository.commits[commit])
+            named = commit[::-1] if hub.renames_commits and revision == commit else commit
+            return self._send_listing(route["name"], named, repository.commits[commit])
         if route.re is _TREE:
             return self._send_tree(repository.commits[commit])
         if repository.token and self.headers["Authorization"] != f"Bearer {repository.token}":

@@ -146,6 +146,11 @@ def test_a_download_from_a_mirror_that_lists_no_trees_works_offline(hub, load, u
     assert load() == identity
 
 
+def test_a_mirror_that_answers_a_commit_with_another_name_serves_a_second_load(hub, load):
+    hub.has_trees, hub.renames_commits = False, True
+    assert load() == load()
+
+
 def test_a_snapshot_that_another_program_finished_works_offline(load, unplug, tmp_path):
     for file in SETTINGS | SHARDS:
         huggingface_hub.hf_hub_download(NAME, file, cache_dir=tmp_path)
@@ -295,7 +300,7 @@ def test_a_cache_that_cannot_be_written(tmp_path):
     [
         ({"tiny-iq2_xxs.gguf": b"GGUF"}, "does not run IQ2_XXS"),
         (SETTINGS | {"pytorch_model.bin": b"PK"}, "PyTorch .bin"),
-        ({"config.json": b'{"architectures": ["MixtralForCausalLM"]}'} | SHARDS, "Mixtral"),
+        ({"config.json": b'{"architectures": ["MambaForCausalLM"]}'} | SHARDS, "Mamba"),
         (
             {"config.json": b'{"model_type": "llama", "quantization_config": {}}'} | SHARDS,
             "already quantised",

@@ -37,6 +37,7 @@ def parser_of(command):
 
 def fate_of(command, words, caplog):
     name = words[0].partition("=")[0][2:].replace("-", "_")
+    words = [*words, "--enable-lora"] if name == "lora_modules" else words
     args = parser_of(command).parse_args(words if name == "model" else ["m", *words])
     assert getattr(args, name) is not None
     caplog.clear()

@@ -315,7 +315,7 @@ class ImportedFixture {
     Executor executor(kernels, threads, model.matrices, model.program, kOutputs, 1);
     Result result{std::vector<float>(kRows * kOutputs), {}};
     for (int start = 0; start < kRows; start += rows_at_once) {
-      Chunk chunk{start, start + rows_at_once, 0, start, {}, {0}, {}};
+      Chunk chunk{start, start + rows_at_once, 0, start, {}, {Table{0}}, {}};
       for (int at = chunk.start; at < chunk.end; ++at) {
         chunk.tokens.push_back(at);
         chunk.draws.push_back({at, std::make_shared<Sampling>(), 0, {}, {}, {}});
@@ -371,7 +371,11 @@ int main(int argc, char** argv) {
     }
     // One rounding errs by about 2^-13 in int16, 1/170 in int8 and 1/14 in int4, and a
     // pass has a dozen of them.
-    const double tolerance = format == Format::kInt4 ? 0.3 : format == Format::kInt8 ? 0.04 : 0.001;
+    const double tolerance = kFormats[index].rows != RowType::kRotatedBytes ? 0.001
+                             : format == Format::kInt8                      ? 0.04
+                             : format == Format::kInt8Narrow                ? 0.06
+                             : format == Format::kInt6                      ? 0.15
+                                                                            : 0.3;
     for (const Kernels* kernels : targets) {
       const Result whole = run(fixture, *kernels, format, 1, false, [](int) { return kTokens; });
       const Result pieces =

@@ -17,6 +17,7 @@ from tests.models.reference import run_program
 from tokenmill import _native
 from tokenmill.engine.step import NOT_FINITE, Step
 from tokenmill.models import ops
+from tokenmill.runner.formats import WeightPlan
 
 TARGETS = _native.targets()
 ALL_DTYPES = ("BF16", "F16", "F32")
@@ -39,6 +40,7 @@ def test_every_target_matches_the_reference_with_the_same_bits(
     )
     tokens = random_tokens(program, 300)
     expected = run_program(program, tokens)
+    monkeypatch.setattr(_native, "prefers_narrow", lambda _: seed % 3 == 1)  # Targets differ in it.
     # Seeds from 6 on take the default format, which on NEON is not that of the other targets.
     results = []
     for target in TARGETS[:1] if seed >= 6 and "neon" in TARGETS else TARGETS:
@@ -130,6 +132,18 @@ def test_integer_sums_do_not_saturate_at_the_extremes(tmp_path, monkeypatch, tar
     np.testing.assert_allclose(
         product_of(tmp_path, rows, np.eye(64), quantization=quantization), rows, atol=0.02
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("INT8", 0.009), ("INT8N", 0.012), ("INT6", 0.025), ("INT5", 0.047), ("INT4", 0.085)],
+)
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_product_errs_by_what_its_bits_allow(tmp_path, monkeypatch, target, name, error):
+    monkeypatch.setenv("TOKENMILL_KERNELS", target)
+    monkeypatch.setattr(WeightPlan, "_bands", lambda _, __, at: [(0, name if at == 2 else "F32")])
+    rows, weights = np.random.default_rng(0).normal(size=(2, 64, 256))
+    assert relative_error(product_of(tmp_path, rows, weights), rows @ weights.T) < error
 
 
 def test_fp32_weights_stay_exact(tmp_path):

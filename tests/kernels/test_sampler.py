@@ -115,7 +115,7 @@ def test_a_given_token_and_listed_ids_are_scored(runner):
     )
     (drawn,) = draw(runner, sampling, given=BEST[20])
     listed = [(BEST[8], SPREAD[BEST[8]], 9), (BEST[3], SPREAD[BEST[3]], 4)]
-    assert drawn == (BEST[20], SPREAD[BEST[20]], 21, listed)
+    assert drawn == (BEST[20], SPREAD[BEST[20]], 21, listed, b"")
 
 
 @pytest.mark.parametrize(

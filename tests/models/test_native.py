@@ -8,6 +8,7 @@ import pytest
 
 from tests.models.cases import CASES, LENGTH
 from tests.models.reference import run_program
+from tokenmill import _native
 from tokenmill.models import ops
 from tokenmill.runner.load import RunnerOptions, load_runner
 
@@ -20,6 +21,12 @@ EXACT_TOLERANCE = 2**-10
 QUANTISED_MARGIN = 1.25
 LARGEST_LEVEL = {"int8": 127, "int4": 7}
 GROUP = 32
+NARROW_STEP = 1.35  # One product's error in INT8N, over that in INT8.
+
+
+@pytest.fixture(autouse=True)
+def the_same_int8_on_every_cpu(monkeypatch):
+    monkeypatch.setattr(_native, "prefers_narrow", lambda _: False)
 
 
 def native_logits(saved, program=None, quantization=None):
@@ -80,6 +87,14 @@ def test_quantised_logits_are_as_close_as_plain_rounding_gives(saved, case, quan
     model = saved(case)
     logits = native_logits(model, quantization=quantization)
     assert EXACT_TOLERANCE < quantised_error(logits, model) < tolerance(model, quantization)
+
+
+@pytest.mark.parametrize("case", ["llama2", "gemma3", "phi3", "gpt2", "qwen3.5", "mixtral"])
+def test_the_narrow_int8_errs_by_its_coarser_steps_alone(saved, case, monkeypatch):
+    model = saved(case)
+    monkeypatch.setattr(_native, "prefers_narrow", lambda _: True)
+    logits = native_logits(model, quantization="int8")
+    assert quantised_error(logits, model) < NARROW_STEP * tolerance(model, "int8")
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])

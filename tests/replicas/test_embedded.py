@@ -93,7 +93,7 @@ def test_a_stored_response_is_found_on_the_replica_that_made_it(fleet):
 
 def test_the_page_hears_from_a_busy_replica_too(fleet):
     fleet.complete("Hi", stream=True, **ENDLESS).next_event()
-    assert len({fleet.get("/page/status", AUTHORIZED).json()["engine"] for _ in range(30)}) == 2
+    assert len({fleet.get("/page/status", AUTHORIZED).json()[0]["engine"] for _ in range(30)}) == 2
     assert fleet.num_open() == 1
 
 

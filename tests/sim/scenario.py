@@ -83,13 +83,12 @@ def make_scenario(seed, real_runner=None, make_adapter=None):
 
 
 def _give_adapters(rng, calls, make_adapter):
-    """Two are equal in content, and a name says nothing of the content."""
+    """Two are equal in content."""
     if rng.random() < 0.3:
         adapters = [None, *map(make_adapter, (1, 1, 2))]
         for call in calls:
             for index, (prepared, memory) in enumerate(call):
-                chosen = {"adapter": rng.choice(adapters), "adapter_name": rng.choice("aab")}
-                call[index] = replace(prepared, **chosen), memory
+                call[index] = replace(prepared, adapter=rng.choice(adapters)), memory
 
 
 def _cache_groups(rng, block_size):

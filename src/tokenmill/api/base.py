@@ -38,7 +38,9 @@ class EngineClient:
         )
         if model.config.pooling is not None:  # Nobody decodes, but a short text waits for a step.
             config = dataclasses.replace(config, idle_step_seconds=busy_step_seconds)
-        self._engine = Engine(model.runner, config, time.monotonic, compute_masks)
+        self._engine = Engine(
+            model.runner, config, time.monotonic, compute_masks, model.draft_model, model.store
+        )
 
     def get_tokenizer(self) -> Tokenizer:
         return require_tokenizer(self._model, "call")

@@ -132,6 +132,8 @@ class EngineThread:
             if engine.requests and not self.is_paused:
                 # Waking a reader earlier would have it compete for the GIL while the cores idle.
                 engine.step(before_run=self._deliver)
+                if not inbox.empty():  # Adding or aborting a wide request takes as long as a step.
+                    self._deliver()
             else:
                 self._deliver()
                 self._obey(*inbox.get())

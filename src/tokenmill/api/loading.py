@@ -1,5 +1,6 @@
 """From options to a model that is ready to run."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,16 +10,20 @@ from typing import Any
 from tokenmill.api import environment
 from tokenmill.api.adapters import Adapters
 from tokenmill.api.defaults import GenerationDefaults, generation_defaults
+from tokenmill.api.drafting import load_drafter
 from tokenmill.api.fingerprint import fingerprint
 from tokenmill.api.progress import LoadProgress
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs, PoolerConfig
+from tokenmill.engine.cache.tier import BlockStore
+from tokenmill.engine.drafts.model import DraftModel
 from tokenmill.engine.step import Runner, pool_width
 from tokenmill.exceptions import ModelLoadError, UnsupportedError
 from tokenmill.models import Model, open_model
 from tokenmill.models.builder import Sight
 from tokenmill.models.pooling.pooler import Pooler, PoolingOptions
 from tokenmill.runner import fit
+from tokenmill.runner.disk import DiskStore
 from tokenmill.runner.load import RunnerOptions, load_runner
 from tokenmill.runner.sharing import MemoryNeed
 from tokenmill.text.grammar.compiler import GrammarCompiler
@@ -91,6 +96,8 @@ class LoadedModel:
     info: EngineInfo
     close: Callable[[], None]  # Frees the weights, the cache and the threads now.
     adapters: Adapters
+    draft_model: DraftModel | None = None
+    store: BlockStore | None = None
 
 
 def load_model(args: EngineArgs) -> LoadedModel:
@@ -135,12 +142,18 @@ def load_model(args: EngineArgs) -> LoadedModel:
     tokenizer = loading.result()
     eos_ids = _eos_token_ids(defaults, tokenizer, runner.vocab_size)
     identity = model.identity()
-    try:
+    name, draft_model, store = fingerprint(args, identity, runner, tokenizer, defaults), None, None
+    with contextlib.ExitStack() as held:
+        held.callback(runner.close)
         source.check_unchanged()
         tokenizer_source.check_unchanged()
-    except ModelLoadError:
-        runner.close()
-        raise
+        if args.draft_model and not model.head:
+            draft_model, drafter = load_drafter(args, options, runner, tokenizer)
+            held.callback(drafter.close)
+        if args.kv_cache_dir and runner.cache_groups:
+            store = DiskStore(args.kv_cache_dir, int(args.kv_cache_dir_bytes), name, runner.view)
+            held.callback(store.flush)
+        close = held.pop_all().close
     return LoadedModel(
         runner=runner,
         tokenizer=tokenizer,
@@ -163,9 +176,11 @@ def load_model(args: EngineArgs) -> LoadedModel:
             block_size=runner.block_size,
             num_blocks=runner.num_blocks // pool_width(runner.cache_groups),
             block_bytes=runner.block_bytes * pool_width(runner.cache_groups),
-            fingerprint=fingerprint(args, identity, runner, tokenizer, defaults),
+            fingerprint=name,
         ),
-        close=runner.close,
+        close=close,
+        draft_model=draft_model,
+        store=store,
         adapters=Adapters(args, runner),
     )
 

@@ -43,7 +43,9 @@ class HubClient:
             )
             if info.sha is None or not COMMIT.fullmatch(info.sha):
                 raise ValueError("its answer names no commit")
-        return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        # Some mirrors answer a commit with another name, under which they then serve nothing.
+        commit = revision if COMMIT.fullmatch(revision) else info.sha
+        return commit, {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
     def download(self, commit: str, file: str) -> None:
         with self._api(commit, file) as api:

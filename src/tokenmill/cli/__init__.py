@@ -24,6 +24,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit status."""
     harden_streams()
+    # NumPy's BLAS threads would spin while the model loads, and no command multiplies with them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         try:
             return _dispatch(list(sys.argv[1:] if argv is None else argv))

@@ -59,10 +59,10 @@ class EngineArgs(UnusedArgs):
     chat_template: str | None = None  # A template, or the path of one.
     served_model_name: str | list[str] | None = None
 
-    runner: str = "auto"
+    runner: str | None = None
     convert: str = "auto"
     pooler_config: PoolerConfig | dict[str, Any] | None = None
-    task: str = "auto"  # The older name of `runner` and `convert`.
+    task: str | None = None  # The older name of `runner` and `convert`.
     override_pooler_config: PoolerConfig | dict[str, Any] | None = None  # And of `pooler_config`.
 
     enable_lora: bool | None = None
@@ -75,6 +75,8 @@ class EngineArgs(UnusedArgs):
     max_model_len: int | str | None = None  # None, "auto" and -1 take the most that fits.
     kv_cache_memory_bytes: int | str | None = None
     num_gpu_blocks_override: int | None = None
+    kv_cache_dir: str | None = None  # A folder that keeps the prefix cache between runs.
+    kv_cache_dir_bytes: int | str = 16 * 2**30
     gpu_memory_utilization: float = 0.92  # A ceiling, as a share of the available memory.
     device_memory_utilization: float | None = None  # Another name for it.
 
@@ -107,6 +109,20 @@ class EngineArgs(UnusedArgs):
         self._check_support()
         self._check_model()
         self._check_pooling()
+        self.kv_cache_dir_bytes = checks.quantity("kv_cache_dir_bytes", self.kv_cache_dir_bytes, 1)
+        if self.kv_cache_dir is not None:
+            self.kv_cache_dir = checks.text("kv_cache_dir", os.fspath(self.kv_cache_dir))
+            if not self.enable_prefix_caching:
+                checks.refuse("kv_cache_dir", "left out without prefix caching", self.kv_cache_dir)
+        if self.draft_model is not None:
+            checks.text("speculative_config's model", self.draft_model)
+            own = self.speculative_config or {}
+            checks.one_of(
+                "speculative_config's quantization",
+                own.get("quantization") or "int8",
+                QUANTIZATIONS,
+            )
+            checks.integer("speculative_config's max_model_len", own.get("max_model_len") or 2, 2)
         checks.integer("max_cpu_loras", self.max_cpu_loras, 1)
         if self.named_adapters and not self.enable_lora:
             checks.refuse("lora_modules", "left out without enable_lora", self.lora_modules)
@@ -141,13 +157,20 @@ class EngineArgs(UnusedArgs):
 
     @property
     def max_draft_tokens(self) -> int:
-        """The longest n-gram draft; 0 without speculation."""
+        """The longest draft; 0 without speculation."""
         if not self.speculation:
             return 0
         count = (self.speculative_config or {}).get("num_speculative_tokens")
-        if count is None or not self._asks_for_ngrams():
+        if count is None or not (self._asks_for_ngrams() or self.draft_model):
             return _MAX_DRAFT_TOKENS
         return int(count)
+
+    @property
+    def draft_model(self) -> str | None:
+        """The name of a smaller model that drafts too."""
+        config = self.speculative_config or {}
+        is_model = config.get("method") in (None, "draft_model") and not self._asks_for_ngrams()
+        return config.get("model") if is_model and self.speculation else None
 
     @property
     def min_draft_match(self) -> int:
@@ -169,8 +192,8 @@ class EngineArgs(UnusedArgs):
     def ignored_options(self) -> list[str]:
         """The options that were given and have no effect."""
         names = super().ignored_options()
-        if not self._asks_for_ngrams():
-            names.append("speculative_config (drafts come from n-grams only)")
+        if not (self._asks_for_ngrams() or self.draft_model):
+            names.append("speculative_config (drafts come from n-grams or a smaller model only)")
         config = self.structured_outputs_config or {}
         names += [f"structured_outputs_config.{key}" for key in _BACKEND_OPTIONS if config.get(key)]
         return names
@@ -185,7 +208,8 @@ class EngineArgs(UnusedArgs):
 
     def _asks_for_ngrams(self) -> bool:
         config = self.speculative_config or {}
-        return "ngram" in str(config.get("method") or config.get("model") or "ngram")
+        name = config.get("method") or config.get("model") or "ngram"
+        return name in ("ngram", "[ngram]", "ngram_gpu")
 
     def _check_support(self) -> None:
         self._refuse_unsupported()
@@ -222,6 +246,7 @@ class EngineArgs(UnusedArgs):
         ]
 
     def _check_pooling(self) -> None:
+        self.runner, self.task = self.runner or "auto", self.task or "auto"
         checks.one_of("runner", self.runner, RUNNERS)
         checks.one_of("convert", self.convert, CONVERSIONS)
         if checks.one_of("task", self.task, ("auto", "generate", *_CONVERSION_OF_TASK)) != "auto":

@@ -118,6 +118,8 @@ def _add_model_flags(add: AddFlag) -> None:
     add("runner", f"whether the model generates or pools: {', '.join(RUNNERS)}")
     add("convert", f"what to make a pooling model of it for: {', '.join(CONVERSIONS)}")
     add("pooler_config", "the pooling type, activation and dimensions", **_JSON)
+    add("kv_cache_dir", "keep the prefix cache in this folder between runs", metavar="FOLDER")
+    add("kv_cache_dir_bytes", "the most that it may hold", metavar="SIZE")
     add("enable_lora", "let requests use LoRA adapters", **SWITCH)
     add("lora_modules", "adapters to serve under their own names", nargs="+", metavar="NAME=PATH")
     add("max_cpu_loras", "adapters that stay loaded between requests", type=int, metavar="N")
@@ -137,7 +139,7 @@ def _add_capacity_flags(add: AddFlag) -> None:
     add("enable_prefix_caching", "reuse the KV of earlier prompts", **SWITCH)
     add("scheduling_policy", " or ".join(SCHEDULING_POLICIES), metavar="POLICY")
     add("speculation", "draft tokens from the request's own text", **SWITCH)
-    add("speculative_config", "settings for n-gram drafts", **_JSON)
+    add("speculative_config", "a draft model, and settings for n-gram drafts", **_JSON)
 
 
 def _add_generation_flags(add: AddFlag) -> None:

@@ -336,7 +336,9 @@ class UnusedArgs(IgnoredArgs, RefusedArgs):
 
     def __repr__(self) -> str:
         shown = [
-            f"{field.name}={value!r}" for field, value in self._changed().items() if field.repr
+            f"{field.name}={value!r}"
+            for field, value in self._changed().items()
+            if field.repr and value != "auto"
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
 

@@ -7,8 +7,10 @@ import random
 from collections.abc import Callable
 
 from tokenmill.engine.batch import Batch
+from tokenmill.engine.cache.tier import BlockStore
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.config import EngineConfig
+from tokenmill.engine.drafts.model import DraftModel
 from tokenmill.engine.failures import Failures, NotFiniteError, run_apart
 from tokenmill.engine.masker import Masker, MaskFunction
 from tokenmill.engine.pacer import Pacer
@@ -34,7 +36,10 @@ class Engine:
         config: EngineConfig,
         clock: Callable[[], float],
         compute_masks: MaskFunction,
+        draft_model: DraftModel | None = None,
+        store: BlockStore | None = None,
     ) -> None:
+        self._draft_model, self._store = draft_model, store
         self.counters = Counters()
         self.reporter = Reporter(self.counters)
         self._runner = runner
@@ -50,7 +55,13 @@ class Engine:
 
     def clear(self) -> None:
         """Starts again with no requests and an empty cache, whatever state it was left in."""
-        self.scheduler = Scheduler(self._runner, self._config, self._pacer, self.counters)
+        if hasattr(
+            self, "scheduler"
+        ):  # The store must not copy blocks that are about to be reused.
+            self.scheduler.cache.pool.digests.clear()
+        self.scheduler: Scheduler = Scheduler(
+            self._runner, self._config, self._pacer, self.counters, self._draft_model, self._store
+        )
         self.requests: dict[int, Request] = {}  # The one table of live requests, by our own key.
         self._updates: list[ChoiceUpdate] = []
         self._failures.clear()
@@ -234,6 +245,9 @@ class Engine:
         if not request.prompt_done:
             request.prompt_done = True
             self.counters.prompt_tokens += chunk.end
+            if tier := self.scheduler.cache.tier:
+                with contextlib.suppress(MemoryError):
+                    tier.save(parent.lease)
         self.counters.forks += len(family) - 1
         if parent.can_fork:
             self.scheduler.queue_next_choice(request)

@@ -11,7 +11,9 @@ from operator import attrgetter
 from tokenmill.engine.admission import Admission
 from tokenmill.engine.batch import Batch
 from tokenmill.engine.cache.manager import CacheManager
+from tokenmill.engine.cache.tier import BlockStore
 from tokenmill.engine.config import EngineConfig
+from tokenmill.engine.drafts.model import DraftModel, ModelDrafter
 from tokenmill.engine.drafts.ngram import Drafter
 from tokenmill.engine.pacer import Pacer, TimeBudget
 from tokenmill.engine.prefill import PrefillPlanner
@@ -27,8 +29,16 @@ _SEARCH_INTERVAL = 8  # Steps between searches while a prompt waits to pass a bl
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, config: EngineConfig, pacer: Pacer, counters: Counters):
-        self.cache = CacheManager(runner, config.enable_prefix_caching, counters)
+    def __init__(
+        self,
+        runner: Runner,
+        config: EngineConfig,
+        pacer: Pacer,
+        counters: Counters,
+        draft_model: DraftModel | None = None,
+        store: BlockStore | None = None,
+    ):
+        self.cache = CacheManager(runner, config.enable_prefix_caching, counters, store)
         self.queue = FairQueue(min(config.max_num_seqs, runner.max_rows))  # A row for each slot.
         self._admission = Admission(self.queue, self.cache, counters)
         self._texts = None if runner.cache_groups else TextPlanner(self.queue)
@@ -36,6 +46,9 @@ class Scheduler:
         self._pacer = pacer
         self._counters = counters
         self._free_rows = min(runner.free_rows, runner.max_rows)
+        self.drafter = draft_model and ModelDrafter(
+            draft_model, self._free_rows, config.enable_prefix_caching
+        )
         self._was_overtaken = False  # In the latest step with prefill.
         self._next_search = math.inf  # The step in which to look at the queue even without news.
 
@@ -53,6 +66,8 @@ class Scheduler:
         if sequence.running:
             self._admission.stop(sequence)
         self.queue.remove(sequence)
+        if self.drafter:
+            self.drafter.forget(sequence)
         self._admission.has_news = True
 
     def settle(self, sequence: Sequence) -> None:
@@ -91,6 +106,8 @@ class Scheduler:
             self._add_prefills(batch, num_unpaced, seconds_spent)
         if self._config.max_draft_tokens and 0 < batch.num_rows < self._free_rows:
             self._add_drafts(batch)
+        if self.drafter:
+            self.drafter.note_step(batch.num_rows)
         return batch
 
     def _pace_wide_calls(
@@ -157,33 +174,47 @@ class Scheduler:
     def _add_drafts(self, batch: Batch) -> None:
         """A drafted row must be likelier to pay as the step comes nearer to being full."""
         least_chance = max(_LEAST_DRAFT_CHANCE, batch.num_rows / self._free_rows)
-        num_left = len(batch.chunks)
-        for sequence, chunk in batch.chunks.items():
+        num_left, undrafted = len(batch.chunks), []
+        for sequence in batch.chunks:
             fair_share = -(-(self._free_rows - batch.num_rows) // num_left)
             num_left -= 1
-            draft = self._draft(sequence, fair_share, least_chance)
-            end = chunk.end + len(draft)
-            if draft and self.cache.reserve_drafts(sequence.lease, chunk.start, end, batch.copies):
-                self.cache.commit(sequence.lease, chunk.start)
-                chunk.tokens += draft
-                chunk.end = end
-                batch.num_rows += len(draft)
-                self._counters.drafts += 1
-                self._counters.draft_tokens += len(draft)
+            if (most := min(self._most_drafted(sequence), fair_share)) <= 0:
+                continue
+            if draft := self._draft(sequence, most, least_chance):
+                self._add_draft(sequence, draft, batch)
+            else:
+                undrafted.append(sequence)
+        share = (self._free_rows - batch.num_rows) // len(undrafted) if undrafted else 0
+        if self.drafter and share and 2 * len(batch.chunks) <= self._free_rows:
+            limits = {each: min(self._most_drafted(each), share) for each in undrafted}
+            for sequence, draft in self.drafter.propose(limits, len(batch.chunks)).items():
+                self._add_draft(sequence, draft, batch)
+
+    def _add_draft(self, sequence: Sequence, draft: list[int], batch: Batch) -> None:
+        chunk = batch.chunks[sequence]
+        end = chunk.end + len(draft)
+        if draft and self.cache.reserve_drafts(sequence.lease, chunk.start, end, batch.copies):
+            self.cache.commit(sequence.lease, chunk.start)
+            chunk.tokens += draft
+            chunk.end = end
+            batch.num_rows += len(draft)
+            self._counters.drafts += 1
+            self._counters.draft_tokens += len(draft)
+
+    def _most_drafted(self, sequence: Sequence) -> int:
+        prepared = sequence.request.prepared
+        if not sequence.decoding or prepared.matcher is not None:
+            return 0
+        num_wanted = prepared.max_tokens - sequence.choice.num_generated - 1
+        return min(self._config.max_draft_tokens, num_wanted)
 
     def _draft(self, sequence: Sequence, most: int, least_chance: float) -> list[int]:
-        choice, prepared = sequence.choice, sequence.request.prepared
-        if not sequence.decoding or prepared.matcher is not None:
-            return []
         if sequence.drafter is None:
-            sequence.drafter = Drafter(choice.tokens, self._config.min_draft_match)
+            sequence.drafter = Drafter(sequence.choice.tokens, self._config.min_draft_match)
         if not sequence.drafter.is_due():
             return []
-        num_wanted = prepared.max_tokens - choice.num_generated - 1
         try:
-            return sequence.drafter.propose(
-                min(self._config.max_draft_tokens, most, num_wanted), least_chance
-            )
+            return sequence.drafter.propose(most, least_chance)
         except MemoryError:  # Its copy of the tokens did not fit, and no answer needs a draft.
             return []
 

@@ -35,12 +35,11 @@ def fit(
     program: Program, options: RunnerOptions, gguf_sizes: Mapping[str, int] | None = None
 ) -> Fit:
     """Reads no weight. `gguf_sizes` has the model's other files by tag, for the advice."""
-    prefers_int16 = _native.prefers_int16(runtime.choose_target())
     budget = runtime.memory_budget()
     block_bytes, groups = _cache_layout(program)
 
     def plan_for(dtype: str, quantization: str | None) -> WeightPlan:
-        return WeightPlan(program, dtype, quantization, prefers_int16)
+        return _plan(program, dtype, quantization)
 
     def is_too_much(weight_bytes: int) -> bool:
         least = min(options.max_model_len, _USEFUL_CONTEXT)
@@ -66,8 +65,7 @@ def fit(
 
 def memory_need(program: Program, options: RunnerOptions) -> MemoryNeed:
     """What the program would take on a machine with memory to spare."""
-    prefers_int16 = _native.prefers_int16(runtime.choose_target())
-    weights = WeightPlan(program, options.dtype, options.quantization, prefers_int16).num_bytes
+    weights = _plan(program, options.dtype, options.quantization).num_bytes
     block_bytes, groups = _cache_layout(program)
     wanted = size_cache(options, weights, block_bytes, groups, _PLENTY).num_blocks * block_bytes
     if options.kv_cache_memory_bytes or options.num_blocks:
@@ -83,6 +81,12 @@ def memory_need(program: Program, options: RunnerOptions) -> MemoryNeed:
 def safetensors_that_fit() -> int:
     """Files of up to this many bytes fit however they are run."""
     return (runtime.memory_budget().available - WORKING_BYTES) // _SAFETENSORS_GROWTH
+
+
+def _plan(program: Program, dtype: str, quantization: str | None) -> WeightPlan:
+    target = runtime.choose_target()
+    preferences = _native.prefers_int16(target), _native.prefers_narrow(target)
+    return WeightPlan(program, dtype, quantization, *preferences)
 
 
 def _advice(

@@ -1,5 +1,6 @@
 """Which format each matrix is packed in. The formats are named in csrc/weights/formats.h."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,7 +9,16 @@ from typing import NamedTuple
 from tokenmill import _native
 from tokenmill.checkpoint.tensors import FLOAT_TYPES, Matrix
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.models.ops import Activation, CacheKv, Experts, Linear, Op, Program
+from tokenmill.models.ops import (
+    Activation,
+    CacheKv,
+    Embed,
+    Experts,
+    Linear,
+    Op,
+    Program,
+    TextAttention,
+)
 
 _EXACT_DTYPES = {"float", "float32"}
 _NARROW_DTYPES = {"half": "F16", "float16": "F16", "bfloat16": "BF16"}
@@ -56,8 +66,14 @@ class WeightPlan:
     """The packed form of every distinct stack in a program. Nothing is read yet."""
 
     def __init__(
-        self, program: Program, dtype: str, quantization: str | None, prefers_int16: bool
+        self,
+        program: Program,
+        dtype: str,
+        quantization: str | None,
+        prefers_int16: bool,
+        prefers_narrow: bool = False,
     ) -> None:
+        self._eight_bits = "INT8N" if prefers_narrow else "INT8"
         self._dtype, self._quantization, self._prefers_int16 = dtype, quantization, prefers_int16
         ops = tuple(each for op in program.ops for each in _split_mixed_gate(op))
         self.program = replace(program, ops=ops)
@@ -68,18 +84,24 @@ class WeightPlan:
         for index, op in enumerate(ops):
             for stack in stacks_of(op).values():
                 if stack not in self.packings:
-                    bands = self._bands(stack, op, ops[index:])
+                    bands = self._bands(stack, index)
                     # Balancing a token table makes the logits worse.
                     balanced = isinstance(op, Linear | Experts)
                     packing = Packing(bands=bands, balanced=balanced, **stack._asdict())
                     self.packings[stack] = packing
                     self.sizes[stack] = size = _native.packed_bytes(packing)
                     bytes_by_format[bands[0][1]] += size
+        self.step_bytes = sum(
+            int(self.sizes[stack] * _share_read(op))
+            for op in ops
+            for stack in stacks_of(op).values()
+        )
         self.num_bytes = bytes_by_format.total()
         self.format_name = quantization or bytes_by_format.most_common(1)[0][0].lower()
         self.is_imported = any(_is_imported(part) for each in self.packings for part in each.parts)
 
-    def _bands(self, stack: Stack, op: Op, rest: tuple[Op, ...]) -> list[tuple[int, str]]:
+    def _bands(self, stack: Stack, index: int) -> list[tuple[int, str]]:
+        op = self.program.ops[index]
         parts, is_exact = stack.parts, isinstance(op, Linear) and op.exact
         if self._quantization and not is_exact:
             for part in filter(_is_imported, parts):
@@ -87,15 +109,12 @@ class WeightPlan:
                     f"{part.name} in {part.path} is already quantised, as {part.dtype}, and "
                     f"{self._quantization} would round it twice. Leave quantization out."
                 )
-            sensitive: int | None = 0
-            if self._quantization == "int4" and self._has_experts:
-                # What every row passes through matters most, and is a small share of the bytes.
-                sensitive = None if isinstance(op, Experts) else 0
-            elif self._quantization == "int4":
-                sensitive = _first_sensitive_output(op, rest)
-            if sensitive is None:
-                return [(0, "INT4")]
-            return [(0, "INT4"), (sensitive, "INT8")] if sensitive else [(0, "INT8")]
+            if self._quantization == "int8":
+                return [(0, self._eight_bits)]
+            return [
+                (first, self._eight_bits if name == "INT8" else name)
+                for first, name in self._int4_bands(index)
+            ]
 
         dtype = "float32" if is_exact else self._dtype
         plain = self._plain_format([part for part in parts if not _is_imported(part)], dtype)
@@ -108,6 +127,29 @@ class WeightPlan:
             first += part.outputs
         return bands
 
+    def _int4_bands(self, index: int) -> list[tuple[int, str]]:
+        """More bits go where 4 lose the most: values, and the MLP's output, above all early on."""
+        ops = self.program.ops
+        op, depth = ops[index], index / len(ops)
+        if self._has_experts:
+            # What every row passes through matters most, and is a small share of the bytes.
+            return [(0, "INT4" if isinstance(op, Experts) else "INT8")]
+        if not isinstance(op, Linear):
+            return [(0, "INT6")]
+        previous = ops[index - 1]
+        if isinstance(previous, Linear) and previous.out == op.x:
+            return [(0, "INT5" if 1 / 8 < depth < 11 / 12 else "INT6")]
+        for reader in itertools.takewhile(
+            lambda each: not isinstance(each, Linear), ops[index + 1 :]
+        ):
+            if (values := _values_read_by(reader, op)) is not None:
+                first, name = (
+                    values - values % _native.STRIP_WIDTH,
+                    "INT8" if depth < 1 / 6 else "INT6",
+                )
+                return [(0, "INT4"), (first, name)] if first else [(0, name)]
+        return [(0, "INT4")]
+
     def _plain_format(self, parts: list[Matrix], dtype: str) -> str:
         stored = {_native.format_read_from(part.dtype) for part in parts}
         # Sums are fp32 in any float format, so one wider than the file's would gain nothing.
@@ -119,6 +161,13 @@ class WeightPlan:
         if self._prefers_int16:
             return "INT16"
         return _NARROW_DTYPES[dtype] if exact == "F32" else exact
+
+
+def _share_read(op: Op) -> float:
+    """Of its weights, for one row."""
+    if isinstance(op, Experts):
+        return op.routing.top_k / op.num_experts
+    return not isinstance(op, Embed)
 
 
 def _is_imported(matrix: Matrix) -> bool:
@@ -163,13 +212,11 @@ def _can_share_format(first: Matrix, second: Matrix) -> bool:
     return first.dtype == second.dtype or not (_is_imported(first) or _is_imported(second))
 
 
-def _first_sensitive_output(op: Op, rest: tuple[Op, ...]) -> int | None:
-    """Where int4 gives way to 8 bits: token tables and attention's values lose the most."""
-    if not isinstance(op, Linear):
-        return 0
-    for reader in rest[1:]:
-        if isinstance(reader, Linear):
-            break
-        if isinstance(reader, CacheKv) and reader.v.buffer == op.out.buffer:
-            return reader.v.offset - reader.v.offset % _native.STRIP_WIDTH
+def _values_read_by(reader: Op, op: Linear) -> int | None:
+    """Where attention's values start among the op's outputs."""
+    if isinstance(reader, CacheKv | TextAttention) and reader.k.buffer == op.out.buffer:
+        # Gemma 4 norms its values into another buffer. They are the last columns all the same.
+        return op.out.width - reader.v.width
+    if isinstance(reader, CacheKv) and reader.v.buffer == op.out.buffer:
+        return reader.v.offset
     return None

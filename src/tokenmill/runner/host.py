@@ -97,3 +97,10 @@ def _read(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def memory_nodes(cpus: Path = Path("/sys/devices/system/cpu")) -> list[int]:
+    """The NUMA nodes of the cores that the process may use, if there are several."""
+    links = (link for cpu in os.sched_getaffinity(0) for link in cpus.glob(f"cpu{cpu}/node*"))
+    nodes = sorted({int(link.name.removeprefix("node")) for link in links})
+    return nodes if len(nodes) > 1 else []

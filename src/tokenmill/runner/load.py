@@ -14,6 +14,9 @@ from tokenmill.runner.runner import NativeRunner
 
 __all__ = ["RunnerOptions", "load_runner"]
 
+_CORES_THAT_FILL_THE_BUS = 8
+_MOST_GROWTH = 4  # A machine with more cores has more channels too.
+
 
 def load_runner(
     program: Program,
@@ -27,6 +30,7 @@ def load_runner(
     threads = options.threads or cores
     try:
         plan, block_bytes, groups, cache = fit(program, options)
+        _native.interleave_memory(host.memory_nodes())
         model = _native.Model(target, threads, cores)
         weight_digest = pack_weights(model, plan, on_progress)
         ops = op_records(plan)
@@ -47,15 +51,22 @@ def load_runner(
         num_blocks=cache.num_blocks,
         cache_groups=groups,
         max_rows=options.max_rows,
-        free_rows=_native.free_rows(target),
+        free_rows=_free_rows(target, threads),
         max_model_len=cache.max_model_len,
         threads=threads,
         target=target,
         weight_format=plan.format_name,
         weight_bytes=plan.num_bytes,
+        step_bytes=plan.step_bytes,
         weight_digest=weight_digest,
         block_bytes=block_bytes,
         adapter_sites=sites_of(plan),
     )
     runtime.add_runner(runner)
     return runner
+
+
+def _free_rows(target: str, threads: int) -> int:
+    """Past a few cores, arithmetic grows with their number and the memory's bandwidth does not."""
+    growth = min(max(threads / _CORES_THAT_FILL_THE_BUS, 1), _MOST_GROWTH)
+    return int(_native.free_rows(target) * growth)

@@ -28,6 +28,7 @@ class NativeRunner:
     target: str
     weight_format: str
     weight_bytes: int
+    step_bytes: int  # The weights that one row reads.
     weight_digest: str  # Of every packed byte.
     block_bytes: int
     adapter_sites: Mapping[str, list[Site]]
@@ -51,6 +52,10 @@ class NativeRunner:
     def make_adapter(self, changes: Mapping[str, Change]) -> object:
         """The `weights` of an `Adapter`. Raises ValueError if the changes do not fit this model."""
         return self.model.make_adapter(match_changes(changes, self.adapter_sites))
+
+    def view(self, block: int) -> memoryview:
+        """A block of the cache. The view keeps the model's memory alive."""
+        return self.model.block(block).data
 
     def logits(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
         """The logits after each token, for tests and benchmarks. Overwrites the first blocks."""

@@ -49,6 +49,12 @@ _NOT_IMPLEMENTED = {  # Routes of vLLM, with the feature that each stands for.
     "/v2/embed": "Cohere's API for embeddings; use /v1/embeddings",
     "/v1/audio/transcriptions": "audio",
     "/v1/audio/translations": "audio",
+    # These two exist with the opt-in.
+    **dict.fromkeys(
+        (endpoint.path for endpoint in ADAPTER_UPDATES),
+        "loading and unloading LoRA adapters, except with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and "
+        "no replicas",
+    ),
 }
 
 
@@ -59,7 +65,8 @@ def build_app(llm: AsyncLLM | Sequence[ServedModel], settings: ServerSettings) -
     """
     service = Service([ServedModel(llm, settings)] if isinstance(llm, AsyncLLM) else llm, settings)
     endpoints = endpoints_for(settings)
-    endpoints += [_document(endpoints, settings), *map(_not_implemented, _NOT_IMPLEMENTED)]
+    absent = _NOT_IMPLEMENTED.keys() - {endpoint.path for endpoint in endpoints}
+    endpoints += [_document(endpoints, settings), *map(_not_implemented, sorted(absent))]
     endpoints += page_endpoints(service)  # No part of the API, so not in its document.
     app = Starlette(
         routes=[Route(e.path, _Handler(service, e), methods=[e.method]) for e in endpoints],
@@ -93,7 +100,8 @@ class _Handler:
 def endpoints_for(settings: ServerSettings) -> list[Endpoint]:
     endpoints: list[Endpoint] = [*MODEL_ENDPOINTS, CHAT_BATCH, MODELS, MODEL, *STORED_RESPONSES]
     endpoints += [tokenization.TOKENIZE, tokenization.DETOKENIZE, *operations.STATUS]
-    endpoints += ADAPTER_UPDATES
+    if settings.allows_lora_updates:
+        endpoints += ADAPTER_UPDATES
     if settings.enable_tokenizer_info_endpoint:
         endpoints.append(tokenization.TOKENIZER_INFO)
     if settings.dev_mode:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterator
+from itertools import islice
 from typing import IO, Any, cast
 
 from tokenmill.exceptions import TokenmillError
@@ -13,6 +14,7 @@ FilePath = str | os.PathLike[str]
 
 UNDECODABLE = "\udcff"  # Half a surrogate pair, which no valid text decodes to.
 codecs.register_error("tokenmill.mark", lambda error: (UNDECODABLE, cast(Any, error).end))
+_READ_BYTES = 2**20
 
 
 class TextFileError(TokenmillError, ValueError):
@@ -30,7 +32,9 @@ def read_text(path: FilePath, max_bytes: int | None = None) -> str:
 
 def read_stream(file: IO[bytes], source: FilePath, max_bytes: int | None = None) -> str:
     """Like `read_text`, for a file that is open. `source` names it in an error."""
-    data = file.read(-1 if max_bytes is None else max_bytes + 1)
+    # In pieces, because a read allocates all that it asks for.
+    pieces = iter(lambda: file.read(_READ_BYTES), b"")
+    data = b"".join(islice(pieces, None if max_bytes is None else max_bytes // _READ_BYTES + 1))
     if max_bytes is not None and len(data) > max_bytes:
         raise TextFileError(f"{source} is larger than the limit of {max_bytes:,} bytes.")
     text = _as_text(io.BufferedReader(io.BytesIO(data))).read().lstrip("\ufeff")

@@ -11,7 +11,7 @@ from tests.support.http_client import COMPLETIONS, Call, wait_until
 from tokenmill.server.apis.openai import completions
 from tokenmill.server.errors import ApiError
 from tokenmill.server.http.endpoint import RequestHead
-from tokenmill.server.jobs import generation
+from tokenmill.server.jobs import chunks, generation
 from tokenmill.server.model import ServedModel
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
@@ -22,7 +22,7 @@ ECHO = {"echo": True, "logprobs": 20, "max_tokens": 1, "seed": 0}
 def test_a_reply_of_many_chunks_equals_one_sent_whole(server, monkeypatch):
     whole = server.complete(["red", "green grass"], n=3, **ECHO)
     assert whole.response.headers["content-length"]
-    monkeypatch.setattr(generation, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr(chunks, "_CHUNK_BYTES", 100)
     for stream in (False, True):
         pieces = server.complete(["red", "green grass"], n=3, stream=stream, **ECHO)
         assert pieces.response.headers["transfer-encoding"] == "chunked"
@@ -32,7 +32,7 @@ def test_a_reply_of_many_chunks_equals_one_sent_whole(server, monkeypatch):
 @pytest.mark.parametrize("stream", [False, True])
 def test_choices_that_nobody_reads_are_never_serialized(start_server, monkeypatch, stream):
     server = start_server()
-    monkeypatch.setattr(generation, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(chunks, "_CHUNK_BYTES", 1000)
     writer = completions._CompletionWriter
     connection = server.connect()
     connection.sock = socket.socket()

@@ -353,7 +353,7 @@ def test_a_restarted_engine_replaces_its_card_at_once(page, server):
 def test_the_map_draws_each_state_where_it_is(page, server):
     cells = {"blocks_per_cell": 200, "held": [200, 0, 1], "cached": [0, 200, 199]}
     pool = {"block_size": 16, "held": 201, "cached": 399, "free": 159_400, "map": cells}
-    report(page, server.get(STATUS_PATH).json() | {"pool": pool})
+    report(page, server.get(STATUS_PATH).json()[0] | {"pool": pool})
     page.goto(server.url)
     expect(page.locator(".legend dd")).to_have_text(["201", "399", "159,400"])
 

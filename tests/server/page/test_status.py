@@ -25,6 +25,7 @@ def test_the_status_counts_a_request_and_quotes_nothing_of_it(start_server):
     assert [key for key, value in status.items() if isinstance(value, str)] == [
         "engine",
         "model",
+        "kind",
         "target",
         "weight_format",
     ]

@@ -40,7 +40,7 @@ class Scoring:
         *_, salt = checked_prompt({"prompt": "", "cache_salt": cache_salt})
         firsts = _texts("queries", queries, "max_tokens_per_query", max_tokens_per_query, salt)
         seconds = _texts("documents", documents, "max_tokens_per_doc", max_tokens_per_doc, salt)
-        if len(firsts) not in (1, len(seconds)):
+        if not firsts or len(firsts) not in (1, len(seconds)):
             checks.refuse(
                 "queries", f"one text, or one for each document ({len(seconds)})", queries
             )
@@ -74,8 +74,6 @@ def _texts(
     if limit is not None:
         limit = checks.integer(limit_name, limit, 0) or None  # 0 is vLLM's "no limit".
     items = [given] if isinstance(given, str | dict) else checks.items(name, given)
-    if not items:
-        checks.refuse(name, "at least one text", given)
     texts = []
     for index, item in enumerate(items):
         with naming_prompt(index, len(items) > 1):

@@ -108,8 +108,9 @@ def _add_result_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--percentile-metrics",
         type=_metrics,
+        default="ttft,tpot,itl",
         metavar="LIST",
-        help=f"any of {','.join(METRIC_TITLES)} (default: ttft,tpot,itl; e2el to embed or rerank)",
+        help=f"any of {','.join(METRIC_TITLES)} (default: %(default)s; pooling has only e2el)",
     )
     add("--metric-percentiles", type=_percentiles, default="99", metavar="LIST", help="default: 99")
     add(
@@ -157,7 +158,7 @@ def run(args: argparse.Namespace) -> int:
         extra_body=_extra_body(args, target),
     )
     options = FigureOptions(
-        metrics=args.percentile_metrics or (["e2el"] if target.pooling else FigureOptions.metrics),
+        metrics=["e2el"] if target.pooling else args.percentile_metrics,
         percentiles=args.metric_percentiles,
         goodput_limits_ms=dict(args.goodput),
         detailed=args.save_detailed,

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 
 from tokenmill.engine.records import Counters
@@ -38,6 +38,7 @@ class BlockPool:
         self.cached: OrderedDict[int, None] = OrderedDict()  # Oldest first.
         self.digests: dict[int, bytes] = {}  # Of the published blocks, held or cached.
         self.index: dict[bytes, int] = {}  # The inverse.
+        self._watched: dict[int, object] = {}  # A mark for each, until it is published again.
         self._counters = counters
         self._keeps_released = keeps_released  # Else a block can be found only while it is held.
 
@@ -91,9 +92,15 @@ class BlockPool:
             if equal in self.cached:  # It has proved useful, and later blocks will depend on it.
                 self.cached.move_to_end(equal)
             return False
+        self._watched.pop(block, None)
         self.index[digest] = block
         self.digests[block] = digest
         return True
+
+    def watch(self, block: int) -> Callable[[], bool]:
+        """A test that the block has stayed published, and so has not been written, since now."""
+        mark = self._watched.setdefault(block, object())
+        return lambda: block in self.digests and self._watched.get(block) is mark
 
     def unpublish(self, held: Iterable[int]) -> None:
         for block in held:

@@ -1,5 +1,7 @@
 """The cache of layers that attend to every earlier position."""
 
+from collections.abc import Iterator
+
 from tokenmill.engine.cache.blocks import BlockPool
 from tokenmill.engine.cache.lease import BlockTable, Copies, DigestOf, new_table
 
@@ -16,6 +18,11 @@ class FullAttention:
         """The last position up to `limit` from which it can resume, and the table for that."""
         table = self._find(digest_of, 0, limit // self._block_size)
         return len(table) * self._block_size, table
+
+    def keys(self, digest_of: DigestOf, count: int) -> Iterator[tuple[int, bytes]]:
+        """What it takes to resume after `count` blocks, each with the index of its block."""
+        first = self._first_needed(count * self._block_size)
+        return ((index, digest_of(index) + self._tag) for index in range(first, count))
 
     def num_needed(self, table: BlockTable, start: int, end: int) -> int:
         """How many blocks `reserve` would take from the pool."""
@@ -51,6 +58,9 @@ class FullAttention:
                 break
             table.append(block)
         return table
+
+    def _first_needed(self, position: int) -> int:
+        return 0
 
     def _length(self, start: int, end: int) -> int:
         """How long the table must be for these positions."""

@@ -33,6 +33,7 @@ class Lease:
         "_block_size",
         "_owner",
         "digests",
+        "has_restored",
         "keeps_state",
         "latest_snapshot",
         "marks",
@@ -53,6 +54,7 @@ class Lease:
         self.num_writable = 0  # Below this position, no group needs to be asked for room.
         self.digests = [root]  # Then one for each full block, made when it is first needed.
         self.marks: list[int] = []  # Ends of blocks from which others are likely to resume.
+        self.has_restored = False  # Whether the slower tier has been asked for its prefix.
 
         # The rest is for a recurrent state. The first two are those of the next `Chunk`.
         self.state_from: BlockTable | tuple[()] = ()

@@ -1,5 +1,6 @@
 """One manager over all cache groups: it looks up, reserves, commits, forks and releases."""
 
+import contextlib
 import itertools
 import sys
 from bisect import bisect_left, insort
@@ -11,6 +12,7 @@ from tokenmill.engine.cache.blocks import BlockPool, root_digest
 from tokenmill.engine.cache.full import FullAttention
 from tokenmill.engine.cache.lease import BlockTable, Copies, HasTokens, Lease, first_held
 from tokenmill.engine.cache.recurrent import Recurrent
+from tokenmill.engine.cache.tier import BlockStore, Tier
 from tokenmill.engine.cache.window import SlidingWindow
 from tokenmill.engine.records import Counters
 from tokenmill.engine.step import WINDOWED_CHUNK_ROWS, Runner
@@ -32,7 +34,13 @@ class Hit(NamedTuple):
 class CacheManager:
     """Without prefix caching, a request finds only the blocks that its own choices hold."""
 
-    def __init__(self, runner: Runner, caches_prefixes: bool, counters: Counters) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        caches_prefixes: bool,
+        counters: Counters,
+        store: BlockStore | None = None,
+    ) -> None:
         pool = self.pool = BlockPool(runner.num_blocks, counters, keeps_released=caches_prefixes)
         size = self._block_size = runner.block_size
         self._caches_prefixes = caches_prefixes
@@ -52,6 +60,7 @@ class CacheManager:
                 self.max_chunk_rows = min(runner.max_rows, WINDOWED_CHUNK_ROWS)
         self._groups: list[FullAttention | Recurrent] = list(self._kv_groups)
         self._groups += [self._state] if self._state else []
+        self.tier = Tier(store, pool, self._groups, size) if store and caches_prefixes else None
         self.growth = len(self._kv_groups)  # The blocks that a sequence takes at a time.
         self.state_blocks = 0 if self._state is None else self._state.state_blocks
         self.must_settle = any(type(group) is not FullAttention for group in self._groups)
@@ -63,6 +72,10 @@ class CacheManager:
 
     def lookup(self, lease: Lease, limit: int) -> Hit:
         """The longest prefix of at most `limit` positions. Each group may shorten it in turn."""
+        if self.tier and not lease.has_restored:
+            lease.has_restored = True
+            with contextlib.suppress(MemoryError):
+                self.tier.restore(lease, limit)
         tables: dict[object, BlockTable] = {}  # Of the groups that agree on `limit`.
         groups, num_seen = itertools.cycle(self._groups), 0
         while len(tables) < len(self._groups):
@@ -210,6 +223,7 @@ class CacheManager:
         self._num_leases -= bool(lease.tables)
         lease.tables, lease.state_from, lease.saves = [], (), []
         lease.num_committed = lease.num_writable = 0
+        lease.has_restored = False
 
     def _num_kv_needed(self, tables: list[BlockTable], start: int, end: int) -> int:
         pairs = zip(self._kv_groups, tables, strict=False)

@@ -4,7 +4,7 @@ A sequence can resume only from a snapshot: a state that was published at the en
 state is ever copied. To keep one, the next step reads it and writes to other blocks.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tokenmill.engine.cache.blocks import BlockPool
 from tokenmill.engine.cache.lease import BlockTable, DigestOf, Lease, new_table
@@ -26,6 +26,9 @@ class Recurrent:
             if all(digest + tag in index for tag in self._tags):
                 return count * self._block_size, new_table(index[digest + t] for t in self._tags)
         return 0, new_table()
+
+    def keys(self, digest_of: DigestOf, count: int) -> Iterator[tuple[int, bytes]]:
+        return ((count - 1, digest_of(count - 1) + tag) for tag in self._tags)
 
     def num_needed(self, lease: Lease) -> int:
         """How many blocks `reserve` would take from the pool."""

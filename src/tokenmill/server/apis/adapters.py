@@ -1,12 +1,9 @@
 """vLLM's routes that load and unload LoRA adapters while the server runs."""
 
-from http import HTTPStatus
-
 from msgspec import Struct
 
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
-from tokenmill.server.errors import ApiError
 from tokenmill.server.http.endpoint import Content, JsonEndpoint, RequestHead
 from tokenmill.server.service import Service
 
@@ -21,17 +18,7 @@ class LoadRequest(UnloadRequest, kw_only=True):
     base_model_name: str | None = None  # Of several models. By default, the first with LoRA on.
 
 
-def _require_opt_in(service: Service) -> None:
-    if not service.settings.allows_lora_updates:
-        raise ApiError(
-            HTTPStatus.NOT_IMPLEMENTED,
-            "This server does not load or unload LoRA adapters while it runs. That takes "
-            "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and no replicas.",
-        )
-
-
 def _load(service: Service, wire: LoadRequest, head: RequestHead) -> Content:
-    _require_opt_in(service)
     able = [model for model in service.models if model.llm.args.enable_lora]
     if not able:
         raise UnsupportedError("A LoRA adapter needs --enable-lora.", parameter="lora_path")
@@ -41,7 +28,6 @@ def _load(service: Service, wire: LoadRequest, head: RequestHead) -> Content:
 
 
 def _unload(service: Service, wire: UnloadRequest, head: RequestHead) -> Content:
-    _require_opt_in(service)
     service.remove_adapter(wire.lora_name)
     return _success(wire.lora_name, "removed")
 

@@ -85,7 +85,8 @@ def _tokenize(service: Service, wire: TokenizeRequest, head: RequestHead) -> Con
     tokens = tokenize_whole(model, text, parameter, add_special_tokens=add_special)
     names = None
     if wire.return_token_strs:  # With one string for each distinct token, and not for each use.
-        names = list(map(functools.cache(tokenizer.convert_ids_to_tokens), tokens))
+        name_of = functools.cache(tokenizer.convert_ids_to_tokens)
+        names = [name_of(token) for token in tokens]  # `map` would hold the GIL throughout.
     return Content.of(Tokenized(len(tokens), model.llm.model_config.max_model_len, tokens, names))
 
 

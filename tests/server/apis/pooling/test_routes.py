@@ -152,9 +152,13 @@ def test_rerank_sorts_the_scores(several, path):
             ]
         ),
         (EMBEDDINGS, {"normalize": True, "normalized": False}, "normalized"),
-        (EMBEDDINGS, {"input": None, "messages": [{"role": "user", "content": "a"}]}, "messages"),
+        (
+            EMBEDDINGS,
+            {"input": None, "messages": [{"role": "user", "content": "a"}]},
+            "chat_template",
+        ),
         ("/pooling", {"task": "plugin"}, "task"),
-        ("/score", {"queries": ["a", "b"], "documents": TEXTS}, "documents"),
+        ("/score", {"queries": ["a", "b"], "documents": TEXTS}, "queries"),
         ("/score", {"queries": None}, "queries"),
         ("/v1/rerank", {"documents": [{"text": "a", "image": "a.png"}]}, "documents"),
         ("/v1/rerank", {"rank_fields": ["title"]}, "rank_fields"),

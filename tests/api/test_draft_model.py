@@ -1,0 +1,65 @@
+"""A smaller model that drafts: it saves steps, backs off when it misses, and changes no bit."""
+
+import contextlib
+import dataclasses
+
+import pytest
+
+from tests.api.helpers import answer, greedy, random_ids
+from tests.models.cases import CASES
+from tests.models.conftest import save_random_model
+from tests.support.real_models import MINILM
+from tests.support.refusal import refused
+from tests.support.tiny_model import TINY_CONFIG, llama_tensors, write_llama
+from tokenmill import LLM, EngineArgs, SamplingParams
+from tokenmill.api.loading import load_model
+
+PROMPTS = [{"prompt_token_ids": random_ids(length, seed=length)} for length in (5, 40, 150)]
+PARAMS = [
+    greedy(60, logprobs=1, ignore_eos=True),
+    SamplingParams(n=2, seed=3, temperature=0.7, max_tokens=40, logprobs=0, presence_penalty=0.5),
+]
+
+
+@contextlib.contextmanager
+def drafting(folder, drafter):
+    """The tiny model drafts for itself, at the cost of one a twentieth its size."""
+    args = EngineArgs(str(folder), speculative_config={"model": str(drafter)}, max_model_len=256)
+    with contextlib.closing(load_model(args)) as model:
+        cheap = dataclasses.replace(model, draft_model=model.draft_model._replace(cost=0.05))
+        yield LLM.from_engine_args(args, cheap)
+
+
+def answers(llm, prompts, params):
+    return list(map(answer, llm.generate(prompts, params, use_tqdm=False)))
+
+
+@pytest.mark.parametrize("params", PARAMS, ids=["greedy", "sampled"])
+def test_drafts_are_kept_and_change_no_bit(tiny_folder, params):
+    plain = LLM(str(tiny_folder), speculation=False, max_model_len=256)
+    expected = answers(plain, PROMPTS, params)
+    with drafting(tiny_folder, tiny_folder) as llm:
+        assert [answers(llm, [prompt], params)[0] for prompt in PROMPTS] == expected
+        assert answers(llm, PROMPTS[:2], params) == expected[:2]
+        assert llm.llm_engine.stats().counters.accepted_draft_tokens > (60 if params.n == 1 else 0)
+        assert llm.llm_engine._engine.scheduler.drafter.cache.pool.num_held == 0
+
+
+def test_a_model_that_always_misses_is_hardly_run(tiny_folder, tmp_path):
+    other = write_llama(tmp_path, TINY_CONFIG, llama_tensors(TINY_CONFIG, seed=1))
+    (other / "tokenizer.json").write_bytes((tiny_folder / "tokenizer.json").read_bytes())
+    with drafting(tiny_folder, other) as llm:
+        for prompt in PROMPTS * 2:
+            llm.generate(prompt, greedy(100, ignore_eos=True), use_tqdm=False)
+        counters = llm.llm_engine.stats().counters
+    assert 0 < counters.draft_tokens - counters.accepted_draft_tokens < 0.4 * counters.steps
+
+
+def test_a_model_that_cannot_draft_is_refused_by_name(tiny_folder, tmp_path):
+    with refused("openai-community/gpt2 cannot draft", "another vocabulary"):
+        LLM(str(tiny_folder), speculative_config={"model": "openai-community/gpt2"})
+    with refused(MINILM, "does not generate"):
+        LLM(str(tiny_folder), speculative_config={"model": MINILM})
+    hybrid = str(save_random_model(tmp_path, CASES["lfm2"], "bfloat16").folder)
+    with refused("recurrent layers"):
+        LLM(hybrid, skip_tokenizer_init=True, speculative_config={"model": hybrid})
