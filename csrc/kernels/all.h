@@ -64,6 +64,7 @@ constexpr Kernels make_kernels(const char* name) {
       .fold_segments = fold_segments,
       .all_finite = all_finite,
       .argmax = argmax,
+      .run_maxima = run_maxima,
       .count_at_least = count_at_least,
       .sum_at_least = sum_at_least,
       .exponentiate = exponentiate,

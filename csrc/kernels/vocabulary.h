@@ -2,21 +2,31 @@
 
 constexpr int kChains = 4;  // Independent sums, to hide the latency of an addition.
 
-// The first of the largest. NaN never wins.
+static_assert(kChains * kLanes == kRunSize);
+
+// NaN never wins.
+INLINE float max_of_run(const float* x) {
+  Floats top = splat(-kInfinity);
+  UNROLL for (int c = 0; c < kChains; ++c) top = max(load(x + c * kLanes), top);
+  return lane(max_of_lanes(top), 0);
+}
+
+void run_maxima(const float* x, int count, float* out) {
+  for (int run = 0; run < count; run += kRunSize) *out++ = max_of_run(x + run);
+}
+
+// The first of the largest.
 int argmax(const float* x, int count) {
-  constexpr int kRun = kChains * kLanes;
   float best = -kInfinity;
   int best_run = 0;
-  for (int run = 0; run < count; run += kRun) {
-    Floats top = splat(-kInfinity);
-    UNROLL for (int c = 0; c < kChains; ++c) top = max(load(x + run + c * kLanes), top);
-    const float value = lane(max_of_lanes(top), 0);
+  for (int run = 0; run < count; run += kRunSize) {
+    const float value = max_of_run(x + run);
     if (value > best) {
       best = value;
       best_run = run;
     }
   }
-  for (int i = best_run; i < best_run + kRun; ++i) {
+  for (int i = best_run; i < best_run + kRunSize; ++i) {
     if (x[i] == best) return i;
   }
   return 0;

@@ -21,7 +21,7 @@ class Logits : public Op {
     require(!head_.gated() && head_.inputs() == x_.width,
             "the output head does not fit its buffer");
     require(vocab_size_ <= head_.outputs(), "the vocabulary exceeds the model's");
-    const size_t stride = round_up(head_.outputs(), Sampler::kPadding) + kLanes;
+    const size_t stride = round_up(head_.outputs(), kRunSize) + kLanes;
     memory_ = Mapping(kLogitRows * stride * sizeof(float));
     logits_ = {memory_.data<float>(), stride, vocab_size_};
     Epilogue epilogue{.scale = record.number("scale")};
@@ -55,7 +55,7 @@ class Logits : public Op {
  private:
   void sample(Pass& pass, std::span<const PendingDraw> draws, int first_row, int num_rows) {
     // The head may have more rows than the tokenizer has tokens. Those are never drawn.
-    const int width = round_up(vocab_size_, Sampler::kPadding);
+    const int width = round_up(vocab_size_, kRunSize);
     bool is_finite[kLogitRows];
     pass.pool->run(num_rows, [&](int row, int) {
       float *logits = logits_.row(row), *padding = logits + vocab_size_;
@@ -66,14 +66,17 @@ class Logits : public Op {
 
     const size_t base = pass.results.size();
     pass.results.resize(base + draws.size());
-    pass.pool->run(int(draws.size()), [&](int index, int worker) {
+    const auto draw_one = [&](int index, int worker, ThreadPool* pool) {
       const auto& [row, chunk, draw] = draws[index];
       const float* logits = logits_.row(row - first_row);
       Drawn& result = pass.results[base + index];
       result.token = kNotFinite;
-      if (is_finite[row - first_row]) result = samplers_[worker].draw(logits, *chunk, *draw);
+      if (is_finite[row - first_row]) result = samplers_[worker].draw(logits, *chunk, *draw, pool);
       if (pass.logits) std::copy_n(logits, vocab_size_, pass.logits + (base + index) * vocab_size_);
-    });
+    };
+    if (draws.size() == 1) return draw_one(0, 0, pass.pool);
+    pass.pool->run(int(draws.size()),
+                   [&](int index, int worker) { draw_one(index, worker, nullptr); });
   }
 
   const Kernels& kernels_;

@@ -4,6 +4,8 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numeric>
+#include <span>
 
 #include "runtime/check.h"
 #include "runtime/scalar_math.h"
@@ -13,6 +15,7 @@ namespace {
 
 constexpr float kRuledOut = -std::numeric_limits<float>::infinity();
 constexpr float kLargestLogit = 1e30f;  // Extreme penalties and biases stop here.
+constexpr int kSliceSize = 8192;        // The tokens of one task, when threads share a draw.
 
 // The finaliser of SplitMix64.
 uint64_t mix(uint64_t x) {
@@ -53,14 +56,48 @@ void set_bounded(float& logit, float value) {
 Sampler::Sampler(const Kernels& kernels, int vocab_size)
     : kernels_(kernels),
       vocab_size_(vocab_size),
-      width_(round_up(vocab_size, kPadding)),
-      memory_(4 * sizeof(float) * width_),
+      width_(round_up(vocab_size, kRunSize)),
+      num_runs_(width_ / kRunSize),
+      memory_(sizeof(float) * (5 * width_ + 2 * round_up(num_runs_, kRunSize))),
       masked_(memory_.data<float>()),
       processed_(masked_ + width_),
       weights_(processed_ + width_),
-      counts_(memory_.data<int>() + 3 * width_) {}
+      gathered_(weights_ + width_),
+      counts_(memory_.data<int>() + 4 * width_),
+      tops_(masked_ + 5 * width_),
+      masses_(tops_ + round_up(num_runs_, kRunSize)) {
+  std::fill(tops_, masses_, kRuledOut);
+}
 
-Drawn Sampler::draw(const float* logits, const Chunk& chunk, const Draw& draw) {
+template <class Use>
+void Sampler::for_each_slice(const Use& use) const {
+  if (!pool_) return use(0, width_);
+  pool_->run(divide_up(width_, kSliceSize), [&](int slice, int) {
+    use(slice * kSliceSize, std::min(kSliceSize, width_ - slice * kSliceSize));
+  });
+}
+
+// The first of the largest. It fills tops_.
+int Sampler::find_best(const float* logits) {
+  for_each_slice([&](int first, int count) {
+    kernels_.run_maxima(logits + first, count, tops_ + first / kRunSize);
+  });
+  const int first = kernels_.argmax(tops_, round_up(num_runs_, kRunSize)) * kRunSize;
+  return first + kernels_.argmax(logits + first, kRunSize);
+}
+
+// Copies the runs that reach `least` to gathered_, and gives their length. A count or sum of the
+// values from `least` on is the same there, bit for bit, since the other runs would add zeros.
+int Sampler::gather(const float* row, float least) {
+  float* end = gathered_;
+  for (int run = 0; run < num_runs_; ++run) {
+    if (tops_[run] >= least) end = std::copy_n(row + run * kRunSize, kRunSize, end);
+  }
+  return int(end - gathered_);
+}
+
+Drawn Sampler::draw(const float* logits, const Chunk& chunk, const Draw& draw, ThreadPool* pool) {
+  pool_ = pool;
   const Sampling& sampling = *draw.sampling;
   const float* reported = draw.mask ? apply_mask(logits, *draw.mask) : logits;
   Drawn drawn;
@@ -68,11 +105,13 @@ Drawn Sampler::draw(const float* logits, const Chunk& chunk, const Draw& draw) {
     drawn.token = *draw.given;
   } else {
     const float* processed = apply_rules(reported, chunk, draw);
-    drawn.token = kernels_.argmax(processed, width_);
+    drawn.token = find_best(processed);
     if (sampling.temperature > 0 && std::isfinite(processed[drawn.token])) {
       weigh(processed, processed[drawn.token], sampling);
-      drawn.token = pick(random_fraction(draw.seed, draw.position + 1 - chunk.num_prompt_tokens));
-      if (sampling.report_processed) processed = scale_kept(processed, sampling.temperature);
+      const float edge = sampling.top_p < 1 ? find_nucleus(sampling.top_p) : 0;
+      const int index = draw.position + 1 - chunk.num_prompt_tokens;
+      drawn.token = pick(edge, random_fraction(draw.seed, index));
+      if (sampling.report_processed) processed = scale_kept(processed, edge, sampling.temperature);
     }
     if (sampling.report_processed) reported = processed;
   }
@@ -141,72 +180,90 @@ void Sampler::apply_penalties(float* logits, const Chunk& chunk, const Draw& dra
   }
 }
 
-// Leaves each token's unnormalised probability in weights_; the best token's is 1.
+// Leaves each token's unnormalised probability in weights_, and their tops in tops_. The best
+// token's is 1.
 void Sampler::weigh(const float* logits, float max, const Sampling& sampling) {
   float kth = kRuledOut;
   if (sampling.top_k > 0 && sampling.top_k < vocab_size_) {
-    kth = largest_passing(kRuledOut, max, [&](float threshold) {
-      return kernels_.count_at_least(logits, width_, threshold) >= sampling.top_k;
-    });
+    const auto kth_of = [&](const float* values, int count) {
+      return largest_passing(kth, max, [&](float threshold) {
+        return kernels_.count_at_least(values, count, threshold) >= sampling.top_k;
+      });
+    };
+    kth = kth_of(tops_, round_up(num_runs_, kRunSize));  // No higher than the k-th logit.
+    kth = kth_of(gathered_, gather(logits, kth));
   }
-  kernels_.exponentiate(logits, width_, max, 1 / sampling.temperature, kth, sampling.min_p,
-                        weights_);
-  if (sampling.top_p < 1) keep_nucleus(sampling.top_p);
+  for_each_slice([&](int first, int count) {
+    kernels_.exponentiate(logits + first, count, max, 1 / sampling.temperature, kth, sampling.min_p,
+                          weights_ + first);
+    kernels_.run_maxima(weights_ + first, count, tops_ + first / kRunSize);
+  });
 }
 
-void Sampler::keep_nucleus(float top_p) {
+// The least weight that stays.
+float Sampler::find_nucleus(float top_p) {
+  const double wanted = double(top_p) * kernels_.sum_at_least(weights_, width_, 0);
+  int count = 0;
   // Rounding is monotonic, so these fixed-order sums never grow with the threshold.
-  const auto mass = [&](float threshold) {
-    return kernels_.sum_at_least(weights_, width_, threshold);
-  };
-  const double wanted = double(top_p) * mass(0);
-  const float edge =
-      largest_passing(0, 1, [&](float threshold) { return mass(threshold) >= wanted; });
+  const auto mass = [&](float least) { return kernels_.sum_at_least(gathered_, count, least); };
+  // A few runs usually hold the nucleus, so the search starts among the highest.
+  float low = 1;
+  do {
+    low = low > 0x1p-24f ? low / 16 : 0;
+    count = gather(weights_, low);
+  } while (low > 0 && mass(low) < wanted);
+  const float edge = largest_passing(low, 1, [&](float least) { return mass(least) >= wanted; });
   // Tokens that tie at the edge stay, lowest id first, until the mass is reached.
   double kept = mass(std::nextafter(edge, 2.f));
-  for (int token = 0; token < width_; ++token)
-    weights_[token] = weights_[token] < edge ? 0 : weights_[token];
-  for (int run = 0; run < width_; run += kPadding) {
-    if (std::count(weights_ + run, weights_ + run + kPadding, edge) == 0) continue;
-    for (int token = run; token < run + kPadding; ++token) {
-      if (weights_[token] != edge) continue;
-      if (kept > 0 && kept >= wanted) weights_[token] = 0;
+  for (int run = 0; run < num_runs_; ++run) {
+    const std::span weights(weights_ + run * kRunSize, kRunSize);
+    if (tops_[run] < edge || std::ranges::count(weights, edge) == 0) continue;
+    for (float& weight : weights) {
+      if (weight != edge) continue;
+      if (kept > 0 && kept >= wanted) weight = 0;
       kept += edge;
     }
   }
+  return edge;
 }
 
-// Walks the cumulative weights in token order: over runs first, then within one.
-int Sampler::pick(double fraction) const {
-  const auto run_mass = [&](int run) { return kernels_.sum_at_least(weights_ + run, kPadding, 0); };
-  double total = 0;
-  for (int run = 0; run < width_; run += kPadding) total += run_mass(run);
-  const double target = fraction * total;
+// Walks the cumulative weights from `edge` on, in token order: over runs first, then within one.
+int Sampler::pick(float edge, double fraction) {
+  for_each_slice([&](int first, int count) {
+    for (int run = first / kRunSize; run < (first + count) / kRunSize; ++run) {
+      const float* weights = weights_ + run * kRunSize;
+      masses_[run] = tops_[run] < edge ? 0 : kernels_.sum_at_least(weights, kRunSize, edge);
+    }
+  });
+  const double target = fraction * std::accumulate(masses_, masses_ + num_runs_, 0.0);
   double passed = 0;
   int run = 0;
   // The same additions as above, and the target is below their total, so the run found has mass.
-  for (; run + kPadding < width_ && passed + run_mass(run) <= target; run += kPadding)
-    passed += run_mass(run);
+  for (; run + 1 < num_runs_ && passed + masses_[run] <= target; ++run) passed += masses_[run];
   int picked = 0;
-  for (int token = run; token < run + kPadding && passed <= target; ++token) {
-    if (weights_[token] > 0) picked = token;
+  for (int token = run * kRunSize; token < (run + 1) * kRunSize && passed <= target; ++token) {
+    if (!is_kept(token, edge)) continue;
+    picked = token;
     passed += weights_[token];
   }
   return picked;
 }
 
-const float* Sampler::scale_kept(const float* logits, float temperature) {
+const float* Sampler::scale_kept(const float* logits, float edge, float temperature) {
   for (int token = 0; token < width_; ++token) {
-    processed_[token] = weights_[token] > 0 ? logits[token] / temperature : kRuledOut;
+    processed_[token] = is_kept(token, edge) ? logits[token] / temperature : kRuledOut;
   }
   return processed_;
 }
 
 void Sampler::report(const float* logits, const Sampling& sampling, Drawn& drawn) {
+  const int best = find_best(logits);
   float max = 0, log_total = 0;
   if (!sampling.report_logits) {
-    max = logits[kernels_.argmax(logits, width_)];
-    kernels_.exponentiate(logits, width_, max, 1, kRuledOut, 0, weights_);
+    max = logits[best];
+    for_each_slice([&](int first, int count) {
+      kernels_.exponentiate(logits + first, count, max, 1, kRuledOut, 0, weights_ + first);
+    });
     log_total = float(logarithm(kernels_.sum_at_least(weights_, width_, 0)));
   }
   const auto value_of = [&](int token) {
@@ -229,8 +286,12 @@ void Sampler::report(const float* logits, const Sampling& sampling, Drawn& drawn
 int Sampler::rank_of(const float* logits, int token) const {
   const float own = logits[token];
   int rank = 1;
-  for (int other = 0; other < token; ++other) rank += logits[other] >= own;
-  for (int other = token + 1; other < vocab_size_; ++other) rank += logits[other] > own;
+  for (int first = 0; first < vocab_size_; first += kRunSize) {
+    if (tops_[first / kRunSize] < own) continue;
+    const int end = std::min(first + kRunSize, vocab_size_), split = std::clamp(token, first, end);
+    for (int other = first; other < split; ++other) rank += logits[other] >= own;
+    for (int other = split; other < end; ++other) rank += logits[other] > own;
+  }
   return rank;
 }
 
@@ -244,6 +305,7 @@ std::vector<int> Sampler::best_tokens(const float* logits, int count) const {
   std::make_heap(heap.begin(), heap.end(), better);
   float worst = logits[heap.front()];
   for (int token = count; token < vocab_size_; ++token) {
+    if (!(tops_[token / kRunSize] > worst)) token |= kRunSize - 1;  // On to the next run.
     if (!(logits[token] > worst)) continue;
     std::pop_heap(heap.begin(), heap.end(), better);
     heap.back() = token;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "runtime/memory.h"
+#include "runtime/thread_pool.h"
 #include "step/step.h"
 #include "targets/kernels.h"
 
@@ -11,34 +12,42 @@ namespace tokenmill {
 
 class Sampler {
  public:
-  // A row of logits is padded with minus infinity to a multiple of this.
-  static constexpr int kPadding = 64;
-
   Sampler(const Kernels& kernels, int vocab_size);
 
-  // The logits are finite.
-  Drawn draw(const float* logits, const Chunk& chunk, const Draw& draw);
+  // The logits are finite, and padded with minus infinity to whole runs. If there is a pool, its
+  // threads share the passes over them.
+  Drawn draw(const float* logits, const Chunk& chunk, const Draw& draw, ThreadPool* pool);
 
  private:
+  template <class Use>
+  void for_each_slice(const Use& use) const;
+  int find_best(const float* logits);
+  int gather(const float* row, float least);
+
   const float* apply_mask(const float* logits, const std::string& mask);
   const float* apply_rules(const float* logits, const Chunk& chunk, const Draw& draw);
   void apply_penalties(float* logits, const Chunk& chunk, const Draw& draw);
   bool is_empty(const float* logits) const;
 
   void weigh(const float* logits, float max, const Sampling& sampling);
-  void keep_nucleus(float top_p);
-  int pick(double fraction) const;
-  const float* scale_kept(const float* logits, float temperature);
+  float find_nucleus(float top_p);
+  bool is_kept(int token, float edge) const {
+    return weights_[token] >= edge && weights_[token] > 0;
+  }
+  int pick(float edge, double fraction);
+  const float* scale_kept(const float* logits, float edge, float temperature);
 
   void report(const float* logits, const Sampling& sampling, Drawn& drawn);
   int rank_of(const float* logits, int token) const;
   std::vector<int> best_tokens(const float* logits, int count) const;
 
   const Kernels& kernels_;
-  int vocab_size_, width_;
+  ThreadPool* pool_ = nullptr;
+  int vocab_size_, width_, num_runs_;
   Mapping memory_;
-  float *masked_, *processed_, *weights_;
-  int* counts_;  // All zero between draws.
+  float *masked_, *processed_, *weights_, *gathered_;
+  int* counts_;            // All zero between draws.
+  float *tops_, *masses_;  // Each run's largest value, and the sum of its weights.
 };
 
 }  // namespace tokenmill

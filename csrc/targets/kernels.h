@@ -196,6 +196,9 @@ struct alignas(64) AttentionScratch {
   Partial segment[kMaxTileHeight];
 };
 
+// The sampler takes a row of logits in runs of this many, and skips those that are too low.
+constexpr int kRunSize = 64;
+
 // What a target supplies.
 struct Kernels {
   const char* name;
@@ -236,9 +239,10 @@ struct Kernels {
                          Partial* out, size_t out_stride);
   void (*fold_segments)(const Partial* segments, int count, int head_size, const Query& query);
 
-  // Sampling. `count` is a multiple of 64.
+  // Sampling. `count` is a multiple of kRunSize.
   bool (*all_finite)(const float* x, int count);
   int (*argmax)(const float* x, int count);
+  void (*run_maxima)(const float* x, int count, float* out);
   int (*count_at_least)(const float* x, int count, float threshold);
   float (*sum_at_least)(const float* x, int count, float threshold);
   // out = exp((x - max) * scale), or 0 where x < min_x or the result < min_out.

@@ -155,6 +155,30 @@ def test_extreme_penalties_and_biases_still_draw_a_real_token(runner, penalty):
     assert np.isfinite(drawn.logprob)
 
 
+@pytest.mark.parametrize("spread", [0.1, 3.0, 12.0])
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.9), (0, 0.9999), (40, 1.0), (2000, 0.5)])
+def test_a_large_vocabulary_is_cut_right_and_drawn_alike_alone(tmp_path, spread, top_k, top_p):
+    logits = np.random.default_rng(1).normal(0, spread, 20_011).astype(np.float32)
+    runner = load(program_with_logits(tmp_path, [logits]), threads=3)
+    order = np.argsort(-logits, kind="stable")
+    shares = np.cumsum(softmax(logits[order[: top_k or None]].astype(np.float64)))
+    num_kept = min(np.searchsorted(shares, top_p) + 1, len(shares))
+
+    sampling = Sampling(1.0, top_k, top_p, num_logprobs=20)
+    together = draw(runner, sampling, tokens=[0, 0], seeds=range(20))
+    assert together == [draw(runner, sampling, tokens=[0, 0], seeds=[s])[0] for s in range(20)]
+    for drawn in together:
+        assert [token for token, _, _ in drawn.top] == order[:20].tolist()
+        assert order[drawn.rank - 1] == drawn.token
+
+    reporting = replace(sampling, num_logprobs=len(logits), logprobs_mode="processed_logits")
+    (drawn,) = draw(runner, reporting, tokens=[0, 0])
+    kept = [token for token, logit, _ in drawn.top if logit > -np.inf]
+    assert kept == order[: len(kept)].tolist()
+    assert len(kept) == pytest.approx(num_kept, rel=0.002)  # The kernel sums in float32.
+    assert {drawn.token for drawn in together} <= set(kept)
+
+
 def test_rows_of_the_head_beyond_the_tokenizer_are_never_drawn(tmp_path):
     runner = load(program_with_logits(tmp_path, [[0.0] * 5 + [50.0] * 70]), vocab_size=5)
     drawn = draw(runner, Sampling(1.0), tokens=[0, 0], seeds=range(200), mask=b"\xff" * 10)
