@@ -163,7 +163,9 @@ def test_a_process_that_is_stopped_again_and_again_loses_and_doubles_nothing(bat
         return batch.output.read_bytes().split(b"\n")[:-1]
 
     def fill_the_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (batch.output.stat().st_size + 30_000,) * 2)
+        # The copy of the input must still fit, or the run would end before its first result.
+        room = batch.output.stat().st_size + batch.input.stat().st_size + 30_000
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
     for stop, exit_status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)):
         goal = len(whole_lines()) + 3
@@ -172,7 +174,8 @@ def test_a_process_that_is_stopped_again_and_again_loses_and_doubles_nothing(bat
             process.send_signal(stop)
             assert process.wait(PATIENCE_SECONDS) == exit_status
     full = subprocess.run(command, capture_output=True, text=True, preexec_fn=fill_the_disk)
-    assert full.returncode == 1 and "Cannot write" in full.stderr and "Traceback" not in full.stderr
+    assert full.returncode == 1 and "Traceback" not in full.stderr
+    assert f"Cannot write to {batch.output}:" in full.stderr
 
     kept = whole_lines()
     assert batch.run() == 0 and texts(batch.results()) == expected

@@ -22,7 +22,7 @@ _LOGPROBS_PER_HEAD = 500  # Reporting this many logprobs takes as long as the ro
 _MOST_LOGPROBS = 250_000  # In one step's prefill. Each is a Python tuple for a moment.
 _LEAST_ROWS = 16
 _FIRST_ROW_SECONDS = 1 / 64  # A slow guess, until there is a measurement.
-_AIM = 0.6  # Of the limit. Equal steps differ in time by up to a half.
+_AIM = 0.7  # Of the limit. Equal steps differ in time by up to a third.
 _LEAST_SHARED_SECONDS = 0.02  # Shorter steps would spend much of their time outside the kernels.
 
 _EXTREMES = list(itertools.product((0, 1 / _DOUBLING_POSITION), (0, _HEAD_ROWS)))
