@@ -1,20 +1,21 @@
-"""How close 16-bit solo and prefill come to the machine's bandwidth and multiply-add peak."""
+"""How close solo and prefill come to the machine's bandwidth and multiply-add peak."""
 
 from benchmarks.workloads import STANDARD
 from tokenmill import _native
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import open_model
 from tokenmill.models.ops import Attention, Linear, SelectRows
-from tokenmill.runner.formats import WeightPlan
+from tokenmill.runner.fit import fit
+from tokenmill.runner.options import RunnerOptions
 from tokenmill.runner.runtime import choose_target
 
 
 class Ceilings:
-    def __init__(self, model: str, dtype: str, threads: int) -> None:
+    def __init__(self, model: str, dtype: str, quantization: str | None, threads: int) -> None:
         program = open_model(ModelSource(model)).record(2048)
         self._threads = threads
-        prefers_int16 = _native.prefers_int16(choose_target())
-        self._weight_bytes = WeightPlan(program, dtype, None, prefers_int16).num_bytes
+        options = RunnerOptions(max_model_len=2048, dtype=dtype, quantization=quantization)
+        self._weight_bytes = fit(program, options).weights.step_bytes
         # Only the work that is done: past the last cache write, a prompt's rows are dropped.
         last = next(i for i, op in enumerate(program.ops) if isinstance(op, SelectRows))
         mean_context = (STANDARD["prefill"].prompt + 1) / 2

@@ -19,6 +19,7 @@ from statistics import median
 from benchmarks import workloads
 from benchmarks.ceilings import Ceilings
 from benchmarks.chart import ratio_chart
+from benchmarks.family_files import MAKERS
 from benchmarks.peers.gguf_files import gguf_file
 from benchmarks.sides import PAIRINGS, ik_side, peer_side, tokenmill_side
 from tests.support.real_models import SMOLLM2_360M
@@ -62,6 +63,8 @@ def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[s
     )
     file = gguf_file(args.model, llama_format)
     model = str(file) if is_file else args.model
+    if not is_file and args.model in MAKERS:
+        model = str(gguf_file(args.model, "BF16"))
     peer = "llama.cpp" if is_file else llama_format
     threads = ["--threads", args.threads]
     starts = {
@@ -79,7 +82,8 @@ def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[s
         starts["OpenVINO"] = peer_side(
             args.openvino_python, "openvino_speed", args.openvino_model, *threads
         )
-    ceilings = Ceilings(args.model, args.dtype, args.threads) if name == "16-bit" else None
+    ceilings = Ceilings(model, args.dtype, quantization, args.threads)
+    bounded = (f"{name} solo", "16-bit prefill")
     results: dict[str, Pairs] = defaultdict(lambda: defaultdict(list))
     with contextlib.ExitStack() as stack:
         sides = {side: stack.enter_context(start) for side, start in starts.items()}
@@ -88,8 +92,8 @@ def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[s
                 figures = {}
                 for side in reversed(sides) if number % 2 else sides:
                     figures[side] = sides[side](workload)
-                    if ceilings and side == "ours" and workload in ("solo", "prefill"):
-                        limits[workload].append(ceilings.measure(workload, figures[side][workload]))
+                    if side == "ours" and (column := f"{name} {workload}") in bounded:
+                        limits[column].append(ceilings.measure(workload, figures[side][workload]))
                 print(f"round {number + 1}, {name}: {figures}", file=sys.stderr)
                 for column, ours in figures.pop("ours").items():
                     for peer, theirs in figures.items():
@@ -126,13 +130,13 @@ def main() -> None:
             ),
             "|",
         )
-    for workload, pairs in limits.items():
+    for column, pairs in limits.items():
         limit = (
             "read bandwidth, in GB/s"
-            if workload == "solo"
+            if column.endswith("solo")
             else "fp32 multiply-add peak, in GFLOP/s"
         )
-        print(f"\n16-bit {workload}: {ratio(pairs):.0%} of the {limit} ({medians(pairs)})")
+        print(f"\n{column}: {ratio(pairs):.0%} of the {limit} ({medians(pairs)})")
     if args.chart:
         ratios = {row: {c: ratio(p) for c, p in cells.items()} for row, cells in results.items()}
         title = f"tokenmill's speed as a multiple of the peer's: {args.model.rpartition('/')[2]}"

@@ -1,19 +1,21 @@
-"""Makes the BF16 GGUF from which benchmarks.compare quantises a model that is not a Llama.
+"""Makes the BF16 GGUF from which benchmarks.compare quantises a model other than SmolLM2.
 
 python -m benchmarks.family_files granite-moe qwen3.5
 python -m benchmarks.compare --model granite-moe --formats Q8_0 Q4_K_M
 
-granite-moe has real weights. qwen3.5 has random ones at the 0.8B model's shape.
+granite-moe has real weights. qwen3.5 has random ones at the 0.8B model's shape, and 7b-widths is
+four layers of Mistral 7B's shape.
 """
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import gguf
 
 from benchmarks.peers.gguf_files import add_tokenizer, path_for
-from benchmarks.widths import QWEN35_SMALL
+from benchmarks.widths import QWEN35_SMALL, WIDTHS_7B
 from tests.models.conftest import save_random_model
 from tests.models.gguf.converter import convert
 from tests.text.vocabularies import GRANITE3, SMOLLM2, hub_folder
@@ -36,14 +38,18 @@ def granite_moe(out: Path) -> None:
     convert(source.folder(), out, tokenizer=tokenizer_metadata(GRANITE3, "refact"))
 
 
-def qwen35(out: Path) -> None:
+def random_model(settings: dict, out: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        save_random_model(Path(folder), QWEN35_SMALL, "bfloat16", length=2, shard_size="2GB")
-        tokenizer = tokenizer_metadata(SMOLLM2, "smollm", QWEN35_SMALL["vocab_size"])
+        save_random_model(Path(folder), settings, "bfloat16", length=2, shard_size="2GB")
+        tokenizer = tokenizer_metadata(SMOLLM2, "smollm", settings["vocab_size"])
         convert(Path(folder), out, tokenizer=tokenizer)
 
 
-MAKERS = {"granite-moe": granite_moe, "qwen3.5": qwen35}
+MAKERS = {
+    "granite-moe": granite_moe,
+    "qwen3.5": partial(random_model, QWEN35_SMALL),
+    "7b-widths": partial(random_model, WIDTHS_7B),
+}
 
 
 def main() -> None:

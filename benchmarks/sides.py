@@ -66,12 +66,7 @@ def _post(port: int, prompt: list[int], w: Workload) -> None:
 
 @contextlib.contextmanager
 def ik_side(program: Path, file: Path, threads: int) -> Iterator[Side]:
-    def run(name: str) -> dict[str, float]:
-        if name not in ik_speed.WORKLOADS:
-            return {}
-        return {name: ik_speed.tokens_per_second(program, file, threads, name)}
-
-    yield run
+    yield ik_speed.BatchedBench(program, file, threads).measure
 
 
 @contextlib.contextmanager

@@ -60,6 +60,14 @@ QWEN35_SMALL = _text(
     tie_word_embeddings=True,
     rope_parameters=_MROPE,
 )
+WIDTHS_7B = _text(
+    "llama",
+    *(4096, 14336, 32, 8),
+    vocab_size=49152,
+    num_hidden_layers=4,
+    max_position_embeddings=8192,
+    tie_word_embeddings=True,
+)
 
 MODELS = {
     "Mixtral-8x7B": _text("mixtral", 4096, 14336, 32, 8, num_hidden_layers=1, num_local_experts=3),
