@@ -10,7 +10,8 @@ from pathlib import Path
 
 from benchmarks.workloads import LONG, STANDARD, Workload
 
-SETTINGS = [[], ["-rtr"]]
+# Repacking at run time, and keys in 8 bits, which is coarser than tokenmill's 16.
+SETTINGS = [[], ["-rtr"], ["-ctk", "q8_0"], ["-rtr", "-ctk", "q8_0"]]
 
 
 class BatchedBench:

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
-#include <span>
+#include <utility>
 
 #include "runtime/check.h"
 #include "runtime/scalar_math.h"
@@ -86,14 +86,16 @@ int Sampler::find_best(const float* logits) {
   return first + kernels_.argmax(logits + first, kRunSize);
 }
 
-// Copies the runs that reach `least` to gathered_, and gives their length. A count or sum of the
-// values from `least` on is the same there, bit for bit, since the other runs would add zeros.
-int Sampler::gather(const float* row, float least) {
+// The runs that reach `least`, or the whole row if they are too many to repay a copy. A count or
+// sum of the values from `least` on has the same bits in both, since the other runs add zeros.
+std::span<const float> Sampler::gather(const float* row, float least) {
+  const int count = kernels_.count_at_least(tops_, round_up(num_runs_, kRunSize), least);
+  if (3 * count > num_runs_) return {row, row + width_};
   float* end = gathered_;
   for (int run = 0; run < num_runs_; ++run) {
     if (tops_[run] >= least) end = std::copy_n(row + run * kRunSize, kRunSize, end);
   }
-  return int(end - gathered_);
+  return {gathered_, end};
 }
 
 Drawn Sampler::draw(const float* logits, const Chunk& chunk, const Draw& draw, ThreadPool* pool) {
@@ -185,13 +187,14 @@ void Sampler::apply_penalties(float* logits, const Chunk& chunk, const Draw& dra
 void Sampler::weigh(const float* logits, float max, const Sampling& sampling) {
   float kth = kRuledOut;
   if (sampling.top_k > 0 && sampling.top_k < vocab_size_) {
-    const auto kth_of = [&](const float* values, int count) {
+    const auto kth_of = [&](std::span<const float> values) {
       return largest_passing(kth, max, [&](float threshold) {
-        return kernels_.count_at_least(values, count, threshold) >= sampling.top_k;
+        return kernels_.count_at_least(values.data(), int(values.size()), threshold) >=
+               sampling.top_k;
       });
     };
-    kth = kth_of(tops_, round_up(num_runs_, kRunSize));  // No higher than the k-th logit.
-    kth = kth_of(gathered_, gather(logits, kth));
+    kth = kth_of({tops_, masses_});  // No higher than the k-th logit.
+    kth = kth_of(gather(logits, kth));
   }
   for_each_slice([&](int first, int count) {
     kernels_.exponentiate(logits + first, count, max, 1 / sampling.temperature, kth, sampling.min_p,
@@ -203,16 +206,19 @@ void Sampler::weigh(const float* logits, float max, const Sampling& sampling) {
 // The least weight that stays.
 float Sampler::find_nucleus(float top_p) {
   const double wanted = double(top_p) * kernels_.sum_at_least(weights_, width_, 0);
-  int count = 0;
+  std::span<const float> high;
   // Rounding is monotonic, so these fixed-order sums never grow with the threshold.
-  const auto mass = [&](float least) { return kernels_.sum_at_least(gathered_, count, least); };
+  const auto mass = [&](float least) {
+    return kernels_.sum_at_least(high.data(), int(high.size()), least);
+  };
   // A few runs usually hold the nucleus, so the search starts among the highest.
-  float low = 1;
+  float low = 1, limit;
   do {
-    low = low > 0x1p-24f ? low / 16 : 0;
-    count = gather(weights_, low);
+    limit = std::exchange(low, low > 0x1p-24f ? low / 16 : 0);
+    high = gather(weights_, low);
   } while (low > 0 && mass(low) < wanted);
-  const float edge = largest_passing(low, 1, [&](float least) { return mass(least) >= wanted; });
+  const float edge =
+      largest_passing(low, limit, [&](float least) { return mass(least) >= wanted; });
   // Tokens that tie at the edge stay, lowest id first, until the mass is reached.
   double kept = mass(std::nextafter(edge, 2.f));
   for (int run = 0; run < num_runs_; ++run) {

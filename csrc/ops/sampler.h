@@ -1,6 +1,7 @@
 // Turns a row of logits into a token and its report. It keeps nothing from one draw to the next.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "runtime/memory.h"
@@ -22,7 +23,7 @@ class Sampler {
   template <class Use>
   void for_each_slice(const Use& use) const;
   int find_best(const float* logits);
-  int gather(const float* row, float least);
+  std::span<const float> gather(const float* row, float least);
 
   const float* apply_mask(const float* logits, const std::string& mask);
   const float* apply_rules(const float* logits, const Chunk& chunk, const Draw& draw);
