@@ -75,10 +75,11 @@ NOINLINE void int_row(const uint8_t* strip, int count, size_t apart, const Matmu
   if (kGemvStrips == 1) count = 1;
   const bool bypass_cache = task.bypass_cache;
   const auto prefetch_bytes = [&](const uint8_t* from, int bytes) {
-    const uintptr_t ahead = uintptr_t(from) + (kGemvStrips == 1 ? kLookaheadBytes : 1024);
-    if (kGemvStrips == 1 && bypass_cache) {
+    if (kGemvStrips > 1 && kKind.dot == Dot::kShorts) return;  // Two int16 streams lose a fifth.
+    const uintptr_t ahead = uintptr_t(from) + kLookaheadBytes / kGemvStrips;
+    if (bypass_cache) {
       UNROLL for (int at = 0; at < bytes; at += 64) prefetch_once(ahead + at);
-    } else if (kGemvStrips == 1 || kKind.dot != Dot::kShorts) {  // Two int16 streams lose a fifth.
+    } else {
       UNROLL for (int at = 0; at < bytes; at += 64) prefetch(ahead + at);
     }
   };
