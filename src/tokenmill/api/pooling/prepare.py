@@ -61,6 +61,8 @@ def prepare_pooling(
     """All or none, on any thread. With `as_one`, together they stay within `max_request_bytes`."""
     shared: dict[tuple[int, int], tuple[Finishing, TextReader]] = {}
     collectors, num_bytes, find_adapter = [], 0, model.adapters.finder()
+    # One object for each id. A garbage collection over millions of them would stall every stream.
+    known_ids: dict[int, int] = {}
     for index, submission in enumerate(submissions):
         check_cancelled()
         params, options = submission.params, submission.options
@@ -81,7 +83,7 @@ def prepare_pooling(
             )
         prepared = PreparedRequest(
             label=options.label,
-            prompt_token_ids=text.token_ids,
+            prompt_token_ids=list(map(known_ids.setdefault, text.token_ids, text.token_ids)),
             max_tokens=0,
             arrival_time=arrival_time,
             priority=options.priority if args.scheduling_policy == "priority" else 0,

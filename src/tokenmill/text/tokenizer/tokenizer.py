@@ -179,7 +179,11 @@ class Tokenizer:
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = map(operator.index, token_ids if isinstance(token_ids, Iterable) else [token_ids])
         skipped = self.skipped_ids if skip_special_tokens else ()
-        data = b"".join([self.pieces[id_] for id_ in ids if id_ not in skipped])
+        # One join would take 80 bytes a piece, and stall every other thread meanwhile.
+        data = bytearray()
+        for id_ in ids:
+            if id_ not in skipped:
+                data += self.pieces[id_]
         if self.naming.strips_first_space:
             data = data.removeprefix(b" ")
         return data.decode(errors=self.naming.errors)
