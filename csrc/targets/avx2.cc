@@ -84,10 +84,7 @@ INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister cod
     const __m256i products = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
     asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(add_pairs(products)));
   } else {
-    __m256i products;
-    asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-                 : "+x"(sum), "=&x"(products)
-                 : "x"(w), "x"(x));
+    asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(_mm256_maddubs_epi16(w, x)));
   }
   return sum;
 }
