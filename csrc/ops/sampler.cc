@@ -58,15 +58,16 @@ Sampler::Sampler(const Kernels& kernels, int vocab_size)
       vocab_size_(vocab_size),
       width_(round_up(vocab_size, kRunSize)),
       num_runs_(width_ / kRunSize),
-      memory_(sizeof(float) * (5 * width_ + 2 * round_up(num_runs_, kRunSize))),
+      num_tops_(round_up(num_runs_, kRunSize)),
+      memory_(sizeof(float) * (5 * width_ + num_tops_ + num_runs_)),
       masked_(memory_.data<float>()),
       processed_(masked_ + width_),
       weights_(processed_ + width_),
       gathered_(weights_ + width_),
       counts_(memory_.data<int>() + 4 * width_),
       tops_(masked_ + 5 * width_),
-      masses_(tops_ + round_up(num_runs_, kRunSize)) {
-  std::fill(tops_, masses_, kRuledOut);
+      masses_(tops_ + num_tops_) {
+  std::fill_n(tops_, num_tops_, kRuledOut);
 }
 
 template <class Use>
@@ -82,14 +83,14 @@ int Sampler::find_best(const float* logits) {
   for_each_slice([&](int first, int count) {
     kernels_.run_maxima(logits + first, count, tops_ + first / kRunSize);
   });
-  const int first = kernels_.argmax(tops_, round_up(num_runs_, kRunSize)) * kRunSize;
+  const int first = kernels_.argmax(tops_, num_tops_) * kRunSize;
   return first + kernels_.argmax(logits + first, kRunSize);
 }
 
 // The runs that reach `least`, or the whole row if they are too many to repay a copy. A count or
 // sum of the values from `least` on has the same bits in both, since the other runs add zeros.
 std::span<const float> Sampler::gather(const float* row, float least) {
-  const int count = kernels_.count_at_least(tops_, round_up(num_runs_, kRunSize), least);
+  const int count = kernels_.count_at_least(tops_, num_tops_, least);
   if (3 * count > num_runs_) return {row, row + width_};
   float* end = gathered_;
   for (int run = 0; run < num_runs_; ++run) {
@@ -193,7 +194,7 @@ void Sampler::weigh(const float* logits, float max, const Sampling& sampling) {
                sampling.top_k;
       });
     };
-    kth = kth_of({tops_, masses_});  // No higher than the k-th logit.
+    kth = kth_of({tops_, tops_ + num_tops_});  // No higher than the k-th logit.
     kth = kth_of(gather(logits, kth));
   }
   for_each_slice([&](int first, int count) {

@@ -45,6 +45,7 @@ class Sampler {
   const Kernels& kernels_;
   ThreadPool* pool_ = nullptr;
   int vocab_size_, width_, num_runs_;
+  int num_tops_;  // tops_ is padded to whole runs too, so that the kernels can read it.
   Mapping memory_;
   float *masked_, *processed_, *weights_, *gathered_;
   int* counts_;            // All zero between draws.
