@@ -61,7 +61,7 @@ def prepare_pooling(
     """All or none, on any thread. With `as_one`, together they stay within `max_request_bytes`."""
     shared: dict[tuple[int, int], tuple[Finishing, TextReader]] = {}
     collectors, num_bytes, find_adapter = [], 0, model.adapters.finder()
-    # One object for each id. A garbage collection over millions of them would stall every stream.
+    # The texts share one object for each id, which halves the memory of a large request.
     known_ids: dict[int, int] = {}
     for index, submission in enumerate(submissions):
         check_cancelled()
