@@ -83,7 +83,7 @@ def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[s
             args.openvino_python, "openvino_speed", args.openvino_model, *threads
         )
     ceilings = Ceilings(model, args.dtype, quantization, args.threads)
-    bounded = (f"{name} solo", "16-bit prefill")
+    bounded = ("solo", "prefill") if name == "16-bit" else ("solo",)
     results: dict[str, Pairs] = defaultdict(lambda: defaultdict(list))
     with contextlib.ExitStack() as stack:
         sides = {side: stack.enter_context(start) for side, start in starts.items()}
@@ -92,8 +92,9 @@ def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[s
                 figures = {}
                 for side in reversed(sides) if number % 2 else sides:
                     figures[side] = sides[side](workload)
-                    if side == "ours" and (column := f"{name} {workload}") in bounded:
-                        limits[column].append(ceilings.measure(workload, figures[side][workload]))
+                    if side == "ours" and workload in bounded:
+                        measured = ceilings.measure(workload, figures[side][workload])
+                        limits[f"{name} {workload}"].append(measured)
                 print(f"round {number + 1}, {name}: {figures}", file=sys.stderr)
                 for column, ours in figures.pop("ours").items():
                     for peer, theirs in figures.items():
