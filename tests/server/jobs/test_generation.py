@@ -1,6 +1,7 @@
 """A reply is serialized as it is read, so its size does not decide its memory."""
 
 import asyncio
+import math
 import socket
 from unittest import mock
 
@@ -33,6 +34,7 @@ def test_a_reply_of_many_chunks_equals_one_sent_whole(server, monkeypatch):
 def test_choices_that_nobody_reads_are_never_serialized(start_server, monkeypatch, stream):
     server = start_server()
     monkeypatch.setattr(chunks, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(chunks, "_TURN_SECONDS", math.inf)  # So that no clock decides the count.
     writer = completions._CompletionWriter
     connection = server.connect()
     connection.sock = socket.socket()

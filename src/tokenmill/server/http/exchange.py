@@ -61,9 +61,8 @@ class Exchange:
             return await self._refuse(as_api_error(error))
         async with asyncio.TaskGroup() as tasks:
             work = tasks.create_task(self._work(head, body))
-            watch = tasks.create_task(self._wait_for_disconnect())
+            watch = tasks.create_task(self._cancel_on_disconnect(work))
             work.add_done_callback(lambda _: watch.cancel())
-            watch.add_done_callback(lambda _: work.cancel())
 
     def _read_head(self) -> RequestHead:
         keys = () if self._endpoint.is_public else self._settings.api_key
@@ -97,9 +96,10 @@ class Exchange:
             message = f"The body is larger than {limit} bytes, the server's --max-body-bytes."
             raise ApiError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
 
-    async def _wait_for_disconnect(self) -> None:
+    async def _cancel_on_disconnect(self, work: asyncio.Task[None]) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
+        work.cancel()  # A done callback would come too late: the disconnect wakes the writer too.
 
     async def _work(self, head: RequestHead, body: bytes) -> None:
         try:
