@@ -3,16 +3,18 @@
 import contextlib
 import dataclasses
 
+import numpy as np
 import pytest
 
 from tests.api.helpers import answer, greedy, random_ids
 from tests.models.cases import CASES
 from tests.models.conftest import save_random_model
+from tests.support.gguf_model import write_tiny_llama
 from tests.support.real_models import MINILM
 from tests.support.refusal import refused
 from tests.support.tiny_model import TINY_CONFIG, llama_tensors, write_llama
 from tokenmill import LLM, EngineArgs, SamplingParams
-from tokenmill.api.loading import load_model
+from tokenmill.api.loading import load_model, memory_need
 
 PROMPTS = [{"prompt_token_ids": random_ids(length, seed=length)} for length in (5, 40, 150)]
 PARAMS = [
@@ -63,3 +65,39 @@ def test_a_model_that_cannot_draft_is_refused_by_name(tiny_folder, tmp_path):
     hybrid = str(save_random_model(tmp_path, CASES["lfm2"], "bfloat16").folder)
     with refused("recurrent layers"):
         LLM(hybrid, skip_tokenizer_init=True, speculative_config={"model": hybrid})
+
+
+def test_a_gguf_drafter_needs_the_same_tokens_but_no_rules_for_text(tiny_folder, tmp_path):
+    target = write_tiny_llama(tmp_path / "target.gguf")
+    drafter = write_tiny_llama(tmp_path / "new.gguf", metadata={"tokenizer.ggml.pre": "unheard-of"})
+    with drafting(target, drafter) as llm:
+        llm.generate("the mill", greedy(20, ignore_eos=True), use_tqdm=False)
+        assert llm.llm_engine.stats().counters.accepted_draft_tokens > 0
+    with refused("another vocabulary"):
+        LLM(str(target), speculative_config={"model": str(tiny_folder)})
+
+
+def test_a_drafter_that_is_quantised_already_runs_as_it_is(tmp_path):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    folder = save_random_model(tmp_path, CASES["gpt-oss"], "bfloat16", 2, shard_size="1GB").folder
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        shape = (experts, outputs, inputs // 32)
+        codes = np.random.default_rng(0).integers(256, size=(*shape, 16), dtype=np.uint8)
+        tensors[f"{name}_blocks"] = torch.from_numpy(codes)
+        tensors[f"{name}_scales"] = torch.full(shape, 122, dtype=torch.uint8)
+    save_file(tensors, folder / "mxfp4")
+    (folder / "mxfp4").replace(folder / "model.safetensors")
+    options = {"skip_tokenizer_init": True, "speculative_config": {"model": str(folder)}}
+    with contextlib.closing(load_model(EngineArgs(str(folder), **options))) as model:
+        assert model.draft_model.runner.weight_digest == model.runner.weight_digest
+
+
+def test_a_drafter_counts_towards_the_memory_that_models_share(tiny_folder):
+    config = {"model": str(tiny_folder)}
+    alone = memory_need(EngineArgs(str(tiny_folder), quantization="int8"))
+    both = memory_need(EngineArgs(str(tiny_folder), quantization="int8", speculative_config=config))
+    assert both.weights == 2 * alone.weights + alone.least_cache

@@ -105,6 +105,7 @@ def test_none_means_the_default():
         ("scheduling_policy", "random"),
         ("logprobs_mode", "raw"),
         ("speculative_config", "ngram"),
+        ("kv_cache_dir", 3),
         ("quantization", "awq"),
         ("lora_target_modules", ["q_proj"]),
         ("runner", "draft"),
@@ -161,6 +162,11 @@ def test_speculative_config_sets_the_drafts():
     assert (
         EngineArgs("m", speculation=False).max_draft_tokens == 0 < EngineArgs("m").max_draft_tokens
     )
+
+
+def test_a_misspelt_key_of_speculative_config_is_reported():
+    args = EngineArgs("m", speculative_config={"draft_model": "other"})
+    assert args.ignored_options() == ["speculative_config.draft_model"]
 
 
 def test_a_context_that_does_not_fit_shrinks_unless_it_was_asked_for(tiny_folder, caplog):

@@ -4,25 +4,28 @@ import contextlib
 import errno
 import os
 import random
+import shutil
 import stat
+from unittest import mock
 
 import pytest
 
 from tests.api.helpers import answer, greedy
 from tests.models.cases import CASES
 from tests.models.conftest import save_random_model
+from tests.support.refusal import refused
 from tokenmill import LLM, EngineArgs
 from tokenmill.api.loading import load_model
 from tokenmill.engine.cache.blocks import BlockPool
 from tokenmill.engine.records import Counters
-from tokenmill.runner.disk import FOLDER
+from tokenmill.runner.disk import FOLDER, DiskStore
 
 PROMPT = random.Random(0).choices(range(3, 200), k=110)
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    cases = ("llama2", "gemma3", "qwen3.5")
+    cases = ("llama2", "llama-dynamic", "mistral", "gemma3", "qwen3.5")
     return {
         case: save_random_model(tmp_path_factory.mktemp("model"), CASES[case], "bfloat16").folder
         for case in cases
@@ -63,6 +66,49 @@ def test_a_new_engine_resumes_from_the_disk_with_the_same_bits(run, tmp_path, ca
 def test_another_salt_or_format_finds_nothing(run):
     run()
     assert run(salt="other")[1] == run(quantization="int8")[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [("mistral", [0, 64, 64]), ("gemma3", [0, 64, 64]), ("qwen3.5", [0, 0, 64])],
+)
+def test_new_engines_share_a_system_prompt(run, case, expected):
+    """A recurrent state is kept where two prompts are seen to part."""
+    prompts = [PROMPT[:70] + [question] * 40 for question in (3, 4, 5)]
+    results = [run(case, prompt) for prompt in prompts]
+    assert [num_cached for _, num_cached in results] == expected
+    assert results[-1][0] == run(case, prompts[-1], kv_cache_dir=None)[0]
+
+
+def test_a_miss_looks_for_each_file_once(run):
+    run("qwen3.5")
+    with mock.patch.object(DiskStore, "has", autospec=True, side_effect=DiskStore.has) as has:
+        assert run("qwen3.5", PROMPT[:90] + [3] * 20)[1] == 0
+    keys = [call.args[1] for call in has.call_args_list]
+    assert len(keys) == len(set(keys)) > 5
+
+
+def test_another_context_finds_the_blocks_unless_it_changes_their_rotation(run):
+    expected, _ = run(max_model_len=128)
+    assert run(max_model_len=126) == (expected, 96)
+    run("llama-dynamic", max_model_len=128)
+    assert run("llama-dynamic", max_model_len=144)[1] == 0
+
+
+def test_a_folder_that_was_deleted_is_made_again(folders, tmp_path):
+    args = EngineArgs(str(folders["llama2"]), kv_cache_dir=tmp_path, skip_tokenizer_init=True)
+    with contextlib.closing(load_model(args)) as model:
+        llm = LLM.from_engine_args(args, model)
+        for prompt in PROMPT, PROMPT[::-1]:
+            shutil.rmtree(tmp_path / FOLDER)
+            llm.generate({"prompt_token_ids": prompt}, greedy(detokenize=False), use_tqdm=False)
+            model.store.flush()
+            assert len(files(tmp_path)) == 6
+
+
+def test_a_limit_that_holds_no_block_is_refused(run):
+    with refused("kv_cache_dir_bytes", "one block"):
+        run(kv_cache_dir_bytes=8)
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "delete", "swap", "version"])

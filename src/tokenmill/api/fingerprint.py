@@ -1,4 +1,4 @@
-"""The name that engines share only if they give the same bits to a greedy or seeded request."""
+"""The names that engines share only if they give the same bits."""
 
 import hashlib
 import json
@@ -28,3 +28,8 @@ def fingerprint(
         parts += [tokenizer.digest, tokenizer.special_tokens_map, tokenizer.chat_templates]
     digest = hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
     return f"tokenmill-{__version__}-{digest[:16]}"
+
+
+def cache_fingerprint(runner: NativeRunner) -> str:
+    """Covers only what a block of the cache depends on, so that other options may change."""
+    return f"{__version__} {runner.target} {runner.weight_format} {runner.weight_digest}"

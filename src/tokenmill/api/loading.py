@@ -10,8 +10,8 @@ from typing import Any
 from tokenmill.api import environment
 from tokenmill.api.adapters import Adapters
 from tokenmill.api.defaults import GenerationDefaults, generation_defaults
-from tokenmill.api.drafting import load_drafter
-from tokenmill.api.fingerprint import fingerprint
+from tokenmill.api.drafting import drafter_bytes, load_drafter
+from tokenmill.api.fingerprint import cache_fingerprint, fingerprint
 from tokenmill.api.progress import LoadProgress
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs, PoolerConfig
@@ -98,6 +98,7 @@ class LoadedModel:
     adapters: Adapters
     draft_model: DraftModel | None = None
     store: BlockStore | None = None
+    given_template: str | None = None  # The chat template, if it is the user's and not the model's.
 
 
 def load_model(args: EngineArgs) -> LoadedModel:
@@ -151,7 +152,8 @@ def load_model(args: EngineArgs) -> LoadedModel:
             draft_model, drafter = load_drafter(args, options, runner, tokenizer)
             held.callback(drafter.close)
         if args.kv_cache_dir and runner.cache_groups:
-            store = DiskStore(args.kv_cache_dir, int(args.kv_cache_dir_bytes), name, runner.view)
+            limit = int(args.kv_cache_dir_bytes)
+            store = DiskStore(args.kv_cache_dir, limit, cache_fingerprint(runner), runner.view)
             held.callback(store.flush)
         close = held.pop_all().close
     return LoadedModel(
@@ -181,6 +183,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
         close=close,
         draft_model=draft_model,
         store=store,
+        given_template=tokenizer.get_chat_template() if tokenizer and args.chat_template else None,
         adapters=Adapters(args, runner),
     )
 
@@ -192,7 +195,10 @@ def memory_need(args: EngineArgs) -> MemoryNeed:
     # The variable is for all the models of a process together.
     own_bytes = int(args.kv_cache_memory_bytes or 0) or None
     options = replace(options, kv_cache_memory_bytes=own_bytes)
-    return fit.memory_need(model.record(options.max_model_len), options)
+    need = fit.memory_need(model.record(options.max_model_len), options)
+    if args.draft_model and not model.head:
+        return need._replace(weights=need.weights + drafter_bytes(args, options))
+    return need
 
 
 def _open_model(args: EngineArgs, source: ModelSource) -> Model:

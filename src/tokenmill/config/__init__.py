@@ -37,6 +37,8 @@ _CONVERSION_OF_TASK = {
     "score": "auto",
 }
 _MAX_DRAFT_TOKENS = 15
+_DRAFT_COUNTS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+_SPECULATIVE_KEYS = {"method", "model", "revision", "quantization", "max_model_len", *_DRAFT_COUNTS}
 _JSON_OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
 _BACKEND_OPTIONS = ("backend", "disable_fallback")  # There is one backend.
 
@@ -111,7 +113,7 @@ class EngineArgs(UnusedArgs):
         self._check_pooling()
         self.kv_cache_dir_bytes = checks.quantity("kv_cache_dir_bytes", self.kv_cache_dir_bytes, 1)
         if self.kv_cache_dir is not None:
-            self.kv_cache_dir = checks.text("kv_cache_dir", os.fspath(self.kv_cache_dir))
+            self.kv_cache_dir = checks.text("kv_cache_dir", self.kv_cache_dir)
             if not self.enable_prefix_caching:
                 checks.refuse("kv_cache_dir", "left out without prefix caching", self.kv_cache_dir)
         if self.draft_model is not None:
@@ -194,6 +196,9 @@ class EngineArgs(UnusedArgs):
         names = super().ignored_options()
         if not (self._asks_for_ngrams() or self.draft_model):
             names.append("speculative_config (drafts come from n-grams or a smaller model only)")
+        else:
+            unknown = (self.speculative_config or {}).keys() - _SPECULATIVE_KEYS
+            names += sorted(f"speculative_config.{key}" for key in unknown)
         config = self.structured_outputs_config or {}
         names += [f"structured_outputs_config.{key}" for key in _BACKEND_OPTIONS if config.get(key)]
         return names
@@ -223,7 +228,7 @@ class EngineArgs(UnusedArgs):
 
     def _check_model(self) -> None:
         paths = ("model", "tokenizer", "hf_config_path", "download_dir", "chat_template")
-        for name in (*paths, "generation_config"):
+        for name in (*paths, "generation_config", "kv_cache_dir"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(path))
         if not checks.text("model", self.model):
@@ -298,7 +303,7 @@ class EngineArgs(UnusedArgs):
             "max_num_queued_reqs", self.max_num_queued_reqs, 0
         )
         self.max_logprobs = checks.integer("max_logprobs", self.max_logprobs, -1)
-        for name in ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"):
+        for name in _DRAFT_COUNTS:
             if (value := (self.speculative_config or {}).get(name)) is not None:
                 checks.integer(name, value, 1, 64)
 

@@ -61,7 +61,7 @@ class Model:
     def identity(self) -> str:
         """A digest of the config and every vector, the same however the files are sharded.
 
-        The runner hashes the matrices, since it reads them anyway.
+        The runner hashes the other tensors, since it reads them anyway.
         """
         digest = hashlib.sha256(msgspec.json.encode((self.architecture, self._definition)))
         for name, tensor in sorted(self._checkpoint.tensors.items()):

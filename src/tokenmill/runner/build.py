@@ -6,18 +6,22 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import TypeAlias
 
+import msgspec
 import numpy as np
 
 from tokenmill import _native
 from tokenmill.runner.formats import WeightPlan, stacks_of
 
 Field: TypeAlias = float | str | list[float]
+OpRecord: TypeAlias = tuple[str, dict[str, Field]]
 Progress: TypeAlias = Callable[[int, int], None]  # The bytes that are packed, and their total.
 
 
-def pack_weights(model: _native.Model, plan: WeightPlan, on_progress: Progress | None) -> str:
-    """Returns a digest of every packed byte."""
-    digest, num_done = hashlib.sha256(), 0
+def pack_weights(
+    model: _native.Model, plan: WeightPlan, ops: list[OpRecord], on_progress: Progress | None
+) -> str:
+    """Returns a digest of every packed byte and of the ops, which hold all other weights."""
+    digest, num_done = hashlib.sha256(msgspec.msgpack.encode(ops)), 0
     for stack, packing in plan.packings.items():
         digest.update(model.pack(packing).to_bytes(8))
         num_done += plan.sizes[stack]
@@ -26,7 +30,7 @@ def pack_weights(model: _native.Model, plan: WeightPlan, on_progress: Progress |
     return digest.hexdigest()
 
 
-def op_records(plan: WeightPlan) -> list[tuple[str, dict[str, Field]]]:
+def op_records(plan: WeightPlan) -> list[OpRecord]:
     """Each op's class name and fields, as csrc/ops/record.h describes them."""
     numbers = {stack: number for number, stack in enumerate(plan.packings)}
     records = []

@@ -39,9 +39,13 @@ class DiskStore:
         self, parent: str, limit: int, fingerprint: str, view: Callable[[int], memoryview]
     ) -> None:
         """`view` gives the memory of a block."""
-        self._folder = _private_folder(Path(parent).expanduser())
+        self._folder = _private_folder(Path(os.path.expanduser(parent)))
         self._limit, self._view = limit, view
         self._file_bytes = _HEADER.size + len(view(0))
+        if limit * _KEPT_SHARE < self._file_bytes:
+            raise ModelLoadError(
+                f"kv_cache_dir_bytes is {limit:,}, but one block takes {self._file_bytes:,}."
+            )
         self._prefix = f"{FORMAT_VERSION} {fingerprint} {self._file_bytes} ".encode()
         self._lock = threading.Lock()
         self._pending: dict[bytes, tuple[Offer, int]] = {}  # With the time that the file gets.
@@ -112,7 +116,7 @@ class DiskStore:
             data = bytes(self._view(offer.block))
             if not offer.is_intact():
                 return
-            if self._room < self._file_bytes:
+            if self._room < self._file_bytes or not self._folder.exists():
                 self._sweep()
             self._room -= self._file_bytes
             descriptor, part = tempfile.mkstemp(prefix="part-", dir=self._folder)

@@ -62,6 +62,12 @@ def stacks_of(op: Op) -> dict[str, Stack]:
     return stacks
 
 
+def is_imported(program: Program) -> bool:
+    """Whether any of its weights are quantised already."""
+    stacks = (stack for op in program.ops for stack in stacks_of(op).values())
+    return any(_is_imported(part) for stack in stacks for part in stack.parts)
+
+
 class WeightPlan:
     """The packed form of every distinct stack in a program. Nothing is read yet."""
 
@@ -98,7 +104,7 @@ class WeightPlan:
         )
         self.num_bytes = bytes_by_format.total()
         self.format_name = quantization or bytes_by_format.most_common(1)[0][0].lower()
-        self.is_imported = any(_is_imported(part) for each in self.packings for part in each.parts)
+        self.is_imported = is_imported(program)
 
     def _bands(self, stack: Stack, index: int) -> list[tuple[int, str]]:
         op = self.program.ops[index]

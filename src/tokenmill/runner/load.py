@@ -32,8 +32,8 @@ def load_runner(
         plan, block_bytes, groups, cache = fit(program, options)
         _native.interleave_memory(host.memory_nodes())
         model = _native.Model(target, threads, cores)
-        weight_digest = pack_weights(model, plan, on_progress)
         ops = op_records(plan)
+        weight_digest = pack_weights(model, plan, ops, on_progress)
         if callable(vocab_size):
             vocab_size = vocab_size()
         model.start(ops, program.buffer_widths, vocab_size, cache.num_blocks)

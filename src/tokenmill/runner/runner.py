@@ -29,7 +29,7 @@ class NativeRunner:
     weight_format: str
     weight_bytes: int
     step_bytes: int  # The weights that one row reads.
-    weight_digest: str  # Of every packed byte.
+    weight_digest: str  # Of every number that the kernels were given.
     block_bytes: int
     adapter_sites: Mapping[str, list[Site]]
     block_size: int = _native.BLOCK_SIZE

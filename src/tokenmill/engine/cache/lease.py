@@ -33,13 +33,13 @@ class Lease:
         "_block_size",
         "_owner",
         "digests",
-        "has_restored",
         "keeps_state",
         "latest_snapshot",
         "marks",
         "num_committed",
         "num_prompt_tokens",
         "num_settled",
+        "num_stored",
         "num_writable",
         "saves",
         "state_from",
@@ -54,7 +54,7 @@ class Lease:
         self.num_writable = 0  # Below this position, no group needs to be asked for room.
         self.digests = [root]  # Then one for each full block, made when it is first needed.
         self.marks: list[int] = []  # Ends of blocks from which others are likely to resume.
-        self.has_restored = False  # Whether the slower tier has been asked for its prefix.
+        self.num_stored: int | None = None  # Positions that the slower tier has seen, once asked.
 
         # The rest is for a recurrent state. The first two are those of the next `Chunk`.
         self.state_from: BlockTable | tuple[()] = ()

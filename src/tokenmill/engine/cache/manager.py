@@ -72,12 +72,12 @@ class CacheManager:
 
     def lookup(self, lease: Lease, limit: int) -> Hit:
         """The longest prefix of at most `limit` positions. Each group may shorten it in turn."""
-        if self.tier and not lease.has_restored:
-            lease.has_restored = True
+        if self.tier and lease.num_stored is None:
+            lease.num_stored = 0
             with contextlib.suppress(MemoryError):
-                self.tier.restore(lease, limit)
+                lease.num_stored = self.tier.restore(lease, limit)
         tables: dict[object, BlockTable] = {}  # Of the groups that agree on `limit`.
-        groups, num_seen = itertools.cycle(self._groups), 0
+        groups, num_seen = itertools.cycle(self._groups), lease.num_stored or 0
         while len(tables) < len(self._groups):
             group = next(groups)
             found, table = group.lookup(lease.digest_of, limit)
@@ -223,7 +223,7 @@ class CacheManager:
         self._num_leases -= bool(lease.tables)
         lease.tables, lease.state_from, lease.saves = [], (), []
         lease.num_committed = lease.num_writable = 0
-        lease.has_restored = False
+        lease.num_stored = None
 
     def _num_kv_needed(self, tables: list[BlockTable], start: int, end: int) -> int:
         pairs = zip(self._kv_groups, tables, strict=False)

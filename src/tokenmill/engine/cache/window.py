@@ -25,6 +25,10 @@ class SlidingWindow(FullAttention):
                 return end * self._block_size, new_table([NO_BLOCK]) * first + found
             end = first + len(found)  # Any later position needs the block that is missing.
 
+    def all_keys(self, digest_of: DigestOf, count: int) -> list[bytes]:
+        """Of the first `count` blocks, also those behind the window."""
+        return [digest_of(index) + self._tag for index in range(count)]
+
     def slide(self, table: BlockTable, position: int, marks: list[int]) -> None:
         """Releases the blocks that no position from this one on can see.
 
