@@ -9,7 +9,10 @@ import sys
 import pytest
 
 from tests.api.helpers import generate_one, greedy
+from tests.support.tiny_model import write_adapter
+from tokenmill import LLM
 from tokenmill.cli import main
+from tokenmill.lora.request import LoRARequest
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12"]
 
@@ -31,6 +34,16 @@ def test_a_piped_prompt_can_be_continued_with_no_template(tiny_folder, llm, caps
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Ça va".encode("utf-8-sig"))))
     assert main(["run", str(tiny_folder), "--raw", *GREEDY]) == 0
     assert capsys.readouterr().out == generate_one(llm, "Ça va", greedy(12)).outputs[0].text + "\n"
+
+
+def test_an_adapter_that_is_named_answers(tiny_folder, capsys, tmp_path):
+    lora = LoRARequest("a", 1, str(write_adapter(tmp_path)))
+    flags = ["--enable-lora", "--lora-modules", f"a={tmp_path}", "--raw", *GREEDY]
+    assert main(["run", str(tiny_folder), "Hi", *flags]) == 0
+    adapting = LLM(str(tiny_folder), enable_lora=True)
+    outputs = adapting.generate(["Hi"] * 2, greedy(12), lora_request=[lora, None], use_tqdm=False)
+    adapted, plain = (output.outputs[0].text + "\n" for output in outputs)
+    assert capsys.readouterr().out == adapted != plain
 
 
 def test_files_go_before_the_prompt(tiny_folder, llm, capsys, monkeypatch, tmp_path):
@@ -63,6 +76,7 @@ def test_a_bad_file_is_named_before_the_model_is_sought(capsys, tmp_path, conten
     [
         (["Hi", "--top-p", "3"], "top_p"),
         ([" "], "empty"),
+        (["Hi", "--enable-lora", "--lora-modules", "a=x", "b=y"], "one adapter"),
         (["Hi", "--raw", "--system", "Be brief."], "--system needs"),
         (["word " * 99, "--max-model-len", "64"], "maximum context length is 64"),
     ],

@@ -28,6 +28,16 @@ def naming_prompt(index: int, among_many: bool) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def naming_query(index: int) -> Iterator[None]:
+    try:
+        yield
+    except VLLMValidationError as error:
+        if error.parameter == "prompt":
+            error.args, error.parameter = (f"Query at index {index}: {error.args[0]}",), "queries"
+        raise
+
+
 def about_prompt(error: Exception, index: int) -> Exception:
     error.args = (f"Prompt at index {index}: {error}",)
     return error

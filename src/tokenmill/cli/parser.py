@@ -31,6 +31,10 @@ _LLAMA_CPP_ADVICE = {
     "-ngl --n-gpu-layers --gpu-layers -nkvo -ncmoe -ncffn": "leave it out, since no GPU is used",
     "-ctk -ctv --cache-type-k --cache-type-v": "leave it out, since the KV cache is always int16",
     "-fa --flash-attn -cb --cont-batching --jinja --metrics": "leave it out, since it is always on",
+    "--embedding --embeddings --rerank --reranking": "leave it out, since the model's files tell",
+    "--pooling": "use --pooler-config",
+    "-md --model-draft": "use --speculative-config",
+    "--slot-save-path --prompt-cache": "use --kv-cache-dir",
     "--mlock --no-mmap --numa -nr -nocb -no-cnv -cnv": "leave it out",
 }
 _ADVICE = {flag: advice for flags, advice in _LLAMA_CPP_ADVICE.items() for flag in flags.split()}

@@ -12,6 +12,7 @@ from typing import Any
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.config.flags import add_engine_flags, engine_args_from
 from tokenmill.exceptions import TokenmillError, VLLMValidationError
+from tokenmill.lora.request import LoRARequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.text.chat.render import render_chat
@@ -52,6 +53,9 @@ def run(args: argparse.Namespace) -> int:
     given = {name: value for name in _SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
     SamplingParams(**given)  # A bad flag should not wait for the model.
     engine_args = dataclasses.replace(engine_args_from(args), disable_log_stats=False)
+    adapters = [LoRARequest(name, 1, path) for name, path in engine_args.named_adapters]
+    if len(adapters) > 1:
+        raise TokenmillError("tokenmill run answers with one adapter; --lora-modules names more.")
     if prompt is None and not args.file and not sys.stdin.isatty():
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     if prompt is not None and not prompt.strip():
@@ -59,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     if args.file:
         prompt = "\n\n".join(filter(None, [*map(_file_text, args.file), prompt]))
 
-    session = _Session(LLMEngine(engine_args), given, args.system, args.raw)
+    session = _Session(LLMEngine(engine_args), given, args.system, args.raw, *adapters)
     if prompt is None:
         _chat(session)
         return 0
@@ -81,9 +85,14 @@ def _file_text(path: str) -> str:
 
 class _Session:
     def __init__(
-        self, engine: LLMEngine, sampling: dict[str, Any], system: str | None, raw: bool
+        self,
+        engine: LLMEngine,
+        sampling: dict[str, Any],
+        system: str | None,
+        raw: bool,
+        lora: LoRARequest | None = None,
     ) -> None:
-        self._engine = engine
+        self._engine, self._lora = engine, lora
         fields = {"max_tokens": None, **engine.model_config.default_sampling, **sampling}
         self._params = SamplingParams(**fields, output_kind=RequestOutputKind.DELTA)
         self._raw = raw or engine.get_tokenizer().chat_template is None
@@ -102,7 +111,11 @@ class _Session:
             messages = [*self._opening, *self._turns, question]
             text = render_chat(self._engine.get_tokenizer(), messages)
         self._engine.add_request(
-            _LABEL, text, self._params, tokenization_kwargs={"add_special_tokens": self._raw}
+            _LABEL,
+            text,
+            self._params,
+            lora_request=self._lora,
+            tokenization_kwargs={"add_special_tokens": self._raw},
         )
         pieces = []
         for output in self._outputs():

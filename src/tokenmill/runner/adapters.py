@@ -14,6 +14,9 @@ from tokenmill.runner.formats import WeightPlan, stacks_of
 PackedChanges: TypeAlias = dict[int, list[tuple[int, Vector, Vector]]]
 
 
+_POOLER = "pooler.dense"  # BERT's, which only a classifier runs. PEFT adapts it by default.
+
+
 class Site(NamedTuple):
     """Where some rows of a checkpoint's matrix were packed."""
 
@@ -23,17 +26,19 @@ class Site(NamedTuple):
 
 
 def sites_of(plan: WeightPlan) -> dict[str, list[Site]]:
-    """Of every matrix that an adapter may change, by `place_of` it."""
+    """Of every matrix that an adapter may change, by `place_of` it. An unused one has none."""
     numbers = {stack: number for number, stack in enumerate(plan.packings)}
     # Such a file has these matrices in another order than the adapter.
     is_tiled = any(isinstance(op, DeltaRule) and op.tiled for op in plan.program.ops)
-    sites = defaultdict(list)
+    sites: dict[str, list[Site]] = defaultdict(list, {_POOLER: []})
     for op in plan.program.ops:
         first = 0
         for part in op.parts if isinstance(op, Linear) else ():
             place = place_of(part.name.partition("[")[0].removesuffix(".weight"))
             if place[:1].isdigit() and not (is_tiled and ".linear_attn." in place):
                 sites[place].append(Site(numbers[stacks_of(op)["parts"]], first, part))
+            elif place.endswith(_POOLER):
+                sites.pop(_POOLER, None)
             first += part.outputs
     return dict(sites)
 
@@ -47,6 +52,8 @@ def match_changes(changes: Mapping[str, Change], sites: Mapping[str, list[Site]]
                 f"it changes {quoted(place)}, and only the projections of this model's layers can "
                 "change: not its embeddings, its head or its experts"
             )
+        if not sites[place]:
+            continue
         shape = [sum(site.part.outputs for site in sites[place]), sites[place][0].part.inputs]
         if [len(up), down.shape[1]] != shape:
             raise ValueError(

@@ -1,5 +1,7 @@
 """Each pooling family, against transformers on random weights and sentence-transformers on real."""
 
+import contextlib
+import copy
 import functools
 import random
 import shutil
@@ -11,12 +13,15 @@ import pytest
 from tests.api.helpers import invalid
 from tests.models.conftest import randomise
 from tests.models.gguf.converter import convert
+from tests.support.live_server import live_server
 from tests.support.real_models import MINILM, MS_MARCO_MINILM
 from tests.support.refusal import refused
 from tests.support.tiny_encoder import write_files, write_modules
 from tests.text.vocabularies import SMOLLM2, hub_folder
-from tokenmill import LLM, PoolingParams
+from tokenmill import LLM, EngineArgs, PoolingParams
+from tokenmill.api.loading import load_model
 from tokenmill.checkpoint.source import ModelSource
+from tokenmill.lora.request import LoRARequest
 
 _SIZES = {
     "vocab_size": 211,
@@ -179,7 +184,9 @@ def test_the_modules_of_sentence_transformers_are_followed(saved, tmp_path):
         pooled(folder)
 
 
-def test_a_generator_scores_a_pair_by_the_logits_of_two_tokens(saved):
+@pytest.fixture
+def reranker(saved):
+    """The arguments of a generator that reranks, and its reference."""
     folder, model = saved("qwen3", "AutoModelForCausalLM", vocab_size=49152)
     overrides = {
         "architectures": ["Qwen3ForSequenceClassification"],
@@ -187,13 +194,58 @@ def test_a_generator_scores_a_pair_by_the_logits_of_two_tokens(saved):
         "is_original_qwen3_reranker": True,
     }
     shutil.copy(hub_folder(SMOLLM2) / "tokenizer.json", folder)
-    llm = LLM(str(folder), hf_overrides=overrides)
+    return {"model": str(folder), "hf_overrides": overrides}, model
+
+
+def test_a_generator_scores_a_pair_by_the_logits_of_two_tokens(reranker):
+    options, model = reranker
+    llm = LLM(**options)
     (output,) = llm.score("Is it wet? ", "It rains.", use_tqdm=False)
     no, yes = llm.get_tokenizer().convert_tokens_to_ids(["no", "yes"])
     logits = outputs_of(model, output.prompt_token_ids, "logits")[-1]
     assert output.outputs.score == pytest.approx(
         1 / (1 + np.exp(logits[no] - logits[yes])), abs=1e-3
     )
+
+
+def test_a_pair_is_written_by_the_template_of_the_request_or_of_the_engine(reranker):
+    options, _ = reranker
+    template = "Q: {{ messages[0].content }} D: {{ messages[1].content }} A:"
+    plain, pair = LLM(**options), {"query": "cat", "documents": ["dog"]}
+    (expected,) = plain.score("Q: cat", " D: dog A:", use_tqdm=False)
+    (output,) = LLM(**options, chat_template=template).score("cat", "dog", use_tqdm=False)
+    assert output.outputs.score == expected.outputs.score
+    with invalid("chat_template", "shows the query"):
+        LLM(**options, chat_template="{{ messages[0].content }}").score("cat", "dog")
+    loaded = load_model(EngineArgs(**options))
+    with (
+        contextlib.closing(loaded),
+        live_server(loaded, trust_request_chat_template=True) as server,
+    ):
+        (result,) = server.post("/v1/rerank", pair | {"chat_template": template}).json()["results"]
+    assert result["relevance_score"] == expected.outputs.score
+
+
+@pytest.mark.parametrize("kind", ["AutoModel", "AutoModelForSequenceClassification"])
+def test_an_adapter_may_change_berts_pooler_only_where_it_never_runs(saved, tmp_path, kind):
+    import peft
+    import torch
+
+    folder, model = saved("bert", kind)
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["query", "dense"], init_lora_weights=False)
+    adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    adapted.save_pretrained(tmp_path)
+    llm = LLM(str(folder), skip_tokenizer_init=True, enable_lora=True)
+    encode = functools.partial(llm.encode, lora_request=LoRARequest("a", 1, str(tmp_path)))
+    if kind == "AutoModel":
+        (output,) = encode(PROMPTS[1], RAW, pooling_task="token_embed", use_tqdm=False)
+        np.testing.assert_allclose(
+            output.outputs.data, outputs_of(adapted, TEXTS[1]), atol=TOLERANCE
+        )
+    else:
+        with invalid("lora_request", "pooler.dense"):
+            encode(PROMPTS[1], use_tqdm=False)
 
 
 def test_the_wrong_kind_of_work_is_refused(saved):

@@ -57,10 +57,8 @@ def test_adapters_come_and_go_while_it_runs(adapting, tmp_path):
         same | {"lora_name": "\n"},
     ):
         assert adapting.post(LOAD, bad).status == 400
-    assert (
-        adapting.post(LOAD, other | {"lora_path": str(tmp_path), "load_inplace": True}).status
-        == 400
-    )
+    nowhere = other | {"lora_path": str(tmp_path), "load_inplace": True}
+    assert adapting.post(LOAD, nowhere).error()["param"] == "lora_path"
     assert answer(ask(adapting, "second")) == answer(ask(adapting, "first"))
     assert adapting.post(LOAD, other | {"load_inplace": True}).status == 200
     assert answer(ask(adapting, "second")) != answer(ask(adapting, "first"))

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from tokenmill.api.arguments import one_each
 from tokenmill.api.budget import TOKEN_BYTES
-from tokenmill.api.failures import naming_prompt
+from tokenmill.api.failures import naming_prompt, naming_query
 from tokenmill.api.loading import LoadedModel
 from tokenmill.api.pooling.collector import Finishing, PoolingCollector
-from tokenmill.api.pooling.texts import TextReader
+from tokenmill.api.pooling.texts import Query, TextReader
 from tokenmill.api.prepare import RequestOptions
 from tokenmill.api.prompts import Tokenization
 from tokenmill.config import EngineArgs
@@ -69,7 +70,7 @@ def prepare_pooling(
         if (key := (id(params), id(options.tokenization))) not in shared:
             shared[key] = _settle(model, params, options.tokenization)
         finishing, reader = shared[key]
-        with naming_prompt(index, len(submissions) > 1):
+        with _naming(submission.prompt, index, len(submissions) > 1):
             text = reader.read(submission.prompt)
             lora = find_adapter(options.lora)
         positions = _pooled_positions(finishing, len(text.token_ids))
@@ -95,6 +96,12 @@ def prepare_pooling(
         )
         collectors.append(PoolingCollector(prepared, finishing))
     return collectors
+
+
+def _naming(prompt: object, index: int, among_many: bool) -> AbstractContextManager[None]:
+    if isinstance(prompt, Query):
+        return naming_query(prompt.index)
+    return naming_prompt(index, among_many)
 
 
 def _settle(

@@ -6,7 +6,7 @@ from tokenmill.api.failures import naming_prompt
 from tokenmill.api.loading import ModelConfig
 from tokenmill.api.pooling.collector import normalized
 from tokenmill.api.pooling.prepare import own_params
-from tokenmill.api.pooling.texts import Limited, Pair
+from tokenmill.api.pooling.texts import Limited, Pair, Query
 from tokenmill.api.prompts import checked_prompt
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.outputs import (
@@ -53,7 +53,10 @@ class Scoring:
         self._num_pairs = len(seconds)
         self.prompts: list[Limited] | list[Pair]
         if self._compares:
-            self.prompts = seconds + firsts  # So that an error's index is the document's.
+            # Documents go first, so that an error's index is the document's.
+            self.prompts = seconds + [
+                Query(each.text, each.max_tokens, salt, index) for index, each in enumerate(firsts)
+            ]
         else:
             firsts *= len(seconds) // len(firsts)
             self.prompts = [Pair(*texts, template) for texts in zip(firsts, seconds, strict=True)]

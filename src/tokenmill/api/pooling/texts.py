@@ -27,6 +27,13 @@ class Limited:
 
 
 @dataclass(frozen=True, slots=True)
+class Query(Limited):
+    """One that is embedded after its documents, so its place among the prompts tells nothing."""
+
+    index: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Pair:
     query: Limited
     document: Limited
@@ -99,7 +106,7 @@ class TextReader:
 
     def _fill_template(self, pair: Pair) -> TokenizedText:
         """Only the two texts are cut, since the model answers at the template's end."""
-        render = functools.partial(self._render, pair.chat_template)
+        render = functools.partial(self._render, pair.chat_template or self._model.given_template)
         texts = (pair.query, pair.document)
         if self._limit is None and all(text.max_tokens is None for text in texts):
             return TokenizedText(render(pair.query.text, pair.document.text))

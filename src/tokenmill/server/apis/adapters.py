@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
+from tokenmill.server.errors import renaming
 from tokenmill.server.http.endpoint import Content, JsonEndpoint, RequestHead
 from tokenmill.server.service import Service
 
@@ -23,7 +24,8 @@ def _load(service: Service, wire: LoadRequest, head: RequestHead) -> Content:
     if not able:
         raise UnsupportedError("A LoRA adapter needs --enable-lora.", parameter="lora_path")
     base = service.find(wire.base_model_name) if wire.base_model_name else able[0]
-    service.add_adapter(base, wire.lora_name, wire.lora_path, wire.load_inplace)
+    with renaming({"lora_request": "lora_path"}):
+        service.add_adapter(base, wire.lora_name, wire.lora_path, wire.load_inplace)
     return _success(wire.lora_name, "added")
 
 

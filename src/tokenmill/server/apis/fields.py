@@ -3,7 +3,7 @@
 import dataclasses
 import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 from msgspec import Meta, Struct
@@ -19,6 +19,7 @@ from tokenmill.utils import checks
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Refused = Annotated[Any, Meta(description="Refused unless null, false, zero or empty.")]
 
+_GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 _MAX_BIAS = 100.0
 _SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)}
 _SAMPLING_NAMES.remove("structured_outputs")  # It is one of several ways to give a constraint.
@@ -34,6 +35,21 @@ class StructuredOutputs(Struct):
     disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None
     whitespace_pattern: str | None = None
+
+
+class JsonSchemaFormat(Struct):
+    """The schema is enforced whatever `strict` says."""
+
+    schema: JsonObject
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    schema: JsonObject | None = None  # Where llama.cpp takes it, with either JSON type.
+    json_schema: JsonSchemaFormat | None = None
+    structures: list[JsonObject] | None = None
+    triggers: list[str] | None = None
+    format: JsonObject | None = None
 
 
 class QueueFields(Struct, kw_only=True):
@@ -64,9 +80,17 @@ class CommonFields(QueueFields, kw_only=True):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    allowed_token_ids: list[Int64] | None = None
+    bad_words: list[str] | None = None
 
     stream: bool | None = None
     structured_outputs: StructuredOutputs | None = None
+    response_format: ResponseFormat | None = None
+    guided_json: str | JsonObject | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
 
 
 def read_options(
@@ -75,10 +99,16 @@ def read_options(
     """`formats` has what each of the API's own fields asks for as structured output, if any."""
     sampling = {n: getattr(wire, n) for n in wire.__struct_fields__ if n in _SAMPLING_NAMES}
     sampling["logit_bias"] = _clamped(wire.logit_bias) if wire.logit_bias else None
+    formats = {"response_format": _from_format(wire.response_format), **formats}
+    for kind in _GUIDED_KINDS:
+        formats[f"guided_{kind}"] = given({kind: getattr(wire, f"guided_{kind}")})
+    constraint = _constraint(wire.structured_outputs, formats)
+    if constraint and wire.guided_whitespace_pattern is not None:
+        constraint.options.setdefault("whitespace_pattern", wire.guided_whitespace_pattern)
     return Options(
         label=read_label(wire, head, id_prefix),
         sampling=sampling,
-        constraint=_constraint(wire.structured_outputs, formats),
+        constraint=constraint,
         is_streamed=bool(wire.stream),
         priority=read_priority(wire, head),
         cache_salt=wire.cache_salt,
@@ -130,6 +160,22 @@ def read_priority(wire: QueueFields, head: RequestHead) -> int:
     except ValueError:
         checks.refuse("X-Vllm-Priority", "an integer", header)
     return checks.integer("X-Vllm-Priority", priority)
+
+
+def _from_format(response_format: ResponseFormat | None) -> JsonObject:
+    if response_format is None or response_format.type == "text":
+        return {}
+    if response_format.type == "json_object":
+        return {"json": response_format.schema} if response_format.schema else {"json_object": True}
+    if response_format.type == "structural_tag":
+        tag = given(msgspec.to_builtins(response_format))
+        return {"structural_tag": msgspec.json.encode(tag).decode()}
+    if response_format.json_schema is None:
+        if response_format.schema is not None:
+            return {"json": response_format.schema}
+        message = "A response_format of type json_schema needs json_schema.schema."
+        raise VLLMValidationError(message, parameter="response_format")
+    return {"json": response_format.json_schema.schema}
 
 
 def _constraint(

@@ -53,15 +53,19 @@ def completion_job(
     return Job(model=model, submissions=submissions, writer=writer, wire_names=wire_names)
 
 
-def chat_turn(model: ServedModel, request: ChatRequest) -> Turn:
-    """Renders the prompt."""
-    settings, constraint = model.settings, request.options.constraint
-    if request.chat_template is not None and not settings.trust_request_chat_template:
+def check_template(model: ServedModel, template: str | None) -> None:
+    if template is not None and not model.settings.trust_request_chat_template:
         raise VLLMValidationError(
             "A request may bring a chat_template only if the server was started with "
             "--trust-request-chat-template.",
             parameter="chat_template",
         )
+
+
+def chat_turn(model: ServedModel, request: ChatRequest) -> Turn:
+    """Renders the prompt."""
+    settings, constraint = model.settings, request.options.constraint
+    check_template(model, request.chat_template)
     template_kwargs = dict(settings.default_chat_template_kwargs)
     if effort := request.reasoning_effort:
         template_kwargs |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}

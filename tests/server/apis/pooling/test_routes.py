@@ -164,6 +164,9 @@ def test_rerank_sorts_the_scores(several, path):
         ("/v1/rerank", {"rank_fields": ["title"]}, "rank_fields"),
         ("/v1/rerank", {"max_chunks_per_doc": 5}, "max_chunks_per_doc"),
         ("/v1/rerank", {"instruction": "Be fair."}, "instruction"),
+        ("/v1/rerank", {"prompt_name": "query"}, "prompt_name"),
+        ("/v1/rerank", {"chat_template": "{{ messages }}"}, "chat_template"),
+        ("/v1/rerank", {"model": "embedder", "query": LONG}, "query"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(several, path, fields, parameter):

@@ -29,21 +29,6 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class JsonSchemaFormat(Struct):
-    """The schema is enforced whatever `strict` says."""
-
-    schema: JsonObject
-
-
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema", "structural_tag"]
-    schema: JsonObject | None = None  # Where llama.cpp takes it, with either JSON type.
-    json_schema: JsonSchemaFormat | None = None
-    structures: list[JsonObject] | None = None
-    triggers: list[str] | None = None
-    format: JsonObject | None = None
-
-
 class LlamaCppFields(CommonFields, kw_only=True):
     """llama.cpp's names. Where a request has ours as well, ours counts."""
 
@@ -69,8 +54,6 @@ class GenerationRequest(LlamaCppFields, kw_only=True):
     n: Int64 | None = None
     stop: str | list[str] | None = None
     spaces_between_special_tokens: bool | None = None
-    allowed_token_ids: list[Int64] | None = None
-    bad_words: list[str] | None = None
     logprob_token_ids: list[Int64] | None = None
     prompt_logprobs: Int64 | None = None
     thinking_token_budget: Annotated[Int64, Meta(description="Refused unless -1.")] | None = None
@@ -86,13 +69,6 @@ class GenerationRequest(LlamaCppFields, kw_only=True):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
-
-    response_format: ResponseFormat | None = None
-    guided_json: str | JsonObject | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
 
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None

@@ -2,17 +2,14 @@
 
 import sys
 
-import msgspec
-
 from tokenmill.api.prompts import Tokenization
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.server.apis.fields import given, read_options, refuse_if_set
-from tokenmill.server.apis.openai.requests import GenerationRequest, ResponseFormat
+from tokenmill.server.apis.openai.requests import GenerationRequest
 from tokenmill.server.http.endpoint import RequestHead
 from tokenmill.server.jobs.request import JsonObject, Options
 from tokenmill.utils import checks
 
-_GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 _NO_LIMIT = (-1, -2)  # For llama.cpp and its clients, a `max_tokens` that fills the context.
 _NO_SUCH_SAMPLER = "this server lacks that sampler of llama.cpp"
 _ONE_ENGINE = "this server passes no cache to another"
@@ -37,8 +34,6 @@ def options_of(
     """`add_special_tokens` is the route's default."""
     _check(wire)
     options = read_options(wire, head, id_prefix, _formats(wire))
-    if options.constraint and wire.guided_whitespace_pattern is not None:
-        options.constraint.options.setdefault("whitespace_pattern", wire.guided_whitespace_pattern)
     options.tokenization = Tokenization(
         add_special_tokens if wire.add_special_tokens is None else wire.add_special_tokens,
         wire.truncate_prompt_tokens,
@@ -79,27 +74,7 @@ def _check(wire: GenerationRequest) -> None:
 
 
 def _formats(wire: GenerationRequest) -> dict[str, JsonObject]:
-    formats = {
-        "response_format": _from_format(wire.response_format),
+    return {
         "json_schema": given({"json": wire.json_schema}),
         "grammar": given({"grammar": wire.grammar or None}),  # llama.cpp's clients send "".
     }
-    for kind in _GUIDED_KINDS:
-        formats[f"guided_{kind}"] = given({kind: getattr(wire, f"guided_{kind}")})
-    return formats
-
-
-def _from_format(response_format: ResponseFormat | None) -> JsonObject:
-    if response_format is None or response_format.type == "text":
-        return {}
-    if response_format.type == "json_object":
-        return {"json": response_format.schema} if response_format.schema else {"json_object": True}
-    if response_format.type == "structural_tag":
-        tag = given(msgspec.to_builtins(response_format))
-        return {"structural_tag": msgspec.json.encode(tag).decode()}
-    if response_format.json_schema is None:
-        if response_format.schema is not None:
-            return {"json": response_format.schema}
-        message = "A response_format of type json_schema needs json_schema.schema."
-        raise VLLMValidationError(message, parameter="response_format")
-    return {"json": response_format.json_schema.schema}

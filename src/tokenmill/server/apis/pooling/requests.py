@@ -87,7 +87,9 @@ Texts = Text | Annotated[list[Text], Meta(min_length=1, max_length=MAX_TEXTS)]
 class PairFields(PoolingFields, kw_only=True):
     max_tokens_per_query: Count | None = None
     max_tokens_per_doc: Count | None = None
+    chat_template: str | None = None
     chat_template_kwargs: Refused = None
+    prompt_name: Refused = None
 
 
 class ScoreRequest(PairFields, kw_only=True):

@@ -11,6 +11,7 @@ from tokenmill.server.apis.openai.writer import lazily
 from tokenmill.server.apis.pooling import replies, requests, translate
 from tokenmill.server.apis.serializing import serialize
 from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
+from tokenmill.server.jobs.build import check_template
 from tokenmill.server.jobs.pooling import PoolingJob, Write
 from tokenmill.server.model import ServedModel, Task
 from tokenmill.server.service import Service
@@ -78,7 +79,9 @@ def _job(
     wire_names: Mapping[str, str],
 ) -> PoolingJob:
     translate.check_common(wire)
-    refuse_if_set(wire, {"chat_template_kwargs": "a pair is written as the model was trained on"})
+    as_trained = "a pair is written as the model was trained on"
+    refuse_if_set(wire, {"chat_template_kwargs": as_trained, "prompt_name": as_trained})
+    check_template(model, wire.chat_template)
     compute = functools.partial(
         model.llm.score,
         queries,
@@ -89,6 +92,7 @@ def _job(
         tokenization_kwargs=translate.truncation(wire),
         max_tokens_per_query=wire.max_tokens_per_query or None,
         max_tokens_per_doc=wire.max_tokens_per_doc or None,
+        chat_template=wire.chat_template,
         cache_salt=wire.cache_salt,
         lora_request=model.lora,
     )
