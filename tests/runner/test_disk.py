@@ -91,8 +91,8 @@ def test_a_miss_looks_for_each_file_once(run):
 def test_another_context_finds_the_blocks_unless_it_changes_their_rotation(run):
     expected, _ = run(max_model_len=128)
     assert run(max_model_len=126) == (expected, 96)
-    run("llama-dynamic", max_model_len=128)
-    assert run("llama-dynamic", max_model_len=144)[1] == 0
+    hits = [run("llama-dynamic", PROMPT[:40], max_model_len=size)[1] for size in (80, 80, 96)]
+    assert hits == [0, 32, 0]
 
 
 def test_a_folder_that_was_deleted_is_made_again(folders, tmp_path):
