@@ -2,11 +2,12 @@ import os
 import signal
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
 from tokenmill.exceptions import QueueFullError
-from tokenmill.text.grammar import trial
+from tokenmill.text.grammar import trial, trial_child
 from tokenmill.utils.cancellation import Cancelled, cancelled_by
 
 GRAMMAR = f'start: "{"a" * trial.TRIAL_FROM_BYTES}"'
@@ -70,3 +71,20 @@ def test_one_grammar_more_than_is_remembered_costs_little(monkeypatch):
     for turn in range(10 * 101):
         trials.fault_of(f"{GRAMMAR} // {turn % 101}")
     assert 101 < len(runs) < 200
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        '%json {"type": "integer", "multipleOf": MODULUS}',
+        '%json {"type": "integer", "multiple\\u004ff": MODULUS}',
+        '<[70]> <|end|> %json {"type": "integer", "multipleOf": MODULUS}',
+    ],
+)
+def test_a_short_grammar_whose_lexer_is_huge_is_refused(rule, monkeypatch, tmp_path):
+    script = Path(trial_child.__file__).read_text()
+    (tmp_path / "child.py").write_text(script.replace("MAX_CPU_SECONDS = 5", "MAX_CPU_SECONDS = 1"))
+    monkeypatch.setattr(trial_child, "__file__", str(tmp_path / "child.py"))
+    trials = trial.Trials(100, {2: "<|end|>"})
+    assert "compiling it takes" in trials.fault_of(f"start: {rule}".replace("MODULUS", "70000001"))
+    assert trials.fault_of(f"start: {rule}".replace("MODULUS", "60")) is None

@@ -8,7 +8,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.text.grammar.trial import Trials
-from tokenmill.text.grammar.vocabulary import index_tokens
+from tokenmill.text.grammar.vocabulary import index_tokens, special_tokens
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils.unicode import excerpt
 
@@ -61,7 +61,7 @@ class Vocabulary:
         self._num_words = -(-width // 32)
         # A mask takes microseconds; a second thread measured no faster.
         self._executor = llguidance.LLExecutor(num_threads=1)
-        self._trials = Trials()
+        self._trials = Trials(width, special_tokens(tokenizer, eos_token_ids))
 
     def masks(self, matchers: Sequence[Matcher]) -> list[bytes | None]:
         rows = np.empty((len(matchers), self._num_words), np.int32)

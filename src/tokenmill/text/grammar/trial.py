@@ -1,18 +1,21 @@
 """Compiles a large grammar in a process of its own, to see whether that is safe.
 
 llguidance recurses along chains of rules, references and properties, so a long chain overflows the
-stack and ends the process. Some large grammars also take minutes or gigabytes. None of this can be
-caught or interrupted from Python.
+stack and ends the process. Some large grammars also take minutes or gigabytes, and so can the
+lexer of a short one with `multipleOf`. None of this can be caught or interrupted from Python.
 """
 
 import hashlib
+import json
 import logging
 import random
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Mapping
 
 from tokenmill.exceptions import QueueFullError
 from tokenmill.text.grammar import trial_child
@@ -22,6 +25,7 @@ from tokenmill.utils.unicode import excerpt
 logger = logging.getLogger(__name__)
 
 TRIAL_FROM_BYTES = 2 << 10  # The deepest grammar found below this size fits a 2 MiB stack.
+_MAY_DIVIDE = re.compile(r"multipleOf|\\u00[4-7]")  # JSON may spell any letter with an escape.
 _NUM_VERDICTS = 16_384  # About 100 bytes each.
 _NUM_ATTEMPTS = 3
 _POLL_SECONDS = 0.05
@@ -32,7 +36,9 @@ _MAX_POLLS = 1200
 class Trials:
     """Runs trials and remembers their verdicts. Safe to share between threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_tokens: int = 0, special_tokens: Mapping[int, str] = {}) -> None:
+        """A grammar may name tokens, so building its lexer takes that much of the vocabulary."""
+        self._vocabulary = json.dumps([num_tokens, list(special_tokens.items())])
         self._verdicts: dict[bytes, str | None] = {}
         self._lock = threading.Lock()
 
@@ -41,9 +47,10 @@ class Trials:
 
         An invalid grammar passes: the real compilation reports what is wrong with it.
         """
-        if len(grammar) < TRIAL_FROM_BYTES:
+        builds_lexer = _MAY_DIVIDE.search(grammar)
+        if len(grammar) < TRIAL_FROM_BYTES and not builds_lexer:
             return None
-        data = grammar.encode()
+        data = f"{self._vocabulary if builds_lexer else ''}\n{grammar}".encode()
         digest = hashlib.sha256(data).digest()
         with self._lock:
             if digest in self._verdicts:

@@ -22,13 +22,19 @@ class _TokenList:
         self.tokens = [b""] * width
         for name, token_id in tokenizer.get_vocab().items():
             self.tokens[token_id] = tokenizer.naming.to_bytes(name)
-        added_eos_ids = tokenizer.added_tokens.keys() & eos_token_ids
-        self.special_token_ids = sorted(tokenizer.skipped_ids | added_eos_ids)
-        for token_id in self.special_token_ids:
-            self.tokens[token_id] = tokenizer.added_tokens[token_id].encode()
+        special = special_tokens(tokenizer, eos_token_ids)
+        self.special_token_ids = list(special)
+        for token_id, name in special.items():
+            self.tokens[token_id] = name.encode()
 
     def __call__(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def special_tokens(tokenizer: Tokenizer, eos_token_ids: list[int]) -> dict[int, str]:
+    """Those that a grammar matches only where it names them."""
+    ids = tokenizer.skipped_ids | (tokenizer.added_tokens.keys() & eos_token_ids)
+    return {token_id: tokenizer.added_tokens[token_id] for token_id in sorted(ids)}
 
 
 def index_tokens(
