@@ -103,8 +103,8 @@ class Decoder(Definition, frozen=True, kw_only=True):
                 raise unsupported(f"the layer type {quoted(layer_type)}", FULL, kind)
         return [layer_types[layer] == kind for layer in layers]
 
-    def check_covers_layers(self, name: str, values: Sized) -> None:
-        if len(values) < self.num_hidden_layers:
+    def check_covers_layers(self, name: str, values: Sized | None) -> None:
+        if values is not None and len(values) < self.num_hidden_layers:
             raise ValueError(f"{name} has {len(values)} values for {self.num_hidden_layers} layers")
 
     @classmethod

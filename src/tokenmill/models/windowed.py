@@ -1,5 +1,7 @@
 """Llama's forward pass with a sliding window, in every layer or in those that layer_types names."""
 
+from tokenmill.models.decoder import FULL as FULL
+from tokenmill.models.decoder import SLIDING as SLIDING
 from tokenmill.models.definition import Length
 from tokenmill.models.llama import Llama
 
@@ -9,5 +11,17 @@ class Windowed(Llama, frozen=True, kw_only=True):
     layer_types: tuple[str, ...] | None = None
 
     def windows(self) -> list[int | None]:
-        sliding = self.sliding_layers(self.layer_types, default=lambda layer: True)
-        return [self.sliding_window if slides else None for slides in sliding]
+        layers = range(self.num_hidden_layers)
+        return [self.sliding_window if self.slides(layer) else None for layer in layers]
+
+    def slides(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return self.slides_by_default(layer)
+        return self.layer_types[layer] == SLIDING
+
+    def slides_by_default(self, layer: int) -> bool:
+        return True
+
+    def __post_init__(self) -> None:
+        self.sliding_layers(self.layer_types, self.slides_by_default)  # It raises for bad types.
+        super().__post_init__()
