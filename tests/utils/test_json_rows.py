@@ -107,6 +107,19 @@ def test_a_file_is_refused_where_reading_on_would_lose_rows(scan, text, words):
         scan(text.encode(), id_key="key")
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['{"key": 2, "text": "what does key mean in "this"?"}'],
+        ['"{""key"": 2}"', '"{""key"": 3}"'],
+        ['{"key": 2, "te', '"key": 3}'],
+    ],
+)
+def test_broken_lines_that_hide_no_row_are_skipped(scan, lines):
+    rows = scan("\n".join(['{"key": 1}', *lines, '{"key": 4}']).encode())
+    assert [isinstance(row, BrokenRow) for row in rows] == [False, *[True] * len(lines), False]
+
+
 def test_a_row_may_mention_its_id_key(scan):
     row = {"key": 1, "body": {"key": "the key"}}
     assert [found.value for found in scan(json.dumps(row).encode(), id_key="key")] == [row]

@@ -75,6 +75,7 @@ class RowScanner:
         self._pieces = iter(pieces)
         self._max_row_characters = max_row_characters
         self._id_key = id_key
+        self._mention = re.compile(rf" {re.escape(id_key)}[ ,.;?!]")  # A prompt's word, not a key.
         self._num_ids = 0  # In the text that the current row has passed.
         self._text = ""
         self._position = 0
@@ -85,6 +86,7 @@ class RowScanner:
     def rows(self) -> Iterator[JsonRow | BrokenRow]:
         in_array = False
         broken: BrokenRow | None = None  # The first since the last good row.
+        has_fragment = False  # Whether one of those had no id.
         while character := self._next_token():
             self._num_ids = 0
             if character == "," or (character == "]" and in_array):
@@ -98,14 +100,14 @@ class RowScanner:
             row = self._row() if character == "{" else self._skip_line("it is not a JSON object")
             if isinstance(row, BrokenRow):
                 # An id on a stray line means that an indented row is being read line by line.
-                is_stray = broken is not None and character != "{"
-                broken = broken or row
+                is_stray = has_fragment and character != "{"
+                broken, has_fragment = broken or row, has_fragment or not self._num_ids
                 if self._num_ids > 1:
                     raise self._would_lose_rows(*row)
                 if self._num_ids and is_stray:
                     raise self._would_lose_rows(*broken)
             else:
-                broken = None
+                broken, has_fragment = None, False
             yield row
         if in_array and broken:
             raise _error(self._path, broken.line, f"{broken.problem}, and its array is not closed")
@@ -201,8 +203,9 @@ class RowScanner:
     def _advance(self, length: int) -> None:
         end = self._position + length
         if self._id_key:  # A key counts where it ends, since it may begin in the piece before.
-            start = max(0, self._position - len(self._id_key) + 1)
-            self._num_ids += self._text.count(self._id_key, start, end)
+            start = self._position - len(self._id_key) + 1
+            self._num_ids += self._text.count(self._id_key, max(0, start), end)
+            self._num_ids -= len(self._mention.findall(self._text, start - 2, end))
         self._line, self._column = self._place_of(end)
         self._position = end
 
@@ -217,7 +220,7 @@ class RowScanner:
         return bool(pieces)
 
     def _drop_passed_text(self) -> None:
-        start = self._position - len(self._id_key)
+        start = self._position - len(self._id_key) - 1
         self._text, self._position = self._text[start:], self._position - start
 
 
