@@ -232,6 +232,7 @@ def test_a_killed_replica_fails_only_its_streams_and_comes_back(fleet):
     named_events = open_message_on(0, client)
     stream = fleet.complete(doomed, stream=True, **ENDLESS)
     bystander = fleet.complete(spared, max_tokens=7000, ignore_eos=True)
+    bystander.connection.sock.settimeout(RESTART_SECONDS)  # It shares the cores with the restart.
     retried = fleet.complete(doomed, **fields)
     fleet.wait_for({0: 3, 1: 1}, "tokenmill:live_requests")
     victim.kill()

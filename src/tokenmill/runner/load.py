@@ -41,7 +41,8 @@ def load_runner(
         raise
     except MemoryError:
         raise ModelLoadError(
-            "The system refused the memory for the model's weights and cache."
+            "The system refused the memory for the model's weights and cache. Under a limit such "
+            "as ulimit's, set kv_cache_memory_bytes."
         ) from None
     except (ValueError, RuntimeError) as error:
         raise ModelLoadError(f"Cannot load the model: {error}.") from error
