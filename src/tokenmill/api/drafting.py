@@ -22,8 +22,13 @@ _OVERHEAD = 1.2  # A small model reaches less of the memory's bandwidth.
 
 
 def load_drafter(
-    args: EngineArgs, options: RunnerOptions, target: NativeRunner, tokenizer: Tokenizer | None
-) -> tuple[DraftModel, NativeRunner]:
+    args: EngineArgs,
+    options: RunnerOptions,
+    target: NativeRunner,
+    tokenizer: Tokenizer | None,
+    held: contextlib.ExitStack,
+) -> DraftModel:
+    """Closing `held` frees it."""
     options = dataclasses.replace(options, max_model_len=target.max_model_len)
     source, model = _open(args, options)
     if model.vocab_size < target.vocab_size or (
@@ -32,12 +37,10 @@ def load_drafter(
         raise _refusal(args, "it has another vocabulary")
     program, options = _record(args, model, options)
     runner = load_runner(program, target.vocab_size, options)
-    with contextlib.ExitStack() as held:
-        held.callback(runner.close)
-        source.check_unchanged()
-        held.pop_all()
+    held.callback(runner.close)
+    source.check_unchanged()
     cost = _OVERHEAD * runner.step_bytes / target.step_bytes
-    return DraftModel(runner, runner.max_model_len, cost), runner
+    return DraftModel(runner, runner.max_model_len, cost)
 
 
 def drafter_bytes(args: EngineArgs, options: RunnerOptions) -> int:

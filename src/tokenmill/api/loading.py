@@ -149,8 +149,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
         source.check_unchanged()
         tokenizer_source.check_unchanged()
         if args.draft_model and not model.head:
-            draft_model, drafter = load_drafter(args, options, runner, tokenizer)
-            held.callback(drafter.close)
+            draft_model = load_drafter(args, options, runner, tokenizer, held)
         if args.kv_cache_dir and runner.cache_groups:
             limit = int(args.kv_cache_dir_bytes)
             store = DiskStore(args.kv_cache_dir, limit, cache_fingerprint(runner), runner.view)

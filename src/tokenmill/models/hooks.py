@@ -1,6 +1,6 @@
 """Llama's pass as methods to override, for the subclasses that were written against version 0.1.
 
-No family here uses it. A new one writes its own `record` over `Blocks`.
+No family here overrides them. A new one writes its own `record` over `Blocks`.
 """
 
 import dataclasses

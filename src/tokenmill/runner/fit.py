@@ -11,7 +11,7 @@ from tokenmill.engine.step import GroupShape, pool_width
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.ops import Attention, CacheKv, Program, Recurrent
 from tokenmill.runner import runtime
-from tokenmill.runner.formats import WeightPlan
+from tokenmill.runner.formats import WeightPlan, is_imported
 from tokenmill.runner.options import RunnerOptions
 from tokenmill.runner.sharing import MemoryNeed
 from tokenmill.runner.sizing import WORKING_BYTES, CacheSize, context_blocks, size_cache, size_text
@@ -58,7 +58,7 @@ def fit(
         room = bisect_left(range(plan.num_bytes), True, key=is_too_much) - 1
         if room < 0:  # The weights are not to blame.
             raise
-        advice = _advice(room, None if plan.is_imported else plan_for, gguf_sizes or {})
+        advice = _advice(room, None if is_imported(program) else plan_for, gguf_sizes or {})
         raise ModelLoadError(f"{error} {advice}") from None
     return Fit(plan, block_bytes, groups, cache)
 

@@ -104,7 +104,6 @@ class WeightPlan:
         )
         self.num_bytes = bytes_by_format.total()
         self.format_name = quantization or bytes_by_format.most_common(1)[0][0].lower()
-        self.is_imported = is_imported(program)
 
     def _bands(self, stack: Stack, index: int) -> list[tuple[int, str]]:
         op = self.program.ops[index]

@@ -12,7 +12,7 @@ from tokenmill.engine.cache.blocks import BlockPool, root_digest
 from tokenmill.engine.cache.full import FullAttention
 from tokenmill.engine.cache.lease import BlockTable, Copies, HasTokens, Lease, first_held
 from tokenmill.engine.cache.recurrent import Recurrent
-from tokenmill.engine.cache.tier import BlockStore, Tier
+from tokenmill.engine.cache.tier import BlockStore, Group, Tier
 from tokenmill.engine.cache.window import SlidingWindow
 from tokenmill.engine.records import Counters
 from tokenmill.engine.step import WINDOWED_CHUNK_ROWS, Runner
@@ -58,7 +58,7 @@ class CacheManager:
                 most = shape.most_blocks(sys.maxsize, size, runner.max_rows)
                 self._kv_groups.append(SlidingWindow(pool, size, tag, shape.window, most))
                 self.max_chunk_rows = min(runner.max_rows, WINDOWED_CHUNK_ROWS)
-        self._groups: list[FullAttention | Recurrent] = list(self._kv_groups)
+        self._groups: list[Group] = list(self._kv_groups)
         self._groups += [self._state] if self._state else []
         self.tier = Tier(store, pool, self._groups, size) if store and caches_prefixes else None
         self.growth = len(self._kv_groups)  # The blocks that a sequence takes at a time.
