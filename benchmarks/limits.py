@@ -4,7 +4,7 @@
 
 Run it from the repository's root, on Linux, with the test extras installed. A case is a limit, a
 combination such as `echo+choices`, or `scaling:LIMIT`. The default is each limit alone and in
-pairs, and then every scaling. The exit status is 1 if a case misses its target. docs/serving.md
+pairs, and then every scaling. The exit status is 1 if a case misses its target. docs/limits.md
 has the method and the figures.
 """
 
