@@ -8,6 +8,7 @@ import logging
 import os
 import time
 import weakref
+from array import array
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
@@ -411,7 +412,7 @@ def _size(given: object) -> int:
         parts = [given.get("prompt"), given.get("prompt_token_ids")]
     else:
         parts = [given]
-    return sum(len(part) for part in parts if isinstance(part, str | list | tuple | dict))
+    return sum(len(part) for part in parts if isinstance(part, str | list | tuple | dict | array))
 
 
 def _stop_unless_forked(thread: EngineThread, pid: int, timeout: float | None = None) -> None:

@@ -66,7 +66,7 @@ class Collector:
     @functools.cached_property
     def prompt_token_ids(self) -> list[int]:
         """A copy, since the caller may change it."""
-        return self.prepared.prompt_token_ids.copy()
+        return list(self.prepared.prompt_token_ids)
 
     @property
     def finished(self) -> bool:
