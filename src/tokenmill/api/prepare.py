@@ -23,6 +23,7 @@ from tokenmill.text.tokenizer.detokenizer import Detokenizer
 from tokenmill.text.tokenizer.stops import StopStrings
 from tokenmill.utils import checks
 from tokenmill.utils.cancellation import check_cancelled
+from tokenmill.utils.token_ids import packed
 
 _TOKEN_ID_FIELDS = ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias")
 _LOGPROBS_INTERVAL = 32  # Tokens whose logprobs may wait in the engine before they are packed.
@@ -87,14 +88,15 @@ class Preparer:
             make_request, stops = shared[id(params)]
             with naming_prompt(index, len(submissions) > 1):
                 lora = find_adapter(options.lora)
+            token_ids = packed(prompt.token_ids)
             prepared = make_request(
                 adapter=lora.adapter if lora else None,
                 label=options.label,
                 priority=options.priority if self._args.scheduling_policy == "priority" else 0,
-                prompt_token_ids=prompt.token_ids,
+                prompt_token_ids=token_ids,
                 cache_salt=prompt.cache_salt,
                 max_tokens=0 if submission.score_only else self._max_tokens(params, prompt),
-                make_detokenizer=self._detokenizer_factory(params, prompt, stops),
+                make_detokenizer=self._detokenizer_factory(params, token_ids, stops),
                 arrival_time=arrival_time,
             )
             budget = shared_budget or self.new_budget()
@@ -219,14 +221,14 @@ class Preparer:
         return StopStrings((params.stop or ()) if may_cut else ())
 
     def _detokenizer_factory(
-        self, params: SamplingParams, prompt: TokenizedPrompt, stops: StopStrings
+        self, params: SamplingParams, prompt_ids: Sequence[int], stops: StopStrings
     ) -> Callable[[], Detokenizer] | None:
         if self._model.tokenizer is None or not params.detokenize:
             return None
         return functools.partial(
             Detokenizer,
             self._model.tokenizer,
-            prompt.token_ids,
+            prompt_ids,
             stops,
             params.include_stop_str_in_output,
             params.skip_special_tokens,

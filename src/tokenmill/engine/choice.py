@@ -4,6 +4,7 @@ Everything here depends on the choice's own tokens alone, never on how they were
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 from tokenmill.engine.request import Bans, ChoiceUpdate, Detokenizer, Matcher, Request
 from tokenmill.engine.step import Draw, Drawn
@@ -15,7 +16,8 @@ class Choice:
         prepared = request.prepared
         self.request = request
         self.index = index
-        self.tokens = prepared.prompt_token_ids  # Then the output. Its first token makes a copy.
+        # Then the output. It is only read until the first token, which makes a list of it.
+        self.tokens = cast(list[int], prepared.prompt_token_ids)
         self.num_generated = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
@@ -104,7 +106,9 @@ class Choice:
 
     def _begin(self) -> None:
         """Until its first token, a choice holds nothing that grows with the prompt."""
-        self.tokens = self.tokens.copy()
+        request = self.request
+        request.unpacked_prompt = request.unpacked_prompt or list(self.tokens)
+        self.tokens = request.unpacked_prompt.copy()
         if self._prepared.make_detokenizer is not None:
             self._detokenizer = self._prepared.make_detokenizer()
 

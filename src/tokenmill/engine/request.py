@@ -51,7 +51,7 @@ class PreparedRequest:
     """A request that has been checked, so that nothing in it can make a step fail."""
 
     label: str  # The caller's id. It is never a key.
-    prompt_token_ids: list[int]
+    prompt_token_ids: Sequence[int]  # An array, so that a long queue is small.
     max_tokens: int  # Fits the context. With 0, the prompt is only scored.
     arrival_time: float = 0.0
     n: int = 1
@@ -90,6 +90,7 @@ class Request:
     num_running: int = 0
     num_ended: int = 0
     prompt_done: bool = False
+    unpacked_prompt: list[int] | None = None  # Its choices copy this, and so share the ints.
     prompt_scores: Scores = field(default_factory=list[Drawn])  # From the second token on.
     num_cached_tokens: int = 0
     num_cache_creation_tokens: int = 0
