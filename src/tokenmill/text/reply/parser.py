@@ -122,8 +122,14 @@ class ReplyParser:
     """Parses one choice. Joined, its deltas are the same however the text is split."""
 
     def __init__(
-        self, read_answer: ReadAnswer, thought: Thought | None, parallel_calls: bool
+        self,
+        read_answer: ReadAnswer,
+        thought: Thought | None,
+        parallel_calls: bool,
+        check_call: Callable[[Call], None] | None = None,
     ) -> None:
+        self._check_call = check_call
+        self._call_deltas: list[Delta] = []
         self._reader = Reader()
         self._writer = ReplyWriter(parallel_calls)
         self._reading = _read_reply(self._reader, self._writer, read_answer, thought)
@@ -141,9 +147,18 @@ class ReplyParser:
         self._reader.end()
         return self._resume()
 
+    def check_calls(self) -> None:
+        """Raises if a call breaks a schema that it is held to. For a reply that was not cut off."""
+        if self._check_call is not None:
+            for call in Reply.of(self._call_deltas).calls:
+                self._check_call(call)
+
     def _resume(self) -> list[Delta]:
         next(self._reading, None)
-        return self._writer.take()
+        deltas = self._writer.take()
+        if self._check_call is not None:
+            self._call_deltas += (it for it in deltas if isinstance(it, CallStart | ArgumentsDelta))
+        return deltas
 
 
 def _read_reply(
