@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import stat
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -13,11 +14,13 @@ import pytest
 from tests.api.helpers import answer, greedy
 from tests.models.cases import CASES
 from tests.models.conftest import save_random_model
+from tests.support.disk_crowd import run_crowd
 from tests.support.refusal import refused
 from tokenmill import LLM, EngineArgs
 from tokenmill.api.loading import load_model
 from tokenmill.engine.cache.blocks import BlockPool
 from tokenmill.engine.records import Counters
+from tokenmill.runner import disk
 from tokenmill.runner.disk import FOLDER, DiskStore
 
 PROMPT = random.Random(0).choices(range(3, 200), k=110)
@@ -61,6 +64,43 @@ def test_a_new_engine_resumes_from_the_disk_with_the_same_bits(run, tmp_path, ca
     assert run(case, longer) == (run(case, longer, kv_cache_dir=None)[0], 96)
     modes = {stat.S_IMODE(path.stat().st_mode) for path in [tmp_path / FOLDER, *files(tmp_path)]}
     assert modes == {0o700, 0o600}
+
+
+@pytest.mark.parametrize("case", ["llama2", "gemma3", "qwen3.5"])
+def test_a_crowd_in_a_small_pool_gets_the_answers_given_alone(folders, case):
+    counts = sum((run_crowd(folders[case], seed) for seed in range(2)), Counter())
+    assert counts["wrong"] == 0 and counts["right"] > 200
+    assert counts["preemptions"] and counts["forks"] and counts["cached tokens"]
+
+
+def test_a_file_of_the_first_format_is_never_read(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "FORMAT_VERSION", 1)
+        expected, _ = run()
+    assert [run(), run()] == [(expected, 0), (expected, 96)]
+
+
+def test_a_reset_deletes_the_files_of_its_own_model_and_sleep_keeps_them(run, folders, tmp_path):
+    run("mistral")
+    of_another = set(files(tmp_path))
+    args = EngineArgs(str(folders["llama2"]), kv_cache_dir=tmp_path, skip_tokenizer_init=True)
+    with contextlib.closing(load_model(args)) as model:
+        llm = LLM.from_engine_args(args, model)
+
+        def num_cached():
+            request, params = {"prompt_token_ids": PROMPT}, greedy(detokenize=False)
+            return llm.generate(request, params, use_tqdm=False)[0].num_cached_tokens
+
+        num_cached()
+        model.store.flush()
+        llm.sleep()
+        llm.wake_up()
+        assert num_cached() == 96
+        assert llm.reset_prefix_cache() and set(files(tmp_path)) == of_another
+        assert num_cached() == 0
+        model.store.flush()
+        with mock.patch.object(os, "unlink", side_effect=PermissionError):
+            assert not llm.reset_prefix_cache()
 
 
 def test_another_salt_or_format_finds_nothing(run):
@@ -119,7 +159,7 @@ def test_a_damaged_file_is_computed_again_and_replaced(run, tmp_path, damage):
     third.unlink()
     if damage != "delete":
         flipped = data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]
-        versioned = data[:4] + b"\x02" + data[5:]
+        versioned = data[:4] + b"\x01" + data[5:]
         forms = {
             "flip": flipped,
             "cut": data[:100],

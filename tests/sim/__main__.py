@@ -21,10 +21,13 @@ def main():
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--real", action="store_true", help="use the kernels, in one process")
     kinds.add_argument("--pooling", action="store_true", help="simulate pooling models")
+    parser.add_argument(
+        "--disk", action="store_true", help="short scenarios that crowd a disk cache"
+    )
     args = parser.parse_args()
 
     seeds = range(args.first, args.first + args.count)
-    run = functools.partial(simulate, pooling=args.pooling)
+    run = functools.partial(simulate, pooling=args.pooling, disk=args.disk)
     if args.real or min(args.processes, args.count) == 1:
         runner = _real_runner() if args.real else None
         _report(map(functools.partial(run, real_runner=runner), seeds), args.count)

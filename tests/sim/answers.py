@@ -30,9 +30,10 @@ class Answer:
         self.error = update.error
 
 
-def make_engine(runner, **settings):
+def make_engine(runner, draft_model=None, store=None, **settings):
     clock = getattr(runner, "clock", Clock())
-    return Engine(runner, EngineConfig(**settings), clock, mask_function(runner.vocab_size, clock))
+    masks = mask_function(runner.vocab_size, clock)
+    return Engine(runner, EngineConfig(**settings), clock, masks, draft_model, store)
 
 
 def new_request(prepared, **fields):

@@ -7,18 +7,20 @@ from tokenmill.engine import engine as engine_module
 from tokenmill.engine.admission import Admission
 from tokenmill.engine.batch import Batch
 from tokenmill.engine.cache import lease, manager
+from tokenmill.engine.cache.blocks import BlockPool
 from tokenmill.engine.cache.full import FullAttention
 from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.cache.recurrent import Recurrent
 from tokenmill.engine.cache.window import SlidingWindow
 from tokenmill.engine.choice import Choice
+from tokenmill.engine.drafts.model import ModelDrafter
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.failures import Failures
 from tokenmill.engine.prefill import PrefillPlanner
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.texts import TextPlanner
 
-BUGS, POOLING_BUGS = {}, {}
+BUGS, POOLING_BUGS, DISK_BUGS = {}, {}, {}
 
 
 def bug(owner, name, symptom, bugs=BUGS):
@@ -73,7 +75,7 @@ def ignore_the_salt(digest, salt, *others):
 
 
 @bug(manager, "root_digest", "same answer|foreign hit")
-def ignore_the_adapter(digest, salt, adapter, *others):
+def ignore_the_adapter(digest, salt, adapter=None, *others):
     return digest(salt, *others)
 
 
@@ -237,6 +239,19 @@ def keep_the_traceback(out_of_memory, self, request, cause):
     vars(self)["cause"] = cause
 
 
+@bug(ModelDrafter, "forget", "follows an ended choice")
+def keep_following_an_aborted_choice(forget, self, sequence):
+    if sequence.choice.finish_reason != "abort":
+        forget(self, sequence)
+
+
+@bug(ModelDrafter, "_score", "draft model reads a wrong entry")
+def keep_the_positions_of_a_wrong_guess(score, self, follower, batch_size):
+    num_computed = follower.num_computed
+    score(self, follower, batch_size)
+    follower.num_computed = min(num_computed, len(follower.choice.tokens) - 1)
+
+
 @bug(TextPlanner, "plan", "liveness: a call had two turns", POOLING_BUGS)
 def forget_whose_turn_it_is(plan, self, batch, budget):
     self._turns.clear()
@@ -254,3 +269,58 @@ def drop_the_token_types(add, self, sequence, num_rows):
 @bug(CacheManager, "lookup", "outside its chunk", POOLING_BUGS)
 def read_wanted_positions_from_the_cache(lookup, self, lease, limit):
     return lookup(self, lease, max(limit, len(lease._owner.tokens) - 1))
+
+
+@bug(PrefillPlanner, "_lengths", "same answer|block's count|make up the pool", DISK_BUGS)
+def restore_while_looking(lengths, self, first, num_left):
+    """It fills blocks that the planner has found for another request, and does not hold yet."""
+    cache = self._cache
+    busy = {block for pair in self._batch.copies for block in pair}
+    for sequence in (call.waiting[0] for call in self._line if call.waiting and not busy):
+        hit = cache.lookup(sequence.lease, sequence.num_readable)
+        if cache.num_left(hit, hit.num_positions) >= 0:
+            restores = cache.resume(sequence.lease, hit)
+            try:
+                cache.restore(sequence.lease, restores)
+            except MemoryError:
+                cache.give_up_restores(sequence.lease, restores)
+            cache.release(sequence.lease)
+    return lengths(self, first, num_left)
+
+
+@bug(Engine, "_compute", "same answer", DISK_BUGS)
+def restore_before_the_copies(compute, self, batch):
+    self.scheduler.restore(batch)
+    return compute(self, batch)
+
+
+@bug(BlockPool, "watch", "gets another block", DISK_BUGS)
+def write_a_block_that_was_reused(watch, self, block):
+    return lambda: True
+
+
+@bug(Engine, "clear", "gets another block", DISK_BUGS)
+def let_the_writer_trust_the_old_tables(clear, self):
+    vars(self).pop("scheduler", None)
+    clear(self)
+
+
+@bug(CacheManager, "give_up_restores", "bad block", DISK_BUGS)
+def publish_a_block_that_was_lost(give_up, self, held, restores):
+    give_up(self, held, [])
+
+
+@bug(CacheManager, "give_up_restores", "progress", DISK_BUGS)
+def read_a_damaged_file_for_ever(give_up, self, held, restores):
+    give_up(self, held, restores)
+    held.store_answers = {}
+
+
+@bug(Scheduler, "_undo_from", "same answer", DISK_BUGS)
+def run_the_prefills_behind_a_lost_block(undo_from, self, first, batch):
+    self.undo([first], batch)
+
+
+@bug(Scheduler, "give_up_restores", "bad block|same answer", DISK_BUGS)
+def count_on_the_restores_of_a_failed_step(give_up, self, batch):
+    pass

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from array import array
 from collections import defaultdict
 
 from tokenmill.engine.step import Adapter, Drawn, GroupShape
@@ -59,7 +60,7 @@ class FakeRunner:
         self.clock = Clock()
         self.turns = FakeTurns()
         self.rows_per_step = []
-        self._blocks = defaultdict(lambda: [0] * block_size)
+        self._blocks = defaultdict(lambda: array("q", bytes(8 * block_size)))
 
     def run(self, step):
         num_rows = sum([chunk.end - chunk.start for chunk in step.chunks])
@@ -67,9 +68,15 @@ class FakeRunner:
         self.rows_per_step.append(num_rows)
         self.clock.now += max(num_rows, self.free_rows) * self.row_seconds
         for source, target in step.copies:
-            self._blocks[target] = self._blocks[source].copy()
+            self._blocks[target] = self._blocks[source][:]
         self._states = {id(chunk): self._write(chunk) for chunk in step.chunks}
         return [self._draw(chunk, draw) for chunk in step.chunks for draw in chunk.draws]
+
+    def view(self, block):
+        return memoryview(self._blocks[block]).cast("B")
+
+    def lose_memory(self):
+        self._blocks.clear()
 
     def tables_for(self, blocks):
         """Like the native runner's, but with no regard for the size of the pool."""
@@ -106,7 +113,7 @@ class FakeRunner:
             states.append(state)
             if position + 1 in targets:
                 for block, value in zip(targets[position + 1], state, strict=True):
-                    self._blocks[block] = [value] * self.block_size
+                    self._blocks[block] = array("q", [value]) * self.block_size
         return states
 
     def _draw(self, chunk, draw):
@@ -127,6 +134,33 @@ class FakeRunner:
             seed = draw.seed if draw.sampling.temperature else 0
             token = _pick(chunk.tokens[draw.position :: -1], draw, hash((state, seed)))
         return Drawn(token, -(hash((state, token)) % 2**40) / 2**36, 1, [])
+
+
+class FakeDraftRunner(FakeRunner):
+    """No answer shows what a draft model read, so this checks its cache for itself."""
+
+    def __init__(self, shape, block_size, rng, marks):
+        super().__init__(shape.num_blocks, block_size, 4096, cache_groups=shape.cache_groups)
+        self._no_memory_chance, self._rng, self._marks = shape.no_memory_chance, rng, marks
+
+    def run(self, step):
+        if self._rng.random() < self._no_memory_chance:
+            self._marks["drafts out of memory"] += 1
+            raise MemoryError("planted")
+        results = super().run(step)
+        self._marks["steps of a draft model"] += 1
+        for chunk in step.chunks:
+            for index, (group, table) in enumerate(
+                zip(self.cache_groups, chunk.tables, strict=True)
+            ):
+                entry, first = index, _first_seen(group, chunk.start)
+                for position, token in enumerate(chunk.tokens[: chunk.end]):
+                    entry = hash((entry, token, 0))
+                    block, offset = divmod(position, self.block_size)
+                    assert position < first or self._blocks[table[block]][offset] == entry, (
+                        "cache: the draft model reads a wrong entry"
+                    )
+        return results
 
 
 def _first_seen(group, position):

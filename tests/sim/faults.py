@@ -12,7 +12,9 @@ class FaultyRunner:
         self.num_blocks = min(scenario.num_blocks, runner.num_blocks)
         self.max_rows = min(scenario.max_rows, runner.max_rows)
         self.free_rows, self.turns = scenario.free_rows, FakeTurns()  # On the fake clock.
-        self.cache_groups = runner.cache_groups
+        self.cache_groups, self.view = runner.cache_groups, runner.view
+        self.disk = None
+        self.has_lost_restores = False  # In the latest step.
         if hasattr(runner, "clock"):
             self.clock = runner.clock
         self.blamed = set()
@@ -23,13 +25,24 @@ class FaultyRunner:
     def begin_step(self, running, on_plan):
         self._running, self._on_plan = running, on_plan
         self.bad_blocks.clear()
+        self.has_lost_restores = False
+
+    def lose_restores(self, blocks):
+        self.bad_blocks.update(blocks)
+        self.has_lost_restores = True
+
+    def lose_memory(self):
+        if hasattr(self._runner, "lose_memory"):
+            self._runner.lose_memory()
 
     def forget(self):
+        self._running = self._on_plan = None
         self.blamed.clear()
         self._too_large.clear()
 
     def run(self, step):
-        assert step.chunks
+        if not step.chunks:
+            return self._copy(step)
         by_table = {id(each.lease.tables): each for each in self._running}
         sequences = [by_table[id(chunk.tables)] for chunk in step.chunks]
         on_plan, self._on_plan = self._on_plan, None
@@ -42,6 +55,8 @@ class FaultyRunner:
                 self._run_out_of_memory(step)
         if self._too_large and any(each.request in self._too_large for each in sequences):
             self._run_out_of_memory(step)
+        if self.disk:
+            self.disk.run_writer()
         results = self._runner.run(step)
         if self.bad_blocks:
             self.bad_blocks.difference_update(*map(self.written_by, step.chunks))
@@ -55,6 +70,15 @@ class FaultyRunner:
         for group, table in zip(self.cache_groups, chunk.tables, strict=True):
             written += table if group.state_blocks else table[first:end]
         return written
+
+    def _copy(self, step):
+        self._marks["copies before restores"] += bool(step.copies)
+        if self._rng.random() < 5 * self._scenario.no_memory_chance:
+            self._on_plan = None
+            self.lose_restores(())
+            self._runner.run(Step([], step.copies[: self._rng.randint(0, len(step.copies))]))
+            raise MemoryError("planted")
+        return self._runner.run(step)
 
     def _run_out_of_memory(self, step):
         """Some of the step may have been done by then."""

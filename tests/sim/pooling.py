@@ -26,8 +26,8 @@ def as_pooling(scenario, seed):
         )
 
     calls = [[(pooled(each), memory) for each, memory in call] for call in scenario.calls]
-    scenario = replace(scenario, calls=calls)
-    return replace(scenario, cache_groups=(), num_blocks=0) if is_encoder else scenario
+    scenario = replace(scenario, calls=calls, draft=None)
+    return replace(scenario, cache_groups=(), num_blocks=0, disk=None) if is_encoder else scenario
 
 
 class TextLiveness:

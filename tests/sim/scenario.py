@@ -5,6 +5,7 @@ import math
 import random
 from dataclasses import dataclass, replace
 
+from tests.sim.disk import DiskFaults
 from tests.sim.fakes import EOS, SECOND_EOS, VOCAB_SIZE, Allowance, FakeDetokenizer, FakeMatcher
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.request import Bans, PreparedRequest
@@ -18,6 +19,13 @@ _FEATURES = {
     "memory": 0.25,
     "wide": 0.12,
 }
+
+
+@dataclass(frozen=True)
+class DraftShape:
+    cache_groups: tuple[GroupShape, ...]
+    num_blocks: int
+    no_memory_chance: float
 
 
 @dataclass
@@ -35,6 +43,10 @@ class Scenario:
     reset_chance: float
     no_memory_chance: float
     overflow_chance: float
+    restart_chance: float = 0.0
+    disk: DiskFaults | None = None
+    draft: DraftShape | None = None
+    earlier_prompts: tuple[list[int], ...] = ()  # An earlier engine has left them on the disk.
 
 
 def make_scenario(seed, real_runner=None, make_adapter=None):
@@ -59,7 +71,7 @@ def make_scenario(seed, real_runner=None, make_adapter=None):
     groups = real_runner.cache_groups if real_runner else _cache_groups(rng, block_size)
     max_rows = rng.choice([32, 256] if is_wide else [1, 3, 7, 32, 32, 256])
     least_blocks = sum(group.most_blocks(longest, block_size, max_rows) for group in groups)
-    return Scenario(
+    scenario = Scenario(
         config=EngineConfig(
             max_num_seqs=rng.choice([20, 32, 64] if is_wide else [1, 2, 4, 8, 64, 64]),
             enable_prefix_caching=rng.random() < 0.8,
@@ -79,7 +91,81 @@ def make_scenario(seed, real_runner=None, make_adapter=None):
         reset_chance=rng.choice([0, 0, 0.05]),
         no_memory_chance=rng.choice([0, 0, 0.05]),
         overflow_chance=rng.choice([0, 0, 0.05]),
+        restart_chance=rng.choice([0, 0, 0.02]),
+        disk=_disk_faults(rng) if rng.random() < 0.4 else None,
     )
+    return _perhaps_with_a_draft_model(rng, scenario, longest)
+
+
+def make_disk_scenario(seed, real_runner=None, make_adapter=None):
+    """Short requests with few prefixes crowd a small pool, so most steps move blocks."""
+    rng = random.Random(f"disk {seed}")
+    block_size = real_runner.block_size if real_runner else rng.choice([2, 2, 3])
+    stems = [_tokens(rng, rng.randint(block_size, 3 * block_size)) for _ in range(3)]
+    features = {name for name in _FEATURES if rng.random() < 0.15} - {"wide"}
+    calls, longest = [], 0
+    for _ in range(rng.randint(4, 6)):
+        if not (calls and "calls" in features and rng.random() < 0.4):
+            calls.append([])
+        memory = Allowance(rng.randint(0, 9) if "memory" in features else math.inf)
+        prepared = _request(rng, stems, ["label-0"], features, memory)
+        prepared = replace(
+            prepared,
+            prompt_token_ids=rng.choice(stems)
+            + _tokens(rng, rng.choice([1, 1, 2, block_size + 1])),
+            max_tokens=min(prepared.max_tokens, rng.choice([1, 2, 2, 4])),
+            n=rng.choice([1, 1, 2, 3]),
+            priority=rng.choice([0, 0, -1]),
+        )
+        calls[-1].append((prepared, memory))
+        longest = max(longest, len(prepared.prompt_token_ids) + prepared.max_tokens)
+    if make_adapter and rng.random() < 0.4:
+        _give_adapters(rng, calls, make_adapter)
+    groups = real_runner.cache_groups if real_runner else _cache_groups(rng, block_size)
+    max_rows = rng.choice([2 * block_size, 64, 64])
+    least_blocks = sum(group.most_blocks(longest, block_size, max_rows) for group in groups)
+    scenario = Scenario(
+        config=EngineConfig(
+            max_num_seqs=rng.choice([3, 64, 64]),
+            max_draft_tokens=rng.choice([0, 0, 2]),
+            min_draft_match=1,
+            seed=seed,
+        ),
+        block_size=block_size,
+        cache_groups=groups,
+        num_blocks=round(least_blocks * rng.choice([1, 1.3, 1.6, 2])),
+        max_rows=max_rows,
+        free_rows=8,
+        row_seconds=0.0001,
+        calls=calls,
+        arrival_chance=rng.choice([0.5, 0.7]),
+        abort_chance=rng.choice([0, 0, 0.1]),
+        reset_chance=rng.choice([0, 0, 0, 0.05]),
+        no_memory_chance=rng.choice([0, 0, 0, 0.05]),
+        overflow_chance=rng.choice([0, 0, 0, 0.05]),
+        restart_chance=rng.choice([0, 0, 0.1]),
+        disk=_disk_faults(rng),
+        earlier_prompts=tuple(stems[1:]),
+    )
+    return _perhaps_with_a_draft_model(rng, scenario, longest)
+
+
+def _disk_faults(rng):
+    return DiskFaults(
+        speed=rng.choice([1, 40, 40]),
+        loss_chance=rng.choice([0, 0, 0.2]),
+        damage_chance=rng.choice([0, 0, 0.15]),
+        no_memory_chance=rng.choice([0, 0, 0, 0.2]),
+    )
+
+
+def _perhaps_with_a_draft_model(rng, scenario, longest):
+    if not scenario.config.max_draft_tokens or rng.random() < 0.6:
+        return scenario
+    window = GroupShape(rng.randint(2, 2 * scenario.block_size + 6))
+    groups = rng.choice([(GroupShape(),), (GroupShape(), window), (window,)])
+    num_blocks = len(groups) * -(-longest // scenario.block_size) * rng.choice([1, 3])
+    return replace(scenario, draft=DraftShape(groups, num_blocks, rng.choice([0, 0.1])))
 
 
 def _give_adapters(rng, calls, make_adapter):

@@ -8,14 +8,25 @@ import random
 import weakref
 from collections import Counter
 
-from tests.sim.answers import answer_alone, deliver, make_engine, new_request, prompt_scores_alone
-from tests.sim.fakes import FakeRunner, FakeScores, fake_adapter
+from tests.sim.answers import (
+    answer_alone,
+    deliver,
+    drain,
+    make_engine,
+    new_request,
+    prompt_scores_alone,
+    submit,
+)
+from tests.sim.disk import FakeDisk
+from tests.sim.fakes import FakeDraftRunner, FakeRunner, FakeScores, fake_adapter
 from tests.sim.faults import FaultyRunner
 from tests.sim.liveness import Liveness
 from tests.sim.pooling import TextLiveness, as_pooling
-from tests.sim.scenario import make_scenario
+from tests.sim.scenario import make_disk_scenario, make_scenario
 from tokenmill.engine.audit import audit
+from tokenmill.engine.drafts.model import DraftModel
 from tokenmill.engine.records import Counters, Ledger
+from tokenmill.engine.request import PreparedRequest
 from tokenmill.engine.step import NO_BLOCK
 
 _MOST_IDLE_STEPS = 2_000  # Without a token. Far more than the longest prompt takes row by row.
@@ -23,13 +34,16 @@ _MOST_IDLE_STEPS = 2_000  # Without a token. Far more than the longest prompt ta
 _totals = operator.attrgetter(*Counters.__slots__)
 
 
-def simulate(seed, real_runner=None, real_adapter=None, pooling=False):
+def simulate(seed, real_runner=None, real_adapter=None, pooling=False, disk=False):
     """Returns how often each rare thing happened. A failure names its seed."""
     try:
         make_adapter = real_adapter if real_runner else fake_adapter
-        return _Simulation(seed, real_runner, make_adapter, pooling).run()
+        scenario = (make_disk_scenario if disk else make_scenario)(seed, real_runner, make_adapter)
+        return _Simulation(
+            seed, as_pooling(scenario, seed) if pooling else scenario, real_runner
+        ).run()
     except Exception as error:
-        flag = " --real" if real_runner else " --pooling" if pooling else ""
+        flag = " --real" * bool(real_runner) + " --pooling" * pooling + " --disk" * disk
         error.add_note(
             f"Seed {seed}. Repeat it: python -m tests.sim --first {seed} --count 1{flag}"
         )
@@ -37,11 +51,9 @@ def simulate(seed, real_runner=None, real_adapter=None, pooling=False):
 
 
 class _Simulation:
-    def __init__(self, seed, real_runner, make_adapter, pooling):
+    def __init__(self, seed, scenario, real_runner):
         self.rng = random.Random(f"faults {seed}")
-        self.scenario = scenario = make_scenario(seed, real_runner, make_adapter)
-        if pooling:
-            self.scenario = scenario = as_pooling(scenario, seed)
+        self.scenario = scenario
         self.marks = Counter()
         self.oracle = real_runner or FakeRunner(256, 16, 256, cache_groups=scenario.cache_groups)
         runner = real_runner or FakeRunner(
@@ -53,18 +65,40 @@ class _Simulation:
             scenario.cache_groups,
         )
         self.runner = FaultyRunner(runner, scenario, self.rng, self.marks)
-        self.engine = make_engine(self.runner, **dataclasses.asdict(scenario.config))
+        self.disk = self.runner.disk = scenario.disk and FakeDisk(
+            self.runner, scenario.disk, self.rng, self.marks
+        )
+        draft_model = scenario.draft and DraftModel(
+            FakeDraftRunner(scenario.draft, scenario.block_size, self.rng, self.marks), 4096, 0.02
+        )
+        if self.disk and scenario.earlier_prompts:
+            self._fill_the_disk(runner)
+        self.engine = make_engine(
+            self.runner, draft_model, self.disk, **dataclasses.asdict(scenario.config)
+        )
         self.engine.reporter.observers.append(self)
-        self.queue = self.engine.scheduler.queue
-        self.published = self.engine.scheduler.cache.pool.digests.keys()
-        liveness = Liveness if scenario.cache_groups else TextLiveness
-        self.liveness = liveness(self.engine, self.runner, self.marks)
+        self._watch_the_scheduler()
+        self.dropped = set()  # By a restart.
         self.requests = {}  # With the memory of each.
         self.open = []
         self.aborted = set()
         self.recorded_endings = Counter()
         self.last_totals = _totals(self.engine.counters)
         self.num_idle_steps = 0
+
+    def _fill_the_disk(self, runner):
+        engine = make_engine(runner, store=self.disk)
+        for prompt in self.scenario.earlier_prompts:
+            submit(engine, PreparedRequest("earlier", prompt, max_tokens=1))
+            drain(engine)
+            self.disk.stop_writer(finishes=True)
+        self.runner.lose_memory()
+
+    def _watch_the_scheduler(self):
+        self.queue = self.engine.scheduler.queue
+        self.published = self.engine.scheduler.cache.pool.digests.keys()
+        liveness = Liveness if self.scenario.cache_groups else TextLiveness
+        self.liveness = liveness(self.engine, self.runner, self.marks)
 
     def on_step(self, record):
         advanced = record.first_token_latencies or record.inter_token_latencies
@@ -86,6 +120,10 @@ class _Simulation:
             if self.engine.requests:
                 self.runner.begin_step(self.queue.running, self._check_plan)
                 self.engine.step()
+                if self.runner.has_lost_restores:
+                    self._watch_the_scheduler()  # Anew, since whoever lost a turn may be late.
+            if self.disk:
+                self.disk.run_writer()
             deliver(self.engine)
             self._check_accounts()
         self._check_failures()
@@ -112,7 +150,28 @@ class _Simulation:
         self.requests |= requests
         self.open += requests
 
+    def _restart(self):
+        """As by Ctrl-C, which the disk's writer survives, by a clean exit, or by a kill."""
+        deliver(self.engine)
+        how = self.rng.choice(["interrupts", "exits", "kills"])
+        self.marks[how] += 1
+        if self.disk and how != "interrupts":
+            self.disk.stop_writer(finishes=how == "exits")
+        self.engine.clear()
+        if how != "interrupts":
+            self.runner.lose_memory()
+        self.runner.bad_blocks.clear()
+        self._watch_the_scheduler()
+        for request in filter(_is_open, self.open):
+            self.dropped.add(request)
+            for answer in request.recipient:
+                if answer.finish_reason is None:
+                    answer.finish_reason = "abort"
+                    self.recorded_endings["abort"] += 1
+
     def _inject_faults(self):
+        if self.rng.random() < self.scenario.restart_chance:
+            self._restart()
         if self.rng.random() < self.scenario.reset_chance:
             self.engine.reset_prefix_cache()
         if self.rng.random() >= self.scenario.abort_chance:
@@ -145,7 +204,8 @@ class _Simulation:
         return "with a choice finished" if request.num_ended else "while decoding"
 
     def _check_plan(self, chunks):
-        self.liveness.check(chunks)
+        if not self.runner.has_lost_restores:
+            self.liveness.check(chunks)
         self.marks["adapters mixed"] += len({chunk.adapter for chunk in chunks.values()}) > 2
         for sequence, chunk in chunks.items():
             if self.engine.scheduler.cache.must_settle:
@@ -198,7 +258,8 @@ class _Simulation:
         reasons = Counter(answer.finish_reason for answer in answers)
         assert reasons == self.recorded_endings, "one ending: observers saw other endings"
         num_lost = self.engine.counters.generation_tokens - sum(len(a.token_ids) for a in answers)
-        assert not num_lost or self.had_no_memory or self.runner.blamed, "tokens are miscounted"
+        has_excuse = self.had_no_memory or self.runner.blamed or self.dropped
+        assert not num_lost or has_excuse, "tokens are miscounted"
         self.marks.update({f"ended by {reason}": count for reason, count in reasons.items()})
 
     def _check_cache_hits(self):
@@ -213,13 +274,15 @@ class _Simulation:
                 if other is not request and _cache_keys(other) == _cache_keys(request)
                 for index in range(other.prepared.n)
             ]
+            if _cache_keys(request) == (None, None):
+                shared += [_num_shared(prompt, each) for each in self.scenario.earlier_prompts]
             assert request.num_cached_tokens <= max(shared, default=0), "cache: a foreign hit"
             self.marks["hits under an adapter"] += request.prepared.adapter is not None
 
     def _output(self, request, index):
-        """A request that failed may have computed more tokens than it delivered."""
+        """A request that failed or was dropped may have computed more tokens than it delivered."""
         answer = request.recipient[index]
-        if answer.error is not None:
+        if answer.error is not None or request in self.dropped:
             answer = answer_alone(self.oracle, request.prepared, request.seed + index, math.inf)
         return answer.token_ids
 
@@ -230,7 +293,7 @@ class _Simulation:
                 is_cut = answer.finish_reason == "abort" or answer.error is not None
                 most_tokens = len(answer.token_ids) if is_cut else math.inf
                 expected = answer_alone(self.oracle, prepared, request.seed + index, most_tokens)
-                if answer.finish_reason == "abort":
+                if answer.finish_reason == "abort" and request not in self.dropped:
                     assert request in self.aborted, "own answer: aborted by another's abort"
                 if is_cut:
                     assert answer.scores == expected.scores, "same answer"
@@ -250,6 +313,7 @@ class _Simulation:
         self.scenario.calls.clear()
         self.requests.clear()
         self.aborted.clear()
+        self.dropped.clear()
         self.runner.forget()
         assert not any(each() for each in references), "leak: a request is still referred to"
         assert not adapters, "leak: an adapter is still held"

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tests.kernels.programs import load, random_program
-from tests.sim.bugs import BUGS, POOLING_BUGS
+from tests.sim.bugs import BUGS, DISK_BUGS, POOLING_BUGS
 from tests.sim.simulator import simulate
 
 RARE_THINGS = (
@@ -32,6 +32,16 @@ RARE_IN_GROUPS = (
     "states saved for drafts",
     "states kept after a failure",
 )
+RARE_WITH_A_DRAFT_MODEL = ("steps of a draft model", "drafts out of memory")
+RARE_RESTARTS = ("interrupts", "exits", "kills")
+RARE_ON_DISK = (
+    "blocks restored",
+    "copies before restores",
+    "files damaged",
+    "files lost",
+    "restores out of memory",
+    "writes too late",
+)
 RARE_ABORTS = (
     "abort while queued",
     "abort in prefill",
@@ -42,24 +52,34 @@ RARE_ABORTS = (
     "abort beside a namesake",
 )
 
-# Tried first, to save time on the bugs that few seeds catch. One that is out of date does no harm.
+# Tried first, for the bugs that few seeds catch, or that some seeds catch by another symptom.
 LUCKY_SEEDS = {
-    "run_a_preempted_choice_without_its_adapter": [31],
-    "restart_the_grammar_after_preemption": [52],
-    "stop_at_a_prompt_that_does_not_fit": [40],
-    "never_let_a_short_prompt_pass": [189],
+    "restart_the_grammar_after_preemption": [96],
+    "stop_at_a_prompt_that_does_not_fit": [451],
+    "let_later_calls_keep_what_was_free": [234],
     "pace_narrow_calls_too": [174],
-    "cache_the_blocks_of_a_chunk_that_never_ran": [26],
-    "count_on_the_copies_of_a_failed_step": [126],
+    "count_on_the_copies_of_a_failed_step": [98],
     "keep_the_state_of_a_rejected_draft": [36],
-    "cache_a_snapshot_that_was_never_taken": [132],
+    "restore_while_looking": [3],
+    "restore_before_the_copies": [407],
+    "let_the_writer_trust_the_old_tables": [495],
 }
 
 
 def test_the_promises_hold_and_the_rare_things_happen():
     marks = sum(map(simulate, range(300)), Counter())
     rare = RARE_THINGS + RARE_TURNS + RARE_WITH_ADAPTERS + RARE_IN_GROUPS + RARE_ABORTS
+    rare += (*RARE_WITH_A_DRAFT_MODEL, *RARE_RESTARTS, "blocks restored")
     assert [name for name in rare if marks[name] < 3] == []
+
+
+def test_the_promises_hold_when_the_disk_meets_every_other_feature():
+    marks = sum((simulate(seed, disk=True) for seed in range(600)), Counter())
+    rare = RARE_THINGS + RARE_IN_GROUPS + RARE_RESTARTS + RARE_ON_DISK
+    rare += ("hits under an adapter", "steps of a draft model")
+    assert [name for name in rare if marks[name] < 3] == []
+    marks = sum((simulate(seed, pooling=True, disk=True) for seed in range(60)), Counter())
+    assert marks["blocks restored"]
 
 
 def test_the_promises_hold_on_the_real_kernels(tiny_loaded):
@@ -84,11 +104,11 @@ def test_the_promises_hold_for_pooling_requests():
     assert [name for name in rare if marks[name] < 3] == []
 
 
-@pytest.mark.parametrize("bug", BUGS | POOLING_BUGS)
+@pytest.mark.parametrize("bug", BUGS | POOLING_BUGS | DISK_BUGS)
 def test_a_planted_bug_is_caught(monkeypatch, bug):
-    owner, name, faulty, symptom = (BUGS | POOLING_BUGS)[bug]
+    owner, name, faulty, symptom = (BUGS | POOLING_BUGS | DISK_BUGS)[bug]
     monkeypatch.setattr(owner, name, faulty)
     with pytest.raises(AssertionError, match=symptom) as caught:
-        for seed in [*LUCKY_SEEDS.get(bug, ()), *range(300)]:
-            simulate(seed, pooling=bug in POOLING_BUGS)
+        for seed in [*LUCKY_SEEDS.get(bug, ()), *range(2000 if bug in DISK_BUGS else 300)]:
+            simulate(seed, pooling=bug in POOLING_BUGS, disk=bug in DISK_BUGS)
     assert f"--first {seed} " in caught.value.__notes__[0]

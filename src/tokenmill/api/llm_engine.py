@@ -124,12 +124,14 @@ class LLMEngine(EngineClient):
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
-        """Running requests keep their blocks, since computing them again gives the same bits."""
-        self._change(self._engine.reset_prefix_cache)
-        return True
+        """Forgets the disk cache too, and returns False if one of its files remains.
+
+        Running requests keep their blocks, since computing them again gives the same bits.
+        """
+        return self._change(self._engine.reset_prefix_cache)
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
-        """Nothing is computed until `wake_up`. From level 1 on, the prefix cache is forgotten.
+        """Nothing is computed until `wake_up`. From level 1 on, the prefix cache leaves memory.
 
         The weights are in the CPU's memory already, and stay there.
         """
@@ -139,7 +141,7 @@ class LLMEngine(EngineClient):
         while mode == "wait" and self._engine.requests and not self._asleep:
             self._change(self._step)
         if level:
-            self.reset_prefix_cache()
+            self._change(lambda: self._engine.reset_prefix_cache(keeps_store=True))
         self._asleep = True
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:

@@ -51,7 +51,8 @@ class Admission:
         for victim in victims:
             self.preempt(victim, batch)
         self._queue.start(sequence)
-        self._cache.resume(sequence.lease, hit)
+        if restores := self._cache.resume(sequence.lease, hit):
+            batch.restores[sequence] = restores
         sequence.num_computed = hit.num_positions
         self.make_room(sequence, len(sequence.choice.tokens), batch)
         return sequence

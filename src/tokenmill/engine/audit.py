@@ -2,8 +2,10 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterable
 
 from tokenmill.engine.cache.blocks import BlockPool
+from tokenmill.engine.cache.lease import Lease
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.queue import FairQueue
 from tokenmill.engine.records import Ledger
@@ -29,8 +31,11 @@ def audit(engine: Engine) -> Ledger:
     for request, count in num_live.items():
         _require(count == request.num_started - request.num_ended, "a choice went missing")
     _audit_calls(queue)
-    tables = (table for each in queue.running for table in each.lease.held())
-    _audit_pool(engine.scheduler.cache.pool, Counter(itertools.chain.from_iterable(tables)))
+    _audit_pool(engine.scheduler.cache.pool, [each.lease for each in queue.running])
+    if drafter := engine.scheduler.drafter:
+        leases = drafter.leases()
+        _require(leases.keys() <= {*queue.running, *waiting}, "a drafter follows an ended choice")
+        _audit_pool(drafter.cache.pool, leases.values())
     return engine.ledger()
 
 
@@ -49,7 +54,8 @@ def _audit_calls(queue: FairQueue) -> None:
     )
 
 
-def _audit_pool(pool: BlockPool, holders: Counter[int]) -> None:
+def _audit_pool(pool: BlockPool, leases: Iterable[Lease]) -> None:
+    holders = Counter(itertools.chain.from_iterable(t for each in leases for t in each.held()))
     recorded = {block: count for block, count in enumerate(pool.holders) if count}
     _require(recorded == holders, "a block's count differs from the sequences that hold it")
     _require(

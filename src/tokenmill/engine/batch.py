@@ -1,15 +1,17 @@
 """One step's work while it is being put together."""
 
+from tokenmill.engine.cache.lease import Restore
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.step import Chunk
 
 
 class Batch:
-    __slots__ = ("chunks", "copies", "is_paced", "num_rows", "pinned", "siblings")
+    __slots__ = ("chunks", "copies", "is_paced", "num_rows", "pinned", "restores", "siblings")
 
     def __init__(self) -> None:
         self.chunks: dict[Sequence, Chunk] = {}  # Decode first, and then prefill.
         self.copies: list[tuple[int, int]] = []
+        self.restores: dict[Sequence, list[Restore]] = {}  # Of prefills, in their order.
         self.siblings: dict[Sequence, list[Sequence]] = {}  # By the prefill that they fork from.
         # Prefills and their siblings cannot be preempted, since others may read their blocks.
         self.pinned: set[Sequence] = set()

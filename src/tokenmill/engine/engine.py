@@ -55,9 +55,8 @@ class Engine:
 
     def clear(self) -> None:
         """Starts again with no requests and an empty cache, whatever state it was left in."""
-        if hasattr(
-            self, "scheduler"
-        ):  # The store must not copy blocks that are about to be reused.
+        # The store must not copy blocks that are about to be reused.
+        if hasattr(self, "scheduler"):
             self.scheduler.cache.pool.digests.clear()
         self.scheduler: Scheduler = Scheduler(
             self._runner, self._config, self._pacer, self.counters, self._draft_model, self._store
@@ -112,8 +111,10 @@ class Engine:
         updates, self._updates = self._updates, []
         return updates
 
-    def reset_prefix_cache(self) -> None:
-        self.scheduler.cache.pool.forget_prefixes()
+    def reset_prefix_cache(self, keeps_store: bool = False) -> bool:
+        """False if the store could not delete all its blocks."""
+        self.scheduler.reset_prefix_cache()
+        return keeps_store or self._store is None or self._store.forget()
 
     def ledger(self) -> Ledger:
         requests = list(self.requests.values())
@@ -164,14 +165,12 @@ class Engine:
                 choice.finish("error")
 
     def _run(self, batch: Batch) -> None:
-        started = self._clock()
-        try:
-            results = self._runner.run(Step(list(batch.chunks.values()), batch.copies))
-        except MemoryError:
-            results = (
-                None  # The retry comes after this block, which holds the failed call's memory.
-            )
+        started, results = self._clock(), None
+        # The retry comes after this block, which holds the failed call's memory.
+        with contextlib.suppress(MemoryError):
+            results = self._compute(batch)
         if results is None:
+            self.scheduler.give_up_restores(batch)
             results, left_out = run_apart(self._runner, batch, self._failures)
             self.scheduler.undo(left_out, batch)
             batch.is_paced = False
@@ -196,6 +195,20 @@ class Engine:
         if batch.is_paced:
             self._pacer.measure(batch.chunks.values(), self._clock() - started)
         self.reporter.step_ended()
+
+    def _compute(self, batch: Batch) -> list[Drawn]:
+        """Copies, then restores, then chunks.
+
+        A preemption may have freed either block of a copy, and a restore may have been given it.
+        """
+        copies = batch.copies
+        if batch.restores:
+            batch.is_paced = False  # The store's time says nothing about the model's.
+            if copies:
+                self._runner.run(Step([], copies))
+            self.scheduler.restore(batch)
+            copies = []
+        return self._runner.run(Step(list(batch.chunks.values()), copies))
 
     def _absorb_decode(self, sequence: Sequence, results: list[Drawn], now: float) -> None:
         """A result counts if every drafted token before it equals what was drawn there."""

@@ -80,6 +80,31 @@ class Scheduler:
             self.cache.reserve(lease, start, end, [])
         self._admission.note_free_blocks()
 
+    def restore(self, batch: Batch) -> None:
+        """Reads the batch's stored blocks. If one is lost, its prefill waits for a later step."""
+        pairs = batch.restores.items()
+        failed = [each for each, restores in pairs if not self.cache.restore(each.lease, restores)]
+        batch.restores.clear()
+        if failed:
+            self._undo_from(failed[0], batch)
+
+    def give_up_restores(self, batch: Batch) -> None:
+        """For a step that ran out of memory before they were all read."""
+        for sequence, restores in batch.restores.items():
+            self.cache.give_up_restores(sequence.lease, restores)
+        if batch.restores:
+            self._undo_from(next(iter(batch.restores)), batch)
+
+    def _undo_from(self, first: Sequence, batch: Batch) -> None:
+        """The prefills after it go too, since they may read its blocks."""
+        sequences = list(batch.chunks)
+        self.undo(sequences[sequences.index(first) :], batch)
+
+    def reset_prefix_cache(self) -> None:
+        self.cache.pool.forget_prefixes()
+        if self.drafter:
+            self.drafter.cache.pool.forget_prefixes()
+
     def undo(self, sequences: list[Sequence], batch: Batch) -> None:
         """Preempts sequences whose chunks did not run, and retracts what those had published."""
         for sequence in sequences:

@@ -18,17 +18,19 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tokenmill.engine.cache.tier import Offer
+from tokenmill.engine.cache.lease import Restore
+from tokenmill.engine.cache.tier import Write
 from tokenmill.exceptions import ModelLoadError
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Files of version 1 may hold the blocks of another prompt.
 FOLDER = "tokenmill-kv"
 
 _HEADER = struct.Struct("<4sII")  # A mark, the version, and a CRC-32 of the name and the bytes.
 _MARK = b"TMKV"
 _OURS = re.compile(r"[0-9a-f]{64}|part-\w+")
+_PREFIX_LENGTH = 16  # This much of a name is the same for all blocks of a model.
 _READERS = 4
 _KEPT_SHARE = 0.9  # Of the limit, after a sweep.
 _SWEEPS_PER_LIMIT = 16  # Other servers write too, so the folder is counted again this often.
@@ -46,9 +48,10 @@ class DiskStore:
             raise ModelLoadError(
                 f"kv_cache_dir_bytes is {limit:,}, but one block takes {self._file_bytes:,}."
             )
-        self._prefix = f"{FORMAT_VERSION} {fingerprint} {self._file_bytes} ".encode()
+        self._identity = f"{FORMAT_VERSION} {fingerprint} {self._file_bytes} ".encode()
+        self._prefix = hashlib.sha256(self._identity).hexdigest()[:_PREFIX_LENGTH]
         self._lock = threading.Lock()
-        self._pending: dict[bytes, tuple[Offer, int]] = {}  # With the time that the file gets.
+        self._pending: dict[bytes, tuple[Write, int]] = {}  # With the time that the file gets.
         self._writer: threading.Thread | None = None
         self._room = 0  # The bytes that may be written before the next sweep.
         self._has_warned = False
@@ -56,19 +59,19 @@ class DiskStore:
     def has(self, key: bytes) -> bool:
         return os.path.exists(self._path(key))
 
-    def read(self, keys: Sequence[bytes], blocks: Sequence[int]) -> list[bool]:
+    def read(self, restores: Sequence[Restore]) -> list[bool]:
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(_READERS) as pool:
-            return list(pool.map(self._read, keys, blocks))
-        return [False] * len(keys)  # No thread could be started.
+            return list(pool.map(self._read, restores))
+        return [False] * len(restores)  # No thread could be started.
 
-    def offer(self, offers: Sequence[Offer]) -> None:
+    def write(self, writes: Sequence[Write]) -> None:
         now, most = time.time_ns(), int(self._limit * _KEPT_SHARE) // self._file_bytes
         with self._lock:
             # A prompt's later blocks count as older, so that it is evicted from its end.
-            for index, offer in enumerate(offers[:most]):
-                self._pending[offer.key] = offer, now - 1000 * index
+            for index, write in enumerate(writes[:most]):
+                self._pending[write.key] = write, now - 1000 * index
             if self._pending and self._writer is None:
-                with contextlib.suppress(RuntimeError):  # The next offer tries again.
+                with contextlib.suppress(RuntimeError):  # The next call tries again.
                     # Not a daemon, so that a script's last prompt is written before it exits.
                     writer = threading.Thread(
                         target=self._write_all, name="tokenmill-disk", daemon=False
@@ -80,14 +83,28 @@ class DiskStore:
         if (writer := self._writer) is not None:
             writer.join()
 
+    def forget(self) -> bool:
+        with self._lock:
+            self._pending.clear()
+        self.flush()
+        try:
+            for pattern in f"{self._prefix}*", f"part-{self._prefix}*":
+                for path in self._folder.glob(pattern):
+                    path.unlink(missing_ok=True)
+        except OSError as error:
+            logger.warning("Cannot delete the prefix cache in %s: %s", self._folder, error)
+            return False
+        return True
+
     def _path(self, key: bytes) -> Path:
-        return self._folder / hashlib.sha256(self._prefix + key).hexdigest()
+        name = hashlib.sha256(self._identity + key).hexdigest()
+        return self._folder / (self._prefix + name[_PREFIX_LENGTH:])
 
     def _header(self, path: Path, data: bytes | memoryview) -> bytes:
         return _HEADER.pack(_MARK, FORMAT_VERSION, zlib.crc32(data, zlib.crc32(path.name.encode())))
 
-    def _read(self, key: bytes, block: int) -> bool:
-        path, view = self._path(key), self._view(block)
+    def _read(self, restore: Restore) -> bool:
+        path, view = self._path(restore.key), self._view(restore.block)
         with contextlib.suppress(OSError):
             with path.open("rb", buffering=0) as file:
                 header = file.read(_HEADER.size)
@@ -102,24 +119,24 @@ class DiskStore:
                 if not self._pending:
                     self._writer = None
                     return
-                offer, stamp = self._pending.pop(next(iter(self._pending)))
+                write, stamp = self._pending.pop(next(iter(self._pending)))
             try:
-                self._write(offer, stamp)
+                self._write_file(write, stamp)
             except (OSError, MemoryError) as error:
                 if not self._has_warned:
                     logger.warning("Cannot write the prefix cache to %s: %s", self._folder, error)
                 self._has_warned = True
 
-    def _write(self, offer: Offer, stamp: int) -> None:
-        path = self._path(offer.key)
+    def _write_file(self, write: Write, stamp: int) -> None:
+        path = self._path(write.key)
         if not path.exists():
-            data = bytes(self._view(offer.block))
-            if not offer.is_intact():
+            data = bytes(self._view(write.block))
+            if not write.is_intact():
                 return
             if self._room < self._file_bytes or not self._folder.exists():
                 self._sweep()
             self._room -= self._file_bytes
-            descriptor, part = tempfile.mkstemp(prefix="part-", dir=self._folder)
+            descriptor, part = tempfile.mkstemp(prefix=f"part-{self._prefix}", dir=self._folder)
             try:
                 with open(descriptor, "wb") as file:
                     file.writelines([self._header(path, data), data])

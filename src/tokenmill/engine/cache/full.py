@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tokenmill.engine.cache.blocks import BlockPool
-from tokenmill.engine.cache.lease import BlockTable, Copies, DigestOf, new_table
+from tokenmill.engine.cache.lease import BlockTable, Copies, DigestOf, Find, new_table
 
 
 class FullAttention:
@@ -14,15 +14,15 @@ class FullAttention:
         self._block_size = block_size
         self._tag = tag  # Added to each digest, since the groups share the pool's index.
 
-    def lookup(self, digest_of: DigestOf, limit: int) -> tuple[int, BlockTable]:
+    def lookup(self, find: Find, digest_of: DigestOf, limit: int) -> tuple[int, BlockTable]:
         """The last position up to `limit` from which it can resume, and the table for that."""
-        table = self._find(digest_of, 0, limit // self._block_size)
+        table = self._run_of(find, digest_of, 0, limit // self._block_size)
         return len(table) * self._block_size, table
 
-    def keys(self, digest_of: DigestOf, count: int) -> Iterator[tuple[int, bytes]]:
-        """What it takes to resume after `count` blocks, each with the index of its block."""
+    def keys(self, digest_of: DigestOf, count: int) -> Iterator[bytes]:
+        """Of the blocks that it takes to resume after `count` blocks, in the table's order."""
         first = self._first_needed(count * self._block_size)
-        return ((index, digest_of(index) + self._tag) for index in range(first, count))
+        return (digest_of(index) + self._tag for index in range(first, count))
 
     def num_needed(self, table: BlockTable, start: int, end: int) -> int:
         """How many blocks `reserve` would take from the pool."""
@@ -49,11 +49,11 @@ class FullAttention:
         """Unpublishes whatever depends on position `start` or a later one."""
         self._pool.unpublish(table[start // self._block_size :])
 
-    def _find(self, digest_of: DigestOf, first: int, end: int) -> BlockTable:
-        """The published blocks from index `first` on, up to the first that is missing."""
+    def _run_of(self, find: Find, digest_of: DigestOf, first: int, end: int) -> BlockTable:
+        """The blocks from index `first` on, up to the first that is missing."""
         table = new_table()
         for index in range(first, end):
-            block = self._pool.index.get(digest_of(index) + self._tag)
+            block = find(digest_of(index) + self._tag)
             if block is None:
                 break
             table.append(block)

@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from tokenmill.engine.cache.blocks import block_digest
 from tokenmill.engine.step import NO_BLOCK
@@ -11,6 +11,14 @@ from tokenmill.engine.step import NO_BLOCK
 BlockTable: TypeAlias = "array[int]"  # The native code copies an array whole at each step.
 Copies = list[tuple[int, int]]  # Source block, target block.
 DigestOf = Callable[[int], bytes]  # Names a sequence's tokens up to the end of its i-th block.
+Find = Callable[[bytes], int | None]  # The block that has a key, if any.
+
+STORED = -2  # In a hit's table: a block that only the slower tier has.
+
+
+class Restore(NamedTuple):
+    key: bytes
+    block: int
 
 
 def new_table(blocks: Iterable[int] = ()) -> BlockTable:
@@ -39,10 +47,10 @@ class Lease:
         "num_committed",
         "num_prompt_tokens",
         "num_settled",
-        "num_stored",
         "num_writable",
         "saves",
         "state_from",
+        "store_answers",
         "tables",
     )
 
@@ -54,7 +62,8 @@ class Lease:
         self.num_writable = 0  # Below this position, no group needs to be asked for room.
         self.digests = [root]  # Then one for each full block, made when it is first needed.
         self.marks: list[int] = []  # Ends of blocks from which others are likely to resume.
-        self.num_stored: int | None = None  # Positions that the slower tier has seen, once asked.
+        # Which keys the slower tier has, so that each is asked once. None after a read has failed.
+        self.store_answers: dict[bytes, bool] | None = {}
 
         # The rest is for a recurrent state. The first two are those of the next `Chunk`.
         self.state_from: BlockTable | tuple[()] = ()

@@ -1,6 +1,6 @@
 """One manager over all cache groups: it looks up, reserves, commits, forks and releases."""
 
-import contextlib
+import functools
 import itertools
 import sys
 from bisect import bisect_left, insort
@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 from tokenmill.engine.cache.blocks import BlockPool, root_digest
 from tokenmill.engine.cache.full import FullAttention
-from tokenmill.engine.cache.lease import BlockTable, Copies, HasTokens, Lease, first_held
+from tokenmill.engine.cache.lease import (
+    STORED,
+    BlockTable,
+    Copies,
+    Find,
+    HasTokens,
+    Lease,
+    Restore,
+    first_held,
+)
 from tokenmill.engine.cache.recurrent import Recurrent
 from tokenmill.engine.cache.tier import BlockStore, Group, Tier
 from tokenmill.engine.cache.window import SlidingWindow
@@ -27,7 +36,7 @@ class Hit(NamedTuple):
     """A prefix from which every group can resume. It is valid until the next allocation."""
 
     num_positions: int
-    tables: list[BlockTable]
+    tables: list[BlockTable]  # With `STORED` for each block that must be restored.
     num_seen: int  # How far the first group could go: somebody else has had these tokens.
 
 
@@ -71,16 +80,16 @@ class CacheManager:
         return Lease(owner, root, self._block_size)
 
     def lookup(self, lease: Lease, limit: int) -> Hit:
-        """The longest prefix of at most `limit` positions. Each group may shorten it in turn."""
-        if self.tier and lease.num_stored is None:
-            lease.num_stored = 0
-            with contextlib.suppress(MemoryError):
-                lease.num_stored = self.tier.restore(lease, limit)
+        """The longest prefix of at most `limit` positions. Each group may shorten it in turn.
+
+        It changes no block and no table, so it cannot spoil a hit that its caller has in hand.
+        """
+        find: Find = functools.partial(self.tier.find, lease) if self.tier else self.pool.index.get
         tables: dict[object, BlockTable] = {}  # Of the groups that agree on `limit`.
-        groups, num_seen = itertools.cycle(self._groups), lease.num_stored or 0
+        groups, num_seen = itertools.cycle(self._groups), 0
         while len(tables) < len(self._groups):
             group = next(groups)
-            found, table = group.lookup(lease.digest_of, limit)
+            found, table = group.lookup(find, lease.digest_of, limit)
             if found < limit:
                 tables.clear()
             limit, tables[group], num_seen = found, table, max(found, num_seen)
@@ -115,22 +124,39 @@ class CacheManager:
         num_freed = sum(count == holders[block] for block, count in released.items())
         num_taken = self.state_blocks + self._num_kv_needed(hit.tables, hit.num_positions, end)
         for table in hit.tables:
-            num_taken += sum(holders[b] == released.get(b, 0) for b in table[first_held(table) :])
+            blocks = table[first_held(table) :]
+            num_taken += sum(b == STORED or holders[b] == released.get(b, 0) for b in blocks)
         return self.num_available + num_freed - num_taken
 
     @property
     def num_available(self) -> int:
         return self.pool.num_available
 
-    def resume(self, lease: Lease, hit: Hit) -> None:
+    def resume(self, lease: Lease, hit: Hit) -> list[Restore]:
+        """Holds the hit's blocks. Those that it returns must be filled before a chunk runs."""
         lease.tables = hit.tables
         for table in lease.held():
-            self.pool.hold(table)
+            self.pool.hold(filter(STORED.__ne__, table))
+        restores = self._place_stored(lease, hit.num_positions // self._block_size)
         lease.num_committed = hit.num_positions
         lease.num_settled = hit.num_positions // self._block_size
         if self.must_settle and self._caches_prefixes:
             lease.marks = self._marks(lease, hit)
         self._num_leases += 1
+        return restores
+
+    def restore(self, lease: Lease, restores: list[Restore]) -> bool:
+        """Fills the blocks that `resume` returned. False if one of them could not be read."""
+        assert self.tier is not None
+        are_read = self.tier.store.read(restores)
+        if lost := [each for each, is_read in zip(restores, are_read, strict=True) if not is_read]:
+            self.give_up_restores(lease, lost)
+        return not lost
+
+    def give_up_restores(self, lease: Lease, restores: list[Restore]) -> None:
+        """The sequence asks the store no more, or a file that cannot be read would stall it."""
+        self.pool.unpublish(block for _, block in restores)
+        lease.store_answers = None
 
     def reserve(self, lease: Lease, start: int, end: int, copies: Copies) -> bool:
         """Makes positions `start` to `end - 1` writable, unless the pool has too few blocks.
@@ -223,7 +249,20 @@ class CacheManager:
         self._num_leases -= bool(lease.tables)
         lease.tables, lease.state_from, lease.saves = [], (), []
         lease.num_committed = lease.num_writable = 0
-        lease.num_stored = None
+        if lease.store_answers:  # The store may have more by the time that it resumes.
+            lease.store_answers = {}
+
+    def _place_stored(self, lease: Lease, count: int) -> list[Restore]:
+        """Gives each `STORED` a block. Like a prompt's, it is published before it is filled."""
+        restores = []
+        for group, table in zip(self._groups, lease.tables, strict=True):
+            if STORED in table:
+                for index, key in enumerate(group.keys(lease.digest_of, count), first_held(table)):
+                    if table[index] == STORED:
+                        table[index] = self.pool.allocate()
+                        self.pool.publish(table[index], key)
+                        restores.append(Restore(key, table[index]))
+        return restores
 
     def _num_kv_needed(self, tables: list[BlockTable], start: int, end: int) -> int:
         pairs = zip(self._kv_groups, tables, strict=False)

@@ -7,7 +7,7 @@ state is ever copied. To keep one, the next step reads it and writes to other bl
 from collections.abc import Iterable, Iterator
 
 from tokenmill.engine.cache.blocks import BlockPool
-from tokenmill.engine.cache.lease import BlockTable, DigestOf, Lease, new_table
+from tokenmill.engine.cache.lease import BlockTable, DigestOf, Find, Lease, new_table
 
 
 class Recurrent:
@@ -19,16 +19,19 @@ class Recurrent:
         self._block_size = block_size
         self._tags = [tag + index.to_bytes(4) for index in range(state_blocks)]
 
-    def lookup(self, digest_of: DigestOf, limit: int) -> tuple[int, BlockTable]:
-        index = self._pool.index
+    def lookup(self, find: Find, digest_of: DigestOf, limit: int) -> tuple[int, BlockTable]:
         for count in range(limit // self._block_size, 0, -1):
-            digest = digest_of(count - 1)
-            if all(digest + tag in index for tag in self._tags):
-                return count * self._block_size, new_table(index[digest + t] for t in self._tags)
+            table = new_table()
+            for key in self.keys(digest_of, count):
+                if (block := find(key)) is None:
+                    break
+                table.append(block)
+            else:
+                return count * self._block_size, table
         return 0, new_table()
 
-    def keys(self, digest_of: DigestOf, count: int) -> Iterator[tuple[int, bytes]]:
-        return ((count - 1, digest_of(count - 1) + tag) for tag in self._tags)
+    def keys(self, digest_of: DigestOf, count: int) -> Iterator[bytes]:
+        return map(digest_of(count - 1).__add__, self._tags)
 
     def num_needed(self, lease: Lease) -> int:
         """How many blocks `reserve` would take from the pool."""

@@ -2,7 +2,7 @@
 
 from tokenmill.engine.cache.blocks import BlockPool
 from tokenmill.engine.cache.full import FullAttention
-from tokenmill.engine.cache.lease import BlockTable, DigestOf, first_held, new_table
+from tokenmill.engine.cache.lease import BlockTable, DigestOf, Find, first_held, new_table
 from tokenmill.engine.step import NO_BLOCK
 
 
@@ -16,11 +16,11 @@ class SlidingWindow(FullAttention):
         self._window_blocks = -(-window // block_size)
         self._most_blocks = most_blocks  # For the window and the longest chunk.
 
-    def lookup(self, digest_of: DigestOf, limit: int) -> tuple[int, BlockTable]:
+    def lookup(self, find: Find, digest_of: DigestOf, limit: int) -> tuple[int, BlockTable]:
         end = limit // self._block_size
         while True:
             first = self._first_needed(end * self._block_size)
-            found = self._find(digest_of, first, end)
+            found = self._run_of(find, digest_of, first, end)
             if first + len(found) == end:
                 return end * self._block_size, new_table([NO_BLOCK]) * first + found
             end = first + len(found)  # Any later position needs the block that is missing.

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tokenmill.engine.cache.lease import Lease
 from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.records import Counters
 from tokenmill.engine.sequence import Sequence
@@ -61,6 +62,9 @@ class ModelDrafter:
         # The share of guesses that were right: of each kind, and of all kinds together.
         self._chances: dict[tuple[bool, int], float] = {}
         self._usual: dict[bool, float] = defaultdict(lambda: 0.6)
+
+    def leases(self) -> dict[Sequence, Lease]:
+        return {sequence: follower.lease for sequence, follower in self._followers.items()}
 
     def note_step(self, num_rows: int) -> None:
         self._earn(_ALLOWANCE * max(1, num_rows / self._free_rows))
