@@ -17,18 +17,18 @@ def on_a_loop(test):
     return run
 
 
-def new(store, previous=None, size=1000):
-    return StoredResponse(store.new_id(), None, previous, b"{}", b"x" * size, (b"{}",))
+def new(store, previous=None, size=1000, owner=None):
+    return StoredResponse(store.new_id(), owner, previous, b"{}", b"x" * size, (b"{}",))
 
 
-def added(store, previous=None, size=1000):
-    response = new(store, previous, size)
+def added(store, previous=None, size=1000, owner=None):
+    response = new(store, previous, size, owner)
     assert store.add(response)
     return response
 
 
 def holds(store, response):
-    return response.id in store.find([response.id], None)
+    return response.id in store.find([response.id], response.owner)
 
 
 @on_a_loop
@@ -50,6 +50,37 @@ async def test_a_conversation_larger_than_the_store_evicts_nothing():
     first = added(store, size=10_000)
     assert not store.add(new(store, first, 10_000))
     assert holds(store, first) and len(store) == 1
+
+
+@on_a_loop
+async def test_a_key_borrows_free_room_and_gives_it_back():
+    store = ResponseStore(110_000, 60)
+    early = [added(store, size=10_000, owner=0) for _ in range(10)]
+    assert all(holds(store, response) for response in early)
+    assert not store.add(new(store, size=60_000, owner=1)) and len(store) == 10
+    late = [added(store, size=10_000, owner=1) for _ in range(100)]
+    assert [response for response in early + late if holds(store, response)] == early[5:] + late[
+        -5:
+    ]
+    assert not store.find([early[-1].id], 1)
+
+
+@on_a_loop
+async def test_a_key_within_an_equal_share_loses_nothing_to_the_others():
+    for seed in range(30):
+        rng, store = random.Random(seed), ResponseStore(30_000, 60)
+        modest, latest = [], {1: None, 2: None}
+        for _ in range(200):
+            owner, size = rng.randrange(3), rng.randrange(rng.choice([2000, 25_000]))
+            response = new(store, rng.choice([None, latest.get(owner)]), size, owner)
+            if owner and store.add(response):
+                assert holds(store, response)
+                latest[owner] = response
+            elif not owner and sum(it.num_bytes for it in [*modest, response]) <= 10_000:
+                assert store.add(response)
+                modest.append(response)
+            assert store.num_bytes <= store.max_bytes
+        assert modest and store.num_evicted and all(holds(store, it) for it in modest)
 
 
 @on_a_loop

@@ -6,7 +6,7 @@ import secrets
 import sys
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -48,8 +48,22 @@ class StoredResponse:
             response = response.previous
 
 
+@dataclass(slots=True)
+class _Share:
+    """One API key's responses, with the least recently used first."""
+
+    responses: OrderedDict[str, StoredResponse] = field(default_factory=OrderedDict)
+    num_bytes: int = 0
+
+    def oldest(self) -> StoredResponse:
+        return next(iter(self.responses.values()))
+
+
 class ResponseStore:
-    """Forgets the least recently used first. Any thread may read it.
+    """Makes room at the cost of the API key that holds the most. Any thread may read it.
+
+    So a key may use what the others leave free, and loses nothing to them while it holds no more
+    than an equal share. Of its responses, the least recently used goes first.
 
     Using a response also uses all that it continues, oldest last. So a conversation is forgotten
     from its end, and no response outlives one that it needs.
@@ -68,27 +82,30 @@ class ResponseStore:
         self.num_evicted = 0
         self._id_tag = id_tag
         self._clock = clock
-        self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
+        self._shares: defaultdict[int | None, _Share] = defaultdict(_Share)
         self._lock = threading.Lock()
         self._timer: asyncio.TimerHandle | None = None
 
     def __len__(self) -> int:
-        return len(self._responses)
+        with self._lock:
+            return sum(len(share.responses) for share in self._shares.values())
 
     def new_id(self) -> str:
         return f"resp_{self._id_tag}{secrets.token_hex(16)}"
 
     def add(self, response: StoredResponse) -> bool:
-        """False if its conversation is larger than the whole store. Call it on the event loop."""
-        if response.chain_bytes > self.max_bytes:
-            return False
+        """False if its conversation is larger than its key can hold. Call it on the event loop."""
         with self._lock:
+            own, size = self._shares[response.owner], response.chain_bytes
+            kept = sum(min(it.num_bytes, size) for it in self._shares.values() if it is not own)
+            if size + kept > self.max_bytes:  # No key gives way to one that would then hold more.
+                return False
             for link in response.chain():  # Some may have been dropped while this was generated.
-                if link.id not in self._responses:
+                if link.id not in own.responses:
                     self._insert(link)
             self._touch([response])
             while self.num_bytes > self.max_bytes:
-                self._remove(self._oldest())
+                self._remove(max(self._shares.values(), key=lambda it: it.num_bytes).oldest())
                 self.num_evicted += 1
         self._sweep()
         return True
@@ -97,27 +114,32 @@ class ResponseStore:
         """Those that exist, by id. Another key's response is as absent as one that never did."""
         with self._lock:
             self._expire()
-            held = filter(None, map(self._responses.get, ids))
-            found = {it.id: it for it in held if it.owner == owner and not it.is_deleted}
+            held = filter(None, map(self._shares[owner].responses.get, ids))
+            found = {it.id: it for it in held if not it.is_deleted}
             self._touch(found.values())
             return found
 
     def delete(self, response: StoredResponse) -> None:
         with self._lock:
             response.is_deleted = True
-            if response.id in self._responses and not response.num_successors:
+            is_held = response.id in self._shares[response.owner].responses
+            if is_held and not response.num_successors:
                 self._remove(response)
 
     def _insert(self, response: StoredResponse) -> None:
-        self._responses[response.id] = response
+        share = self._shares[response.owner]
+        share.responses[response.id] = response
+        share.num_bytes += response.num_bytes
         self.num_bytes += response.num_bytes
         if response.previous:
             response.previous.num_successors += 1
 
     def _remove(self, response: StoredResponse) -> None:
         """Also removes the deleted responses that stayed only for this one."""
+        share = self._shares[response.owner]
         for link in response.chain():
-            del self._responses[link.id]
+            del share.responses[link.id]
+            share.num_bytes -= link.num_bytes
             self.num_bytes -= link.num_bytes
             if previous := link.previous:
                 previous.num_successors -= 1
@@ -132,15 +154,13 @@ class ResponseStore:
         now = self._clock()
         for link in sorted(links, key=lambda link: -link.chain_length):
             link.last_used = now
-            self._responses.move_to_end(link.id)
-
-    def _oldest(self) -> StoredResponse:
-        return next(iter(self._responses.values()))
+            self._shares[link.owner].responses.move_to_end(link.id)
 
     def _expire(self) -> None:
         cutoff = self._clock() - self.max_idle_seconds
-        while self._responses and self._oldest().last_used <= cutoff:
-            self._remove(self._oldest())
+        for share in self._shares.values():
+            while share.responses and share.oldest().last_used <= cutoff:
+                self._remove(share.oldest())
 
     def _sweep(self) -> None:
         """Runs again when the next response expires, so that an idle server forgets too."""
@@ -148,8 +168,8 @@ class ResponseStore:
             self._timer.cancel()
         with self._lock:
             self._expire()
-            if self._responses:
-                delay = self._oldest().last_used + self.max_idle_seconds - self._clock()
+            if uses := [it.oldest().last_used for it in self._shares.values() if it.responses]:
+                delay = min(uses) + self.max_idle_seconds - self._clock()
                 self._timer = asyncio.get_running_loop().call_later(delay, self._sweep)
 
 
