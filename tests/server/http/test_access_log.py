@@ -4,7 +4,7 @@ import re
 import pytest
 
 from tests.server.replies import GREEDY, answer
-from tests.support.http_client import wait_until
+from tests.support.http_client import RESPONSES, Call, wait_until
 
 TIME = r"\d+\.\d{3}s"
 
@@ -48,7 +48,18 @@ def test_a_stream_that_fails_says_so(server, lines):
 
 def test_what_a_client_sent_is_escaped(server, lines):
     assert server.get('/no%0A"route%25s?a="b', {"X-Forwarded-For": b"a\x1b[2J\x85b"}).error(404)
-    assert lines()[0].startswith(r'a\x1b[2J\x85b:0 - "GET /no%0A%22route%25s?a=%22b HTTP/1.1" 404 ')
+    assert lines()[0].startswith(r'a\x1b[2J\x85b:0 - "GET /no%0A%22route%25s HTTP/1.1" 404 ')
+
+
+def test_no_log_holds_a_query_or_the_id_of_a_stored_response(server, lines, caplog):
+    caplog.set_level(logging.DEBUG)
+    stored = server.post(RESPONSES, {"input": "Hi", "max_output_tokens": 1}).json()
+    own, item = stored["id"], stored["output"][0]["id"]
+    for path in (f"{RESPONSES}/{own}?key=hunter2", f"/v1//responses/{own}/", f"/x/{item}/y"):
+        assert server.get(path).body
+    assert Call(server.connect(), "DELETE", f"{RESPONSES}/{own}").json()["deleted"]
+    assert len(lines()) == 5 and '"GET /v1/responses/resp_*** HTTP/1.1" 200' in lines()[1]
+    assert own[-12:] not in caplog.text and "hunter2" not in caplog.text
 
 
 def test_chosen_paths_are_left_out(start_server, lines):

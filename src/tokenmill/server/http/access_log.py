@@ -1,6 +1,7 @@
 """One line for each request, written when it ends: what it asked, and what it cost."""
 
 import logging
+import re
 import time
 from collections.abc import Collection
 from urllib.parse import quote
@@ -14,10 +15,13 @@ logger = logging.getLogger("uvicorn.access")
 
 OUTCOME_KEY = "tokenmill.outcome"  # Where a route that generates puts that in the ASGI scope.
 _CLIENT_LEFT = 499  # As nginx logs a request that was never answered.
+# Whoever has the id of a stored response, or of one of its items, can read it. This matches on
+# any path, since a client with a wrong base URL sends its ids too.
+_STORED_ID = re.compile(r"(?<=_)[0-9a-f]{24,}", re.IGNORECASE)
 
 
 class AccessLog:
-    """ASGI middleware. The line holds nothing of a request's body."""
+    """ASGI middleware. The line holds nothing of a request's body or query."""
 
     def __init__(self, app: ASGIApp, unlogged_paths: Collection[str]) -> None:
         self.app = app
@@ -73,5 +77,4 @@ def _client(scope: Scope) -> str:
 
 
 def _target(scope: Scope) -> str:
-    query = quote(scope["query_string"], safe="%&=+")
-    return quote(scope["path"]) + (f"?{query}" if query else "")
+    return _STORED_ID.sub("***", quote(scope["path"]))
