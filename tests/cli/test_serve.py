@@ -100,6 +100,22 @@ def test_a_vllm_command_line_starts(launch):
         ("m --client-timeout 0", "--client-timeout"),
         ("m --allowed-origins [*]", "JSON list"),
         ("m --api-key ''", "--api-key is empty"),
+        ("m --api-key a ' '", "--api-key is empty"),
+        ("m --api-key '$KEY'", "name of a variable"),
+        ("m --api-key '$(KEY)'", "name of a variable"),
+        ("m --host ''", "--host is empty"),
+        ("m --host ' '", "--host: must be a name"),
+        ("m --host 0", "--host: must be a name"),
+        ("m --host 0x0", "--host: must be a name"),
+        ("m --host 0177.0.0.1", "--host: must be a name"),
+        ("m --port 010", "leading zero"),
+        ("m --uds ''", "--uds is empty"),
+        ("m --chat-template=", "--chat-template is empty"),
+        ("m --allowed-hosts https://llm.test", "no scheme or port"),
+        ("m --config a.yaml --config b.yaml", "only once"),
+        ("m --chat-template-content-format openai", "--chat-template-content-format is not"),
+        ("m --ssl-certfile a.pem --ssl-ca-certs b.pem", "checks no client"),
+        ("m --ssl-certfile a.pem --ssl-cert-reqs 2", "--ssl-ca-certs"),
         ("m --ssl-keyfile key.pem", "--ssl-certfile"),
         ("m --ssl-certfile missing.pem", "missing.pem"),
         ("m --config missing.yaml", "missing.yaml"),
@@ -151,17 +167,16 @@ def test_vllms_other_ways_to_name_a_parser_and_to_quiet_the_log(launch):
     assert seen.settings.disable_access_log_for_endpoints == ["/health", "/metrics"]
 
 
-def test_a_content_format_that_could_change_a_prompt_is_warned_of(launch, caplog):
-    assert launch("m --chat-template-content-format string").status == 0
-    assert "may differ" not in caplog.text
-    assert launch("m --chat-template-content-format openai").status == 0
-    assert "prompts may differ from vLLM's" in caplog.text
+def test_values_that_ask_for_nothing_are_accepted(launch):
+    flags = "--chat-template-content-format string --root-path '' --allowed-local-media-path ''"
+    assert launch(f"m {flags}").status == 0
 
 
-def test_an_empty_key_in_the_environment_is_warned_of(launch, monkeypatch, caplog):
-    monkeypatch.setenv("VLLM_API_KEY", "")
-    assert launch("m").settings.api_key == []
-    assert "VLLM_API_KEY is set but empty" in caplog.text
+@pytest.mark.parametrize(("key", "cause"), [("", "empty"), ("\n", "empty"), ("${KEY}", "the name")])
+def test_a_key_that_never_reached_the_environment(launch, monkeypatch, key, cause):
+    monkeypatch.setenv("VLLM_API_KEY", key)
+    assert_refused(launch("m"), f"VLLM_API_KEY is {cause}")
+    assert launch("m --api-key flag").settings.api_key == ["flag"]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -197,6 +212,29 @@ def test_the_command_line_overrides_the_file(launch, tmp_path):
         ("port: many", "config.yaml: argument --port"),
         ("enforce-eager: perhaps", "true or false"),
         ("api-key:", "api-key is empty"),
+        ("api-key: []", "api-key is empty"),
+        ("api-key: ''", "api-key is empty"),
+        ("api-key: [a, null]", "empty item"),
+        ("api-key: no", "must be a key"),
+        ("api-key: ${KEY}", "api-key names a variable"),
+        ("api-key: [a, '${KEY:-b}']", "api-key names a variable"),
+        ("api-key: $KEY", "api-key names a variable"),
+        ("api-key: '{{ key }}'", "name of a variable"),
+        ("api-key: {KEY}", "must be text"),
+        ("api-key: !secret key", "YAML tag"),
+        ("api-key: |\n a\n b", "line break"),
+        ("kv-cache-dir: $HOME/kv", "kv-cache-dir names a variable"),
+        ('host: ""', "--host is empty"),
+        ("host:", "host is empty"),
+        ("ssl-certfile: ~", "ssl-certfile is empty"),
+        ("port: 010", "port has 010"),
+        ("port: 080", "port has 080"),
+        ("seed: 0x10", "seed has 0x10"),
+        ("shutdown-timeout: 1:30", "has 1:30"),
+        ("hf-overrides: {rope_theta: 1e3}", "hf-overrides has 1e3"),
+        ("default-chat-template-kwargs: {language: no}", "has no, which is ambiguous"),
+        ("hf-overrides: &a {b: *a}", "contains itself"),
+        ("port: 1\n---\nport: 2", "single document"),
         ("- a list", "`flag: value`"),
         ("a: b\n\tc: d", "line 2"),
         ("config: other.yaml", "--config"),
@@ -209,6 +247,39 @@ def test_the_command_line_overrides_the_file(launch, tmp_path):
 def test_a_bad_config_file(launch, tmp_path, text, cause):
     (path := tmp_path / "config.yaml").write_text(text)
     assert_refused(launch(f"m --config {path}"), cause)
+
+
+def test_a_config_files_values_arrive_as_they_were_meant(launch, tmp_path):
+    (path := tmp_path / "config.yaml").write_text(
+        "api-key: [-dashed, 1e3, $ecret]\nserved-model-name: no\nspeculation: no\nhf-token: true\n"
+        "chat-template: 'costs ${{ price }}'\nhf-overrides.snake_case: '5'\n"
+        "default-chat-template-kwargs:\n"
+        "  {<<: {a: 1, b: 2}, b: 'no', c: 1.0e+3, d: 2027-01-01, e: [False, null, 1_000]}"
+    )
+    seen = launch(f"m --config {path}")
+    engine, settings = seen.engine, seen.settings
+    assert settings.api_key == ["-dashed", "1e3", "$ecret"]
+    assert (engine.model_name, engine.speculation, engine.hf_token) == ("no", False, True)
+    assert (engine.chat_template, engine.hf_overrides) == (
+        "costs ${{ price }}",
+        {"snake_case": "5"},
+    )
+    kwargs = {"a": 1, "b": "no", "c": 1000.0, "d": "2027-01-01", "e": [False, None, 1000]}
+    assert settings.default_chat_template_kwargs == kwargs
+
+
+def test_an_error_in_a_config_file_does_not_quote_the_key(launch, tmp_path):
+    (path := tmp_path / "config.yaml").write_text("api-key: hunter2: x")
+    seen = launch(f"m --config {path}")
+    assert_refused(seen, "line 1")
+    assert "hunter2" not in seen.error
+
+
+def test_the_server_knows_its_own_names(launch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = launch("m --host localhost --allowed-hosts LLM.test.").settings
+    assert (settings.host, settings.allowed_hosts) == ("localhost", ["llm.test"])
+    assert launch("m --uds socket").settings.host == ""
 
 
 def test_tls_with_client_certificates_on_a_unix_socket(tiny_folder, tmp_path_factory):

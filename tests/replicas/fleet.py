@@ -52,6 +52,9 @@ class Fleet(Client):
         self._calls.append(super().post(path, body, AUTHORIZED | (headers or {})))
         return self._calls[-1]
 
+    def get(self, path, headers=None):
+        return super().get(path, AUTHORIZED | (headers or {}))
+
     def hang_up(self):
         while self._calls:
             self._calls.pop().close()
@@ -59,6 +62,11 @@ class Fleet(Client):
     def processes(self):
         command = psutil.Process(self.server.process.pid)
         return [command, *command.children(recursive=True)]
+
+    def folder(self):
+        """Where its private Ray keeps its files."""
+        commands = " ".join(word for process in self.processes() for word in process.cmdline())
+        return Path(re.search(r"--temp_dir=(\S+)", commands)[1]).parent
 
     def replica_process(self, rank):
         pattern = rf"pid=(\d+)\).* Replica {rank}\."

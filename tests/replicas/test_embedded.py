@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import anthropic
 import psutil
@@ -53,6 +52,7 @@ def shared_fleet(tiny_folder, contacts, other_ray):
     env = tripwire(contacts) | {"VLLM_SERVER_DEV_MODE": "1"}
     env |= {"RAY_ADDRESS": address, "RAY_REDIS_ADDRESS": address, "RAY_USAGE_STATS_ENABLED": "1"}
     flags = ("--max-body-bytes", MAX_BODY_BYTES, "--enable-prompt-tokens-details")
+    flags += ("--allowed-hosts", "llm.test")
     with fleet_process(tiny_folder, *flags, "--enable-request-id-headers", env=env) as fleet:
         yield fleet
 
@@ -89,6 +89,9 @@ def test_a_stored_response_is_found_on_the_replica_that_made_it(fleet):
         assert ask(previous_response_id=first["id"])[1] == ask(input=[reference])[1] == home
         assert fleet.get(f"{RESPONSES}/{first['id']}", AUTHORIZED).json() == first
     assert fleet.get(f"{RESPONSES}/resp_{'0' * 40}", AUTHORIZED).error(404)
+    wait_until(lambda: "/resp_*** " in fleet.server.log, "the access log")
+    logs = [file.read_text(errors="replace") for file in fleet.folder().rglob("*.log")]
+    assert logs and not any(first["id"] in log for log in (fleet.server.log, *logs))
 
 
 def test_the_page_hears_from_a_busy_replica_too(fleet):
@@ -99,11 +102,21 @@ def test_the_page_hears_from_a_busy_replica_too(fleet):
 
 def test_keys_guard_the_same_routes_as_on_one_server(fleet):
     stranger = Client(fleet.port)
-    for path in (COMPLETIONS, "/reset_prefix_cache"):
+    for path in (COMPLETIONS, "/reset_prefix_cache", "/tokenize", "/detokenize"):
         for headers in ({}, {"Authorization": "Bearer wrong"}):
             assert stranger.post(path, {"prompt": "Hi"}, headers).json(401)
-    assert stranger.get("/metrics").status == 200
+    assert [stranger.get(path).status for path in ("/metrics", "/health", "/load")] == [
+        401,
+        200,
+        200,
+    ]
     assert KEY not in fleet.server.log
+
+
+def test_a_name_that_is_not_allowed_is_refused(fleet):
+    for path in ("/v1/models", "/metrics"):
+        assert "--allowed-hosts" in fleet.get(path, {"Host": "evil.test"}).error(403)["message"]
+        assert fleet.get(path, {"Host": "llm.test"}).status == 200
 
 
 @pytest.mark.parametrize(
@@ -274,8 +287,7 @@ def test_a_second_server_cannot_share_the_port(fleet, tiny_folder):
 
 def test_sigterm_drains_and_leaves_no_process_or_file(shared_fleet):
     fleet, processes = shared_fleet, shared_fleet.processes()
-    commands = " ".join(word for process in processes for word in process.cmdline())
-    folder = Path(re.search(r"--temp_dir=(\S+)", commands)[1]).parent
+    folder = fleet.folder()
     assert folder.stat().st_mode & 0o077 == 0
     stayer = fleet.complete("Hi", stream=True, **ENDLESS)  # It keeps the drain from ending early.
     fields = {"max_tokens": 2000, "ignore_eos": True}

@@ -14,8 +14,7 @@ from tokenmill.server.limits import MAX_DETOKENIZE_BYTES
 from tokenmill.version import __version__
 
 HELLO = [{"role": "user", "content": "Hello"}]
-PUBLIC = {"/health", "/ping", "/version", "/load", "/metrics", "/openapi.json"}
-PUBLIC |= {"/tokenize", "/detokenize", "/tokenizer_info"}
+PUBLIC = {"/health", "/ping", "/version", "/load", "/openapi.json"}
 PAGE_FILE = re.compile(r"/|/page/[\w-]+\.(css|js|svg)")
 
 
@@ -104,19 +103,20 @@ def test_every_route_needs_a_key_except_the_public_ones(start_server, root_path)
     assert {CHAT, COMPLETIONS, *PUBLIC} <= {route.path for route in routes}
     for route in routes:
         for method in route.methods:
-            status = Call(server.connect(), method, route.path).status
+            call = Call(server.connect(), method, route.path)
             is_public = route.path in PUBLIC or PAGE_FILE.fullmatch(route.path)
-            assert status in ((200, 400) if is_public else (401,)), route
+            assert call.status == (200 if is_public else 401), route
+            assert b"tiny" not in call.body, route  # The model's name.
     for path in ("/v1/%63ompletions", "/health/../v1/completions", f"{COMPLETIONS}/"):
         assert server.post(path, {"prompt": "Hi"}).status in (401, 404)
 
 
-def test_running_ones_own_template_needs_the_key_on_a_public_route_too(start_server):
-    server = start_server(api_key=["secret"], trust_request_chat_template=True)
-    body = {"messages": HELLO, "chat_template": "{{ 1 }}"}
-    assert server.post("/tokenize", {"messages": HELLO}).json()["count"] > 1
-    assert server.post("/tokenize", body).status == 401
-    assert server.post("/tokenize", body, {"x-api-key": "secret"}).json()["count"] == 1
+def test_flags_open_the_metrics_and_close_the_openapi_document(start_server):
+    server = start_server(api_key=["secret"], public_metrics=True, disable_fastapi_docs=True)
+    assert server.metrics()["vllm:num_requests_running"] == 0
+    assert server.get("/openapi.json").error(404)
+    assert server.post("/tokenize", {"prompt": "Hi", "model": "other"}).status == 401
+    assert server.post("/tokenize", {"prompt": "Hi"}, {"x-api-key": "secret"}).json()["count"] == 1
 
 
 @pytest.mark.parametrize("root_path", ["", "/llm", "/v1"])

@@ -38,6 +38,8 @@ _LLAMA_CPP_ADVICE = {
     "--mlock --no-mmap --numa -nr -nocb -no-cnv -cnv": "leave it out",
 }
 _ADVICE = {flag: advice for flags, advice in _LLAMA_CPP_ADVICE.items() for flag in flags.split()}
+# For any other flag, an empty value is most likely a variable that was never set.
+_MAY_BE_EMPTY = ("system", "root_path", "hf_token", "disable_access_log_for_endpoints")
 
 
 class CommandParser(FlagParser):
@@ -59,9 +61,24 @@ class CommandParser(FlagParser):
         is_foreign = option_string.partition("=")[0] in _ADVICE
         return [] if is_foreign else super()._get_option_tuples(option_string)
 
+    def _get_value(self, action: argparse.Action, arg_string: str) -> Any:
+        is_in_use = action.option_strings and action.help != argparse.SUPPRESS
+        if is_in_use and arg_string == "" != action.default and action.dest not in _MAY_BE_EMPTY:
+            flag = max(action.option_strings, key=len)
+            raise argparse.ArgumentError(None, f"{flag} is empty. Give it a value, or leave it out")
+        return super()._get_value(action, arg_string)
+
+
+class _Once(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise argparse.ArgumentError(self, "may be given only once")
+        setattr(namespace, self.dest, values)
+
 
 def add_config_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of flags")
+    summary = "a YAML file of flags"
+    parser.add_argument("--config", type=Path, action=_Once, metavar="FILE", help=summary)
 
 
 def with_config(args: argparse.Namespace, add_arguments: AddArguments) -> argparse.Namespace:

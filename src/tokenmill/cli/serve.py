@@ -3,12 +3,12 @@
 import argparse
 import logging
 import os
+import re
 
 from tokenmill.api.environment import listed_cores
 from tokenmill.cli.model_flags import add_more_models, model_options, with_models
 from tokenmill.cli.parser import add_config_flag
 from tokenmill.cli.server_flags import (
-    DEFAULT_HOST,
     DEFAULT_PORT,
     NOT_THE_ENGINES,
     NOT_WITH_REPLICAS,
@@ -27,7 +27,8 @@ from tokenmill.server.loading import load_models
 from tokenmill.server.serve import Hosting, log_to_stderr, serve
 from tokenmill.server.settings import ServerSettings
 
-logger = logging.getLogger(__name__)
+# As a shell, Compose, Kubernetes, Windows or a template writes a variable.
+_VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\{.*\}|\$\(.*\)|%[A-Z_][A-Z0-9_]*%|\{\{.*\}\}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
         ServerSettings,
         args,
         api_key=_api_keys(args),
+        host="" if args.uds else args.host,
         dev_mode=_is_dev_mode(),
         allows_lora_updates=_allows_lora_updates(args),
     )
@@ -58,12 +60,11 @@ def run(args: argparse.Namespace) -> int:
         cert_reqs=args.ssl_cert_reqs,
         ciphers=args.ssl_ciphers,
     )
-    host = DEFAULT_HOST if args.host is None else args.host
     port = DEFAULT_PORT if args.port is None else args.port
     if args.replicas is not None:
-        serve_replicas(models, settings, filled(Fleet, args), host, port)
+        serve_replicas(models, settings, filled(Fleet, args), port)
         return 0
-    with claim_path(args.uds) if args.uds else claim_port(host, port) as listener:
+    with claim_path(args.uds) if args.uds else claim_port(settings.host, port) as listener:
         return serve(load_models(models), settings, listener, filled(Hosting, args, tls=tls))
 
 
@@ -84,14 +85,17 @@ def _check_replica_flags(args: argparse.Namespace) -> None:
 
 
 def _api_keys(args: argparse.Namespace) -> list[str]:
-    if args.api_key is None:
-        from_environment = os.environ.get("VLLM_API_KEY", "").strip()
-        if "VLLM_API_KEY" in os.environ and not from_environment:
-            logger.warning("VLLM_API_KEY is set but empty, so this server asks for no key.")
-        return [from_environment] if from_environment else []
-    keys = [key.strip() for key in args.api_key]  # A secret read from a file ends in a newline.
-    if not all(keys):
-        raise TokenmillError("--api-key is empty. Leave the flag out to serve without a key.")
+    source, given = "--api-key", args.api_key or []
+    if not given and "VLLM_API_KEY" in os.environ:
+        source, given = "VLLM_API_KEY", [os.environ["VLLM_API_KEY"]]
+    keys = [key.strip() for key in given]  # A secret read from a file ends in a newline.
+    for key in keys:
+        if not key:
+            raise TokenmillError(f"{source} is empty. To serve without a key, do not set it.")
+        if _VARIABLE.fullmatch(key):
+            raise TokenmillError(f"{source} is the name of a variable, which nothing has expanded.")
+        if not key.isprintable():
+            raise TokenmillError(f"{source} has a line break or another unprintable character.")
     return keys
 
 

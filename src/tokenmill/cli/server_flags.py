@@ -3,11 +3,13 @@
 import argparse
 import dataclasses
 import math
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenmill.cli.unused_flags import IN_SERVE
 from tokenmill.exceptions import VLLMValidationError
+from tokenmill.server.http.sites import parse_address
 from tokenmill.server.serve import Hosting
 from tokenmill.server.settings import ServerSettings
 from tokenmill.text.dialect import REASONING_PARSERS, TOOL_CALL_PARSERS
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", bound="DataclassInstance")
 
-DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 # vLLM counts these among the engine's options, and here they are the server's.
@@ -58,17 +59,28 @@ def take_reasoning_parser(args: argparse.Namespace) -> None:
 
 
 def _add_network_flags(add: Callable[..., object]) -> None:
-    add("--host", help=f"the address to listen on (default: {DEFAULT_HOST}, this machine only)")
+    add(
+        "--host",
+        type=_host,
+        help=f"the address to listen on (default: {ServerSettings.host}, this machine only)",
+    )
     add("--port", type=_port, help=f"0 takes any free one (default: {DEFAULT_PORT})")
     add("--uds", metavar="PATH", help="listen on a Unix socket instead")
     add("--root-path", type=_root_path, metavar="PATH", help="the prefix that a proxy strips")
     add("--api-key", nargs="+", action="extend", metavar="KEY", help="(default: $VLLM_API_KEY)")
+    add("--public-metrics", help="serve /metrics without the key", **SWITCH)
     add("--ssl-certfile", metavar="PEM", help="serve HTTPS with this certificate")
     add("--ssl-keyfile", metavar="PEM", help="its key, if that is in another file")
     add("--ssl-ca-certs", metavar="PEM", help="the authorities for clients' certificates")
     add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), help="those are unused, optional, required")
     add("--ssl-ciphers", metavar="LIST", help="an OpenSSL cipher list for TLS 1.2")
-    add("--allowed-origins", type=_strings, metavar="JSON", help="for CORS (default: none)")
+    add(
+        "--allowed-hosts",
+        type=_host_names,
+        metavar="JSON",
+        help="public names to answer to, such as a proxy's; *.NAME and * match many",
+    )
+    add("--allowed-origins", type=_strings, metavar="JSON", help="sites whose pages may call")
     add("--allowed-methods", type=_strings, metavar="JSON", help="for CORS (default: all)")
     add("--allowed-headers", type=_strings, metavar="JSON", help="for CORS (default: all)")
     add("--allow-credentials", help="for CORS", **SWITCH)
@@ -97,6 +109,7 @@ def _add_network_flags(add: Callable[..., object]) -> None:
         help="the longest that a stream stays silent; 0 sends no keep-alives "
         f"(default: {ServerSettings.sse_keep_alive_interval:g})",
     )
+    add("--disable-fastapi-docs", help="serve no /openapi.json", **SWITCH)
     add("--uvicorn-log-level", choices=_LOG_LEVELS, help="for the HTTP layer")
     add("--disable-uvicorn-access-log", help="log no line for each request", **SWITCH)
     add(
@@ -154,9 +167,28 @@ def _add_replica_flags(add: Callable[..., object]) -> None:
     add("--prefix-affinity", help="send like prompts to one replica (default: on)", **SWITCH)
 
 
+def _host(text: str) -> str:
+    """The resolver would read 0 as every interface, and 010.0.0.1 as 8.0.0.1."""
+    is_number = re.fullmatch(r"0x[0-9a-f]*|[0-9]+", text.lower().rpartition(".")[2])
+    if not parse_address(text) and (is_number or not re.fullmatch(r"[\w.-]+", text)):
+        raise argparse.ArgumentTypeError("must be a name, or an address such as 0.0.0.0 or ::1")
+    return text
+
+
+def _host_names(text: str) -> list[str]:
+    names = [name.lower().removesuffix(".") for name in _strings(text)]
+    for name in names:
+        if not re.fullmatch(r"\*|(\*\.)?[a-z0-9_.-]+", name):
+            raise argparse.ArgumentTypeError(
+                f"takes one name or a JSON list of them, in ASCII and with no scheme or port, "
+                f"not {name!r}"
+            )
+    return names
+
+
 def _port(text: str) -> int:
-    if not (text.isdecimal() and int(text) < 2**16):
-        raise argparse.ArgumentTypeError("must be from 0 to 65535")
+    if not (re.fullmatch(r"0|[1-9][0-9]{0,4}", text) and int(text) < 2**16):
+        raise argparse.ArgumentTypeError("must be from 0 to 65535, with no leading zero")
     return int(text)
 
 

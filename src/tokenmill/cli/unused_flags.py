@@ -15,12 +15,22 @@ logger = logging.getLogger(__name__)
 
 _VALUE: dict[str, Any] = {"type": json_or_text}
 _SHORT_FLAGS = {"api_server_count": ["-asc"]}
+# Values of refused flags that ask for what happens anyway.
+_HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
+    "chat_template_content_format": ("auto", "string"),
+    "fingerprint_mode": ("full",),
+}
+_ADVICE = {
+    "chat_template_content_format": " Leave it out: the template tells which format it reads.",
+    "enable_ssl_refresh": " Restart the server when its certificate is renewed.",
+    "h11_max_header_count": " Only the size of a request's head is limited.",
+}
 
 
 class UnusedFlags(NamedTuple):
     """Each mapping gives a name's arguments for `add_argument`."""
 
-    ignored: Mapping[str, dict[str, Any]]  # Any that could change an answer gets its own warning.
+    ignored: Mapping[str, dict[str, Any]]  # None of these can change an answer, or guards anything.
     refused: Mapping[str, dict[str, Any]]
 
     def add_to(self, parser: argparse.ArgumentParser) -> None:
@@ -30,16 +40,12 @@ class UnusedFlags(NamedTuple):
 
     def check(self, args: argparse.Namespace) -> None:
         for name in self.refused:
-            if getattr(args, name):
-                raise TokenmillError(f"{flag_for(name)} is not supported.")
+            if (value := getattr(args, name)) and value not in _HARMLESS_VALUES.get(name, ()):
+                raise TokenmillError(f"{flag_for(name)} is not supported.{_ADVICE.get(name, '')}")
         if given := [name for name in self.ignored if getattr(args, name) is not None]:
             logger.warning(
                 "Ignoring server options that have no effect here: %s.", ", ".join(given)
             )
-        if "chat_template_content_format" in given:
-            from tokenmill.text.chat.traits import warn_of_content_format
-
-            warn_of_content_format(args.chat_template_content_format)
 
 
 def flag_for(name: str) -> str:
@@ -48,18 +54,18 @@ def flag_for(name: str) -> str:
 
 _IN_BOTH = UnusedFlags(
     ignored={
-        "chat_template_content_format": _VALUE,
         "cohere_format": _VALUE,
         "cohere_is_reasoning_model": SWITCH,
         "enable_log_deltas": SWITCH,
         "enable_log_outputs": SWITCH,
         "enable_per_request_metrics": SWITCH,
-        "fingerprint_mode": _VALUE,
-        "fingerprint_value": _VALUE,
         "log_error_stack": SWITCH,
         "max_log_len": _VALUE,
     },
     refused={
+        "chat_template_content_format": _VALUE,
+        "fingerprint_mode": _VALUE,
+        "fingerprint_value": _VALUE,
         "reasoning_effort_budgets": _VALUE,
         "tool_parser_plugin": _VALUE,
         "tool_server": _VALUE,
@@ -70,19 +76,22 @@ IN_SERVE = UnusedFlags(
         **_IN_BOTH.ignored,
         "api_server_count": _VALUE,
         "data_parallel_supervisor_port": _VALUE,
-        "disable_fastapi_docs": SWITCH,
         "disable_frontend_multiprocessing": SWITCH,
         "dp_supervisor_probe_failure_threshold": _VALUE,
         "dp_supervisor_probe_interval_s": _VALUE,
         "dp_supervisor_probe_timeout_s": _VALUE,
         "enable_flash_late_interaction": SWITCH,
         "enable_offline_docs": SWITCH,
+    },
+    refused={
+        **_IN_BOTH.refused,
         "enable_ssl_refresh": SWITCH,
+        "grpc": SWITCH,
         "h11_max_header_count": _VALUE,
         "h11_max_incomplete_event_size": _VALUE,
+        "headless": SWITCH,
+        "middleware": _VALUE,  # It may be what guards the server.
     },
-    # Middleware may be what guards the server.
-    refused={**_IN_BOTH.refused, "grpc": SWITCH, "headless": SWITCH, "middleware": _VALUE},
 )
 IN_RUN_BATCH = UnusedFlags(
     ignored={

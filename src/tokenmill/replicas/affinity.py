@@ -33,14 +33,17 @@ class _PromptFields(msgspec.Struct):
     cache_salt: msgspec.Raw = _ABSENT
 
 
-def prefix_of(body: bytes) -> Prefix:
-    """Empty for a short prompt, and for a bad body, which is the replica's to refuse."""
+def prefix_of(body: bytes, key_index: int | None = None) -> Prefix:
+    """Empty for a short prompt, and for a bad body, which is the replica's to refuse.
+
+    API keys share no prefix, or the choice of a replica would tell one what another has sent.
+    """
     try:
         *fields, salt = msgspec.structs.astuple(msgspec.json.decode(body, type=_PromptFields))
     except (ValueError, RecursionError):
         return ()
     text = b"".join(fields)
-    running = hashlib.blake2b(salt, digest_size=8)
+    running = hashlib.blake2b(salt, digest_size=8, person=str(key_index).encode())
     digests = []
     for index in range(min(len(text) // PIECE_BYTES, _MAX_PIECES)):
         running.update(text[index * PIECE_BYTES : (index + 1) * PIECE_BYTES])

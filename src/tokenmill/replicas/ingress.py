@@ -9,18 +9,20 @@ from typing import Any
 from ray import serve
 from ray.exceptions import TaskCancelledError
 from ray.serve.handle import DeploymentHandle
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenmill.replicas.affinity import prefix_of
+from tokenmill.replicas.affinity import Prefix, prefix_of
 from tokenmill.replicas.merging import MERGES
 from tokenmill.replicas.messages import HttpRequest, RawHeaders
 from tokenmill.replicas.relay import Relay, unavailable
 from tokenmill.replicas.replica import keep_to_loopback
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.app import POOLING_ENDPOINTS, endpoints_for
-from tokenmill.server.errors import as_api_error
+from tokenmill.server.errors import ApiError, as_api_error
+from tokenmill.server.http.keys import check_key
 from tokenmill.server.http.paths import PathFinder
 from tokenmill.server.settings import ServerSettings
 
@@ -32,7 +34,7 @@ _SHUTTING_DOWN = "The server is shutting down."
 
 @serve.ingress()
 class Ingress:
-    """Keys, limits and CORS are left to the replicas, so they work as on a single server."""
+    """The replicas check keys, limits and origins, so those work as on a single server."""
 
     def __init__(
         self,
@@ -44,6 +46,7 @@ class Ingress:
         keep_to_loopback()
         self._replicas = replicas
         self._max_body_bytes = settings.max_body_bytes
+        self._keys = settings.api_key
         self._has_affinity = has_affinity
         self._errors = {endpoint.path: endpoint.errors for endpoint in endpoints_for(settings)}
         self._paths = PathFinder([*self._errors, "/", "/openapi.json", "/page/{file}"])
@@ -109,9 +112,15 @@ class Ingress:
         elif request.method == "GET":  # The page's polls must reach busy replicas too.
             await relay.ask_one(request, None)
         elif self._has_affinity and request.path not in _BY_LOAD_ALONE:
-            await relay.ask_one(request, prefix_of(request.body))
+            await relay.ask_one(request, self._prefix_of(request))
         else:
             await relay.ask_one(request, ())
+
+    def _prefix_of(self, request: HttpRequest) -> Prefix:
+        try:
+            return prefix_of(request.body, check_key(self._keys, Headers(raw=request.headers)))
+        except ApiError:
+            return ()  # A stranger leaves no trace in the router.
 
 
 def _without_invented_id(headers: RawHeaders, body: bytearray) -> RawHeaders:

@@ -13,11 +13,11 @@ from tokenmill.server.settings import ServerSettings
 
 
 def serve_replicas(
-    models: list[ModelOptions], settings: ServerSettings, fleet: Fleet, host: str, port: int
+    models: list[ModelOptions], settings: ServerSettings, fleet: Fleet, port: int
 ) -> None:
     """Returns once a signal has drained the replicas."""
     cluster.require_ray()
-    with reserve_port(host, port) as reserved, _ray(models, fleet):
+    with reserve_port(settings.host, port) as reserved, _ray(models, fleet):
         from tokenmill.replicas import deployment  # It imports Ray, which is now configured.
 
         deployment.run(models, settings, fleet, reserved)

@@ -66,6 +66,8 @@ class Relay:
             raise unavailable("The replicas do not answer.")
         if refusal := next((reply for reply in replies if reply.status != HTTPStatus.OK), None):
             return await self._reply(refusal.status, refusal.headers, refusal.body)
+        if request.method != "GET" and len(replies) < len(results):
+            raise unavailable("Some replicas did not answer, so it may not be done on those.")
         body = await asyncio.to_thread(merge, replies)
         headers = MutableHeaders(raw=replies[0].headers)
         headers["content-length"] = str(len(body))

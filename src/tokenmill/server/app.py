@@ -1,15 +1,17 @@
 """The ASGI application."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.server.apis import operations, tokenization
@@ -28,6 +30,7 @@ from tokenmill.server.http.endpoint import JSON, Content, Endpoint, PlainEndpoin
 from tokenmill.server.http.exchange import Exchange
 from tokenmill.server.http.openapi import openapi_document
 from tokenmill.server.http.paths import PathFinder, PathMiddleware
+from tokenmill.server.http.sites import site_refusal
 from tokenmill.server.model import ServedModel
 from tokenmill.server.page.routes import page_endpoints
 from tokenmill.server.service import Service
@@ -66,7 +69,9 @@ def build_app(llm: AsyncLLM | Sequence[ServedModel], settings: ServerSettings) -
     service = Service([ServedModel(llm, settings)] if isinstance(llm, AsyncLLM) else llm, settings)
     endpoints = endpoints_for(settings)
     absent = _NOT_IMPLEMENTED.keys() - {endpoint.path for endpoint in endpoints}
-    endpoints += [_document(endpoints, settings), *map(_not_implemented, sorted(absent))]
+    if not settings.disable_fastapi_docs:
+        endpoints.append(_document(endpoints, settings))
+    endpoints += map(_not_implemented, sorted(absent))
     endpoints += page_endpoints(service)  # No part of the API, so not in its document.
     app = Starlette(
         routes=[Route(e.path, _Handler(service, e), methods=[e.method]) for e in endpoints],
@@ -83,7 +88,24 @@ def build_app(llm: AsyncLLM | Sequence[ServedModel], settings: ServerSettings) -
             allow_credentials=settings.allow_credentials,
             expose_headers=("retry-after", "x-request-id"),
         )
+    app.add_middleware(_SiteGuard, settings)
     return app
+
+
+class _SiteGuard:
+    """ASGI middleware. It comes first, so that it covers preflights and unknown routes too."""
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self._app = app
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and (
+            refusal := site_refusal(self._settings, scope["method"], Headers(scope=scope))
+        ):
+            app = _error_reply(scope["path"], HTTPStatus.FORBIDDEN, refusal)
+        await app(scope, receive, send)
 
 
 class _Handler:
@@ -100,6 +122,7 @@ class _Handler:
 def endpoints_for(settings: ServerSettings) -> list[Endpoint]:
     endpoints: list[Endpoint] = [*MODEL_ENDPOINTS, CHAT_BATCH, MODELS, MODEL, *STORED_RESPONSES]
     endpoints += [tokenization.TOKENIZE, tokenization.DETOKENIZE, *operations.STATUS]
+    endpoints.append(dataclasses.replace(operations.METRICS, is_public=settings.public_metrics))
     if settings.allows_lora_updates:
         endpoints += ADAPTER_UPDATES
     if settings.enable_tokenizer_info_endpoint:
@@ -134,9 +157,14 @@ def _not_implemented(path: str) -> Endpoint:
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    status = HTTPStatus(error.status_code)
     path = request.scope["path"]
     message = f"There is no {request.method} {path}; /openapi.json lists the routes."
+    return _error_reply(path, HTTPStatus(error.status_code), message, error.headers)
+
+
+def _error_reply(
+    path: str, status: HTTPStatus, message: str, headers: Mapping[str, str] | None = None
+) -> Response:
     errors = ANTHROPIC_ERRORS if MESSAGES.path in path else OPENAI_ERRORS  # After any root path.
     body = Content.of(errors.describe(ApiError(status, message))).body
-    return Response(body, status, error.headers, JSON)
+    return Response(body, status, headers, JSON)

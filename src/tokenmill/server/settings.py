@@ -1,4 +1,4 @@
-"""How the HTTP application behaves. Where it listens is not its concern."""
+"""How the HTTP application behaves."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,10 @@ class ServerSettings:
     """Each field has the `tokenmill serve` flag of the same name."""
 
     api_key: Sequence[str] = field(default=(), repr=False)
+    public_metrics: bool = False
 
+    host: str = "127.0.0.1"  # It tells which names are the server's own. Empty on a Unix socket.
+    allowed_hosts: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
     allowed_methods: Sequence[str] = ("*",)
     allowed_headers: Sequence[str] = ("*",)
@@ -37,6 +40,7 @@ class ServerSettings:
     enable_request_id_headers: bool = False
     enable_tokenizer_info_endpoint: bool = False
     return_tokens_as_token_ids: bool = False
+    disable_fastapi_docs: bool = False
     dev_mode: bool = False  # Set by VLLM_SERVER_DEV_MODE=1, not by a flag.
 
     allows_lora_updates: bool = False  # Set by VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.

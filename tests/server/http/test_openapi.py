@@ -18,7 +18,7 @@ from tests.support import fuzz
 from tests.support.http_client import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.support.live_server import MODEL_NAME, live_server
 from tokenmill.server.apis.openai.chat import CHAT_COMPLETIONS
-from tokenmill.server.apis.tokenization import TOKENIZE
+from tokenmill.server.apis.operations import STATUS
 from tokenmill.server.http.openapi import openapi_document
 
 CHECKS = [
@@ -60,9 +60,9 @@ def schema(fuzzed):
 
 def test_the_document_is_valid_and_says_what_needs_a_key(schema, fuzzed):
     schema.validate()
-    document = openapi_document([CHAT_COMPLETIONS, TOKENIZE], has_keys=True)
+    document = openapi_document([CHAT_COMPLETIONS, *STATUS], has_keys=True)
     assert document["paths"][CHAT]["post"]["security"] == [{"bearer": []}, {"header": []}]
-    assert "security" not in document["paths"]["/tokenize"]["post"]
+    assert "security" not in document["paths"]["/health"]["get"]
     assert "security" not in schema.raw_schema["paths"][CHAT]["post"]
 
 

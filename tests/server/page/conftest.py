@@ -14,6 +14,8 @@ CHROMIUM_FLAGS = [
     "--disable-quic",
     "--disable-sync",
     "--no-first-run",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP *.internal 127.0.0.1",
 ]
 # The page's only timer is the pause between polls.
 HURRY = "const wait = setTimeout; setTimeout = (call, ms) => wait(call, Math.min(ms, 50));"

@@ -155,6 +155,7 @@ def test_the_page_asks_for_the_key_and_does_not_keep_it(page, start_server):
     key.press("Enter")
     expect(refusal).to_be_visible()
     expect(page.locator("#model")).to_be_empty()
+    expect(page.get_by_text("Metrics")).to_be_hidden()
     assert urls.count(server.url + STATUS_PATH) == 2
 
     key.fill(" Schlüssel-🔑 ")

@@ -56,7 +56,10 @@ STATUS = (
     _public(path="/ping", method="POST", summary="The same as /health", handler=_health),
     _public(path="/version", summary="The version of tokenmill", handler=_version, gives=Version),
     _public(path="/load", summary="How many requests are open", handler=_load, gives=Load),
-    _public(path="/metrics", summary="Prometheus metrics", handler=_metrics),
+)
+# It names the models, and on a quiet server its counts give the size of each request.
+METRICS = PlainEndpoint(
+    path="/metrics", summary="Prometheus metrics", handler=_metrics, errors=OPENAI_ERRORS
 )
 RESET_PREFIX_CACHE = PlainEndpoint(
     path="/reset_prefix_cache",

@@ -11,7 +11,6 @@ from tokenmill.server.apis.openai.chat_tools import as_functions, read_history
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.requests import Messages
 from tokenmill.server.http.endpoint import Content, ItemEndpoint, JsonEndpoint, RequestHead
-from tokenmill.server.http.keys import check_key
 from tokenmill.server.jobs.build import chat_turn
 from tokenmill.server.jobs.request import ChatRequest, JsonObject
 from tokenmill.server.limits import MAX_DETOKENIZE_BYTES, MAX_DETOKENIZE_TOKENS, MAX_TOKENIZE_BYTES
@@ -74,9 +73,7 @@ def tokenize_whole(
     return model.llm.get_tokenizer().encode(text, add_special_tokens)
 
 
-def _tokenize(service: Service, wire: TokenizeRequest, head: RequestHead) -> Content:
-    if wire.chat_template is not None:  # It is a program, and this route is public.
-        check_key(service.settings.api_key, head.headers)
+def _tokenize(service: Service, wire: TokenizeRequest, _: RequestHead) -> Content:
     model = service.find(wire.model)
     text = _text_of(model, wire)
     parameter = "messages" if wire.messages else "prompt"
@@ -142,7 +139,6 @@ TOKENIZE = JsonEndpoint(
     handler=_tokenize,
     gives=Tokenized,
     errors=OPENAI_ERRORS,
-    is_public=True,
 )
 DETOKENIZE = JsonEndpoint(
     path="/detokenize",
@@ -151,7 +147,6 @@ DETOKENIZE = JsonEndpoint(
     handler=_detokenize,
     gives=Detokenized,
     errors=OPENAI_ERRORS,
-    is_public=True,
 )
 TOKENIZER_INFO = ItemEndpoint(
     path="/tokenizer_info",
@@ -159,5 +154,4 @@ TOKENIZER_INFO = ItemEndpoint(
     handler=_tokenizer_info,
     gives=TokenizerInfo,
     errors=OPENAI_ERRORS,
-    is_public=True,
 )

@@ -21,6 +21,10 @@ def tls_context(
         if keyfile or ca_certs or cert_reqs or ciphers:
             raise TokenmillError("The other --ssl- flags need --ssl-certfile.")
         return None
+    if ca_certs and cert_reqs is None:
+        raise TokenmillError("--ssl-ca-certs checks no client without --ssl-cert-reqs 2.")
+    if cert_reqs and not ca_certs:
+        raise TokenmillError("--ssl-cert-reqs needs the authorities to trust, in --ssl-ca-certs.")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.VerifyMode(cert_reqs or ssl.CERT_NONE)
     with _explained(f"the certificate {certfile} with the key in {keyfile or certfile}"):

@@ -33,6 +33,7 @@ async function poll() {
 async function askForKey() {
   showTrouble("");
   setLocked(true);
+  byId("metrics").hidden = true; // A link cannot send the key.
   byId("key-problem").hidden = !api.hasKey;
   byId("key").focus();
   byId("key").select();
