@@ -12,16 +12,9 @@ from pathlib import Path
 import pytest
 from starlette.routing import Match
 
-from tests.api.helpers import generate_one, greedy
 from tests.support import surface
-from tests.support.tiny_model import SMALLEST_CONFIG, llama_tensors, write_llama
-from tokenmill import LLM, AsyncEngineArgs, AsyncLLM
+from tokenmill import AsyncEngineArgs, AsyncLLM
 from tokenmill.api.metrics import EngineMetrics
-from tokenmill.checkpoint.source import ModelSource
-from tokenmill.models import families, open_model
-from tokenmill.models.definition import Positive
-from tokenmill.models.listing import format_program
-from tokenmill.models.llama import Llama
 from tokenmill.server.app import build_app
 from tokenmill.server.settings import ServerSettings
 
@@ -96,31 +89,3 @@ def test_routes(engine):
 def test_metrics(engine):
     now = surface.metrics(EngineMetrics(engine, "name").registry)
     assert {name: now.get(name) for name in RELEASED["metrics"]} == RELEASED["metrics"]
-
-
-def test_the_released_example_of_a_new_family(tmp_path, monkeypatch):
-    class Scaled(Llama, frozen=True, kw_only=True):
-        architecture = "ScaledForCausalLM"
-        model_type = "scaled"
-
-        embedding_multiplier: Positive = 1.0
-
-        @property
-        def embedding_scale(self) -> float:
-            return self.embedding_multiplier
-
-    def answer(config, tensors):
-        folder = write_llama(tmp_path / str(len(list(tmp_path.iterdir()))), config, tensors)
-        llm = LLM(folder, skip_tokenizer_init=True, dtype="float32", max_model_len=64, threads=1)
-        return generate_one(llm, [5, 6, 7], greedy(logprobs=2, ignore_eos=True)).outputs
-
-    monkeypatch.setattr(families, "FAMILIES", (*families.FAMILIES, Scaled))
-    scaled = {"architectures": [Scaled.architecture], "embedding_multiplier": 4.0}
-    tensors, embedding = llama_tensors(SMALLEST_CONFIG), "model.embed_tokens.weight"
-    assert (
-        answer(SMALLEST_CONFIG | scaled, tensors)
-        == answer(SMALLEST_CONFIG, tensors | {embedding: tensors[embedding] * 4})
-        != answer(SMALLEST_CONFIG, tensors)
-    )
-    model = open_model(ModelSource(str(tmp_path / "0")))
-    assert embedding in format_program(model.record(max_model_len=2048))

@@ -28,6 +28,7 @@ from tokenmill.engine.drafts.model import DraftModel
 from tokenmill.engine.records import Counters, Ledger
 from tokenmill.engine.request import PreparedRequest
 from tokenmill.engine.step import NO_BLOCK
+from tokenmill.utils.token_ids import packed
 
 _MOST_IDLE_STEPS = 2_000  # Without a token. Far more than the longest prompt takes row by row.
 
@@ -145,6 +146,7 @@ class _Simulation:
         return self.marks
 
     def _submit(self, call):
+        call = [(_with_packed_ids(prepared), memory) for prepared, memory in call]
         requests = {new_request(p, prompt_scores=FakeScores(memory)): memory for p, memory in call}
         self.engine.add(*requests)
         self.requests |= requests
@@ -269,7 +271,7 @@ class _Simulation:
                 continue
             prompt = request.prepared.prompt_token_ids
             shared = [
-                _num_shared(prompt, other.prepared.prompt_token_ids + self._output(other, index))
+                _num_shared(prompt, [*other.prepared.prompt_token_ids, *self._output(other, index)])
                 for other in self.requests
                 if other is not request and _cache_keys(other) == _cache_keys(request)
                 for index in range(other.prepared.n)
@@ -317,6 +319,10 @@ class _Simulation:
         self.runner.forget()
         assert not any(each() for each in references), "leak: a request is still referred to"
         assert not adapters, "leak: an adapter is still held"
+
+
+def _with_packed_ids(prepared):
+    return dataclasses.replace(prepared, prompt_token_ids=packed(prepared.prompt_token_ids))
 
 
 def _cache_keys(request):

@@ -1,5 +1,6 @@
 """The keys of config.json that Llama and its relatives share, and the sizes that follow."""
 
+import functools
 from collections.abc import Callable, Sized
 from typing import ClassVar
 
@@ -20,6 +21,13 @@ from tokenmill.models.rope import Fraction, RopeSettings, Scaling, Theta, Unscal
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _MAX_QUERY_HEADS_PER_KV_HEAD = 96
+# People expect a subclass to change a pass through these names, but no pass reads them.
+_UNREAD_NAMES = (
+    *("layer", "norm", "attention", "mlp", "qkv", "gate_and_up", "norm_weight", "qkv_bias"),
+    *("window", "slides", "slides_by_default", "rope_settings", "rope_with", "may_rotate_in_part"),
+    *("embedding_scale", "score_scale", "score_soft_cap", "logit_soft_cap", "norms_heads"),
+    *("decoder_names", "head_names"),
+)
 
 
 class Decoder(Definition, frozen=True, kw_only=True):
@@ -44,6 +52,16 @@ class Decoder(Definition, frozen=True, kw_only=True):
     rope_theta: Theta = 10000.0
     rope_scaling: Scaling | None = None
     partial_rotary_factor: Fraction | None = None
+
+    def __init_subclass__(cls) -> None:
+        """Refuses an override that one of our passes would leave unused, with wrong answers."""
+        passes = (vars(base).get("record") for base in cls.__mro__[1:] if issubclass(base, Decoder))
+        if any(each and each.__module__.startswith("tokenmill.") for each in passes):
+            for name in filter(functools.partial(hasattr, cls), _UNREAD_NAMES):
+                raise TypeError(
+                    f"{cls.__name__} defines {name}, which the pass that it inherits never reads. "
+                    "Subclass Decoder and write `record`, as docs/adding-a-model.md shows."
+                )
 
     @property
     def width(self) -> int:

@@ -7,14 +7,12 @@ import msgspec
 
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.checkpoint.quantization import check_quantization
-from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Definition, unsupported
 from tokenmill.models.gemma import Gemma2, Gemma3, Gemma3WithVision
 from tokenmill.models.gemma4 import Gemma4, Gemma4Unified, Gemma4UnifiedWithVision, Gemma4WithVision
 from tokenmill.models.gpt2 import GPT2
 from tokenmill.models.gpt_oss import GptOss
 from tokenmill.models.granite import Granite, Granite4, GraniteMoe
-from tokenmill.models.hooks import Hooks, overridden_hooks
 from tokenmill.models.lfm2 import Lfm2, Lfm2Moe
 from tokenmill.models.llama import Llama
 from tokenmill.models.ministral3 import Ministral3, Mistral3
@@ -81,10 +79,6 @@ class _Kind(msgspec.Struct):
 def define(config: Config, overrides: Config, family: type[Definition] | None = None) -> Definition:
     """Raises ValueError, with the cause, for a config that tokenmill cannot run."""
     family = family or _family_of(msgspec.convert(config | overrides, _Kind))
-    has_our_pass = family.record.__module__.startswith("tokenmill.")
-    if has_our_pass and issubclass(family, Decoder) and not issubclass(family, Hooks):
-        for hook in overridden_hooks(family):  # Ignoring it would give wrong answers.
-            raise TypeError(f"{family.__name__} defines {hook}, which only Llama's record calls.")
     check_quantization(config | overrides)
     return msgspec.convert(family.respell(config) | family.respell(overrides), family)
 

@@ -253,6 +253,3 @@ def normalize_rope_by_type(config: Config) -> Config:
     local = normalize_rope({"rope_parameters": by_type.get("sliding_attention")})
     names = {"rope_theta": "rope_local_base_freq", "rope_scaling": "rope_local_scaling"}
     return normal | {names.get(name, name): value for name, value in local.items()}
-
-
-respell_rope = normalize_rope  # Its name in version 0.1.
