@@ -36,7 +36,7 @@ def stream(llm: AsyncLLM, num_prompt_tokens: int, max_tokens: int | None, constr
     params = SamplingParams(
         temperature=0,
         max_tokens=max_tokens,
-        ignore_eos=True,
+        ignore_eos=constraint is None,
         output_kind=RequestOutputKind.DELTA,
         structured_outputs=constraint,
     )

@@ -19,13 +19,13 @@ MAX_LOGPROB_TOKEN_IDS = 128
 MAX_BEAM_WIDTH = 256  # A round reports twice its square in logprobs.
 
 _GREEDY_BELOW = 1e-5
-_LOWEST_TEMPERATURE = 0.01
 _FLOAT32_LIMIT = 1e30  # Leaves room for the sampler's arithmetic.
 _CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _FLAGS = (
     "ignore_eos",
     "include_stop_str_in_output",
     "detokenize",
+    "flat_logprobs",
     "skip_special_tokens",
     "spaces_between_special_tokens",
 )
@@ -102,7 +102,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None
-    max_tokens: int | None = 16  # None fills the context.
+    max_tokens: int | None = 16  # None fills the context, or the model's `max_length`.
     min_tokens: int = 0
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
@@ -182,7 +182,6 @@ class SamplingParams:
             seed = checks.integer("seed", self.seed, high=2**64 - 1)
             self.seed = None if seed == -1 else seed
         if self.temperature >= _GREEDY_BELOW:
-            self.temperature = max(self.temperature, _LOWEST_TEMPERATURE)
             return
         self.temperature, self.top_p, self.top_k, self.min_p = 0.0, 1.0, 0, 0.0
         if self.n > 1:

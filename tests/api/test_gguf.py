@@ -115,3 +115,33 @@ def test_the_server_gives_the_same_answers(llm, path):
         chat = server.post(CHAT, {"messages": QUESTION, **options}).json()
         completion = server.post(COMPLETIONS, {"prompt": RENDERED, **options}).json()
     assert chat["choices"][0]["message"]["content"] == completion["choices"][0]["text"] == expected
+
+
+def test_suppressed_tokens_are_never_drawn(llm, tmp_path):
+    plain = generate_one(llm, STEM, greedy(6)).outputs[0].token_ids
+    metadata = {"tokenizer.ggml.suppress_tokens": [*plain, -1, 10**6]}
+    suppressing = LLM(write_tiny_llama(tmp_path / "m.gguf", metadata=metadata), **SMALL)
+    (choice,) = generate_one(suppressing, STEM, greedy(20, logit_bias={plain[0]: 100})).outputs
+    assert choice.finish_reason != "error" and not set(choice.token_ids) & set(plain)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "refused_key", "penalty"),
+    [
+        ({"mirostat": 0, "mirostat_tau": 5.0, "xtc_threshold": 0.1, "penalty_last_n": 64}, None, 1),
+        ({"penalty_repeat": 1.5, "penalty_last_n": 0}, None, 1),
+        ({"penalty_repeat": 1.5, "penalty_last_n": 64}, "penalty_last_n", 1.5),
+        ({"mirostat": 2, "mirostat_eta": 0.1}, "mirostat", 1),
+        ({"xtc_probability": 0.5}, "xtc_probability", 1),
+        ({"sequence": "top_p;temperature"}, "sequence", 1),
+    ],
+)
+def test_a_sampler_that_is_absent_is_refused_if_it_is_on(tmp_path, sampling, refused_key, penalty):
+    metadata = {f"general.sampling.{key}": value for key, value in sampling.items()}
+    path, override = write_tiny_llama(tmp_path / "m.gguf", metadata=metadata), {}
+    if refused_key:
+        override = {f"general.sampling.{refused_key}": None}
+        with refused("GGUF header", json.dumps(override)):
+            LLM(path, **SMALL)
+    llm = LLM(path, override_generation_config=override, **SMALL)
+    assert llm.get_default_sampling_params() == SamplingParams(repetition_penalty=penalty)

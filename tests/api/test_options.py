@@ -191,13 +191,12 @@ def test_vllms_variable_sizes_the_cache(tiny_folder, monkeypatch):
             LLM(tiny_folder)
 
 
-def test_generation_config_gives_defaults_and_end_tokens(tiny_folder, tmp_path, caplog):
+def test_generation_config_gives_defaults_and_end_tokens(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
-    published = {"temperature": 0.3, "top_p": 7, "max_new_tokens": 5, "eos_token_id": [2, 77]}
+    published = {"temperature": 0.3, "max_new_tokens": 5, "eos_token_id": [2, 77]}
     (folder / "generation_config.json").write_text(json.dumps(published))
     llm = LLM(folder)
     assert llm.get_default_sampling_params() == SamplingParams(temperature=0.3, max_tokens=5)
-    assert "top_p" in caplog.text
     assert len(generate_one(llm, "Hi", None).outputs[0].token_ids) == 5
     assert len(generate_one(llm, "Hi", SamplingParams()).outputs[0].token_ids) == 16
 
@@ -230,27 +229,12 @@ def test_end_tokens_can_be_replaced(tiny_folder, tmp_path):
     assert (ending(2, **override), ending(77, **override)) == ("length", "stop")
 
 
-def test_each_key_of_an_override_is_honoured_harmless_or_warned_of(tiny_folder, caplog):
-    def defaults(**override):
-        llm = LLM(tiny_folder, skip_tokenizer_init=True, override_generation_config=override)
-        return llm.get_default_sampling_params()
-
-    assert defaults(do_sample=False, top_p=0.5) == SamplingParams(temperature=0)
-    assert defaults(do_sample=True, pad_token_id=2, num_beams=1, top_a=None) == SamplingParams()
-    assert "Not applying" not in caplog.text
-    for key, value in [("num_beams", 4), ("temprature", 0), ("enable_thinking", False)]:
-        assert defaults(**{key: value}) == defaults()  # vLLM starts with these too.
-        assert f"Not applying {key!r}" in caplog.text
-    for key, value in [("eos_token_id", [10**6]), ("top_p", 7)]:
-        with invalid("override_generation_config", key):
-            defaults(**{key: value})
-
-
 def test_a_key_of_the_structured_outputs_config_that_is_not_read_is_named(tiny_folder, caplog):
-    config = {"backend": "a", "disable_any_whitespace": 1, "reasoning_parser": "qwen3"}
+    config = {"backend": "a", "disable_any_whitespace": 1}
     LLM(tiny_folder, skip_tokenizer_init=True, structured_outputs_config=config)
     assert "no effect here: structured_outputs_config.backend." in caplog.text
-    assert "Not applying structured_outputs_config.reasoning_parser, so" in caplog.text
+    with invalid("structured_outputs_config", "structured_outputs_config.reasoning_parser"):
+        LLM(tiny_folder, structured_outputs_config={"reasoning_parser": "qwen3"})
 
 
 def test_chat_warns_of_what_does_not_reach_the_prompt(llm, caplog):

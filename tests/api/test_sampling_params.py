@@ -63,7 +63,7 @@ def test_values_read_back_as_vllm_has_them():
     assert (plain.max_tokens, plain.stop, plain.stop_token_ids) == (16, [], [])
     assert SamplingParams(stop="end").stop == ["end"]
     assert [SamplingParams(seed=seed).seed for seed in (-1, 0)] == [None, 0]
-    assert [SamplingParams(temperature=t).temperature for t in (1e-30, 0.001)] == [0, 0.01]
+    assert [SamplingParams(temperature=t).temperature for t in (1e-30, 0.001)] == [0, 0.001]
     greedy = SamplingParams(temperature=0, top_p=0.5, top_k=5, min_p=0.1)
     assert (greedy.top_p, greedy.top_k, greedy.min_p) == (1, 0, 0)
     assert SamplingParams(logit_bias={"7": 1}).logit_bias == {7: 1.0}

@@ -67,3 +67,23 @@ def test_bad_words_are_banned_whole_and_their_parts_are_not(count):
 
 def test_without_detokenize_the_text_is_empty(count):
     assert count(detokenize=False) == ("", 6, "stop", None)
+
+
+def test_a_stop_string_may_name_a_special_token_that_the_text_hides(
+    make_llm, tiny_loaded, tokenizer
+):
+    script = tokenizer.encode(" one<filename> two<file_sep> three four")
+    llm = make_llm(Scripted(tiny_loaded.runner, script))
+
+    def ending(*stop, **fields):
+        (choice,) = generate_one(llm, "Count:", greedy(6, stop=list(stop), **fields)).outputs
+        return choice.text, len(choice.token_ids), choice.stop_reason
+
+    assert ending("<file_sep>") == (" one two", 4, "<file_sep>")
+    assert ending("<file_sep>", "file", "_") == (" one two", 4, "<file_sep>")
+    assert ending("wo<file_sep> th") == (" one t", 5, "wo<file_sep> th")
+    assert ending("<file_sep> four") == (" one two three four", 6, None)
+    assert ending("one two")[1] == 3
+    assert ending("<file_sep>", include_stop_str_in_output=True)[0] == " one two"
+    assert ending("<file_sep>", skip_special_tokens=False)[0] == " one<filename> two"
+    assert ending("<file_sep>", min_tokens=4)[2] is None

@@ -49,18 +49,65 @@ def test_each_choice_follows_the_constraint_by_itself(llm, constraint, pattern):
     [
         {},
         {"logit_bias": {2: 100}},
-        {"ignore_eos": True},
-        {"min_tokens": 100},
-        {"stop": ['"', "}"]},
-        {"stop_token_ids": list(range(49152))},
+        {"min_tokens": 3},
+        {"stop": ["Observation:", "<|im_start|>"]},
+        {"stop_token_ids": [1, 2]},
         {"bad_words": ["true", "false"]},
-        {"allowed_token_ids": [2]},
     ],
     ids=lambda fields: next(iter(fields), "plain"),
 )
 def test_stop_implies_valid_output_whatever_else_is_asked(llm, fields):
     for text in texts(llm, constrained({"json": SCHEMA}, n=2, **fields)):
         assert json.loads(text).keys() == {"name", "tame"}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"min_tokens": 100},
+        {"stop": ["-"]},
+        {"stop_token_ids": list(range(49152))},
+        {"bad_words": ["-"]},
+        {"allowed_token_ids": [2]},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_field_that_cannot_hold_with_the_constraint_is_named(llm, fields):
+    params = constrained({"regex": "[0-9]-[0-9]"}, n=1, **fields)
+    assert generate_one(llm, "Hi", params).outputs[0].finish_reason == "error"
+
+
+@pytest.mark.parametrize("regex", ["[0-9]{2}", "[0-9]*"])
+def test_with_ignore_eos_a_finished_value_is_followed_by_eos_up_to_the_limit(llm, regex):
+    fields = {"max_tokens": 9, "logit_bias": {2: 100}}
+    ended = generate_one(llm, "Hi", constrained({"regex": regex}, **fields)).outputs
+    params = constrained({"regex": regex}, ignore_eos=True, **fields)
+    for choice, plain in zip(generate_one(llm, "Hi", params).outputs, ended, strict=True):
+        assert (choice.text, choice.finish_reason) == (plain.text, "length")
+        assert choice.token_ids == (plain.token_ids + [2] * 9)[:9]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"stop": " three"}, "one two"),
+        ({"stop": "wo thr"}, "one t"),  # From inside one token to inside the next.
+        ({"stop": "ne two t", "include_stop_str_in_output": True}, "one two t"),
+        ({"stop": "three"}, None),  # The text was valid before this token and after it.
+        ({"stop": "one"}, None),
+        ({"stop": "two ", "include_stop_str_in_output": True}, None),
+        ({"stop_token_ids": [1296]}, "one two"),
+    ],
+)
+def test_a_stop_is_a_success_if_the_text_that_it_leaves_is_valid(
+    make_llm, tiny_loaded, tokenizer, fields, expected
+):
+    assert tokenizer.decode(1296) == " three"
+    llm = make_llm(Scripted(tiny_loaded.runner, tokenizer.encode("one two three four")))
+    params = constrained({"regex": "[a-z]+( [a-z]+)*"}, n=1, **fields)
+    (choice,) = generate_one(llm, "Count:", params).outputs
+    assert choice.finish_reason == ("stop" if expected else "error")
+    assert expected in (None, choice.text)
 
 
 def test_an_eos_that_is_ordinary_text_ends_no_unfinished_value(tiny_loaded, tokenizer):

@@ -82,6 +82,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send_tree(repository.commits[commit])
         if repository.token and self.headers["Authorization"] != f"Bearer {repository.token}":
             return self._refuse(401, "GatedRepo")
+        if route["file"] not in repository.commits[commit]:
+            return self._send(
+                404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+            )
         return self._send_file(commit, route["file"], repository.commits[commit][route["file"]])
 
     do_HEAD = do_GET

@@ -14,6 +14,7 @@ from tests.checkpoint.mock_hub import recent_client
 from tests.support.refusal import refused
 from tests.support.safetensors_file import safetensors_bytes, sharded_files
 from tests.support.tiny_model import SMALLEST_CONFIG, llama_tensors
+from tokenmill import LLM
 from tokenmill.checkpoint.hub_cache import default_cache_folder
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import open_model
@@ -225,15 +226,45 @@ def test_a_model_that_was_fetched_by_its_commit_is_then_found_by_its_branch(hub,
     assert hub.requests == []
 
 
+@pytest.mark.parametrize("has_listing", [True, False])
+@pytest.mark.parametrize(
+    ("file", "options"),
+    [
+        ("generation_config.json", {"skip_tokenizer_init": True}),
+        ("tokenizer_config.json", {}),
+        ("modules.json", {"skip_tokenizer_init": True, "runner": "pooling"}),
+    ],
+)
 @recent_client
-def test_an_optional_file_that_is_not_cached_is_done_without_offline(
-    hub, load, unplug, tmp_path, caplog
+def test_offline_a_model_is_not_run_without_a_file_that_it_may_have(
+    hub, unplug, tmp_path, file, options, has_listing
 ):
-    hub.publish(NAME, SETTINGS | SHARDS | {"generation_config.json": b"{}"})
-    huggingface_hub.snapshot_download(NAME, cache_dir=tmp_path, ignore_patterns="generation*")
+    optional = dict.fromkeys(["generation_config.json", file], b"{}")
+    hub.publish(NAME, SETTINGS | SHARDS | optional)
+    folder = huggingface_hub.snapshot_download(NAME, cache_dir=tmp_path, ignore_patterns=file)
+    if not has_listing:
+        next(tmp_path.glob("*/trees/*")).unlink()
     unplug()
-    assert load()
-    assert caplog.text.count("Going on without generation_config.json") == 1
+    with refused(file):
+        LLM(NAME, download_dir=tmp_path, **options)
+    assert LLM(folder, **options | {"skip_tokenizer_init": True})
+
+
+def test_offline_a_file_that_the_hub_is_known_to_lack_is_done_without(unplug, tmp_path):
+    for file in SETTINGS | SHARDS:  # As transformers fills the cache.
+        huggingface_hub.hf_hub_download(NAME, file, cache_dir=tmp_path)
+    with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
+        huggingface_hub.hf_hub_download(NAME, "generation_config.json", cache_dir=tmp_path)
+    unplug()
+    assert LLM(NAME, download_dir=tmp_path, skip_tokenizer_init=True)
+
+
+@recent_client
+def test_offline_a_model_is_not_run_without_its_chat_template(unplug, tmp_path):
+    huggingface_hub.snapshot_download(NAME, cache_dir=tmp_path, ignore_patterns="chat_template*")
+    unplug()
+    with refused("no chat_template.jinja", "start once with a connection", "snapshots"):
+        ModelSource(NAME, download_dir=tmp_path).tokenizer_loader()
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json"])

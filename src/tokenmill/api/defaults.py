@@ -1,19 +1,30 @@
-"""A model's sampling defaults and end tokens, from generation_config.json and the options."""
+"""How a model generates unless a request says otherwise: generation_config.json and the options.
 
+Each key is applied, cannot change an answer, or is refused by name.
+"""
+
+import json
 import logging
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tokenmill.api.generation_keys import HARMLESS, UNCHOSEN_IN_CONFIG, UNSUPPORTED
+from tokenmill.checkpoint.gguf.generation import SAMPLING_PREFIX
+from tokenmill.checkpoint.layout import GENERATION_CONFIG
+from tokenmill.checkpoint.messages import quoted
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs
-from tokenmill.exceptions import VLLMValidationError
+from tokenmill.engine.token_rules import Phrases, TokenRules
+from tokenmill.exceptions import ModelLoadError, VLLMValidationError
 from tokenmill.models import Model
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.utils import checks
 
 logger = logging.getLogger(__name__)
 
+# The keys that are defaults for a field of `SamplingParams`.
 _FIELDS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -25,85 +36,219 @@ _FIELDS = {
     "skip_special_tokens": "skip_special_tokens",
     "max_new_tokens": "max_tokens",
 }
-_HONOURED_KEYS = (*_FIELDS, "eos_token_id", "do_sample")
-# An override is often a whole generation_config.json. These keys cannot change an answer.
-_HARMLESS_KEYS = (
-    "bos_token_id",
-    "pad_token_id",
-    "use_cache",
-    "cache_implementation",
-    "transformers_version",
-    "_from_model_config",
-)
-# These keys are not implemented, and transformers skips each when it has this value.
-_NEUTRAL_VALUES = {
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "typical_p": 1,
-    "length_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-}
+_COUNTS = ("no_repeat_ngram_size", "min_new_tokens", "min_length", "max_length")
+_TOKEN_LISTS = ("suppress_tokens", "begin_suppress_tokens")
+_RULES = (*_COUNTS, *_TOKEN_LISTS, "bad_words_ids", "sequence_bias", "stop_strings")
+APPLIED = (*_FIELDS, *_RULES, "do_sample", "eos_token_id")
+_KNOWN = HARMLESS.union(APPLIED, UNSUPPORTED)
+
+
+@dataclass(frozen=True)
+class GenerationRules:
+    """The keys that hold for every request, since `SamplingParams` has no field like them."""
+
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    no_repeat_ngram_size: int = 0
+    stop_strings: tuple[str, ...] = ()
+    min_new_tokens: int | None = None
+    min_length: int = 0  # This and the next count the prompt.
+    max_length: int = 0
+
+    def least_length(self, prompt_length: int) -> int:
+        if self.min_new_tokens is None:
+            return self.min_length
+        return prompt_length + self.min_new_tokens
+
+    def token_rules(self, vocab_size: int, eos_ids: tuple[int, ...]) -> TokenRules | None:
+        """None if there are none. Ids that can never be drawn are left out."""
+        drawable = range(vocab_size)
+        rules = TokenRules(
+            tuple(token for token in self.suppress_tokens if token in drawable),
+            tuple(token for token in self.begin_suppress_tokens if token in drawable),
+            Phrases.of(
+                (leading, last)
+                for *leading, last in self.bad_words_ids
+                # As in transformers, an end token alone is not a bad word.
+                if last in drawable and (leading or last not in eos_ids)
+            ),
+            Phrases.of(
+                (leading, (last, bias))
+                for (*leading, last), bias in self.sequence_bias
+                if last in drawable
+            ),
+            self.no_repeat_ngram_size,
+            eos_ids=eos_ids if self.min_new_tokens or self.min_length else (),
+        )
+        return None if rules == TokenRules() else rules
 
 
 @dataclass(frozen=True)
 class GenerationDefaults:
     sampling: dict[str, Any]  # By field of `SamplingParams`.
     eos_token_ids: tuple[int, ...]  # Beside the tokenizer's own.
+    rules: GenerationRules
 
 
-def generation_defaults(args: EngineArgs, model: Model) -> GenerationDefaults:
-    """A bad value in a file is skipped with a warning. One that the caller gave is refused."""
-    published, eos_ids = model.generation_config, model.eos_token_ids
-    if args.generation_config == "vllm":
-        published = {}
-    elif args.generation_config != "auto":
-        published = ModelSource(args.generation_config, prefer="settings").generation_config()
-        eos_ids = _eos_token_ids("generation_config", published, model.vocab_size, eos_ids)
+def generation_defaults(args: EngineArgs, source: ModelSource, model: Model) -> GenerationDefaults:
+    if model.head:  # It draws no token.
+        return GenerationDefaults({}, model.eos_token_ids, GenerationRules())
+    where, published = _published(args, source, model)
     overrides = args.override_generation_config or {}
+    values = _checked_file(args.model, where, published, overrides)
+    values |= _checked_overrides(overrides, published)
+
+    sampling = {name: values[key] for key, name in _FIELDS.items() if key in values}
+    # A temperature that the caller gives outranks the file's `do_sample`, as a request's does.
+    is_outranked = overrides.get("temperature") is not None and "do_sample" not in overrides
+    if values.get("do_sample") is False and not is_outranked:
+        sampling["temperature"] = 0.0
+    if "max_new_tokens" in values or values.get("max_length", 0) >= model.max_positions:
+        values.pop("max_length", None)
+    if values.get("max_length"):
+        sampling["max_tokens"] = None  # In place of 16.
+    if values.get("stop_strings") and args.skip_tokenizer_init:
+        raise ModelLoadError(
+            f"Cannot run {args.model} with skip_tokenizer_init: its stop_strings need the "
+            f"tokenizer. {_way_round('stop_strings')}"
+        )
+
+    eos_ids = model.eos_token_ids
+    if args.generation_config not in ("auto", "vllm"):
+        eos_ids = _eos_token_ids("generation_config", published, model.vocab_size, eos_ids)
     return GenerationDefaults(
-        _published_sampling(published) | _overridden_sampling(overrides),
+        sampling,
         _eos_token_ids("override_generation_config", overrides, model.vocab_size, eos_ids),
+        GenerationRules(**{key: values[key] for key in _RULES if key in values}),
     )
 
 
-def _published_sampling(config: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {}
-    for name, value in _sampling_fields(config).items():
+def _published(args: EngineArgs, source: ModelSource, model: Model) -> tuple[str, dict[str, Any]]:
+    """The keys that the options choose, and what a message calls their place."""
+    where, own = "its generation_config.json", dict(model.generation_config)
+    if source.gguf():
+        where = "its GGUF header or generation_config.json"
+    if source.has_config() and not source.has_file(GENERATION_CONFIG):
+        where = "its config.json or GGUF header" if source.gguf() else "its config.json"
+        own |= _in_model_config(source.config() | dict(args.hf_overrides or {}))
+    if args.generation_config == "auto":
+        return where, own
+    # These are no matter of taste: like the end tokens, they are facts about the vocabulary.
+    kept = {"suppress_tokens": own.get("suppress_tokens")}
+    if args.generation_config == "vllm":
+        return where, kept
+    other = ModelSource(args.generation_config, prefer="settings")
+    if not other.gguf():  # Raises if the file is not there.
+        other.plain_file(GENERATION_CONFIG, "which the option generation_config calls for")
+    return f"the generation config of {other.name}", kept | other.generation_config()
+
+
+def _in_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers reads generation keys from config.json if there is no generation_config.json."""
+    inner = config.get("text_config")
+    return {
+        key: value
+        for part in (inner if isinstance(inner, dict) else {}, config)
+        for key, value in part.items()
+        if key in _KNOWN and value not in (None, UNCHOSEN_IN_CONFIG.get(key))
+    }
+
+
+def _checked_file(
+    name: str, where: str, published: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    values, unknown = {}, []
+    for key, value in published.items():
+        if value is None or key in overrides:
+            continue
+        if key not in _KNOWN and not key.startswith(SAMPLING_PREFIX):
+            unknown.append(key)
+            continue
         try:
-            SamplingParams(**{name: value})
-            fields[name] = value
+            values[key] = _checked(key, value)
         except VLLMValidationError as error:
-            logger.warning("Ignoring a value in generation_config.json: %s", error)
-    return fields
+            raise ModelLoadError(
+                f"Cannot run {name}: in {where}, {error} {_way_round(key)}"
+            ) from None
+    if unknown:
+        logger.warning(
+            "In %s, %s has keys that are no settings of transformers, and so do nothing: %s.",
+            where,
+            name,
+            reprlib.repr(unknown),
+        )
+    return values
 
 
-def _overridden_sampling(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    for key, value in overrides.items():
-        has_effect = key not in _HARMLESS_KEYS and value not in (None, _NEUTRAL_VALUES.get(key))
-        if has_effect and key not in _HONOURED_KEYS:
-            logger.warning(
-                "Not applying %r of override_generation_config, so answers are as without it. "
-                "The keys that apply are %s.",
-                key,
-                ", ".join(_HONOURED_KEYS),
-            )
-    fields = _sampling_fields(overrides)
+def _checked_overrides(
+    overrides: Mapping[str, Any], published: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Null turns a key off. An override may be a copy of the file, with its vendor's keys."""
+    values = {}
     try:
-        SamplingParams(**fields)
-        do_sample = overrides.get("do_sample")
-        if do_sample is not None and not checks.flag("do_sample", do_sample):
-            fields["temperature"] = 0.0
+        for key, value in overrides.items():
+            if value is not None and (key in _KNOWN or key.startswith(SAMPLING_PREFIX)):
+                values[key] = _checked(key, value)
+            elif value is not None and value != published.get(key):
+                raise VLLMValidationError(
+                    f"{quoted(key)} is not a setting. Those that apply are {', '.join(APPLIED)}."
+                )
     except VLLMValidationError as error:
         raise VLLMValidationError(
             f"In override_generation_config, {error}", parameter="override_generation_config"
         ) from None
-    return fields
+    return values
 
 
-def _sampling_fields(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {field: config[key] for key, field in _FIELDS.items() if config.get(key) is not None}
+def _checked(key: str, value: Any) -> Any:
+    """The value as `GenerationRules` or `SamplingParams` takes it."""
+    match key:
+        case "max_new_tokens":
+            return checks.integer(key, value, 1)
+        case "top_p" if value == 0:
+            return 1e-30  # Only the likeliest token stays, as in transformers.
+        case "do_sample":
+            return checks.flag(key, value)
+        case "stop_strings":
+            return tuple(_renamed(key, "stop", value).stop or ())
+        case "bad_words_ids":
+            return tuple(_phrase(key, phrase) for phrase in checks.items(key, value))
+        case "sequence_bias":
+            return tuple(dict(map(_biased_phrase, checks.items(key, value))).items())
+    if key in _FIELDS:
+        SamplingParams(**{key: value})
+    elif key in _COUNTS:
+        return checks.integer(key, value, 0)
+    elif key in _TOKEN_LISTS:
+        return tuple(checks.integer(key, token) for token in checks.items(key, value))
+    elif key != "eos_token_id" and key not in HARMLESS and value != UNSUPPORTED.get(key):
+        raise VLLMValidationError(f"{quoted(key)} = {quoted(value)} is not supported.")
+    return value
+
+
+def _renamed(key: str, name: str, value: Any) -> SamplingParams:
+    """Checks a key as the field `name`."""
+    try:
+        return SamplingParams(**{name: value})
+    except VLLMValidationError as error:
+        raise VLLMValidationError(key + str(error).removeprefix(name)) from None
+
+
+def _phrase(key: str, value: object) -> tuple[int, ...]:
+    return tuple(checks.token_ids(key, value)) or checks.refuse(key, "free of empty lists", value)
+
+
+def _biased_phrase(entry: object) -> tuple[tuple[int, ...], float]:
+    if not isinstance(entry, list | tuple) or len(entry) != 2:
+        checks.refuse("sequence_bias", "made of pairs of token ids and a bias", entry)
+    biases = _renamed("sequence_bias", "logit_bias", {0: entry[1]}).logit_bias or {}
+    return _phrase("sequence_bias", entry[0]), biases[0]
+
+
+def _way_round(key: str) -> str:
+    return f"To run without it, pass --override-generation-config '{json.dumps({key[:80]: None})}'."
 
 
 def _eos_token_ids(

@@ -22,7 +22,7 @@ def fingerprint(
         (model_identity, runner.weight_digest),
         (runner.target, runner.weight_format, runner.vocab_size, runner.max_model_len),
         (args.dtype, args.max_model_len, args.logprobs_mode, args.json_options),
-        (defaults.sampling, defaults.eos_token_ids, args.max_new_tokens),
+        (defaults.sampling, defaults.eos_token_ids, defaults.rules, args.max_new_tokens),
     ]
     if tokenizer is not None:
         parts += [tokenizer.digest, tokenizer.special_tokens_map, tokenizer.chat_templates]

@@ -4,15 +4,17 @@ import contextlib
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenmill.api import environment
 from tokenmill.api.adapters import Adapters
-from tokenmill.api.defaults import GenerationDefaults, generation_defaults
+from tokenmill.api.defaults import GenerationDefaults, GenerationRules, generation_defaults
 from tokenmill.api.drafting import drafter_bytes, load_drafter
 from tokenmill.api.fingerprint import cache_fingerprint, fingerprint
 from tokenmill.api.progress import LoadProgress
+from tokenmill.checkpoint.layout import GENERATION_CONFIG
+from tokenmill.checkpoint.sentence_transformers import MODULES
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs, PoolerConfig
 from tokenmill.engine.cache.tier import BlockStore
@@ -49,6 +51,7 @@ class ModelConfig:
     eos_token_ids: tuple[int, ...]
     default_sampling: dict[str, Any]  # By field of SamplingParams.
     pooling: Pooler | None = None  # None if the model generates.
+    rules: GenerationRules = field(default_factory=GenerationRules)
 
     @property
     def supported_tasks(self) -> tuple[str, ...]:
@@ -79,6 +82,7 @@ class EngineInfo:
     num_blocks: int
     block_bytes: int
     fingerprint: str  # Engines with equal fingerprints give equal answers, bit for bit.
+    weight_digest: str = ""  # Of every number that the kernels were given.
 
     @property
     def kv_capacity_tokens(self) -> int:
@@ -105,16 +109,17 @@ def load_model(args: EngineArgs) -> LoadedModel:
     if ignored := args.ignored_options():
         logger.warning("Ignoring options that have no effect here: %s.", ", ".join(ignored))
     if unapplied := args.unapplied_options():
-        logger.warning(
-            "Not applying %s, so constrained answers may differ from vLLM's. A constraint holds "
-            "after the model's thought in a server's chat, or with StructuredOutputsParams("
-            "reasoning=...), and otherwise from the first token.",
-            ", ".join(unapplied),
+        raise UnsupportedError(
+            f"{', '.join(unapplied)} is not supported. A constraint holds after the model's "
+            "thought in a server's chat, or with StructuredOutputsParams(reasoning=...), and "
+            "otherwise from the first token.",
+            parameter="structured_outputs_config",
         )
     environment.bind_to_cores()
     source = model_source(args)
     model = _open_model(args, source)
-    defaults = generation_defaults(args, model)
+    source.require_cached(MODULES if model.head else GENERATION_CONFIG)
+    defaults = generation_defaults(args, source, model)
     options = _runner_options(args, model)
     tokenizer_source = _tokenizer_source(args, source)
     build_tokenizer = None if args.skip_tokenizer_init else tokenizer_source.tokenizer_loader()
@@ -168,6 +173,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
             eos_ids,
             defaults.sampling,
             model.head.pooler if model.head else None,
+            defaults.rules,
         ),
         info=EngineInfo(
             target=runner.target,
@@ -178,6 +184,7 @@ def load_model(args: EngineArgs) -> LoadedModel:
             num_blocks=runner.num_blocks // pool_width(runner.cache_groups),
             block_bytes=runner.block_bytes * pool_width(runner.cache_groups),
             fingerprint=name,
+            weight_digest=runner.weight_digest,
         ),
         close=close,
         draft_model=draft_model,
@@ -206,6 +213,8 @@ def _open_model(args: EngineArgs, source: ModelSource) -> Model:
 
     def check(headers: ModelSource, gguf_sizes: dict[str, int]) -> None:
         model = open_model(headers, args.hf_overrides, pooling)
+        if headers.gguf():  # For safetensors, the load itself does this before the download.
+            generation_defaults(args, headers, model)
         options = _runner_options(args, model)
         fit.fit(model.record(options.max_model_len), options, gguf_sizes)
 

@@ -15,12 +15,13 @@ from tokenmill.api.failures import naming_prompt
 from tokenmill.api.loading import LoadedModel
 from tokenmill.api.prompts import Tokenization, TokenizedPrompt, read_prompt, require_tokenizer
 from tokenmill.config import EngineArgs
-from tokenmill.engine.request import Bans, Matcher, PreparedRequest
+from tokenmill.engine.request import Matcher, PreparedRequest
 from tokenmill.engine.step import Sampling
+from tokenmill.engine.token_rules import Bans, Phrases, TokenRules
 from tokenmill.inputs import PromptType
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
-from tokenmill.text.tokenizer.detokenizer import Detokenizer
-from tokenmill.text.tokenizer.stops import StopStrings
+from tokenmill.text.tokenizer.detokenizer import Detokenizer, StopFinder
+from tokenmill.text.tokenizer.stops import StopCutter, StopStrings
 from tokenmill.utils import checks
 from tokenmill.utils.cancellation import check_cancelled
 from tokenmill.utils.token_ids import packed
@@ -61,6 +62,8 @@ class Preparer:
         self._args = args
         self._model = model
         self._vocab_size = model.config.vocab_size
+        self._rules = model.config.rules
+        self._token_rules = self._rules.token_rules(self._vocab_size, model.config.eos_token_ids)
 
     def prepare(
         self, submissions: Sequence[Submission], arrival_time: float, *, as_one: bool = False
@@ -95,6 +98,7 @@ class Preparer:
                 priority=options.priority if self._args.scheduling_policy == "priority" else 0,
                 prompt_token_ids=token_ids,
                 cache_salt=prompt.cache_salt,
+                rules=self._rules_for(params, len(token_ids)),
                 max_tokens=0 if submission.score_only else self._max_tokens(params, prompt),
                 make_detokenizer=self._detokenizer_factory(params, token_ids, stops),
                 arrival_time=arrival_time,
@@ -134,7 +138,7 @@ class Preparer:
         constraint = params.structured_outputs
         num_scored = self._num_logprobs("prompt_logprobs", params.prompt_logprobs)
         sampling = self._sampling(params)
-        return functools.partial(
+        make_request = functools.partial(
             PreparedRequest,
             n=params.n,
             sampling=sampling,
@@ -143,14 +147,22 @@ class Preparer:
             reads_cache=not params.skip_reading_prefix_cache,
             min_tokens=params.min_tokens,
             bans=self._bans(params),
-            # After a grammar's end only EOS may be drawn, so it cannot be ignored.
             eos_ids=frozenset(() if params.ignore_eos and constraint is None else eos_ids),
+            repeats_eos=params.ignore_eos and constraint is not None,
             main_eos_id=eos_ids[0] if eos_ids else None,
             stop_ids=frozenset(params.stop_token_ids or ()),
             shows_stop_token=params.include_stop_str_in_output,
             matcher=None if constraint is None else self._compile(constraint),
             update_interval=self._update_interval(params, sampling),
         )
+        if constraint is None or not self._stop_strings(params):
+            return make_request
+        cut = functools.partial(self._stop_cutter.cut, keeps_stop=params.include_stop_str_in_output)
+        return functools.partial(make_request, cut_at_stop=cut)
+
+    @functools.cached_property
+    def _stop_cutter(self) -> StopCutter:
+        return StopCutter(require_tokenizer(self._model, "stop"))
 
     def _update_interval(self, params: SamplingParams, sampling: Sampling) -> int | None:
         if params.output_kind is not RequestOutputKind.FINAL_ONLY:
@@ -186,20 +198,28 @@ class Preparer:
 
     def _max_tokens(self, params: SamplingParams, prompt: TokenizedPrompt) -> int:
         room = self._model.config.max_model_len - len(prompt.token_ids)
-        return min(room, params.max_tokens or room, self._args.max_new_tokens or room)
+        # A prompt that is past the model's `max_length` leaves it nothing to limit.
+        usual = max(self._rules.max_length - len(prompt.token_ids), 0) or room
+        wanted = params.max_tokens or max(usual, params.min_tokens)
+        return min(room, wanted, self._args.max_new_tokens or room)
+
+    def _rules_for(self, params: SamplingParams, prompt_length: int) -> TokenRules | None:
+        if self._token_rules is None:
+            return None
+        # The model's least length gives way to the request's own word on where it may end.
+        has_own = params.min_tokens or params.structured_outputs is not None
+        min_length = 0 if has_own else self._rules.least_length(prompt_length)
+        return dataclasses.replace(
+            self._token_rules, prompt_length=prompt_length, min_length=min_length
+        )
 
     def _bans(self, params: SamplingParams) -> Bans | None:
         if not (params.min_tokens or params.bad_words):
             return None
-        always: set[int] = set()
-        phrases: dict[int, list[tuple[list[int], int]]] = {}
-        for *start, last in self._encodings(params.bad_words or ()):
-            if start:
-                phrases.setdefault(start[-1], []).append((start, last))
-            else:
-                always.add(last)
+        encodings = self._encodings(params.bad_words or ())
+        words = Phrases.of((leading, last) for *leading, last in encodings)
         early = {*self._model.config.eos_token_ids, *(params.stop_token_ids or ())}
-        return Bans(tuple(always), tuple(early), phrases)
+        return Bans(words.always, tuple(early), words.by_last)
 
     def _encodings(self, words: Sequence[str]) -> set[tuple[int, ...]]:
         """The tokens of each word, with and without a space before it."""
@@ -212,21 +232,23 @@ class Preparer:
                     encodings.add(tuple(ids))
         return encodings
 
+    def _stop_strings(self, params: SamplingParams) -> list[str]:
+        """The model's own are like its end tokens."""
+        return [*(params.stop or ()), *(() if params.ignore_eos else self._rules.stop_strings)]
+
     def _stops(self, params: SamplingParams) -> StopStrings:
-        if params.stop:
-            require_tokenizer(self._model, "stop")
-        # Under most constraints the whole text is one value, and any cut could make it invalid.
-        constraint = params.structured_outputs
-        may_cut = constraint is None or constraint.structural_tag is not None
-        return StopStrings((params.stop or ()) if may_cut else ())
+        if not (stops := self._stop_strings(params)):
+            return StopStrings(())
+        tokenizer = require_tokenizer(self._model, "stop")
+        return StopStrings.for_text_of(tokenizer, stops, params.skip_special_tokens)
 
     def _detokenizer_factory(
         self, params: SamplingParams, prompt_ids: Sequence[int], stops: StopStrings
     ) -> Callable[[], Detokenizer] | None:
-        if self._model.tokenizer is None or not params.detokenize:
+        if self._model.tokenizer is None or not (params.detokenize or stops):
             return None
         return functools.partial(
-            Detokenizer,
+            Detokenizer if params.detokenize else StopFinder,
             self._model.tokenizer,
             prompt_ids,
             stops,
@@ -256,7 +278,7 @@ def _least_output_bytes(prepared: PreparedRequest, params: SamplingParams) -> in
     """What the output is sure to hold at once. A generous `max_tokens` alone refuses nothing."""
     if params.output_kind is RequestOutputKind.DELTA:
         return 0
-    may_stop = prepared.eos_ids or prepared.stop_ids or params.stop
+    may_stop = (prepared.eos_ids and not params.ignore_eos) or prepared.stop_ids or params.stop
     num_tokens = (
         min(prepared.min_tokens + 1, prepared.max_tokens) if may_stop else prepared.max_tokens
     )

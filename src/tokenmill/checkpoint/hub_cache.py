@@ -3,7 +3,7 @@
 Only huggingface_hub writes to the cache. In its layout, refs/REVISION holds a commit,
 snapshots/COMMIT has the files that were downloaded, and trees/COMMIT.json lists all of the
 commit's files. Any program may have filled a snapshot in part, so only that listing shows that
-nothing is missing.
+nothing is missing. .no_exist/COMMIT names files that were asked for and that the Hub does not have.
 """
 
 import contextlib
@@ -41,6 +41,9 @@ class CachedRepository:
                 commit = (self._folder / "refs" / revision).read_text().strip()
         found = COMMIT.fullmatch(commit) and os.path.isdir(self.snapshot(commit))
         return commit if found else None
+
+    def is_known_absent(self, commit: str, file: str) -> bool:
+        return os.path.isfile(self._folder / ".no_exist" / commit / file)
 
     def listing(self, commit: str) -> frozenset[str] | None:
         """The names of all files that the Hub has at this commit, if the cache has them."""

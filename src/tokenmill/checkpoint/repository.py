@@ -27,12 +27,17 @@ class Repository:
         self.folder = folder
         self.files = files  # Paths within the folder, of those that are yet to be fetched too.
         self.hub_error: ModelLoadError | None = None  # Why `files` has only what is cached.
+        self.uncached: frozenset[str] = frozenset()  # What has left `files` for that reason.
 
     def missing(self, files: Sequence[str]) -> list[str]:
         return [file for file in files if not os.path.isfile(self.folder / file)]
 
     def fetch(self, files: Sequence[str], *, optional: bool = False) -> None:
         """Brings the files into the folder. With no Hub, optional ones leave `files` instead."""
+
+    def may_lack(self, file: str) -> bool:
+        """Whether the model has this file, or may have it, though it is not in `files`."""
+        return False
 
     def update(self) -> None:
         """Looks for files that were published after the listing was made."""
@@ -71,12 +76,8 @@ class HubRepository(Repository):
             except ModelLoadError as error:
                 if not optional:
                     raise
-                logger.warning(
-                    "Going on without %s of %s: not cached, and the Hub cannot be reached.",
-                    ", ".join(missing),
-                    self.name,
-                )
                 self.files, self.hub_error = self.files - set(missing), error
+                self.uncached |= set(missing)
                 return
             megabytes = sum(sizes.get(file, 0) for file in missing) / 1e6
             logger.info("Downloading %s (%.0f MB): %s", self.name, megabytes, ", ".join(missing))
@@ -87,6 +88,13 @@ class HubRepository(Repository):
             with contextlib.suppress(ModelLoadError):
                 self._hub().cache_listing(self._uncached_listing, files[0])
             self._uncached_listing = None
+
+    def may_lack(self, file: str) -> bool:
+        if self.hub_error is None or file in self.files:
+            return False
+        if listing := self._sizes or self._cache.listing(self._commit):
+            return file in listing
+        return not self._cache.is_known_absent(self._commit, file)
 
     def sizes(self, wanted: str) -> dict[str, int]:
         """Of every file. `wanted` is what an error says that the cache lacks."""

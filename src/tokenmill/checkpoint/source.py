@@ -105,6 +105,13 @@ class ModelSource:
                 config = read_json_object(folder / layout.GENERATION_CONFIG)
         return config | (self._config_from.generation_config() if self._config_from else {})
 
+    def require_cached(self, file: str) -> None:
+        """For a file that not every model has. With no Hub, the cache may be all that lacks it."""
+        if self._config_from:
+            self._config_from.require_cached(file)
+        elif self._gguf is None:
+            self._refuse_if_lacking(file)
+
     def has_file(self, name: str) -> bool:
         """Whether this file lies with the config. A GGUF file's neighbours do not count."""
         if self._config_from:
@@ -131,6 +138,10 @@ class ModelSource:
         folder = self.folder()
         if self._repository.hub_error and layout.TOKENIZER not in self._repository.files:
             raise self._repository.hub_error
+        uncached = set(layout.settings_files(self._repository.uncached))
+        for file in sorted(uncached - {layout.CONFIG, layout.GENERATION_CONFIG}):
+            self._refuse_if_lacking(file)
+        self._refuse_if_lacking(layout.TOKENIZER_CONFIG)
         return partial(Tokenizer.load, folder)
 
     def weights(self) -> SafetensorsCheckpoint:
@@ -263,6 +274,15 @@ class ModelSource:
                 f"{self.name} has {layout.ADAPTER_CONFIG}, so it is unclear which model is meant. "
                 "Name the base model alone, and pass the LoRA adapter with --lora-modules."
             )
+
+    def _refuse_if_lacking(self, file: str) -> None:
+        repository = self._repository
+        if repository.may_lack(file):
+            raise ModelLoadError(
+                f"The cache has no {file} of {self.name}, and the Hugging Face Hub cannot be "
+                "asked for it. Answers may be wrong without it, so start once with a connection. "
+                f"To run on the cached files alone, name their folder: {repository.folder}"
+            ) from repository.hub_error
 
     def _settings_file(self, file: str) -> Path:
         # Asked twice: first to spare a download, then because the Hub may be out of reach.

@@ -3,12 +3,16 @@
 Everything here depends on the choice's own tokens alone, never on how they were scheduled.
 """
 
+import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import cast
 
-from tokenmill.engine.request import Bans, ChoiceUpdate, Detokenizer, Matcher, Request
+from tokenmill.engine.request import ChoiceUpdate, Detokenizer, Matcher, Request
 from tokenmill.engine.step import Draw, Drawn
+from tokenmill.exceptions import VLLMValidationError
 from tokenmill.outputs import FinishReason
+from tokenmill.utils.unicode import excerpt
 
 
 class Choice:
@@ -28,9 +32,11 @@ class Choice:
         self.mask_was_slow = False
 
         self._prepared = prepared
+        self._sampling = prepared.sampling
         self._seed = (request.seed + index) % 2**64
         self._detokenizer: Detokenizer | None = None
         self._matcher: Matcher | None = None
+        self._conflict: VLLMValidationError | None = None
         self._num_sent = 0
         self._unsent_scores: list[Drawn] = []
 
@@ -46,9 +52,13 @@ class Choice:
 
     def draw_after(self, position: int) -> Draw:
         """Asks for the token after `tokens[position]`, which may be a drafted one."""
-        prepared = self._prepared
-        banned = () if prepared.bans is None else self._banned_after(position, prepared.bans)
-        return Draw(position, prepared.sampling, self._seed, banned)
+        sampling, rules, end = self._sampling, self._prepared.rules, position + 1
+        if rules is None and self._prepared.bans is None:
+            return Draw(position, sampling, self._seed)
+        if rules is not None and (biases := rules.sequence_bias.after(self.tokens, end)):
+            sampling = dataclasses.replace(sampling, logit_bias=(*sampling.logit_bias, *biases))
+        banned = tuple(itertools.chain.from_iterable(self._banned(end).values()))
+        return Draw(position, sampling, self._seed, banned)
 
     def accept(self, drawn: Drawn) -> None:
         """Appends a token, and sets `finish_reason` if it is the last."""
@@ -59,27 +69,37 @@ class Choice:
         self.num_generated += 1
         if prepared.sampling.num_logprobs is not None:
             self._unsent_scores.append(drawn)
+        if rule := self._rule_against(token):
+            self._refuse(
+                rule,
+                f"{rule} cannot be honoured: after {self.num_generated - 1} tokens, it rules out "
+                "every token that the request's constraint and other rules allow.",
+            )
+            return
         # An EOS that is ordinary text, such as a newline, may be part of an unfinished value.
         if token in prepared.eos_ids and (matcher is None or matcher.is_complete()):
-            self._stop_at(token, None if token == prepared.main_eos_id else token)
+            self._accept_eos(token)
             return
 
-        may_stop = True
+        is_stop, is_valid = token in prepared.stop_ids, True
         if matcher is not None:
             self.mask, self.awaits_mask = None, True
-            may_stop = matcher.is_complete()
-            if not matcher.accept(token):
+            is_kept = not is_stop or prepared.shows_stop_token
+            if is_kept and not matcher.accept(token):
                 self.finish("error")
                 return
-            may_stop = may_stop and matcher.is_complete()
-        if may_stop and token in prepared.stop_ids:
+            is_valid = not is_stop or matcher.is_complete()
+        if not is_valid:
+            self._refuse_stop("stop_token_ids", f"stop token {token}")
+        elif is_stop:
             self._stop_at(token, token)
         elif self._detokenizer is not None and (
-            stop := self._detokenizer.push(
-                token, may_stop and self.num_generated > prepared.min_tokens
-            )
+            stop := self._detokenizer.push(token, self.num_generated > prepared.min_tokens)
         ):
-            self.finish("stop", stop)
+            if self._is_valid_before(stop):
+                self.finish("stop", stop)
+            else:
+                self._refuse_stop("stop", f"stop string {excerpt(repr(stop))}")
         elif self.num_generated == prepared.max_tokens:
             self.finish("length")
 
@@ -101,7 +121,14 @@ class Choice:
         scores, self._unsent_scores = self._unsent_scores, []
         text = "" if self._detokenizer is None else self._detokenizer.take()
         return ChoiceUpdate(
-            self.request, self.index, token_ids, text, scores, self.finish_reason, self.stop_reason
+            self.request,
+            self.index,
+            token_ids,
+            text,
+            scores,
+            self.finish_reason,
+            self.stop_reason,
+            conflict=self._conflict,
         )
 
     def _begin(self) -> None:
@@ -112,19 +139,58 @@ class Choice:
         if self._prepared.make_detokenizer is not None:
             self._detokenizer = self._prepared.make_detokenizer()
 
+    def _accept_eos(self, token: int) -> None:
+        prepared = self._prepared
+        if not prepared.repeats_eos:
+            self._stop_at(token, None if token == prepared.main_eos_id else token)
+        elif token in prepared.stop_ids:
+            self._stop_at(token, token)
+        elif self.num_generated == prepared.max_tokens:
+            self.finish("length")
+        else:  # The matcher stays where it is, so its mask goes on allowing this token.
+            self._sampling = dataclasses.replace(prepared.sampling, allowed_token_ids=(token,))
+
     def _stop_at(self, token: int, stop_reason: int | None) -> None:
         if self._prepared.shows_stop_token and self._detokenizer is not None:
             self._detokenizer.push(token, may_stop=False)
         self.finish("stop", stop_reason)
 
-    def _banned_after(self, position: int, bans: Bans) -> Sequence[int]:
-        end = position + 1
-        output_length = end - len(self._prepared.prompt_token_ids)
-        banned = (
-            bans.always + bans.early if output_length < self._prepared.min_tokens else bans.always
+    def _is_valid_before(self, stop: str) -> bool:
+        """A stop string may begin inside any earlier token, so a new matcher reads what is left."""
+        prepared = self._prepared
+        if prepared.matcher is None:
+            return True
+        kept = prepared.cut_at_stop(self.tokens[len(prepared.prompt_token_ids) :], stop)
+        matcher = prepared.matcher.copy()
+        return kept is not None and all(map(matcher.accept, kept)) and matcher.is_complete()
+
+    def _refuse_stop(self, field: str, stop: str) -> None:
+        self._refuse(
+            field,
+            f"The {stop} came before the output was complete under its schema or grammar. "
+            f"Leave it out of {field}.",
         )
-        return banned + tuple(
-            last
-            for start, last in bans.phrases.get(self.tokens[position], ())
-            if len(start) <= output_length and self.tokens[end - len(start) : end] == start
-        )
+
+    def _refuse(self, field: str, message: str) -> None:
+        self._conflict = VLLMValidationError(message, parameter=field)
+        self.finish("error")
+
+    def _rule_against(self, token: int) -> str | None:
+        """The sampler skips a rule that would leave nothing. This finds the one that it skipped."""
+        prepared = self._prepared
+        allowed = prepared.sampling.allowed_token_ids
+        if prepared.matcher is not None and allowed is not None and token not in allowed:
+            return "allowed_token_ids"
+        if prepared.rules is None and prepared.bans is None:
+            return None
+        banned = self._banned(len(self.tokens) - 1)
+        return next((rule for rule, tokens in banned.items() if token in tokens), None)
+
+    def _banned(self, end: int) -> dict[str, Sequence[int]]:
+        """The tokens that may not follow `tokens[:end]`, by the rule that says so."""
+        prepared = self._prepared
+        banned = {} if prepared.rules is None else prepared.rules.banned(self.tokens, end)
+        if prepared.bans is not None:
+            prompt_length = len(prepared.prompt_token_ids)
+            banned |= prepared.bans.banned(self.tokens, end, prompt_length, prepared.min_tokens)
+        return banned

@@ -1,11 +1,12 @@
 """A request: what was asked, how far it has come, and what it hands back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from tokenmill.engine.step import Adapter, Drawn, Sampling
-from tokenmill.exceptions import GenerationError
+from tokenmill.engine.token_rules import Bans, TokenRules
+from tokenmill.exceptions import GenerationError, VLLMValidationError
 from tokenmill.outputs import FinishReason
 
 _GREEDY = Sampling()  # One object, since a step reads each distinct one.
@@ -37,16 +38,6 @@ class Scores(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Bans:
-    """Tokens that may not be drawn, depending on the output so far."""
-
-    always: tuple[int, ...] = ()
-    early: tuple[int, ...] = ()  # While the output is shorter than `min_tokens`.
-    # Bad words of several tokens, as (leading tokens, last token), by the last leading token.
-    phrases: Mapping[int, Sequence[tuple[list[int], int]]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
 class PreparedRequest:
     """A request that has been checked, so that nothing in it can make a step fail."""
 
@@ -69,12 +60,16 @@ class PreparedRequest:
 
     min_tokens: int = 0
     bans: Bans | None = None
+    rules: TokenRules | None = None
     eos_ids: frozenset[int] = frozenset()  # They end a choice, unless its grammar is incomplete.
+    repeats_eos: bool = False  # For `ignore_eos` under a grammar, whose end only EOS may follow.
     main_eos_id: int | None = None  # The one that is reported with no `stop_reason`.
     stop_ids: frozenset[int] = frozenset()
     shows_stop_token: bool = False
     make_detokenizer: Callable[[], Detokenizer] | None = None
     matcher: Matcher | None = None  # At its start; each choice takes a copy.
+    # Spells the text that a stop string leaves of an output, so that the matcher can judge it.
+    cut_at_stop: Callable[[list[int], str], list[int] | None] = lambda output, _: output
     update_interval: int | None = 1  # Tokens between updates. None sends one, at a choice's end.
 
 
@@ -120,3 +115,4 @@ class ChoiceUpdate:
     stop_reason: int | str | None
     # Why the finish reason is "error", unless the grammar failed. Its message is fit for a client.
     error: GenerationError | None = None
+    conflict: VLLMValidationError | None = None  # Or this: the request's rules cannot all hold.

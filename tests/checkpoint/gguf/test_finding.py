@@ -210,13 +210,12 @@ def test_a_shard_that_changes_while_loading_is_noticed(folder, tmp_path):
         source.check_unchanged()
 
 
-def test_end_tokens_and_sampling_defaults_come_from_the_file(tmp_path, caplog):
-    sampling = {"temp": 0.6, "top_k": 20, "penalty_repeat": 1.1, "mirostat": 2}
+def test_end_tokens_and_sampling_defaults_come_from_the_file(tmp_path):
+    sampling = {"temp": 0.6, "top_k": 20, "penalty_repeat": 1.1, "mirostat": 0}
     metadata = {f"general.sampling.{key}": value for key, value in sampling.items()}
     path = write(tmp_path / "m.gguf", **metadata, **byte_vocabulary())
     (tmp_path / "generation_config.json").write_text(json.dumps({"top_k": 5}))
     own = {"eos_token_id": [2, 0], "temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}
     assert ModelSource(path).generation_config() == own
-    assert "general.sampling.mirostat" in caplog.text
     settings = ModelSource(tmp_path, prefer="settings")
     assert ModelSource(path, config_from=settings).generation_config() == own | {"top_k": 5}

@@ -65,6 +65,8 @@ def convert(
         own_settings |= variants.settings(config, architecture)
     own_settings |= {"vocab_size": config["vocab_size"]} | (settings or {})
     own_tensors |= _tensors(folder, config, architecture, own_settings["block_count"] or 9)
+    if architecture == "gemma-embedding":  # The checkpoint has none, so these change nothing.
+        own_tensors |= {f"dense_{index}.weight": np.eye(config["hidden_size"]) for index in (2, 3)}
 
     metadata = {f"{architecture}.{key}": value for key, value in own_settings.items()}
     stored = {

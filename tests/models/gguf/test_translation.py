@@ -17,7 +17,7 @@ from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models import open_model, ops
 from tokenmill.models.families import ENCODERS, FAMILIES
-from tokenmill.models.gguf.architectures import ARCHITECTURES
+from tokenmill.models.gguf.architectures import ARCHITECTURES, architecture_of
 
 TOLERANCE = 1e-4  # A file's settings and RoPE factors are rounded to float32.
 
@@ -263,3 +263,28 @@ def test_any_settings_give_a_program_or_a_clear_error(tmp_path):
         rope = first(ops.Rotate, program).rope
         assert np.isfinite([*rope.frequencies, rope.magnitude]).all(), seed
     assert accepted > 30
+
+
+@pytest.mark.parametrize(("theta", "window"), [(1e4, 4096), (1e6, None)], ids=["v0.1", "v0.2"])
+def test_the_first_mistral_gets_the_window_that_its_file_leaves_out(tmp_path, theta, window):
+    published = {
+        "context_length": 32768,
+        "embedding_length": 4096,
+        "block_count": 32,
+        "feed_forward_length": 14336,
+        "rope.dimension_count": 128,
+        "attention.head_count": 32,
+        "attention.head_count_kv": 8,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": theta,
+    }
+    metadata = {f"llama.{key}": value for key, value in published.items()}
+    file = GGUFFile(write_gguf(tmp_path / "m.gguf", "llama", metadata, {}))
+    assert architecture_of(file).config(file).get("sliding_window") == window
+
+
+def test_embedding_gemma_is_refused_without_its_dense_layers(converted):
+    missing = {"dense_2.weight": None, "dense_3.weight": None}
+    path = converted("gemma3", architecture_override="gemma-embedding", tensors=missing)
+    with refused("dense_2", "--hf-config-path"):
+        open_model(ModelSource(path))

@@ -107,6 +107,9 @@ def test_stop_strings_follow_the_rule(name, loaded):
         source = text + random_text(rng).replace("\ufffd", "")
         starts = rng.choices(range(len(source)), k=rng.randint(1, 4))
         stops = [source[start : start + rng.randint(1, 9)] for start in starts]
+        # The rule here sees only the text that is shown.
+        hidden = [tokenizer.added_tokens[token] for token in tokenizer.skipped_ids]
+        stops = [stop for stop in stops if not any(name in stop for name in hidden)]
         include_stop, min_tokens = rng.random() < 0.5, rng.choice([0, 0, 3, 8])
         chunks, stop, count = stream(
             tokenizer, [], ids, min_tokens, stop=stops, include_stop=include_stop

@@ -11,7 +11,7 @@ import tokenizers
 from tests.support.fuzz import examples
 from tests.support.gguf_model import CHAT_TEMPLATE, byte_vocabulary
 from tests.support.refusal import refused
-from tests.text.vocabularies import GPT2, GRANITE4, SMOLLM2, T5, hub_folder, random_text
+from tests.text.vocabularies import GPT2, GRANITE3, GRANITE4, SMOLLM2, T5, hub_folder, random_text
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.text.tokenizer.from_gguf import tokenizer_from_gguf
 from tokenmill.text.tokenizer.gguf_splits import SPLIT_RULES
@@ -27,6 +27,7 @@ from tokenmill.text.tokenizer.gguf_vocabulary import (
 
 BERT = "google-bert/bert-base-uncased"
 TEXTS = [
+    "Steps:\n\n1. Mix",
     "I'LL say: it's 1234567.89, isn't it?\r\n\r\n  Next\tline   ",
     "def fooBar(x):\n    return x['key']  # TODO://\n",
     "Crème brûlée, ВЕЛИКИЙ, 東京タワー, नमस्ते, ½ ² 👩‍👩‍👧",
@@ -69,12 +70,19 @@ def varied_texts():
 
 
 @pytest.mark.parametrize(
-    ("name", "pre"), [(SMOLLM2, "smollm"), (GPT2, "gpt-2"), (GRANITE4, "dbrx")]
+    ("name", "architecture", "pre"),
+    [
+        (SMOLLM2, "llama", "smollm"),
+        (GPT2, "gpt2", "gpt-2"),
+        (GRANITE3, "granitemoe", "refact"),
+        (GRANITE4, "granite", "dbrx"),
+    ],
 )
-def test_byte_level_bpe(name, pre):
+def test_byte_level_bpe(name, architecture, pre):
     reference, definition, tokens, types = original(name)
     merges = [m if isinstance(m, str) else " ".join(m) for m in definition["model"]["merges"]]
-    ours = build(keys(model="gpt2", pre=pre, tokens=tokens, token_type=types, merges=merges))
+    metadata = keys(model="gpt2", pre=pre, tokens=tokens, token_type=types, merges=merges)
+    ours = build(metadata | {"general.architecture": architecture})
     for text in varied_texts():
         ids = reference.encode(text).ids
         assert ours.encode(text) == ids, text
@@ -170,6 +178,8 @@ def test_sentencepiece_merges_are_derived_from_the_scores():
         ({}, "<s> ▁ <0x21> <|user|> ▁ <0x0A>"),
         (keys(add_space_prefix=False), "<s> <0x21> <|user|> <0x0A>"),
         (keys(add_bos_token=False, add_eos_token=True), "▁ <0x21> <|user|> ▁ <0x0A> </s>"),
+        (keys(**{"metaspace.prepend_scheme": "first"}), "<s> ▁ <0x21> <|user|> <0x0A>"),
+        (keys(**{"metaspace.prepend_scheme": "never"}), "<s> <0x21> <|user|> <0x0A>"),
         ({"general.architecture": "phi3"}, "<s> ▁ <0x21> <|user|>"),
     ],
 )
@@ -309,3 +319,23 @@ def test_any_metadata_gives_a_working_tokenizer_or_a_clear_error():
         assert all(id_ < len(metadata["tokenizer.ggml.tokens"]) for id_ in ids), seed
         tokenizer.decode(ids)
     assert 0 < built < examples(300)
+
+
+@pytest.mark.parametrize(
+    ("step", "text"), [("nfc", "\xc9\xb2"), ("nfkc", "\xc92"), ("lowercase", "e\u0301\xb2")]
+)
+def test_the_normalizers_that_a_file_names_are_applied(step, text):
+    tokenizer = build(with_tokens({}, **{f"normalizer.{step}": True}))
+    assert tokenizer.decode(tokenizer.encode("E\u0301\xb2", False)) == text
+
+
+def test_a_key_that_may_change_the_ids_is_refused():
+    assert build(with_tokens({}, dna_auto_tags=False, mask_token_id=3, add_sep_token=True))
+    for key in ("dna_auto_tags", "normalizer.strip_accents"):
+        with refused(key, "--tokenizer"):
+            build(with_tokens({}, **{key: True}))
+
+
+def test_end_tokens_that_a_file_names_by_id():
+    metadata = with_tokens({}, fim_sep_token_id=70, fim_pre_token_id=71, eos_token_ids=[2, 72])
+    assert Vocabulary.of(metadata).end_token_ids() == [2, 0, 70, 72]

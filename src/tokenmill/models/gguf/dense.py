@@ -7,9 +7,23 @@ from tokenmill.models.definition import Config, Count, Epsilon, Length, Positive
 from tokenmill.models.gguf.settings import DEFAULT_THETA, Settings, decoder_config
 from tokenmill.models.rope import Theta
 
+# Mistral 7B v0.1 and its fine-tunes have a window, which the converter does not write. The later
+# versions, which have none, and Llama 3 8B have this shape with a larger theta.
+_MISTRAL_V01 = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "rope_theta": 10000,
+}
+_MISTRAL_V01_WINDOW = 4096
+
 
 def llama(settings: Settings) -> Config:
     config = decoder_config(settings)
+    is_stretched = config["rope_scaling"]["rope_type"] != "default"
+    if _MISTRAL_V01.items() <= config.items() and not is_stretched:
+        settings.set_default("attention.sliding_window", _MISTRAL_V01_WINDOW)
     if window := settings.take_unless_off("attention.sliding_window", Length):
         return config | {"model_type": "mistral", "sliding_window": window}
     return config

@@ -63,6 +63,12 @@ def modern_bert(settings: Settings) -> Config:
 
 
 def gemma_embedding(settings: Settings) -> Config:
+    if not {"dense_2.weight", "dense_3.weight"} <= settings.tensors.keys():
+        raise ValueError(
+            "EmbeddingGemma's layers dense_2 and dense_3 are missing, so its vectors would be "
+            "wrong. Take them from the original model with --hf-config-path, or use a file that "
+            "was converted with --sentence-transformers-dense-modules"
+        )
     for key in ("dense_2_feat_in", "dense_2_feat_out", "dense_3_feat_in", "dense_3_feat_out"):
         settings.take(key, Width, None)  # The tensors have these sizes.
     return dense.gemma3(settings) | {"is_causal": False}

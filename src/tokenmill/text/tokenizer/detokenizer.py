@@ -34,7 +34,9 @@ class Detokenizer:
         self._started = False
         self._undecoded = b""
 
-        self._stops = stop if isinstance(stop, StopStrings) else StopStrings(stop)
+        if not isinstance(stop, StopStrings):
+            stop = StopStrings.for_text_of(tokenizer, stop, skip_special_tokens)
+        self._stops = stop
         self._include_stop = include_stop
         self._recent = ""  # What could begin a stop. It is held back unless `include_stop`.
         self._ready: list[str] = []
@@ -42,7 +44,8 @@ class Detokenizer:
     def push(self, token_id: int, may_stop: bool = True) -> str | None:
         """Adds a token. Returns the stop string that it completed, which ends the text."""
         if token_id in self._skipped:
-            return None
+            stand_in = self._stops.stand_ins.get(token_id)
+            return self._scan(stand_in, may_stop) if stand_in else None
         piece = self._pieces[token_id]
         if self._unspaced:
             piece = self._without_separator(token_id, piece)
@@ -67,7 +70,7 @@ class Detokenizer:
         """The text that became safe to show since the last call."""
         text = "".join(self._ready)
         self._ready.clear()
-        return text
+        return self._stops.without_stand_ins(text)
 
     def _scan(self, text: str, may_stop: bool) -> str | None:
         num_old = len(self._recent)
@@ -77,7 +80,7 @@ class Detokenizer:
             shown = window[num_old:end] if self._include_stop else window[: end - len(stop)]
             self._ready.append(shown)
             self._recent, self._undecoded = "", b""
-            return stop
+            return self._stops.as_given(stop)
         num_settled = self._stops.num_settled(window)
         self._ready.append(text if self._include_stop else window[:num_settled])
         self._recent = window[num_settled:]
@@ -107,3 +110,11 @@ class Detokenizer:
         if follows and self._follows_unspaced:
             return piece.removeprefix(self._naming.separator.encode())
         return piece
+
+
+class StopFinder(Detokenizer):
+    """For a request that wants no text, on a model that has stop strings of its own."""
+
+    def take(self) -> str:
+        self._ready.clear()
+        return ""

@@ -33,8 +33,12 @@ _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 def tokenizer_from_gguf(metadata: Mapping[str, Any], file_name: str) -> Tokenizer:
     try:
         vocabulary = Vocabulary.of(metadata)
-        backend = _backend(vocabulary)
+        for key in Vocabulary.unknown_keys(metadata):
+            raise ValueError(f"its setting {key!r} is not supported")
         architecture = metadata.get("general.architecture")
+        if _is_granite_3(metadata) and vocabulary.pre == "refact":
+            vocabulary.pre = "gpt-2"
+        backend = _backend(vocabulary)
         if architecture in _ENCODERS:
             backend.post_processor = _encoder_wrapping(vocabulary, architecture)
         is_phi3 = architecture == "phi3" and vocabulary.model == "llama"
@@ -53,12 +57,34 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], file_name: str) -> Tokenize
     return tokenizer
 
 
+def _is_granite_3(metadata: Mapping[str, Any]) -> bool:
+    """Granite 3.1 and later do not split at digits first, as the rule in their files would.
+
+    The converter names a rule by the ids of one sample text, which the two rules split alike.
+    """
+    is_granite = metadata.get("general.architecture") in ("granite", "granitemoe")
+    return is_granite and metadata.get("general.basename") != "granite-3.0"
+
+
 def _backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
     if not vocabulary.tokens:
         raise ValueError("it has no tokens")
     if vocabulary.model not in _BUILDERS:
         raise ValueError(f"its kind, {vocabulary.model!r}, is not supported")
-    return _BUILDERS[vocabulary.model](vocabulary, _token_ids(vocabulary))
+    if vocabulary.strip_accents and vocabulary.model != "bert":
+        raise ValueError("normalizer.strip_accents is supported only in WordPiece")
+    if vocabulary.prepend_scheme not in (None, "never") and vocabulary.model not in ("llama", "t5"):
+        raise ValueError("metaspace.prepend_scheme is supported only in SentencePiece")
+    backend = _BUILDERS[vocabulary.model](vocabulary, _token_ids(vocabulary))
+    named = {
+        normalizers.NFC: vocabulary.nfc,
+        normalizers.NFKC: vocabulary.nfkc,
+        normalizers.Lowercase: vocabulary.lowercase and vocabulary.model != "bert",
+    }
+    if steps := [step() for step, is_on in named.items() if is_on]:
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([*steps, *own])
+    return backend
 
 
 def _token_ids(vocabulary: Vocabulary) -> dict[str, int]:
@@ -116,10 +142,13 @@ def _bpe_with_byte_fallback(
     backend = tokenizers.Tokenizer(
         models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    has_prefix = vocabulary.add_space_prefix is not False
-    # As in llama.cpp, the text after each special token gets the prefix too.
-    prefix = [normalizers.Prepend(_SPACE)] if has_prefix else []
-    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    scheme = vocabulary.prepend_scheme
+    has_prefix = vocabulary.add_space_prefix is not False and scheme != "never"
+    if has_prefix and scheme:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    else:  # As in llama.cpp, the text after each special token gets the prefix too.
+        prefix = [normalizers.Prepend(_SPACE)] if has_prefix else []
+        backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
     backend.decoder = _sentencepiece_decoder(has_prefix)
     backend.post_processor = _bos_and_eos(vocabulary, bos=True, eos=False)
     return backend
@@ -151,7 +180,7 @@ def _wordpiece(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokeni
         models.WordPiece(ids, unk_token=unknown, continuing_subword_prefix="")
     )
     backend.normalizer = normalizers.BertNormalizer(
-        lowercase=vocabulary.lowercase, strip_accents=vocabulary.strip_accents
+        lowercase=vocabulary.lowercase is not False, strip_accents=vocabulary.strip_accents
     )
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Metaspace(split=False)]
@@ -172,11 +201,9 @@ def _unigram(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokenize
     if vocabulary.remove_extra_whitespaces:
         steps += [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]
     backend.normalizer = normalizers.Sequence(steps)
-    has_prefix = bool(vocabulary.add_space_prefix)
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(
-        prepend_scheme="always" if has_prefix else "never"
-    )
-    backend.decoder = _sentencepiece_decoder(has_prefix)
+    scheme = vocabulary.prepend_scheme or ("always" if vocabulary.add_space_prefix else "never")
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    backend.decoder = _sentencepiece_decoder(has_prefix=scheme != "never")
     backend.post_processor = _bos_and_eos(vocabulary, bos=False, eos=True)
     return backend
 

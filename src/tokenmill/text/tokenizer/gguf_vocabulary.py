@@ -1,7 +1,8 @@
 """What a GGUF file's metadata says about its tokens, checked and with llama.cpp's defaults."""
 
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -46,6 +47,12 @@ _END_CONTROLS = frozenset(
     {"</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]", "<fim_pad>", "<fim-pad>", "<reponame>"}
 )
 
+# Keys that change no id and no text: decoding is exact, and the architecture says how a pair is
+# joined. So do the ids of other roles, and `add_ROLE_token` for a role that wraps no text.
+_HARMLESS_KEYS = re.compile(
+    r"token_type_count|clean_spaces|\w+_token_id|add_(sep|cls|mask|pad|padding|unk|unknown)_token"
+)
+
 
 class Vocabulary(msgspec.Struct):
     """The keys under `tokenizer.ggml.`, by their own names."""
@@ -66,12 +73,22 @@ class Vocabulary(msgspec.Struct):
     padding_token_id: int | None = None
     seperator_token_id: int | None = None  # The format's own spelling.
     cls_token_id: int | None = None  # Newer files call it BOS.
+    fim_pad_token_id: int | None = None  # These three end an answer too, as in llama.cpp.
+    fim_rep_token_id: int | None = None
+    fim_sep_token_id: int | None = None
+    eos_token_ids: list[int] = []  # Ollama's list of end tokens.
+    suppress_tokens: list[int] = []
 
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
     add_space_prefix: bool | None = None
     remove_extra_whitespaces: bool = False
-    lowercase: bool = msgspec.field(name="normalizer.lowercase", default=True)
+    prepend_scheme: Literal["never", "first", "always"] | None = msgspec.field(
+        name="metaspace.prepend_scheme", default=None
+    )
+    nfc: bool = msgspec.field(name="normalizer.nfc", default=False)
+    nfkc: bool = msgspec.field(name="normalizer.nfkc", default=False)
+    lowercase: bool | None = msgspec.field(name="normalizer.lowercase", default=None)
     strip_accents: bool | None = msgspec.field(name="normalizer.strip_accents", default=None)
 
     @classmethod
@@ -84,6 +101,18 @@ class Vocabulary(msgspec.Struct):
             if values and len(values) != len(self.tokens):
                 raise ValueError(f"it has {len(self.tokens):,} tokens but {len(values):,} {name}")
         return self
+
+    @classmethod
+    def unknown_keys(cls, metadata: Mapping[str, Any]) -> list[str]:
+        """Those that may change the ids of a text. False turns any of them off."""
+        return [
+            key
+            for key, value in metadata.items()
+            if key.startswith(_PREFIX)
+            and (name := key.removeprefix(_PREFIX)) not in cls.__struct_encode_fields__
+            and not _HARMLESS_KEYS.fullmatch(name)
+            and value is not False
+        ]
 
     def token(self, token_id: int | None) -> str | None:
         """None for an id outside the vocabulary, which is how some files say "no such token"."""
@@ -103,4 +132,6 @@ class Vocabulary(msgspec.Struct):
                 "<|end|>", None
             )  # In these formats it ends a thought, and the answer follows.
         ids = (self.eos_token_id, self.eot_token_id, self.eom_token_id, *found.values())
+        ids += (self.fim_pad_token_id, self.fim_rep_token_id, self.fim_sep_token_id)
+        ids += tuple(self.eos_token_ids)
         return list(dict.fromkeys(id_ for id_ in ids if id_ is not None and self.token(id_)))

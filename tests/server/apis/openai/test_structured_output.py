@@ -77,9 +77,11 @@ def test_a_structural_tag_is_enforced_and_a_breach_is_an_error(server, stream):
 
 
 def test_no_end_token_or_stop_can_cut_a_value_short(server):
-    eager = {"logit_bias": {str(server.tokenizer.eos_token_id): 100}, "stop": [","]}
+    eager = {"logit_bias": {str(server.tokenizer.eos_token_id): 100}, "stop": ["Observation:"]}
     choice = answer(server.chat("Go", response_format=AS_FORMAT, seed=1, **eager))
     assert choice["finish_reason"] == "stop" and Order.model_validate_json(choice["text"])
+    cut = server.chat("Go", response_format=AS_FORMAT, seed=1, stop=[","])
+    assert "schema or grammar" in cut.error()["message"]
 
 
 def test_the_official_client_parses_plain_and_streamed_replies(server):
