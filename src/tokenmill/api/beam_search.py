@@ -41,7 +41,7 @@ class _Search:
 
     def __init__(self, root: PreparedRequest, params: BeamSearchParams) -> None:
         self.root = root
-        self.beams = [_Beam(BeamSearchSequence(root.prompt_token_ids, []), root.matcher)]
+        self.beams = [_Beam(BeamSearchSequence(list(root.prompt_token_ids), []), root.matcher)]
         self.ended: list[BeamSearchSequence] = []  # The best so far, and best first.
         self._width = params.beam_width
         self._length_penalty = params.length_penalty

@@ -90,11 +90,14 @@ class Toolbox:
         ]
 
 
-def function_of(name: str, texts: list[str | None], parameters: JsonObject | None) -> JsonObject:
+def function_of(
+    name: str, texts: list[str | None], parameters: JsonObject | None, strict: bool | None = None
+) -> JsonObject:
     """`texts` are the paragraphs of its description."""
     paragraphs = [text for text in texts if text is not None]
     description = "\n\n".join(paragraphs) if paragraphs else None
-    function = {"name": name, "description": description, "parameters": parameters}
+    function: JsonObject = {"name": name, "description": description, "parameters": parameters}
+    function["strict"] = strict or None
     return {key: value for key, value in function.items() if value is not None}
 
 

@@ -1,7 +1,7 @@
 """Makes a job of a request, with the server's settings and the model's defaults."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from tokenmill.api.prepare import Submission
 from tokenmill.exceptions import VLLMValidationError
@@ -13,6 +13,7 @@ from tokenmill.server.jobs.request import ChatRequest, Options
 from tokenmill.server.model import ServedModel
 from tokenmill.text.dialect import Turn
 from tokenmill.utils import checks
+from tokenmill.utils.token_ids import packed
 
 CONSTRAINT_KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _TOKEN_COLLECTIONS = ("allowed_token_ids", "stop_token_ids", "logit_bias")
@@ -29,7 +30,8 @@ def job_of_turns(
 ) -> Job:
     """The turns come from requests that differ only in their messages."""
     wire_names = {"prompt": options.wire_names.get("messages", "messages"), **_wire_names(options)}
-    if turns[0].offer.choice in ("required", "named"):  # The tools' schemas are the constraint.
+    # Then any constraint is the tools' schemas.
+    if turns[0].offer.choice in ("required", "named") or options.constraint is None:
         wire_names |= _blaming(options.wire_names.get("tools", "tools"))
     with renaming(wire_names):  # The messages decide only whether a thought may come first.
         kinds = {turn.reasoning: turn for turn in turns}
@@ -91,7 +93,8 @@ def chat_turn(model: ServedModel, request: ChatRequest) -> Turn:
 def salted(prompt: str | list[int], cache_salt: str | None) -> TextPrompt | TokensPrompt:
     if isinstance(prompt, str):
         return TextPrompt(prompt=prompt, cache_salt=cache_salt)
-    return TokensPrompt(prompt_token_ids=prompt, cache_salt=cache_salt)
+    ids = cast(list[int], packed(prompt))  # The engine takes any sequence.
+    return TokensPrompt(prompt_token_ids=ids, cache_salt=cache_salt)
 
 
 def _submission(prompt: str | list[int], params: SamplingParams, options: Options) -> Submission:

@@ -14,7 +14,7 @@ from tokenmill.text.reply.parser import Delta
 class Transcript:
     """Keeps state only for the prompts and choices that are under way."""
 
-    def __init__(self, job: Job, prompts: Sequence[list[int]], max_model_len: int) -> None:
+    def __init__(self, job: Job, prompts: Sequence[Sequence[int]], max_model_len: int) -> None:
         self._turns = job.turns
         self._n = job.params.n
         self._max_tokens = job.params.max_tokens
@@ -97,7 +97,11 @@ class _ChoiceParser:
         if self._turn.reasoning:
             self._token_ids += choice.token_ids
         parts = self._parser.feed(choice.text)
-        return parts + self._parser.finish() if choice.finished() else parts
+        if choice.finished():
+            parts += self._parser.finish()
+            if choice.finish_reason == "stop":
+                self._parser.check_calls()
+        return parts
 
     def count_reasoning_tokens(self) -> int:
         return self._turn.count_reasoning_tokens(self._token_ids)

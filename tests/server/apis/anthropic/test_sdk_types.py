@@ -49,7 +49,7 @@ UNREAD = {
     "block": words(
         caching="cache_control", describes_the_past="caller toolset_name", hints="citations"
     ),
-    "tool": words(caching="cache_control", hints="strict"),
+    "tool": words(caching="cache_control"),
     "choice": {},
     "thinking": words(signatures_are_not_checked="block_binding", hints="budget_tokens"),
     "output": words(hints="task_budget"),

@@ -13,6 +13,7 @@ class Tool(Struct):
     name: str | None = None
     description: str | None = None
     input_schema: JsonObject | None = None
+    strict: bool | None = None
     input_examples: list[JsonObject] | None = None
     eager_input_streaming: bool | None = None
     defer_loading: bool | None = None

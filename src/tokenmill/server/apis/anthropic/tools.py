@@ -58,7 +58,8 @@ class Tools:
                 texts.append(f"Examples of its input: {json.dumps(tool.input_examples)}")
             name = needed(tool.name, f"{where}.name")
             schema = needed(tool.input_schema, f"{where}.input_schema")
-            self.box.declare(function_of(name, texts, schema), where, is_deferred=is_deferred)
+            function = function_of(name, texts, schema, tool.strict)
+            self.box.declare(function, where, is_deferred=is_deferred)
 
 
 def _hosted_kind(tool: Tool) -> str | None:

@@ -173,6 +173,6 @@ def _function(name: str, preface: str | None, tool: Tool) -> JsonObject:
     if tool.output_schema:
         texts.append(f"Its result has this schema: {json.dumps(tool.output_schema)}")
     if tool.type != "custom":
-        return function_of(name, texts, tool.parameters)
+        return function_of(name, texts, tool.parameters, tool.strict)
     form = tool.format or ToolFormat("text")
     return custom_function(name, texts, form.syntax, form.definition)
