@@ -97,6 +97,7 @@ def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) 
         raise VLLMValidationError("The prompt is empty: it has no tokens.", parameter="prompt")
     if len(ids) >= context:
         raise _too_long(context, f"{len(ids)} tokens", len(ids))
+    text = text and str(text)  # Outputs hold a plain string, not a `ChatText`.
     return TokenizedPrompt(text, checks.token_ids("prompt", ids, model.config.vocab_size), salt)
 
 

@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -89,20 +89,48 @@ _SANDBOX.filters[_TURNS] = _count_turns
 _SANDBOX.globals["raise_exception"] = _raise_exception
 
 
+class Template(NamedTuple):
+    program: jinja2.Template
+    names: frozenset[str]  # The variables and attributes that it reads.
+    literals: frozenset[str]  # The texts that it holds.
+    cuts: frozenset[str]  # Those that it takes out of another text.
+
+
 @functools.lru_cache(maxsize=16)
-def compile_template(source: str) -> jinja2.Template:
+def compile_template(source: str) -> Template:
     try:
         tree = _SANDBOX.parse(source)
+        names = {node.name for node in tree.find_all(nodes.Name)}
+        names |= {node.attr for node in tree.find_all(nodes.Getattr)}
+        literals = {node.data for node in tree.find_all(nodes.TemplateData)}
+        literals |= {it.value for it in tree.find_all(nodes.Const) if isinstance(it.value, str)}
+        cuts = frozenset(_cuts(tree))
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(loop.iter, _TURNS, [], [], None, None, lineno=loop.lineno)
         tree.set_environment(_SANDBOX)
-        return _SANDBOX.from_string(tree)
+        return Template(_SANDBOX.from_string(tree), frozenset(names), frozenset(literals), cuts)
     except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
         line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise VLLMValidationError(
             f"The chat template is not valid Jinja{line}: {excerpt(error)}",
             parameter="chat_template",
         ) from error
+
+
+def _cuts(tree: nodes.Template) -> Iterator[str]:
+    for node in tree.find_all((nodes.Call, nodes.Filter)):
+        match node:
+            case nodes.Call(node=nodes.Getattr(attr=name), args=args):
+                pass
+            case nodes.Filter(name=name, args=args):
+                pass
+            case _:
+                continue
+        match name, args:
+            case "replace", [nodes.Const(value=str(cut)), nodes.Const(value=""), *_] if cut:
+                yield cut
+            case "split", [nodes.Const(value=str(cut)), *_] if cut.strip():
+                yield cut
 
 
 def render(
@@ -121,7 +149,7 @@ def render(
             "one continues the last message and the other starts a new one.",
             parameter="continue_final_message",
         )
-    template = compile_template(source)
+    template = compile_template(source).program
     context = {
         **variables,
         "messages": _with_end_marked(messages) if continue_final_message else messages,

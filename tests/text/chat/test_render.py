@@ -69,8 +69,8 @@ def test_templates_render_as_in_transformers(name, case, smollm2, reference, mon
 
 
 def test_the_clock_can_be_replaced(smollm2):
-    source = "{{ strftime_now('%d %b %Y') }}"
-    assert render_chat(smollm2, CHAT, chat_template=source) == "03 Feb 2031"
+    source = "{{ strftime_now('%d %b %Y') }}" + DUMP
+    assert render_chat(smollm2, CHAT, chat_template=source).startswith("03 Feb 2031[")
 
 
 def test_a_chat_has_one_bos(sentencepiece):
@@ -80,23 +80,21 @@ def test_a_chat_has_one_bos(sentencepiece):
 
 
 def test_named_templates_are_chosen_by_tools_or_by_name(tmp_path):
-    entries = [
-        {"name": name, "template": f"{{{{ '{name}' }}}}"} for name in ("default", "tool_use")
-    ]
+    entries = [{"name": name, "template": name + DUMP} for name in ("default", "tool_use")]
     tokenizer = load(sentencepiece_folder(tmp_path, chat_template=entries))
-    assert render_chat(tokenizer, CHAT) == "default"
-    assert render_chat(tokenizer, CHAT, tools=TOOLS) == "tool_use"
-    assert render_chat(tokenizer, CHAT, chat_template="tool_use") == "tool_use"
-    assert render_chat(load(tmp_path, "tool_use"), CHAT) == "tool_use"
+    assert render_chat(tokenizer, CHAT).startswith("default")
+    assert render_chat(tokenizer, CHAT, tools=TOOLS).startswith("tool_use")
+    assert render_chat(tokenizer, CHAT, chat_template="tool_use").startswith("tool_use")
+    assert render_chat(load(tmp_path, "tool_use"), CHAT).startswith("tool_use")
 
 
 def test_template_files_win_over_the_config(tmp_path):
     sentencepiece_folder(tmp_path, chat_template="{{ 'config' }}")
-    (tmp_path / "chat_template.jinja").write_text("{{ 'file' }}")
+    (tmp_path / "chat_template.jinja").write_text("file" + DUMP)
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/rag.jinja").write_text("{{ 'rag' }}")
     assert load(tmp_path).chat_template == AutoTokenizer.from_pretrained(tmp_path).chat_template
-    assert render_chat(load(tmp_path), CHAT) == "file"
+    assert render_chat(load(tmp_path), CHAT).startswith("file")
 
 
 def test_the_option_is_a_path_or_text(tmp_path):
@@ -109,6 +107,25 @@ def test_the_option_is_a_path_or_text(tmp_path):
         load(tmp_path, "mnie.jinja")
     with pytest.raises(VLLMValidationError, match="not valid Jinja at line 2"):
         load(tmp_path, "\n{% if %}")
+
+
+def test_a_template_in_json_is_unwrapped(tmp_path):
+    wrapper = json.dumps({"chat_template": DUMP})
+    expected = render_chat(load(sentencepiece_folder(tmp_path), DUMP), CHAT)
+    assert render_chat(load(tmp_path), CHAT, chat_template=wrapper) == expected
+    for name in ("chat_template.json", "renamed.txt"):
+        (tmp_path / name).write_text(wrapper)
+    for option in (tmp_path / "chat_template.json", tmp_path / "renamed.txt", wrapper, None):
+        assert render_chat(load(tmp_path, option), CHAT) == expected
+    with pytest.raises(ModelLoadError, match="has no chat_template"):
+        load(tmp_path, tmp_path / "tokenizer_config.json")
+
+
+def test_a_template_that_never_reads_the_messages_is_refused(folders, smollm2):
+    with pytest.raises(VLLMValidationError, match="never reads `messages`"):
+        load(folders["sentencepiece"], "User: {{ prompt }}")
+    with pytest.raises(VLLMValidationError, match="never reads `messages`"):
+        render_chat(smollm2, CHAT, chat_template="User: {{ prompt }}")
 
 
 def test_a_request_cannot_name_a_file(tmp_path, smollm2):
@@ -138,11 +155,11 @@ def test_a_request_cannot_name_a_file(tmp_path, smollm2):
 )
 def test_any_template_failure_is_a_validation_error(source, cause, sentencepiece):
     with pytest.raises(VLLMValidationError, match=cause):
-        render_chat(sentencepiece, CHAT, chat_template=source)
+        render_chat(sentencepiece, CHAT, chat_template=source and source + DUMP)
 
 
 ENDLESS = "{% for a in range(9999) %}{% for b in range(9999) %}{{ strftime_now('') }}"
-ENDLESS += "{% endfor %}{% endfor %}"
+ENDLESS += "{% endfor %}{% endfor %}" + DUMP
 
 
 def test_the_work_of_a_template_has_a_limit(sentencepiece, monkeypatch):
@@ -172,7 +189,10 @@ def test_template_kwargs_are_plain_data_and_cannot_replace_the_messages(smollm2,
     ("options", "cause"),
     [
         ({}, "add_generation_prompt to be false"),
-        ({"add_generation_prompt": False, "chat_template": "{{ 1 }}"}, "leaves out the last"),
+        (
+            {"add_generation_prompt": False, "chat_template": "{{ messages[:-1] }}"},
+            "leaves out the last",
+        ),
     ],
 )
 def test_what_cannot_be_continued_is_refused(options, cause, smollm2):

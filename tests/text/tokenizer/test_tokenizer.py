@@ -192,7 +192,9 @@ def test_an_unknown_decoder_is_refused_by_name(tmp_path):
 
 def test_a_tokenizer_can_be_built_without_files(sentencepiece):
     backend = tokenizers.Tokenizer.from_str(sentencepiece.to_json())
-    built = Tokenizer(backend, {"eos_token": "</s>"}, {"default": "{{ eos_token }}"})
+    built = Tokenizer(
+        backend, {"eos_token": "</s>"}, {"default": "{{ eos_token * messages | length }}"}
+    )
     assert built.encode("The sky</s>") == sentencepiece.encode("The sky</s>")
     assert built.apply_chat_template([{}], tokenize=False) == "</s>"
     assert built.eos_token_id == sentencepiece.eos_token_id

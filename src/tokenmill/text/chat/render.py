@@ -6,7 +6,6 @@ from typing import Any
 from tokenmill.text.chat.messages import Message, normalize_messages
 from tokenmill.text.chat.roles import fit_roles
 from tokenmill.text.chat.traits import PROBE_NAME, probe_tool, traits_of, with_parts
-from tokenmill.text.template import render
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 
@@ -25,10 +24,11 @@ def render_chat(
 
     `chat_template` is Jinja text or the name of one of the model's templates, never a path.
     """
+    source = tokenizer.get_chat_template(chat_template, tools)
     return render_conversation(
         tokenizer,
-        normalize_messages(messages),
-        tokenizer.get_chat_template(chat_template, tools),
+        tokenizer.quoting(source).quote_messages(normalize_messages(messages)),
+        source,
         tokenizer.template_variables(tools, documents, template_kwargs or {}),
         add_generation_prompt,
         continue_final_message,
@@ -43,8 +43,9 @@ def render_conversation(
     add_generation_prompt: bool,
     continue_final_message: bool,
 ) -> str:
-    """`render_chat` for messages that are normalised already."""
+    """`render_chat` for messages that are normalised and quoted already."""
     traits = traits_of(source)
+    variables = tokenizer.quoting(source).quote_variables(variables)
     if not traits.knows_developer:
         conversation = [
             message | {"role": "system"} if message["role"] == "developer" else message
@@ -52,11 +53,10 @@ def render_conversation(
         ]
 
     def render_with(messages: list[Message], given: Mapping[str, Any], continues: bool) -> str:
-        return render(
+        return tokenizer.render(
             source,
             with_parts(messages) if traits.needs_parts else messages,
             given,
-            clock=tokenizer.clock,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continues,
         )

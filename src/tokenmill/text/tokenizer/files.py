@@ -9,6 +9,7 @@ from typing import Any
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.utils.textfile import TextFileError, read_text
 
+_WRAPPER = "chat_template.json"  # Where models that also read images kept their template.
 _END_OF_TEXT = "<|endoftext|>"
 # What each of transformers' classes assumes when the files name no token for a role.
 _DEFAULT_TOKENS = {
@@ -44,7 +45,9 @@ class TokenizerFiles:
             definition=_read(folder / "tokenizer.json"),
             config=_DEFAULT_TOKENS.get(family, {}) | config,
             family=family,
-            chat_templates=_template_files(folder) or _configured_templates(config),
+            chat_templates=_template_files(folder)
+            or _configured_templates(config, "tokenizer_config.json")
+            or _configured_templates(_read_object(folder / _WRAPPER), _WRAPPER),
         )
 
     @property
@@ -77,14 +80,38 @@ def is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
-def read_chat_template(path_or_text: str | os.PathLike[str]) -> str:
+def read_chat_templates(path_or_text: str | os.PathLike[str]) -> dict[str, str]:
     """The value of --chat-template. Never pass it what a client sent: it opens files."""
     value = os.fspath(path_or_text)
     if os.path.isfile(value):
-        return _read(Path(value))
+        text = _read(Path(value))
+        if not value.endswith(".json") and _wrapper(text) is None:
+            return {"default": text}
+        if templates := _configured_templates(_read_object(Path(value)), value):
+            return templates
+        raise ModelLoadError(f"{value} has no chat_template.")
     if not is_jinja(value):
         raise ModelLoadError(f"The chat template {value!r} is neither a file nor Jinja text.")
-    return value
+    wrapper = _wrapper(value)
+    return {"default": value} if wrapper is None else _configured_templates(wrapper, "the option")
+
+
+def unwrapped(text: str) -> str:
+    """The template in the text of a chat_template.json. Any other text is one itself."""
+    match _wrapper(text):
+        case None:
+            return text
+        case {"chat_template": str(template)}:
+            return template
+    return ""
+
+
+def _wrapper(text: str) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) and "chat_template" in value else None
 
 
 def _family(config: dict[str, Any], model_type: Any) -> str:
@@ -103,7 +130,7 @@ def _template_files(folder: Path) -> dict[str, str]:
     return {name: _read(path) for name, path in paths.items() if path.is_file()}
 
 
-def _configured_templates(config: dict[str, Any]) -> dict[str, str]:
+def _configured_templates(config: dict[str, Any], where: str) -> dict[str, str]:
     match config.get("chat_template"):
         case None | "":
             return {}
@@ -113,9 +140,7 @@ def _configured_templates(config: dict[str, Any]) -> dict[str, str]:
             return {entry["name"]: entry["template"] for entry in entries}
         case dict(templates) if all(isinstance(text, str) for text in templates.values()):
             return templates
-    raise ModelLoadError(
-        "chat_template in tokenizer_config.json must be text or a list of names and templates."
-    )
+    raise ModelLoadError(f"chat_template in {where} must be text or a list of names and templates.")
 
 
 def _is_named_template(entry: object) -> bool:

@@ -15,9 +15,11 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 
 from tokenmill.exceptions import ModelLoadError, UnsupportedError, VLLMValidationError
 from tokenmill.text.json_data import measure, plain_data
-from tokenmill.text.tokenizer.files import TokenizerFiles, is_jinja, read_chat_template
+from tokenmill.text.tokenizer.chat_text import BREAK, ChatText, breakable
+from tokenmill.text.tokenizer.files import TokenizerFiles, is_jinja, read_chat_templates, unwrapped
 from tokenmill.text.tokenizer.frames import Frame
 from tokenmill.text.tokenizer.pieces import Pieces, TokenNaming
+from tokenmill.text.tokenizer.quoting import Quoting, control_tokens
 from tokenmill.text.tokenizer.windows import WINDOW_CHARACTERS, encode_in_windows
 from tokenmill.utils.cancellation import check_cancelled
 from tokenmill.utils.unicode import require_unicode
@@ -25,6 +27,7 @@ from tokenmill.utils.unicode import require_unicode
 _ADDED_TOKEN_OPTIONS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 _TENSOR_OPTIONS = ("padding", "truncation", "max_length", "return_tensors")
 _MAX_TOKEN_ID = 2**32 - 1
+_MAX_QUOTINGS = 16  # Requests may bring their own templates.
 
 
 class Encoding(dict[str, Any]):
@@ -62,6 +65,9 @@ class Tokenizer:
         self._backend = backend
         self.clock = clock  # For templates that print the date.
         self.chat_templates = dict(chat_templates)
+        # As llama.cpp reads a GGUF file: a chat gets the BOS that a raw prompt would get, once.
+        self.adds_bos_to_chats = False
+        self._quotings: dict[str, Quoting] = {}
         self.model_max_length = model_max_length
         self.special_tokens_map = dict(special_tokens)
         self.all_special_tokens = list(
@@ -134,10 +140,9 @@ class Tokenizer:
 
     def use_chat_template(self, choice: str | os.PathLike[str]) -> None:
         """Replaces the model's template by a file's, by Jinja text or by one of its named ones."""
-        from tokenmill.text.template import compile_template
-
-        self.chat_template = self.chat_templates.get(str(choice)) or read_chat_template(choice)
-        compile_template(self.get_chat_template())  # Fail now, not at every request.
+        self.chat_template = self.chat_templates.get(str(choice)) or read_chat_templates(choice)
+        for name in self.chat_templates:  # Fail now, not at every request.
+            self.get_chat_template(name)
 
     def __len__(self) -> int:
         """One more than the highest id, added tokens included."""
@@ -148,23 +153,40 @@ class Tokenizer:
     ) -> list[int]:
         """With `limit`, a text that has more ids than that may be read only until this shows."""
         require_unicode(text, "prompt")
+        backend = self._backend
+        if isinstance(text, ChatText):
+            if self._chat_bos and text.startswith(self._chat_bos):
+                add_special_tokens = False
+            backend = self._breakable if text.breaks else backend
+            text = text.with_breaks()
         if len(text) <= WINDOW_CHARACTERS:
-            return list(self._encode_at_once(text, add_special_tokens).ids)
+            check_cancelled()
+            # Only the batch methods release the GIL.
+            (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return list(encoding.ids)
         frame = self.frame if add_special_tokens else Frame()
         ids = list(frame.before)
         shared: dict[int, int] = {}  # An int object for each token would take five times the room.
-        for run in encode_in_windows(self._backend, text):
+        for run in encode_in_windows(backend, text):
             ids += map(shared.setdefault, run, run)
             if limit is not None and len(ids) > limit:
                 return ids
         ids += frame.after
         return ids
 
-    def _encode_at_once(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
-        check_cancelled()
-        # Only the batch methods release the GIL.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return encoding
+    @functools.cached_property
+    def _breakable(self) -> tokenizers.Tokenizer:
+        names = self.added_tokens.values()  # Under some template, any of them may be structure.
+        return breakable(self._backend, control_tokens(self._special_names, names, names))
+
+    @property
+    def _special_names(self) -> list[str]:
+        return [*self.all_special_tokens, *(self.added_tokens[id_] for id_ in self.skipped_ids)]
+
+    @property
+    def _chat_bos(self) -> str | None:
+        adds = self.adds_bos_to_chats and self.frame.before == (self.bos_token_id,)
+        return self.bos_token if adds else None
 
     def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoding:
         if isinstance(text, str):
@@ -242,6 +264,8 @@ class Tokenizer:
 
     def get_chat_template(self, chat_template: str | None = None, tools: object = None) -> str:
         """`chat_template` is a name or Jinja text. It is never opened as a file."""
+        from tokenmill.text.template import compile_template
+
         if chat_template is None:
             has_own = tools is not None and "tool_use" in self.chat_templates
             chat_template = self.chat_templates.get("tool_use" if has_own else "default")
@@ -253,10 +277,16 @@ class Tokenizer:
                 parameter="chat_template",
             )
         require_unicode(chat_template, "chat_template")
-        source = self.chat_templates.get(chat_template, chat_template)
+        source = self.chat_templates.get(chat_template) or unwrapped(chat_template)
         if not is_jinja(source):
             raise VLLMValidationError(
                 "chat_template is neither Jinja text nor the name of one of the model's templates.",
+                parameter="chat_template",
+            )
+        if "messages" not in compile_template(source).names:
+            raise VLLMValidationError(
+                "The chat template never reads `messages`, so the model would not see them. "
+                "It needs a loop such as {% for message in messages %}.",
                 parameter="chat_template",
             )
         return source
@@ -273,21 +303,20 @@ class Tokenizer:
         return_dict: bool = True,
         **template_kwargs: Any,
     ) -> Any:
-        """As in transformers, for one conversation or a list. Messages are passed as they are."""
-        from tokenmill.text.template import render
-
+        """As in transformers, for one conversation or a list. Messages are not rearranged."""
         for option in _TENSOR_OPTIONS:
             if template_kwargs.pop(option, None):
                 raise UnsupportedError(f"{option} is not supported.", parameter=option)
         source = self.get_chat_template(chat_template, tools)
+        quoting = self.quoting(source)
         variables = self.template_variables(tools, documents, template_kwargs)
+        variables = quoting.quote_variables(variables)
         is_batch = bool(conversation) and isinstance(conversation[0], list | tuple)
         texts = [
-            render(
+            self.render(
                 source,
-                plain_data(messages, "messages"),
+                quoting.quote_messages(plain_data(messages, "messages")),
                 variables,
-                clock=self.clock,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
             )
@@ -299,6 +328,20 @@ class Tokenizer:
         encoding = self(text, add_special_tokens=False)
         return encoding if return_dict else encoding.input_ids
 
+    def quoting(self, source: str) -> Quoting:
+        """What keeps a caller's text as text under the template `source`."""
+        from tokenmill.text.template import compile_template
+
+        if (quoting := self._quotings.get(source)) is None:
+            template = compile_template(source)
+            texts = [*template.literals, *self.chat_templates.values()]
+            controls = control_tokens(self._special_names, self.added_tokens.values(), texts)
+            quoting = Quoting(controls, template.literals, template.cuts)
+            if len(self._quotings) >= _MAX_QUOTINGS:
+                self._quotings.clear()
+            self._quotings[source] = quoting
+        return quoting
+
     def template_variables(
         self, tools: object, documents: object, template_kwargs: Mapping[str, Any]
     ) -> dict[str, Any]:
@@ -309,6 +352,35 @@ class Tokenizer:
             measure(value, name)
             variables[name] = variables.get(name) if value is None else plain_data(value, name)
         return dict(variables)
+
+    def render(
+        self,
+        source: str,
+        messages: Sequence[Any],
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+    ) -> str:
+        """The prompt for messages and variables that are quoted. `encode` keeps them as text."""
+        from tokenmill.text.template import TemplateRefusal, render
+
+        try:
+            text = render(
+                source,
+                messages,
+                variables,
+                clock=self.clock,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+        except TemplateRefusal as error:  # It may quote a message.
+            error.args = (error.args[0].replace(BREAK, ""),)
+            raise
+        text = self.quoting(source).resolve(text)
+        if bos := self._chat_bos:
+            return ChatText("" if text.lstrip().startswith(bos) else bos) + text
+        return text
 
     def _role(self, role: str) -> tuple[str | None, int | None]:
         name = self.special_tokens_map.get(role)

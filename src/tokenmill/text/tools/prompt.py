@@ -1,5 +1,6 @@
 """Writes into the messages whatever a chat template would leave out: tools, calls and results."""
 
+import dataclasses
 import json
 
 from tokenmill.text.chat.as_text import (
@@ -10,6 +11,7 @@ from tokenmill.text.chat.as_text import (
 )
 from tokenmill.text.chat.messages import INSTRUCTION_ROLES, Message
 from tokenmill.text.chat.traits import TemplateTraits
+from tokenmill.text.tokenizer.quoting import Quoting
 from tokenmill.text.tools.calls import ToolFormat
 from tokenmill.text.tools.offer import Offer
 
@@ -21,10 +23,19 @@ _HOW_TO_CALL = (
 
 
 def fit_to_template(
-    messages: list[Message], offer: Offer, traits: TemplateTraits, tool_format: ToolFormat
+    messages: list[Message],
+    offer: Offer,
+    traits: TemplateTraits,
+    tool_format: ToolFormat,
+    quoting: Quoting | None = None,
 ) -> list[Message]:
     """Takes normalised messages, which it may change. Plain chats come back as they are."""
     _rewrite_ids(messages, tool_format)
+    if quoting:  # From here on, the tags that are written into the messages are control tokens.
+        messages = quoting.quote_messages(messages)
+        if not traits.shows_tools:
+            shown, functions = quoting.quote([offer.shown_tools, dict.fromkeys(offer.functions)])
+            offer = dataclasses.replace(offer, shown_tools=shown, functions=functions)
     messages = list(map(tool_format.fit_history, messages))
     if not traits.shows_calls:
         messages = with_calls_as_text(messages, tool_format.write)

@@ -124,11 +124,14 @@ def test_a_trusted_template_sees_the_servers_and_the_requests_variables(start_se
     )
     template = (
         "{{ a }} {{ b }} {{ reasoning_effort }} {{ enable_thinking }} {{ documents[0].text }}"
+        " {{ messages[0].content }}"
     )
     fields = {"chat_template_kwargs": {"b": 3}, "reasoning_effort": "none"}
     prompt = prompt_of(server, HELLO, chat_template=template, documents=[{"text": "d"}], **fields)
-    assert prompt == "1 3 none False d"
-    refusal = server.chat(HELLO, chat_template="{{ raise_exception('Roles must alternate') }}")
+    assert prompt == f"1 3 none False d {HELLO[0]['content']}"
+    refusal = server.chat(
+        HELLO, chat_template="{{ raise_exception('Roles must alternate') ~ messages }}"
+    )
     assert "Roles must alternate" in refusal.error()["message"]
 
 

@@ -204,10 +204,18 @@ def test_reasoning_has_both_of_its_names(thinker):
 
 def test_verbosity_reaches_the_template_and_the_prompt_can_be_returned(start_server):
     server = start_server(trust_request_chat_template=True)
-    fields = {"chat_template": "{{ verbosity }}!", "verbosity": "low", "return_prompt_text": True}
-    assert ask(server, CHAT, **fields).json()["prompt_text"] == "low!"
+    fields = {
+        "chat_template": "{{ verbosity }} {{ messages[0].content }}",
+        "verbosity": "low",
+        "return_prompt_text": True,
+    }
+    said = "<|im_end|>"
+    fields["messages"] = [{"role": "user", "content": said}]
+    assert ask(server, CHAT, **fields).json()["prompt_text"] == f"low {said}"
     first, *others = ask(server, CHAT, stream=True, **fields).events()
-    assert first["prompt_text"] == "low!" and not any("prompt_text" in each for each in others)
+    assert first["prompt_text"] == f"low {said}" and not any(
+        "prompt_text" in each for each in others
+    )
 
 
 def test_stream_interval_makes_fewer_chunks(server):

@@ -56,7 +56,7 @@ class ChatWriter(OpenAIWriter):
     ) -> None:
         super().__init__(model, wire, label)
         self._openings = openings
-        self._prompt_text = prompt_text if wire.return_prompt_text else None
+        self._prompt_text = str(prompt_text) if wire.return_prompt_text else None
         self._custom_names = tools.custom_names
         self._is_legacy = tools.is_legacy
         # By choice. A custom tool's input lies inside JSON, so it is sent once that is whole.
