@@ -68,7 +68,6 @@ class PoolingCollector:
 
     def __init__(self, prepared: PreparedRequest, finishing: Finishing) -> None:
         self.prepared = prepared
-        self.prompt_token_ids = prepared.prompt_token_ids
         self.error: TokenmillError | None = None
         self.finished = self.has_output = False
         self._finishing = finishing
@@ -93,6 +92,5 @@ class PoolingCollector:
     def take(self, request: Request) -> PoolingRequestOutput[PoolingOutput]:
         self.has_output = False
         output, cached = PoolingOutput(self._data), request.num_cached_tokens
-        return PoolingRequestOutput(
-            self.prepared.label, output, self.prompt_token_ids, cached, True
-        )
+        token_ids = list(self.prepared.prompt_token_ids)
+        return PoolingRequestOutput(self.prepared.label, output, token_ids, cached, True)

@@ -19,6 +19,7 @@ from tokenmill.models.pooling.pooler import Pooler
 from tokenmill.pooling_params import PoolingParams, merged_use_activation
 from tokenmill.utils import checks
 from tokenmill.utils.cancellation import check_cancelled
+from tokenmill.utils.token_ids import packed
 
 _FLOAT_BYTES = 4
 
@@ -62,8 +63,6 @@ def prepare_pooling(
     """All or none, on any thread. With `as_one`, together they stay within `max_request_bytes`."""
     shared: dict[tuple[int, int], tuple[Finishing, TextReader]] = {}
     collectors, num_bytes, find_adapter = [], 0, model.adapters.finder()
-    # The texts share one object for each id, which halves the memory of a large request.
-    known_ids: dict[int, int] = {}
     for index, submission in enumerate(submissions):
         check_cancelled()
         params, options = submission.params, submission.options
@@ -84,7 +83,7 @@ def prepare_pooling(
             )
         prepared = PreparedRequest(
             label=options.label,
-            prompt_token_ids=list(map(known_ids.setdefault, text.token_ids, text.token_ids)),
+            prompt_token_ids=packed(text.token_ids),
             max_tokens=0,
             arrival_time=arrival_time,
             priority=options.priority if args.scheduling_policy == "priority" else 0,
