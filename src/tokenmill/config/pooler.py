@@ -53,6 +53,8 @@ class PoolerConfig:
             if self.seq_pooling_type not in (None, self.pooling_type):
                 checks.refuse("seq_pooling_type", "left out beside pooling_type", self.pooling_type)
             self.seq_pooling_type = self.pooling_type
+        if self.pooling_type == "ALL" and self.task not in (None, "token_embed"):
+            checks.refuse("task", "token_embed or left out beside the pooling_type ALL", self.task)
         self.use_activation = merged_use_activation(self)
         if self.dimensions is not None:
             self.dimensions = checks.integer("dimensions", self.dimensions, 1)

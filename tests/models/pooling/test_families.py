@@ -16,7 +16,7 @@ from tests.models.gguf.converter import convert
 from tests.support.live_server import live_server
 from tests.support.real_models import MINILM, MS_MARCO_MINILM
 from tests.support.refusal import refused
-from tests.support.tiny_encoder import write_files, write_modules
+from tests.support.tiny_encoder import write_encoder, write_files, write_modules
 from tests.text.vocabularies import SMOLLM2, hub_folder
 from tokenmill import LLM, EngineArgs, PoolingParams
 from tokenmill.api.loading import load_model
@@ -58,6 +58,7 @@ TEXTS = [
 ]
 PROMPTS = [{"prompt_token_ids": ids} for ids in TEXTS]
 TOLERANCE = 0.005  # Hidden states have a spread of about 1.
+PAIR_TEMPLATE = "Q: {{ messages[0].content }} D: {{ messages[1].content }} A:"
 RAW = PoolingParams(use_activation=False)
 
 
@@ -199,8 +200,8 @@ def reranker(saved):
 
 def test_a_generator_scores_a_pair_by_the_logits_of_two_tokens(reranker):
     options, model = reranker
-    llm = LLM(**options)
-    (output,) = llm.score("Is it wet? ", "It rains.", use_tqdm=False)
+    llm = LLM(**options, chat_template=PAIR_TEMPLATE)
+    (output,) = llm.score("Is it wet?", "It rains.", use_tqdm=False)
     no, yes = llm.get_tokenizer().convert_tokens_to_ids(["no", "yes"])
     logits = outputs_of(model, output.prompt_token_ids, "logits")[-1]
     assert output.outputs.score == pytest.approx(
@@ -210,11 +211,12 @@ def test_a_generator_scores_a_pair_by_the_logits_of_two_tokens(reranker):
 
 def test_a_pair_is_written_by_the_template_of_the_request_or_of_the_engine(reranker):
     options, _ = reranker
-    template = "Q: {{ messages[0].content }} D: {{ messages[1].content }} A:"
-    plain, pair = LLM(**options), {"query": "cat", "documents": ["dog"]}
-    (expected,) = plain.score("Q: cat", " D: dog A:", use_tqdm=False)
+    template, plain, pair = PAIR_TEMPLATE, LLM(**options), {"query": "cat", "documents": ["dog"]}
+    (expected,) = plain.classify("Q: cat D: dog A:", use_tqdm=False)[0].outputs.probs
+    with invalid("chat_template", "no template", "--chat-template"):
+        plain.score("cat", "dog")
     (output,) = LLM(**options, chat_template=template).score("cat", "dog", use_tqdm=False)
-    assert output.outputs.score == expected.outputs.score
+    assert output.outputs.score == expected
     with invalid("chat_template", "shows the query"):
         LLM(**options, chat_template="{{ messages[0].content }}").score("cat", "dog")
     loaded = load_model(EngineArgs(**options))
@@ -223,7 +225,7 @@ def test_a_pair_is_written_by_the_template_of_the_request_or_of_the_engine(reran
         live_server(loaded, trust_request_chat_template=True) as server,
     ):
         (result,) = server.post("/v1/rerank", pair | {"chat_template": template}).json()["results"]
-    assert result["relevance_score"] == expected.outputs.score
+    assert result["relevance_score"] == expected
 
 
 @pytest.mark.parametrize("kind", ["AutoModel", "AutoModelForSequenceClassification"])
@@ -246,6 +248,29 @@ def test_an_adapter_may_change_berts_pooler_only_where_it_never_runs(saved, tmp_
     else:
         with invalid("lora_request", "pooler.dense"):
             encode(PROMPTS[1], use_tqdm=False)
+
+
+def test_token_types_and_the_ends_of_token_ids_are_kept(tmp_path):
+    llm = LLM(str(write_encoder(tmp_path, ["LABEL_0"])), threads=1)
+    (pair,) = llm.score("a b", "c d e", use_tqdm=False)
+    prompt = {"prompt_token_ids": pair.prompt_token_ids, "token_type_ids": [0] * 4 + [1] * 4}
+    assert llm.classify(prompt, use_tqdm=False)[0].outputs.probs == [pair.outputs.score]
+    with invalid("token_type_ids"):
+        llm.classify(prompt | {"token_type_ids": [1, 0] * 4})
+    encode = llm.get_tokenizer().encode
+    (cut,) = llm.classify(encode("a b c d"), truncate_prompt_tokens=4, use_tqdm=False)
+    assert cut.prompt_token_ids == encode("a b")
+
+
+def test_settings_that_would_do_nothing_are_refused(saved):
+    folder = saved("bert")[0]
+    with refused("logit_mean"):
+        pooled(folder, pooler_config={"logit_mean": 1.0})
+    with invalid("task"):
+        pooled(folder, pooler_config={"pooling_type": "ALL", "task": "embed"})
+    llm = LLM(str(folder), skip_tokenizer_init=True)
+    with invalid("truncate_prompt_tokens"):
+        llm.encode(PROMPTS, PoolingParams(truncate_prompt_tokens=3), truncate_prompt_tokens=4)
 
 
 def test_the_wrong_kind_of_work_is_refused(saved):

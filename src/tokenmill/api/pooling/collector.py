@@ -27,16 +27,22 @@ class Finishing:
     task: str
     dimensions: int | None
     use_activation: bool
+    truncate_dim: int | None
 
-    def apply(self, vectors: list[Drawn]) -> npt.NDArray[np.float32]:
+    def apply(self, vectors: list[Drawn], num_skipped: int) -> npt.NDArray[np.float32]:
+        """Pools the vectors after the first `num_skipped`, if the model has left that undone."""
         pooler = self.pooler
         stored = np.frombuffer(b"".join([each.vector for each in vectors]), np.float32)
         x = stored.reshape(len(vectors), -1)[:, : self.dimensions].astype(np.float64)
+        if self.task != "token_embed" and len(x) > 1:
+            pool = np.max if pooler.pooling_type == "MAX" else np.mean
+            x = pool(x[num_skipped:], axis=0, keepdims=True)
         if pooler.labels:
             x = x[:, :1] - x[:, 1:] if pooler.subtracts else x
             x = (x - pooler.logit_mean) / pooler.logit_sigma
         if self.use_activation:
             x = _ACTIVATIONS[pooler.activation](x)
+        x = x[:, : self.truncate_dim]
         return (x if self.task == "token_embed" else x[0]).astype(np.float32)
 
 
@@ -59,6 +65,7 @@ _ACTIVATIONS: dict[str, Callable[[_Values], _Values]] = {
     "normalize": normalized,
     "softmax": _softmax,
     "sigmoid": _sigmoid,
+    "tanh": np.tanh,
     "identity": lambda x: x,
 }
 
@@ -66,11 +73,11 @@ _ACTIVATIONS: dict[str, Callable[[_Values], _Values]] = {
 class PoolingCollector:
     """A `Collector` for a pooling request. One that did not get its vectors has empty `data`."""
 
-    def __init__(self, prepared: PreparedRequest, finishing: Finishing) -> None:
+    def __init__(self, prepared: PreparedRequest, finishing: Finishing, num_skipped: int) -> None:
         self.prepared = prepared
         self.error: TokenmillError | None = None
         self.finished = self.has_output = False
-        self._finishing = finishing
+        self._finishing, self._num_skipped = finishing, num_skipped
         self._vectors: list[Drawn] = []
         self._data = np.empty(0, np.float32)
 
@@ -83,7 +90,7 @@ class PoolingCollector:
             self.error = update.error
         elif update.request.prompt_done:
             try:
-                self._data = self._finishing.apply(self._vectors)
+                self._data = self._finishing.apply(self._vectors, self._num_skipped)
             except MemoryError as error:
                 self.error = report_failure(error)
         self._vectors.clear()

@@ -9,9 +9,9 @@ from tokenmill.api.budget import TOKEN_BYTES
 from tokenmill.api.failures import naming_prompt, naming_query
 from tokenmill.api.loading import LoadedModel
 from tokenmill.api.pooling.collector import Finishing, PoolingCollector
-from tokenmill.api.pooling.texts import Query, TextReader
+from tokenmill.api.pooling.texts import Limited, Pair, TextReader, TokenizedText
 from tokenmill.api.prepare import RequestOptions
-from tokenmill.api.prompts import Tokenization
+from tokenmill.api.prompts import Tokenization, checked_prompt
 from tokenmill.config import EngineArgs
 from tokenmill.engine.request import PreparedRequest
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
@@ -61,18 +61,20 @@ def prepare_pooling(
     as_one: bool = False,
 ) -> list[PoolingCollector]:
     """All or none, on any thread. With `as_one`, together they stay within `max_request_bytes`."""
-    shared: dict[tuple[int, int], tuple[Finishing, TextReader]] = {}
+    shared: dict[tuple[int, int, str | None], tuple[Finishing, TextReader]] = {}
     collectors, num_bytes, find_adapter = [], 0, model.adapters.finder()
     for index, submission in enumerate(submissions):
         check_cancelled()
         params, options = submission.params, submission.options
-        if (key := (id(params), id(options.tokenization))) not in shared:
-            shared[key] = _settle(model, params, options.tokenization)
+        role = submission.prompt.role if isinstance(submission.prompt, Limited) else None
+        if (key := (id(params), id(options.tokenization), role)) not in shared:
+            shared[key] = _settle(model, params, options.tokenization, role)
         finishing, reader = shared[key]
         with _naming(submission.prompt, index, len(submissions) > 1):
+            _check_takes_prompt(submission)
             text = reader.read(submission.prompt)
             lora = find_adapter(options.lora)
-        positions = _pooled_positions(finishing, len(text.token_ids))
+        positions = _pooled_positions(finishing, text)
         num_bytes = num_bytes * as_one + len(text.token_ids) * TOKEN_BYTES
         num_bytes += len(positions) * finishing.pooler.size * _FLOAT_BYTES
         if num_bytes > (limit := int(args.max_request_bytes)):
@@ -93,18 +95,18 @@ def prepare_pooling(
             pooled_positions=positions,
             pair_start=text.pair_start,
         )
-        collectors.append(PoolingCollector(prepared, finishing))
+        collectors.append(PoolingCollector(prepared, finishing, text.prompt_length))
     return collectors
 
 
 def _naming(prompt: object, index: int, among_many: bool) -> AbstractContextManager[None]:
-    if isinstance(prompt, Query):
+    if isinstance(prompt, Limited) and prompt.role == "query":
         return naming_query(prompt.index)
     return naming_prompt(index, among_many)
 
 
 def _settle(
-    model: LoadedModel, params: PoolingParams, tokenization: Tokenization
+    model: LoadedModel, params: PoolingParams, tokenization: Tokenization, role: str | None
 ) -> tuple[Finishing, TextReader]:
     config = model.config
     task = params.task or ("embed" if config.pooling is None else config.pooling.tasks[0])
@@ -115,31 +117,58 @@ def _settle(
     if dimensions is not None and (fault := pooler.dimensions_fault(dimensions)):
         checks.refuse("dimensions", fault, dimensions)
     use_activation = merged_use_activation(params)
+    # Whoever asks for normalising gets a unit vector, so the cut then comes first.
+    truncate_dim = None if dimensions else pooler.truncate_dim
+    if use_activation:
+        dimensions, truncate_dim = dimensions or truncate_dim, None
     if use_activation is None:
         use_activation = pooler.use_activation
     if (length := params.truncate_prompt_tokens) is not None:
+        if tokenization.truncate_prompt_tokens not in (None, length):
+            checks.refuse("truncate_prompt_tokens", "the same in the call and its params", length)
         tokenization = dataclasses.replace(tokenization, truncate_prompt_tokens=length)
-    reader = TextReader(model, tokenization, _prefix(pooler, params))
-    return Finishing(pooler, task, dimensions, use_activation), reader
+    reader = TextReader(model, tokenization, model_prompt(pooler, params, role), role)
+    return Finishing(pooler, task, dimensions, use_activation, truncate_dim), reader
 
 
-def _prefix(pooler: Pooler, params: PoolingParams) -> str:
-    name = (params.extra_kwargs or {}).get("prompt_name", pooler.default_prompt_name)
+def model_prompt(pooler: Pooler, params: PoolingParams, role: str | None = None) -> str:
+    """The one that the request names, but never for a document; else the model's choice."""
+    name = None if role == "document" else (params.extra_kwargs or {}).get("prompt_name")
+    if name is None:
+        name = pooler.prompt_names_by_role[role] if role else pooler.default_prompt_name
     if name is None:
         return ""
     if name not in pooler.prompts:
         names = ", ".join(pooler.prompts) or "it has none"
         checks.refuse("prompt_name", f"the name of one of the model's prompts ({names})", name)
-    if pooler.prompts[name] and not pooler.pools_prompt:
+    leaves_out = pooler.prompts[name] and not pooler.pools_prompt
+    if leaves_out and pooler.has_layers and pooler.pooling_type != "CLS":
         raise UnsupportedError(
             "This model leaves its prompts out of the pooling (include_prompt is false), which "
-            "is not supported.",
+            "is not supported before a Dense or LayerNorm module.",
             parameter="prompt_name",
         )
     return pooler.prompts[name]
 
 
-def _pooled_positions(finishing: Finishing, length: int) -> range:
+def _check_takes_prompt(submission: PoolingSubmission) -> None:
+    prompt, name = submission.prompt, (submission.params.extra_kwargs or {}).get("prompt_name")
+    if name is None or isinstance(prompt, Limited | Pair):
+        return
+    if checked_prompt(prompt)[1] is not None:
+        checks.refuse("prompt_name", "left out for token ids, which are taken as they are", name)
+
+
+def _pooled_positions(finishing: Finishing, text: TokenizedText) -> range:
+    """Those whose vectors the engine hands over. The model pools a text only if they are one."""
+    pooler, ids = finishing.pooler, text.token_ids
     if finishing.task == "token_embed":
-        return range(length)
-    return range(length - 1, length) if finishing.pooler.pooling_type == "LAST" else range(1)
+        return range(len(ids))
+    if pooler.pooling_type == "LAST":
+        last = len(ids) - 1
+        while last and ids[last] == pooler.pad_token_id:
+            last -= 1
+        return range(last, last + 1)
+    if pooler.pooling_type == "CLS":
+        return range(text.prompt_length, text.prompt_length + 1)
+    return range(len(ids) if text.prompt_length else 1)

@@ -1,12 +1,15 @@
-"""Scores pairs of texts: by a classifier that reads both, or by the cosine of their vectors."""
+"""Scores pairs of texts: by a classifier that reads both, or by comparing their vectors."""
+
+from collections.abc import Callable
 
 import numpy as np
+import numpy.typing as npt
 
 from tokenmill.api.failures import naming_prompt
 from tokenmill.api.loading import ModelConfig
 from tokenmill.api.pooling.collector import normalized
 from tokenmill.api.pooling.prepare import own_params
-from tokenmill.api.pooling.texts import Limited, Pair, Query
+from tokenmill.api.pooling.texts import Limited, Pair
 from tokenmill.api.prompts import checked_prompt
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.outputs import (
@@ -16,6 +19,19 @@ from tokenmill.outputs import (
     ScoringRequestOutput,
 )
 from tokenmill.utils import checks
+
+_PARAMETERS = {
+    "query": ("queries", "max_tokens_per_query"),
+    "document": ("documents", "max_tokens_per_doc"),
+}
+_Vector = npt.NDArray[np.float64]
+# As in sentence-transformers, a distance is negated, so that more is better.
+_SIMILARITIES: dict[str, Callable[[_Vector, _Vector], float]] = {
+    "cosine": lambda a, b: (normalized(a) * normalized(b)).sum(),
+    "dot": lambda a, b: (a * b).sum(),
+    "euclidean": lambda a, b: -np.sqrt(np.square(a - b).sum()),
+    "manhattan": lambda a, b: -np.abs(a - b).sum(),
+}
 
 
 class Scoring:
@@ -35,11 +51,11 @@ class Scoring:
         pooler = config.pooling
         if pooler is None or not pooler.can_score:
             raise config.wrong_kind("score pairs")
-        self._compares = "embed" in pooler.tasks
+        self._compares, self._similarity = "embed" in pooler.tasks, pooler.similarity
         self.params = own_params(params, "embed" if self._compares else "classify")
         *_, salt = checked_prompt({"prompt": "", "cache_salt": cache_salt})
-        firsts = _texts("queries", queries, "max_tokens_per_query", max_tokens_per_query, salt)
-        seconds = _texts("documents", documents, "max_tokens_per_doc", max_tokens_per_doc, salt)
+        firsts = _texts("query", queries, max_tokens_per_query, salt)
+        seconds = _texts("document", documents, max_tokens_per_doc, salt)
         if not firsts or len(firsts) not in (1, len(seconds)):
             checks.refuse(
                 "queries", f"one text, or one for each document ({len(seconds)})", queries
@@ -54,9 +70,7 @@ class Scoring:
         self.prompts: list[Limited] | list[Pair]
         if self._compares:
             # Documents go first, so that an error's index is the document's.
-            self.prompts = seconds + [
-                Query(each.text, each.max_tokens, salt, index) for index, each in enumerate(firsts)
-            ]
+            self.prompts = seconds + firsts
         else:
             firsts *= len(seconds) // len(firsts)
             self.prompts = [Pair(*texts, template) for texts in zip(firsts, seconds, strict=True)]
@@ -68,12 +82,11 @@ class Scoring:
             return list(map(ScoringRequestOutput.from_base, outputs))
         documents, queries = outputs[: self._num_pairs], outputs[self._num_pairs :]
         queries *= len(documents) // len(queries)
-        return list(map(_compare, queries, documents))
+        return [_compare(self._similarity, *pair) for pair in zip(queries, documents, strict=True)]
 
 
-def _texts(
-    name: str, given: object, limit_name: str, limit: int | None, salt: str | None
-) -> list[Limited]:
+def _texts(role: str, given: object, limit: int | None, salt: str | None) -> list[Limited]:
+    name, limit_name = _PARAMETERS[role]
     if limit is not None:
         limit = checks.integer(limit_name, limit, 0) or None  # 0 is vLLM's "no limit".
     items = [given] if isinstance(given, str | dict) else checks.items(name, given)
@@ -82,17 +95,19 @@ def _texts(
         with naming_prompt(index, len(items) > 1):
             is_text_prompt = isinstance(item, dict) and item.keys() == {"prompt"}
             text = item["prompt"] if isinstance(item, dict) and is_text_prompt else item
-            texts.append(Limited(checks.text(name, text), limit, salt))
+            texts.append(Limited(checks.text(name, text), limit, salt, role, index))
     return texts
 
 
 def _compare(
-    query: PoolingRequestOutput[PoolingOutput], document: PoolingRequestOutput[PoolingOutput]
+    similarity: str,
+    query: PoolingRequestOutput[PoolingOutput],
+    document: PoolingRequestOutput[PoolingOutput],
 ) -> ScoringRequestOutput:
-    first, second = (normalized(each.outputs.data.astype(np.float64)) for each in (query, document))
+    first, second = (each.outputs.data.astype(np.float64) for each in (query, document))
     return ScoringRequestOutput(
         document.request_id,
-        ScoringOutput(float(np.float32((first * second).sum()))),
+        ScoringOutput(float(np.float32(_SIMILARITIES[similarity](first, second)))),
         query.prompt_token_ids + document.prompt_token_ids,
         query.num_cached_tokens + document.num_cached_tokens,
         True,

@@ -1,19 +1,24 @@
 """Reads texts and pairs into the token ids that a pooling model takes."""
 
 import functools
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenmill.api.loading import LoadedModel
-from tokenmill.api.prompts import Tokenization, checked_prompt, encode_text, require_tokenizer
+from tokenmill.api.pooling.templates import PAIR_ROLES, Template, common_end
+from tokenmill.api.prompts import (
+    Tokenization,
+    checked_prompt,
+    encode_text,
+    prompt_fields,
+    require_tokenizer,
+)
 from tokenmill.exceptions import PromptTooLongError, VLLMValidationError
 from tokenmill.text.tokenizer.frames import Frame, shares_of_pair
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils import checks
 
-_BLANK = re.compile(r"\{(query|document)\}")  # In the "rerank" template of a GGUF file.
-_MARKS = {"query": "\U000f0001", "document": "\U000f0002"}  # Characters for private use.
 _MAX_CUTS = 8
 
 
@@ -24,13 +29,8 @@ class Limited:
     text: str
     max_tokens: int | None = None
     cache_salt: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Query(Limited):
-    """One that is embedded after its documents, so its place among the prompts tells nothing."""
-
-    index: int = 0
+    role: str | None = None  # "query" or "document", if it is one of a pair.
+    index: int = 0  # Among the texts of its role.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,43 +40,57 @@ class Pair:
     chat_template: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Conversation(Limited):
+    """Messages that a template has already written, so no prompt or template is added."""
+
+
 class TokenizedText(NamedTuple):
     token_ids: list[int]
     pair_start: int | None = None
     cache_salt: str | None = None
+    prompt_length: int = 0  # The tokens of the model's prompt, if they are left out of the pooling.
 
 
 class TextReader:
-    """For the prompts of one call that share their settings. `prefix` is the model's own prompt."""
+    """For the texts of one call that share their settings and their role."""
 
-    def __init__(self, model: LoadedModel, tokenization: Tokenization, prefix: str) -> None:
+    def __init__(
+        self, model: LoadedModel, tokenization: Tokenization, prompt: str, role: str | None
+    ) -> None:
+        """`prompt` is the model's own, which goes before each text."""
         assert model.config.pooling is not None
-        self._model = model
-        self._tokenization = tokenization
-        self._prefix = prefix
-        self._templates_pairs = model.config.pooling.templates_pairs
-        self._context = model.config.max_model_len
-        self._keeps_end = tokenization.truncation_side == "left"
+        self._model, self._pooler = model, model.config.pooling
+        self._settings = settings = self._pooler.text
+        self._prompt, self._role = prompt, role
+        self._adds_special_tokens = tokenization.add_special_tokens
+        self._keeps_end = (tokenization.truncation_side or settings.truncation_side) == "left"
+        context = model.config.max_model_len
+        self._context = min(context, settings.max_length_by_role.get(role or "", context))
         limit = tokenization.truncate_prompt_tokens
-        if limit is not None and limit > self._context:
-            checks.refuse("truncate_prompt_tokens", f"at most {self._context}, or -1", limit)
-        self._limit = self._context if limit == -1 else limit
+        if limit is not None and limit > context:
+            checks.refuse("truncate_prompt_tokens", f"at most {context}, or -1", limit)
+        self._limit = limit and (self._context if limit == -1 else min(limit, self._context))
+        self._templates: dict[tuple[str | None, tuple[str, ...]], Template] = {}
         self._query: tuple[Limited, list[int]] | None = None  # The latest, which often comes again.
 
     def read(self, prompt: object) -> TokenizedText:
-        if isinstance(prompt, Pair):
-            join = self._fill_template if self._templates_pairs else self._frame_pair
-            read = join(prompt)._replace(cache_salt=prompt.document.cache_salt)
-        elif isinstance(prompt, Limited):
-            read = TokenizedText(self._frame_text(prompt), None, prompt.cache_salt)
-        else:
-            text, ids, salt = checked_prompt(prompt)
-            if ids is None:
-                ids = self._frame_text(Limited(text or ""))
-            else:
-                ids = checks.token_ids("prompt", ids if self._limit is None else self._cut(ids, 0))
-            read = TokenizedText(ids, None, salt)
-        if not read.token_ids:
+        match prompt:
+            case Pair():
+                read = self._read_pair(prompt)._replace(cache_salt=prompt.document.cache_salt)
+            case Conversation():
+                read = TokenizedText(self._read_conversation(prompt.text), None, prompt.cache_salt)
+            case Limited():
+                read = self._read_text(prompt)
+            case _:
+                text, ids, salt = checked_prompt(prompt)
+                if ids is None:
+                    read = self._read_text(Limited(text or "", None, salt))
+                else:
+                    types = prompt_fields(prompt).get("token_type_ids")
+                    read = self._read_ids(checks.token_ids("prompt", ids), types)
+                    read = read._replace(cache_salt=salt)
+        if len(read.token_ids) <= read.prompt_length:
             raise VLLMValidationError("The prompt is empty: it has no tokens.", parameter="prompt")
         if (length := len(read.token_ids)) > self._context:
             raise self._too_long(f"{length} tokens", length)
@@ -87,92 +101,159 @@ class TextReader:
     def _tokenizer(self) -> Tokenizer:
         return require_tokenizer(self._model, "prompt")
 
-    def _frame_text(self, text: Limited) -> list[int]:
-        frame = self._tokenizer.frame if self._tokenization.add_special_tokens else Frame()
-        ids = self._encode(text, self._prefix)
+    def _frame(self, *, pair: bool = False) -> Frame:
+        if not (self._adds_special_tokens and self._settings.add_special_tokens):
+            return Frame()
+        return self._tokenizer.pair_frame if pair else self._tokenizer.frame
+
+    def _template(self, given: str | None, roles: tuple[str, ...]) -> Template:
+        if (key := (given or self._model.given_template, roles)) not in self._templates:
+            self._templates[key] = Template(
+                self._tokenizer, key[0], self._settings.chat, roles, self._prompt, self._role
+            )
+        return self._templates[key]
+
+    def _read_ids(self, ids: list[int], types: object) -> TokenizedText:
+        pair_start = None if types is None else _pair_start(types, len(ids))
+        if self._limit is None or len(ids) <= self._limit:
+            return TokenizedText(ids, pair_start)
+        if pair_start is not None:
+            checks.refuse("token_type_ids", "left out of a prompt that is to be cut", types)
+        # Like a text, they keep the special tokens at their ends.
+        frame = self._tokenizer.frame if self._model.tokenizer else Frame()
+        frame = frame if is_framed(ids, frame) else Frame()
+        own = ids[len(frame.before) : len(ids) - len(frame.after)]
+        return TokenizedText([*frame.before, *self._cut(own, len(frame)), *frame.after])
+
+    def _read_text(self, text: Limited) -> TokenizedText:
+        if self._settings.chat and self._adds_special_tokens:
+            ids = self._fill(self._template(None, ("user",)), text)
+            return TokenizedText(ids, None, text.cache_salt)
+        frame, ids = self._frame(), self._encode(text, self._prompt)
         if self._limit is not None:
-            ids = self._cut(ids, len(frame))
+            ids = self._keep_with_prompt(ids, self._room(len(frame)))
+        skipped = 0 if self._pooler.pools_prompt else self._prompt_length
+        return TokenizedText([*frame.before, *ids, *frame.after], None, text.cache_salt, skipped)
+
+    def _read_conversation(self, text: str) -> list[int]:
+        frame, ids = self._frame(), self._encode(Limited(text))
+        if self._limit is not None and len(ids) + len(frame) > self._limit:
+            suffix = []
+            if (chat := self._settings.chat) and chat.restores_suffix and not self._keeps_end:
+                suffix = common_end(ids, self._template(None, ("user",)).suffix)
+            ids = self._cut(ids, len(frame) + len(suffix)) + suffix
         return [*frame.before, *ids, *frame.after]
 
-    def _frame_pair(self, pair: Pair) -> TokenizedText:
-        frame = self._tokenizer.pair_frame if self._tokenization.add_special_tokens else Frame()
-        query, document = self._encode_query(pair.query, self._prefix), self._encode(pair.document)
+    def _read_pair(self, pair: Pair) -> TokenizedText:
+        pooler, given = self._pooler, pair.chat_template or self._model.given_template
+        if not pooler.frames_pairs or (given and pooler.templates_pairs):
+            template = self._template(given, PAIR_ROLES)
+            return TokenizedText(self._fill(template, pair.query, pair.document))
+        if self._query is None or self._query[0] != pair.query:
+            self._query = pair.query, self._encode(pair.query, self._prompt)
+        frame, query, document = self._frame(pair=True), self._query[1], self._encode(pair.document)
         if self._limit is not None:
-            shares = shares_of_pair(len(query), len(document), self._room(len(frame)))
-            query, document = map(self._keep, (query, document), shares)
+            shares = self._shares([query, document], self._room(len(frame)))
+            query = self._keep_with_prompt(query, shares[0])
+            document = self._keep(document, shares[1])
         first = [*frame.before, *query]
         pair_start = None if frame.type_change is None else len(first) + frame.type_change
-        return TokenizedText([*first, *frame.between, *document, *frame.after], pair_start)
+        skipped = 0 if pooler.pools_prompt else self._prompt_length
+        ids = [*first, *frame.between, *document, *frame.after]
+        return TokenizedText(ids, pair_start, None, skipped)
 
-    def _fill_template(self, pair: Pair) -> TokenizedText:
-        """Only the two texts are cut, since the model answers at the template's end."""
-        render = functools.partial(self._render, pair.chat_template or self._model.given_template)
-        texts = (pair.query, pair.document)
+    def _fill(self, template: Template, *texts: Limited) -> list[int]:
+        """Only the texts are cut, since the model answers at the template's end."""
         if self._limit is None and all(text.max_tokens is None for text in texts):
-            return TokenizedText(render(pair.query.text, pair.document.text))
-        ids = (self._encode_query(pair.query), self._encode(pair.document))
-        room = sum(map(len, ids)) if self._limit is None else self._room(len(render("", "")))
+            return self._encode_whole(template.write(*(text.text for text in texts)))
+        ids = list(map(self._encode, texts))
+        room = sum(map(len, ids))
+        if self._limit is not None:
+            room = self._room(len(self._encode_whole(template.write(*[""] * len(texts)))))
+            # A query that would crowd out its document is cut too.
+            if self._settings.chat and not self._keeps_end and sum(map(len, ids[:-1])) < room:
+                written = template.write(*map(self._shortened, texts, ids, map(len, ids)))
+                return self._cut_before_suffix(self._encode(Limited(written)), template)
         for _ in range(_MAX_CUTS):  # A text's tokens may change where it meets the template.
-            shares = shares_of_pair(len(ids[0]), len(ids[1]), max(room, 0))
-            filled = render(*map(self._shortened, texts, ids, shares))
+            shares = self._shares(ids, max(room, 0))
+            filled = self._encode_whole(template.write(*map(self._shortened, texts, ids, shares)))
             if self._limit is None or len(filled) <= self._limit:
-                return TokenizedText(filled)
+                return filled
             room = sum(shares) - (len(filled) - self._limit)
         raise self._too_long(f"{len(filled)} tokens in its template", len(filled))
+
+    def _cut_before_suffix(self, ids: list[int], template: Template) -> list[int]:
+        """As sentence-transformers cuts what a template wrote."""
+        assert self._limit is not None and self._settings.chat
+        if len(ids) <= self._limit:
+            return ids
+        suffix = template.suffix if self._settings.chat.restores_suffix else []
+        return self._cut(ids, len(suffix)) + suffix
+
+    def _shares(self, ids: Sequence[list[int]], room: int) -> tuple[int, ...]:
+        """How many tokens each text keeps."""
+        lengths = list(map(len, ids))
+        if len(ids) == 1:
+            return (min(lengths[0], room),)
+        strategy = self._settings.pair_truncation
+        if strategy == "longest_first" or sum(lengths) <= room:
+            return shares_of_pair(lengths[0], lengths[1], room)
+        whole = lengths[1] if strategy == "only_first" else lengths[0]
+        if whole >= room:
+            raise VLLMValidationError(
+                f"The pair cannot be cut to fit: this model's truncation is {strategy}, and the "
+                f"other text has {whole} tokens, where there is room for {room} in all.",
+                parameter="prompt",
+            )
+        return (room - whole, whole) if strategy == "only_first" else (whole, room - whole)
 
     def _shortened(self, text: Limited, ids: list[int], count: int) -> str:
         if count == len(ids) and count != text.max_tokens:
             return text.text
         return self._tokenizer.decode(self._keep(ids, count))
 
-    def _render(self, template: str | None, query: str, document: str) -> list[int]:
-        tokenizer, texts = self._tokenizer, {"query": query, "document": document}
-        if template is None and (blanks := tokenizer.chat_templates.get("rerank")):
-            text = _BLANK.sub(lambda blank: texts[blank[1]], blanks)
-        elif template is not None or self._has_own_template:
-            text = self._apply(template, texts)
-            if template is not None and not self._shows_pair(template):
-                checks.refuse(
-                    "chat_template", "one that shows the query and the document", template
-                )
-        else:  # As in vLLM, the caller has written the model's prompt around them.
-            special = self._tokenization.add_special_tokens
-            return self._encode(Limited(query + document), self._prefix, special)
-        return self._encode(Limited(text))
-
-    def _apply(self, template: str | None, texts: dict[str, str]) -> str:
-        turns = ({"system": self._prefix} if self._prefix else {}) | texts
-        messages = [{"role": role, "content": text} for role, text in turns.items()]
-        return str(
-            self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
-        )
-
-    def _shows_pair(self, template: str | None) -> bool:
-        text = self._apply(template, _MARKS)
-        return all(mark in text for mark in _MARKS.values())
+    @functools.cached_property
+    def _prompt_ids(self) -> list[int]:
+        """Without its last space, which joins the text's first word."""
+        return self._tokenizer.encode(self._prompt.rstrip(" "), False)
 
     @functools.cached_property
-    def _has_own_template(self) -> bool:
-        """A reranker may have kept the chat template of the model that it was made from."""
-        source = self._tokenizer.chat_templates.get("default", "")
-        return "query" in source and "document" in source and self._shows_pair(None)
+    def _prompt_length(self) -> int:
+        """As sentence-transformers counts it."""
+        if not self._prompt:
+            return 0
+        frame = self._frame()
+        ids = [*frame.before, *self._tokenizer.encode(self._prompt, False), *frame.after]
+        return len(ids) - bool(ids and ids[-1] in self._tokenizer.all_special_ids)
 
-    def _encode_query(self, query: Limited, prefix: str = "") -> list[int]:
-        if self._query is None or self._query[0] != query:
-            self._query = query, self._encode(query, prefix)
-        return self._query[1]
-
-    def _encode(self, text: Limited, prefix: str = "", special_tokens: bool = False) -> list[int]:
+    def _encode(self, text: Limited, prompt: str = "") -> list[int]:
+        """A text that will be cut may be read only in part."""
         side = None if self._limit is None else "left" if self._keeps_end else "right"
         side = side if text.max_tokens is None else "right"
-        ids = encode_text(self._model, prefix + text.text, special_tokens, side, self._too_long)
-        return ids if text.max_tokens is None else ids[: text.max_tokens]
+        ids = encode_text(self._model, prompt + text.text, False, side, self._too_long)
+        if text.max_tokens is None:
+            return ids
+        return ids[: text.max_tokens + (len(self._prompt_ids) if prompt else 0)]
+
+    def _encode_whole(self, text: str) -> list[int]:
+        return encode_text(self._model, text, False, None, self._too_long)
 
     def _cut(self, ids: list[int], num_special: int) -> list[int]:
         return self._keep(ids, self._room(num_special))
 
     def _keep(self, ids: list[int], count: int) -> list[int]:
         return ids[max(len(ids) - count, 0) :] if self._keeps_end else ids[:count]
+
+    def _keep_with_prompt(self, ids: list[int], count: int) -> list[int]:
+        """Cutting a text's start spares the model's prompt, unless the model was trained so."""
+        if len(ids) <= count or not self._prompt:
+            return self._keep(ids, count)
+        if count <= len(self._prompt_ids):
+            expected = "large enough to leave some text beside the model's prompt"
+            checks.refuse("truncate_prompt_tokens", expected, self._limit)
+        if self._keeps_end and self._settings.truncation_side == "right":
+            return self._prompt_ids + self._keep(ids, count - len(self._prompt_ids))
+        return self._keep(ids, count)
 
     def _room(self, num_special: int) -> int:
         assert self._limit is not None
@@ -189,3 +270,15 @@ class TextReader:
         )
         error.max_tokens, error.num_tokens = self._context, num_tokens
         return error
+
+
+def is_framed(ids: list[int], frame: Frame) -> bool:
+    ends = (*ids[: len(frame.before)], *ids[len(ids) - len(frame.after) :])
+    return ends == (*frame.before, *frame.after)
+
+
+def _pair_start(given: object, length: int) -> int | None:
+    types = checks.token_ids("token_type_ids", given, 2)
+    if len(types) != length or types != sorted(types):
+        checks.refuse("token_type_ids", "zeros and then ones, one for each token", given)
+    return types.index(1) if 1 in types else None

@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.checkpoint.protocol import Checkpoint
 from tokenmill.checkpoint.safetensors_checkpoint import SafetensorsCheckpoint
-from tokenmill.checkpoint.sentence_transformers import Modules, read_modules
+from tokenmill.checkpoint.sentence_transformers.modules import LayerNorm, Modules, read_modules
 from tokenmill.checkpoint.source import ModelSource
+from tokenmill.checkpoint.tensors import Vector
 from tokenmill.models.builder import Builder, Sight
 from tokenmill.models.definition import Definition, unsupported
 from tokenmill.models.module import Module, Projection
@@ -20,10 +22,27 @@ from tokenmill.models.pooling.pooler import (
     PoolingOptions,
     classifier_activation,
     pooling_type_of,
+    torch_class,
 )
 
-_DENSE_ACTIVATIONS = {"Identity": Activation.NONE, "Tanh": Activation.TANH, "GELU": Activation.GELU}
+_DENSE_ACTIVATIONS = {
+    "Identity": Activation.NONE,
+    "Tanh": Activation.TANH,
+    "GELU": Activation.GELU,
+    "SiLU": Activation.SILU,
+}
+_NORM_EPSILON = 1e-5  # torch's default, which sentence-transformers keeps.
 _GGUF_DENSE = ("dense_2", "dense_3")
+
+
+class _Dense(NamedTuple):
+    projection: Projection
+    activation: Activation
+
+
+class _Norm(NamedTuple):
+    weight: Vector
+    bias: Vector
 
 
 @dataclass(frozen=True)
@@ -31,8 +50,18 @@ class Head:
     pooler: Pooler
     modules: Modules
     sight: Sight
-    dense: tuple[tuple[Projection, Activation], ...]
+    layers: tuple[_Dense | _Norm, ...]
     score_tokens: tuple[int, ...]  # Whose logits are the output, if it is those of some tokens.
+
+    @property
+    def dense(self) -> list[_Dense]:
+        return [layer for layer in self.layers if isinstance(layer, _Dense)]
+
+    @property
+    def vectors(self) -> list[Vector]:
+        """The weights of the layers, but for their matrices."""
+        biases = [each.projection.bias for each in self.dense if each.projection.bias is not None]
+        return biases + [part for each in self.layers if isinstance(each, _Norm) for part in each]
 
     def record(self, builder: Builder, definition: Definition, root: Module) -> None:
         """After the family's forward pass."""
@@ -41,19 +70,23 @@ class Head:
             builder.pool(x, maximum=pooler.pooling_type == "MAX")
         if self.score_tokens:
             x = builder.logits_of(x, self.score_tokens)
-        elif pooler.labels and isinstance(definition, Encoder):
+        elif self.layers or not pooler.labels:
+            x = self._project(builder, root, x)
+        elif isinstance(definition, Encoder):
             x = definition.classify(builder, root, x, pooler.size)
-        elif pooler.labels:
+        else:
             score = root.score.projection(pooler.size, x.width, bias=root.score.has("bias"))
             x = builder.linear(x, score, exact=True)
-        else:
-            x = self._project(builder, root, x)
         builder.vectors(x)
 
     def _project(self, builder: Builder, root: Module, x: Columns) -> Columns:
-        for projection, activation in self.dense:
-            x = builder.linear(x, projection, activation=activation)
-        for w in filter(Module.exists, map(root.child, () if self.dense else _GGUF_DENSE)):
+        for layer in self.layers:
+            if isinstance(layer, _Norm):
+                x = builder.layer_norm(x, layer.weight, layer.bias, _NORM_EPSILON)
+            else:
+                exact = bool(self.pooler.labels)
+                x = builder.linear(x, layer.projection, activation=layer.activation, exact=exact)
+        for w in filter(Module.exists, map(root.child, () if self.layers else _GGUF_DENSE)):
             x = builder.linear(x, w.projection(w.num_outputs(), x.width))
         return x
 
@@ -68,7 +101,10 @@ def choose_head(
     """Raises ValueError for settings that cannot run."""
     modules = read_modules(source)
     tokens, subtracts = _score_tokens(source, settings, modules, definition.vocab_size)
-    has_classifier = bool(tokens) or settings.classifies
+    # With a Pooling module, the library leaves out a classifier that the weights came with.
+    has_classifier = bool(tokens or modules.num_scores) or (
+        settings.classifies and not modules.pooling_modes
+    )
     classifies = has_classifier if options.task is None else options.task == "classify"
     sees_both_ways = isinstance(definition, Encoder) or settings.sees_both_ways
     if isinstance(definition, Encoder):
@@ -87,42 +123,60 @@ def choose_head(
         size=definition.width,
         activation="normalize",
         use_activation=modules.normalizes,
-        dimensions=options.dimensions or modules.truncate_dim,
+        dimensions=options.dimensions,
+        truncate_dim=modules.truncate_dim,
         is_matryoshka=bool(
             settings.is_matryoshka or settings.matryoshka_dimensions or modules.truncate_dim
         ),
         matryoshka_dimensions=tuple(settings.matryoshka_dimensions or ()) or None,
         prompts=modules.prompts,
         default_prompt_name=modules.default_prompt_name,
-        pools_prompt=modules.pools_prompt,
+        # A template's system turn is always pooled, and the last token is never the prompt's.
+        pools_prompt=modules.pools_prompt or pooling_type == "LAST" or bool(modules.text.chat),
+        has_layers=classifies or bool(modules.layers),
+        similarity=modules.similarity,
+        text=modules.text,
     )
-    dense = () if classifies else _dense_layers(source, modules, pooler.size)
+    has_layers = classifies == bool(modules.num_scores)
+    layers, size = _layers(source, modules, pooler.size) if has_layers else ((), pooler.size)
     if classifies:
         # llama.cpp's converter keeps the logits of these two tokens for Qwen3-Reranker.
         subtracts = subtracts or (settings.has_classifier and settings.labels == ("yes", "no"))
-        labels = tuple(f"LABEL_{index}" for index in range(len(tokens))) or settings.labels
+        count = len(tokens) or modules.num_scores
+        labels = tuple(f"LABEL_{index}" for index in range(count)) or settings.labels
+        activation, by_default = classifier_activation(
+            settings, modules, 1 if subtracts else len(labels)
+        )
+        is_decoder, padding = not isinstance(definition, Encoder), settings.pad_token_id
+        # transformers' classifiers on a decoder read the last token that is not padding.
+        skips_padding = is_decoder and not count and not source.gguf() and pooling_type == "LAST"
         pooler = dataclasses.replace(
             pooler,
             tasks=("classify",),
             size=len(labels),
             labels=labels[:1] if subtracts else labels,
             subtracts=subtracts,
-            activation=classifier_activation(settings, modules, 1 if subtracts else len(labels)),
-            use_activation=True,
+            activation=activation,
+            use_activation=by_default,
+            truncate_dim=None,
             logit_mean=options.logit_mean or 0.0,
             logit_sigma=options.logit_sigma or 1.0,
-            templates_pairs=not isinstance(definition, Encoder),
+            templates_pairs=is_decoder or bool(modules.text.chat),
+            frames_pairs=(modules.is_cross_encoder or not is_decoder) and not modules.text.chat,
+            pad_token_id=padding if skips_padding and isinstance(padding, int) else None,
         )
-    elif dense:
-        pooler = dataclasses.replace(pooler, size=dense[-1][0].matrix.outputs)
+    elif options.logit_mean is not None or options.logit_sigma is not None:
+        raise ValueError("there is no classifier for pooler_config's logit_mean and logit_sigma")
+    elif layers:
+        pooler = dataclasses.replace(pooler, size=size)
     elif source.gguf() and (last := Module(open_checkpoint()).child(_GGUF_DENSE[-1])).exists():
-        pooler = dataclasses.replace(pooler, size=last.num_outputs())
+        pooler = dataclasses.replace(pooler, size=last.num_outputs(), has_layers=True)
     if options.use_activation is not None:
         pooler = dataclasses.replace(pooler, use_activation=options.use_activation)
     if pooler.dimensions and (fault := pooler.dimensions_fault(pooler.dimensions)):
         raise ValueError(f"dimensions must be {fault}")
     sight = Sight.BOTH_WAYS if sees_both_ways else sight
-    return Head(pooler, modules, sight, dense, tokens if classifies else ())
+    return Head(pooler, modules, sight, layers, tokens if classifies else ())
 
 
 def _score_tokens(
@@ -150,17 +204,21 @@ def _score_tokens(
     return tokens, subtracts
 
 
-def _dense_layers(
+def _layers(
     source: ModelSource, modules: Modules, width: int
-) -> tuple[tuple[Projection, Activation], ...]:
-    layers = []
-    for folder, dense in modules.dense.items():
-        if (name := dense.activation_function.rpartition(".")[2]) not in _DENSE_ACTIVATIONS:
+) -> tuple[tuple[_Dense | _Norm, ...], int]:
+    """Those after the pooling, and the width of what they give."""
+    layers: list[_Dense | _Norm] = []
+    for folder, layer in modules.layers.items():
+        w = Module(SafetensorsCheckpoint(source.name, [source.file(f"{folder}/model.safetensors")]))
+        if isinstance(layer, LayerNorm):
+            layers.append(_Norm(w.norm.vector(width), w.norm.vector(width, "bias")))
+            continue
+        if (name := torch_class(layer.activation_function)) not in _DENSE_ACTIVATIONS:
             raise unsupported(
-                f"the activation {quoted(name)} of a Dense module", *_DENSE_ACTIVATIONS
+                f"the activation_function {quoted(name)} of a Dense module", *_DENSE_ACTIVATIONS
             )
-        weights = SafetensorsCheckpoint(source.name, [source.file(f"{folder}/model.safetensors")])
-        projection = Module(weights).linear.projection(dense.out_features, width, bias=dense.bias)
-        layers.append((projection, _DENSE_ACTIVATIONS[name]))
-        width = dense.out_features
-    return tuple(layers)
+        projection = w.linear.projection(layer.out_features, width, bias=layer.bias)
+        layers.append(_Dense(projection, _DENSE_ACTIVATIONS[name]))
+        width = layer.out_features
+    return tuple(layers), width

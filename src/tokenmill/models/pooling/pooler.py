@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 import msgspec
 
 from tokenmill.checkpoint.messages import quoted
-from tokenmill.checkpoint.sentence_transformers import Modules
+from tokenmill.checkpoint.sentence_transformers.modules import Modules
+from tokenmill.checkpoint.sentence_transformers.transformer import TextSettings
 from tokenmill.models.definition import Width, unsupported
 
 _TYPE_OF_MODE = {"cls": "CLS", "lasttoken": "LAST", "mean": "MEAN", "max": "MAX"}
-_ACTIVATION_OF_CLASS = {"Identity": "identity", "Sigmoid": "sigmoid", "Softmax": "softmax"}
-_ACTIVATION_OF_PROBLEM = {"regression": "identity", "multi_label_classification": "sigmoid"}
+_ACTIVATION_OF_CLASS = {name: name.lower() for name in ("Identity", "Sigmoid", "Softmax", "Tanh")}
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,7 @@ class HeadSettings(msgspec.Struct):
     has_classifier: bool = False
     id2label: dict[int, str] | None = None
     num_labels: Width | None = None
+    pad_token_id: object = None
     problem_type: str | None = None
     sentence_transformers: dict[str, object] | None = None
     sbert_ce_default_activation_function: str | None = None
@@ -80,21 +82,38 @@ class Pooler:
     size: int  # Of an output: a vector's dimensions, or the labels.
     labels: tuple[str, ...] = ()
     subtracts: bool = False  # The output is the model's first logit less its second.
-    activation: str  # "normalize", "softmax", "sigmoid" or "identity".
+    activation: str  # "normalize", "softmax", "sigmoid", "tanh" or "identity".
     use_activation: bool
     logit_mean: float = 0.0
     logit_sigma: float = 1.0
     dimensions: int | None = None
+    truncate_dim: int | None = None  # Unlike `dimensions`, it cuts a vector after normalising.
     is_matryoshka: bool = False
     matryoshka_dimensions: tuple[int, ...] | None = None  # None allows any.
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     pools_prompt: bool = True
-    templates_pairs: bool = False  # A decoder has no pair of its own, so a template makes one.
+    has_layers: bool = False  # Something comes between the pooled vector and the output.
+    similarity: str = "cosine"  # Or "dot", "euclidean" or "manhattan".
+    text: TextSettings = field(default_factory=TextSettings)
+    templates_pairs: bool = False  # A template can write its pairs.
+    frames_pairs: bool = False  # With no template, its tokenizer joins them as in training.
+    pad_token_id: int | None = None  # If the last token that is pooled must be another.
 
     @property
     def can_score(self) -> bool:
         return "embed" in self.tasks or len(self.labels) == 1
+
+    @property
+    def prompt_names_by_role(self) -> dict[str, str | None]:
+        """Which prompt a query gets, and which a document, where their vectors are compared."""
+        own = {
+            role: next((name for name in names if name in self.prompts), None)
+            for role, names in _PROMPT_NAMES.items()
+        }
+        if any(name and self.prompts[name] for name in own.values()):
+            return own
+        return dict.fromkeys(own, self.default_prompt_name)
 
     def dimensions_fault(self, dimensions: int) -> str | None:
         """What `dimensions` would have to be, if the model's vectors cannot be cut to it."""
@@ -119,17 +138,26 @@ def pooling_type_of(modules: Modules) -> str | None:
     return _TYPE_OF_MODE[modes[0]] if modes else None
 
 
-def classifier_activation(settings: HeadSettings, modules: Modules, num_labels: int) -> str:
-    if settings.problem_type in _ACTIVATION_OF_PROBLEM:
-        return _ACTIVATION_OF_PROBLEM[settings.problem_type]
+def classifier_activation(
+    settings: HeadSettings, modules: Modules, num_labels: int
+) -> tuple[str, bool]:
+    """What `use_activation` applies, and whether it does so by default."""
+    is_sigmoid = num_labels == 1 or settings.problem_type == "multi_label_classification"
+    usual = "sigmoid" if is_sigmoid else "softmax"
     named = (
         modules.activation
         or (settings.sentence_transformers or {}).get("activation_fn")
         or settings.sbert_ce_default_activation_function
     )
-    if not named:
-        return "sigmoid" if num_labels == 1 else "softmax"
-    name = str(named).rpartition(".")[2]
-    if name not in _ACTIVATION_OF_CLASS:
-        raise unsupported(f"the scores' activation {quoted(named)}", *_ACTIVATION_OF_CLASS)
-    return _ACTIVATION_OF_CLASS[name]
+    if named:
+        if (activation := _ACTIVATION_OF_CLASS.get(torch_class(named))) is None:
+            raise unsupported(f"the activation_fn {quoted(named)}", *_ACTIVATION_OF_CLASS)
+        return (usual, False) if activation == "identity" else (activation, True)
+    if modules.is_cross_encoder:
+        return usual, num_labels == 1
+    return "identity" if settings.problem_type == "regression" else usual, True
+
+
+def torch_class(path: object) -> str:
+    """Any other package's class keeps its whole path, since its name tells nothing."""
+    return str(path).rpartition(".")[2] if str(path).startswith("torch.") else str(path)

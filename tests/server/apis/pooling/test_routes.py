@@ -2,18 +2,28 @@
 
 import asyncio
 import base64
+import contextlib
+import functools
+import json
 import logging
 
 import numpy as np
+import openai
 import pytest
 
-from tests.support.small_models import LABELS
+from tests.support.live_server import MODEL_NAME, live_server
+from tests.support.small_models import LABELS, load_small
+from tests.support.tiny_encoder import write_encoder, write_files
 from tokenmill import PoolingParams
 from tokenmill.server.limits import MAX_TEXTS
 
 EMBEDDINGS = "/v1/embeddings"
 TEXTS = ["the mill", "a river runs down to the sea", "wheel"]
 LONG = "a b " * 5000
+TIKTOKEN_IDS = [  # Two English sentences, in cl100k_base.
+    [3923, 374, 279, 6864, 315, 9822, 30],
+    [791, 4062, 14198, 39935],
+]
 
 
 def computed(several, name, texts=TEXTS, **params):
@@ -79,11 +89,37 @@ def test_a_text_too_long_is_refused_by_its_index_unless_it_may_be_cut(several):
         assert len(several.post("/v1/rerank", pair | cut).json()["results"]) == 3
 
 
-def test_another_tokenizers_ids_are_refused_or_warned_of(several, caplog):
-    error = several.post(EMBEDDINGS, {"input": [[9, 10], [9, 100_000]]}).error()
-    assert "index 1" in error["message"] and "check_embedding_ctx_length" in error["message"]
-    assert vectors(several, [19, 20]) == vectors(several, [19, 20])
-    assert caplog.text.count("check_embedding_ctx_length") == 1
+@pytest.mark.parametrize("path", [EMBEDDINGS, "/pooling", "/classify"])
+@pytest.mark.parametrize("ids", [*TIKTOKEN_IDS, [9, 100_000], [101, 9], [9, 101, 102, 9]])
+def test_another_tokenizers_ids_are_refused(several, path, ids):
+    error = several.post(path, {"input": [[101, 9, 102], ids]}).error()
+    assert error["param"] == "input" and "index 1" in error["message"]
+    assert "check_embedding_ctx_length=False" in error["message"]
+
+
+def test_a_caller_may_vouch_for_ids_without_special_tokens(several):
+    ids = several.engines["embedder"].get_tokenizer().encode(TEXTS[1], add_special_tokens=False)
+    bare = vectors(several, TEXTS[1], add_special_tokens=False)
+    assert vectors(several, ids, add_special_tokens=False) == bare != vectors(several, TEXTS[1])
+
+
+def test_with_no_special_tokens_to_go_by_langchains_form_is_refused(tmp_path):
+    tokenizer = json.loads((write_encoder(tmp_path) / "tokenizer.json").read_text())
+    write_files(tmp_path, {"tokenizer.json": tokenizer | {"post_processor": None}})
+    loaded = load_small(tmp_path)
+    with contextlib.closing(loaded), live_server(loaded) as server, server.openai() as client:
+        ids, expected = loaded.tokenizer.encode(TEXTS[1]), vectors(server, TEXTS[1])
+        assert vectors(server, ids) == vectors(server, [ids]) == expected
+        embed = functools.partial(client.embeddings.create, model=MODEL_NAME)
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            embed(input=TIKTOKEN_IDS[:1])
+        reply = embed(input=[ids], extra_body={"add_special_tokens": False})
+        assert [entry.embedding for entry in reply.data] == expected
+
+
+def test_floats_are_rounded_to_the_type_asked_for(several):
+    halves = np.array(computed(several, "embedder"), np.float16)
+    assert vectors(several, TEXTS, embed_dtype="float16") == halves.tolist()
 
 
 def test_classify_and_pooling(several):
@@ -149,6 +185,12 @@ def test_rerank_sorts_the_scores(several, path):
                 ("late_chunking", True),
                 ("output_dtype", "int8"),
                 ("padding", "max_length"),
+                ("add_generation_prompt", True),
+                ("chat_template_kwargs", {"a": 1}),
+                ("tools", [{}]),
+                ("embedding_types", ["int8"]),
+                ("embd_normalize", 0),
+                ("truncation_direction", "Left"),
             ]
         ),
         (EMBEDDINGS, {"normalize": True, "normalized": False}, "normalized"),
@@ -157,7 +199,16 @@ def test_rerank_sorts_the_scores(several, path):
             {"input": None, "messages": [{"role": "user", "content": "a"}]},
             "chat_template",
         ),
+        (EMBEDDINGS, {"truncate": "NONE", "truncate_prompt_tokens": 5}, "truncate"),
+        (EMBEDDINGS, {"truncate": True, "truncation": False}, "truncation"),
+        (EMBEDDINGS, {"truncate": "START", "truncation_side": "right"}, "truncation_side"),
         ("/pooling", {"task": "plugin"}, "task"),
+        ("/classify", {"dimensions": 2}, "dimensions"),
+        ("/classify", {"labels": ["a"]}, "labels"),
+        ("/score", {"label_token_ids": [1, 2]}, "label_token_ids"),
+        ("/score", {"model": "embedder", "dimensions": 2}, "dimensions"),
+        ("/v1/rerank", {"raw_scores": True}, "raw_scores"),
+        ("/v1/rerank", {"max_doc_length": 5}, "max_doc_length"),
         ("/score", {"queries": ["a", "b"], "documents": TEXTS}, "queries"),
         ("/score", {"queries": None}, "queries"),
         ("/v1/rerank", {"documents": [{"text": "a", "image": "a.png"}]}, "documents"),

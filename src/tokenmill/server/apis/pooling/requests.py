@@ -25,8 +25,15 @@ class PoolingFields(QueueFields, kw_only=True):
     normalize: bool | None = None
     normalized: bool | None = None
 
+    add_special_tokens: bool | None = None
+    dimensions: Int64 | None = None
+    prompt_name: str | None = None
+
     padding: Annotated[str, Meta(description="Refused unless do_not_pad.")] | None = None
     instruction: Refused = None
+    instruct: Refused = None
+    raw_scores: Refused = None
+    truncation_direction: Refused = None
 
 
 class InputFields(PoolingFields, kw_only=True):
@@ -37,23 +44,22 @@ class InputFields(PoolingFields, kw_only=True):
         Meta(description=f"A text, a list of token ids, or up to {MAX_TEXTS} of either."),
     ] = None
     messages: Messages | None = None
-    add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: JsonObject | None = None
 
-    prompt_name: str | None = None
+    tools: Refused = None
     input_type: Refused = None
     late_chunking: Refused = None
 
 
 class ClassifyRequest(InputFields, kw_only=True):
-    pass
+    task: Literal["classify"] | None = None
+    labels: Refused = None
 
 
 class VectorFields(InputFields, kw_only=True):
-    dimensions: Int64 | None = None
     encoding_format: Literal["float", "base64"] | None = None
     embedding_type: Literal["float", "base64"] | None = None  # Jina's name for it.
     embed_dtype: Literal["float32", "float16", "bfloat16"] | None = None
@@ -61,6 +67,8 @@ class VectorFields(InputFields, kw_only=True):
 
     output_dimension: Refused = None
     output_dtype: Annotated[str, Meta(description="Refused unless float.")] | None = None
+    embedding_types: Annotated[list[str], Meta(description="Refused unless float.")] | None = None
+    embd_normalize: Annotated[Int64, Meta(description="Refused.")] | None = None
     return_multivector: Refused = None
 
 
@@ -89,7 +97,6 @@ class PairFields(PoolingFields, kw_only=True):
     max_tokens_per_doc: Count | None = None
     chat_template: str | None = None
     chat_template_kwargs: Refused = None
-    prompt_name: Refused = None
 
 
 class ScoreRequest(PairFields, kw_only=True):
@@ -103,6 +110,9 @@ class ScoreRequest(PairFields, kw_only=True):
     data_1: Texts | None = None
     data_2: Texts | None = None
 
+    label_token_ids: Refused = None
+    item_first: Refused = None
+
 
 class RerankRequest(PairFields, kw_only=True):
     query: Text
@@ -113,4 +123,5 @@ class RerankRequest(PairFields, kw_only=True):
 
     rank_fields: Annotated[list[str], Meta(description="Refused unless text.")] | None = None
     max_chunks_per_doc: Annotated[Count, Meta(description="Refused above 1.")] | None = None
+    max_doc_length: Refused = None
     return_embeddings: Refused = None

@@ -20,6 +20,8 @@ from tokenmill.utils import checks
 
 def _score(service: Service, wire: requests.ScoreRequest, head: RequestHead) -> PoolingJob:
     model, label = service.pick(wire.model, Task.SCORE), read_label(wire, head, "score-")
+    own_score = "a pair's score is the model's own"
+    refuse_if_set(wire, {"label_token_ids": own_score, "item_first": own_score})
     names = {
         "queries": translate.one_name_of(wire, "queries", "text_1", "data_1"),
         "documents": translate.one_name_of(wire, "documents", "items", "text_2", "data_2"),
@@ -35,7 +37,11 @@ def _score(service: Service, wire: requests.ScoreRequest, head: RequestHead) -> 
 
 def _rerank(service: Service, wire: requests.RerankRequest, head: RequestHead) -> PoolingJob:
     model, label = service.pick(wire.model, Task.SCORE), read_label(wire, head, "rerank-")
-    refuse_if_set(wire, {"return_embeddings": "/v1/embeddings gives them"})
+    reasons = {
+        "return_embeddings": "/v1/embeddings gives them",
+        "max_doc_length": "use max_tokens_per_doc",
+    }
+    refuse_if_set(wire, reasons)
     if wire.rank_fields not in (None, [], ["text"]):
         checks.refuse("rank_fields", "only text, so join a document's fields", wire.rank_fields)
     if (wire.max_chunks_per_doc or 1) > 1:
@@ -79,8 +85,7 @@ def _job(
     wire_names: Mapping[str, str],
 ) -> PoolingJob:
     translate.check_common(wire)
-    as_trained = "a pair is written as the model was trained on"
-    refuse_if_set(wire, {"chat_template_kwargs": as_trained, "prompt_name": as_trained})
+    refuse_if_set(wire, {"chat_template_kwargs": "a pair is written as the model was trained on"})
     check_template(model, wire.chat_template)
     compute = functools.partial(
         model.llm.score,
@@ -89,7 +94,7 @@ def _job(
         label,
         read_priority(wire, head),
         pooling_params=translate.pooling_params(wire),
-        tokenization_kwargs=translate.truncation(wire),
+        tokenization_kwargs=translate.tokenization_kwargs(wire),
         max_tokens_per_query=wire.max_tokens_per_query or None,
         max_tokens_per_doc=wire.max_tokens_per_doc or None,
         chat_template=wire.chat_template,

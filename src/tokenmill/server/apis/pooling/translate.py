@@ -15,9 +15,18 @@ from tokenmill.server.apis.serializing import serialize
 from tokenmill.server.model import ServedModel
 from tokenmill.utils import checks
 
+_WRITE_INSTRUCTION = "write it into the text or the chat template, as the model's card shows"
+_REFUSALS = {
+    "instruction": _WRITE_INSTRUCTION,
+    "instruct": _WRITE_INSTRUCTION,
+    "raw_scores": "set use_activation to false",
+    "truncation_direction": "use truncation_side",
+}
+_SIDE_OF_TRUNCATE: dict[object, str] = {"START": "left", "END": "right"}
+
 
 def check_common(wire: PoolingFields) -> None:
-    refuse_if_set(wire, {"instruction": "write it into the text, as the model's card shows"})
+    refuse_if_set(wire, _REFUSALS)
     if wire.padding not in (None, "do_not_pad"):
         checks.refuse("padding", "do_not_pad, since no text is ever padded", wire.padding)
 
@@ -32,18 +41,36 @@ def one_name_of(wire: PoolingFields, *names: str) -> str:
     return given[0] if given else names[0]
 
 
-def pooling_params(wire: PoolingFields, **others: Any) -> PoolingParams:
+def pooling_params(wire: PoolingFields, task: str | None = None) -> PoolingParams:
     name = one_name_of(wire, "use_activation", "activation", "softmax", "normalize", "normalized")
-    return PoolingParams(use_activation=getattr(wire, name), **others)
+    return PoolingParams(
+        task=task,
+        dimensions=wire.dimensions,
+        use_activation=getattr(wire, name),
+        extra_kwargs=None if wire.prompt_name is None else {"prompt_name": wire.prompt_name},
+    )
 
 
-def truncation(wire: PoolingFields) -> dict[str, Any]:
-    """As `tokenization_kwargs`."""
-    length, side = wire.truncate_prompt_tokens, wire.truncation_side
-    if wire.truncation or wire.truncate not in (None, False, "NONE"):
-        length = -1 if length is None else length
-        side = side or ("left" if wire.truncate == "START" else None)
-    return {"truncate_prompt_tokens": length, "truncation_side": side}
+def tokenization_kwargs(wire: PoolingFields, add_special_tokens: bool = True) -> dict[str, Any]:
+    """`add_special_tokens` is the default."""
+    length = wire.truncate_prompt_tokens
+    for name in ("truncate", "truncation"):
+        if getattr(wire, name) not in (None, False, "NONE") and length is None:
+            length = -1
+    for name in ("truncate", "truncation"):
+        if (value := getattr(wire, name)) in (False, "NONE") and length is not None:
+            checks.refuse(name, "left out when another field asks for a cut", value)
+    side = _SIDE_OF_TRUNCATE.get(wire.truncate, wire.truncation_side)
+    if wire.truncation_side not in (None, side):
+        expected = f"{side} or left out when truncate is {wire.truncate}"
+        checks.refuse("truncation_side", expected, wire.truncation_side)
+    if wire.add_special_tokens is not None:
+        add_special_tokens = wire.add_special_tokens
+    return {
+        "truncate_prompt_tokens": length,
+        "truncation_side": side,
+        "add_special_tokens": add_special_tokens,
+    }
 
 
 def listing(

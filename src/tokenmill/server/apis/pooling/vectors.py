@@ -3,20 +3,19 @@
 import base64
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
 
+from tokenmill.inputs import PromptType
 from tokenmill.outputs import PoolingOutput, PoolingRequestOutput
-from tokenmill.pooling_params import PoolingParams
 from tokenmill.server.apis.fields import read_label, read_priority, refuse_if_set
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.writer import lazily
 from tokenmill.server.apis.pooling import replies, requests, translate
 from tokenmill.server.apis.pooling.inputs import read_input
 from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
-from tokenmill.server.jobs.build import salted
 from tokenmill.server.jobs.pooling import PoolingJob
 from tokenmill.server.model import ServedModel, Task
 from tokenmill.server.service import Service
@@ -26,6 +25,7 @@ Vector = npt.NDArray[np.float32]
 
 _USE_PROMPT_NAME = "name one of the model's own prompts with prompt_name"
 _REFUSALS = {
+    "tools": "give them to the template in chat_template_kwargs",
     "input_type": _USE_PROMPT_NAME,
     "late_chunking": "each text is embedded by itself",
 }
@@ -45,7 +45,7 @@ def _embed(service: Service, wire: requests.EmbeddingRequest, head: RequestHead)
     def entry(index: int, vector: Vector) -> object:
         return replies.Embedding(index, "embedding", encode(vector))
 
-    return _job(model, wire, head, "embd-", _params(wire, "embed", wire.dimensions), entry)
+    return _job(model, wire, head, "embd-", "embed", entry)
 
 
 def _pool(service: Service, wire: requests.PoolingRequest, head: RequestHead) -> PoolingJob:
@@ -56,11 +56,12 @@ def _pool(service: Service, wire: requests.PoolingRequest, head: RequestHead) ->
     def entry(index: int, vector: Vector) -> object:
         return replies.Pooled(index, "pooling", encode(vector))
 
-    return _job(model, wire, head, "pool-", _params(wire, wire.task, wire.dimensions), entry)
+    return _job(model, wire, head, "pool-", wire.task, entry)
 
 
 def _classify(service: Service, wire: requests.ClassifyRequest, head: RequestHead) -> PoolingJob:
     model = service.pick(wire.model, Task.CLASSIFY)
+    refuse_if_set(wire, {"labels": "a classifier has its own"})
     pooling = model.llm.model_config.pooling
     assert pooling is not None
 
@@ -68,12 +69,7 @@ def _classify(service: Service, wire: requests.ClassifyRequest, head: RequestHea
         label = pooling.labels[probs.argmax()]
         return replies.Classification(index, label, probs.tolist(), len(probs))
 
-    return _job(model, wire, head, "classify-", _params(wire, "classify", None), entry)
-
-
-def _params(wire: requests.InputFields, task: str | None, dimensions: int | None) -> PoolingParams:
-    extra = None if wire.prompt_name is None else {"prompt_name": wire.prompt_name}
-    return translate.pooling_params(wire, task=task, dimensions=dimensions, extra_kwargs=extra)
+    return _job(model, wire, head, "classify-", "classify", entry)
 
 
 def _job(
@@ -81,14 +77,14 @@ def _job(
     wire: requests.InputFields,
     head: RequestHead,
     id_prefix: str,
-    params: PoolingParams,
+    task: str | None,
     entry: Callable[[int, Vector], object],
 ) -> PoolingJob:
     translate.check_common(wire)
     refuse_if_set(wire, _REFUSALS)
-    prompts = [salted(prompt, wire.cache_salt) for prompt in read_input(model, wire)]
+    params = translate.pooling_params(wire, task)
+    prompts = cast(list[PromptType], read_input(model, wire, params))
     label = read_label(wire, head, id_prefix)
-    add_special = not wire.messages if wire.add_special_tokens is None else wire.add_special_tokens
     compute = functools.partial(
         model.llm.encode_many,
         prompts,
@@ -96,7 +92,9 @@ def _job(
         label,
         read_priority(wire, head),
         lora_request=model.lora,
-        tokenization_kwargs=translate.truncation(wire) | {"add_special_tokens": add_special},
+        tokenization_kwargs=translate.tokenization_kwargs(
+            wire, add_special_tokens=not wire.messages
+        ),
     )
 
     def write(
@@ -110,23 +108,33 @@ def _job(
 
 
 def _encoder(wire: requests.VectorFields) -> Callable[[Vector], Any]:
-    """As in vLLM, the type and the byte order apply to base64 alone."""
     refuse_if_set(wire, _VECTOR_REFUSALS)
     if wire.output_dtype not in (None, "float"):
         checks.refuse("output_dtype", "float; see embed_dtype", wire.output_dtype)
+    if wire.embedding_types not in (None, [], ["float"]):
+        checks.refuse("embedding_types", "only float; see embed_dtype", wire.embedding_types)
+    if wire.embd_normalize is not None:
+        checks.refuse("embd_normalize", "left out; see use_activation", wire.embd_normalize)
     if getattr(wire, translate.one_name_of(wire, "encoding_format", "embedding_type")) == "base64":
         return functools.partial(_as_base64, wire.embed_dtype, _BYTE_ORDERS[wire.endianness])
-    return _as_floats
+    return functools.partial(_as_floats, wire.embed_dtype)
 
 
-def _as_floats(values: Vector) -> Any:
+def _rounded(dtype: str | None, values: Vector) -> Vector:
+    if dtype == "bfloat16":  # NumPy lacks it. This rounds to the nearest, and ties to even.
+        bits = np.ascontiguousarray(values).view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)
+    return values.astype(np.float16).astype(np.float32) if dtype == "float16" else values
+
+
+def _as_floats(dtype: str | None, values: Vector) -> Any:
+    values = _rounded(dtype, values)
     return values.tolist() if values.ndim == 1 else lazily(row.tolist() for row in values)
 
 
 def _as_base64(dtype: str | None, byte_order: str, values: Vector) -> str:
-    if dtype == "bfloat16":  # NumPy lacks it. This rounds to the nearest, and ties to even.
-        bits = np.ascontiguousarray(values).view(np.uint32)
-        packed = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(f"{byte_order}u2")
+    if dtype == "bfloat16":
+        packed = (_rounded(dtype, values).view(np.uint32) >> 16).astype(f"{byte_order}u2")
     else:
         packed = values.astype(f"{byte_order}f{2 if dtype == 'float16' else 4}")
     return base64.b64encode(packed.tobytes()).decode()
