@@ -113,7 +113,8 @@ def _pooling(case, scale, rng):
             return EMBEDDINGS, {"input": texts(count, EMBEDDER_CONTEXT + 8)}
         case "embed_ids":
             count = int(scale * limits.MAX_BODY_TOKEN_IDS) // EMBEDDER_CONTEXT
-            return EMBEDDINGS, {"input": [_ids(rng, EMBEDDER_CONTEXT) for _ in range(count)]}
+            ids = [_ids(rng, EMBEDDER_CONTEXT) for _ in range(count)]
+            return EMBEDDINGS, {"input": ids, "add_special_tokens": False}
         case "embed_text":
             return EMBEDDINGS, {"input": texts(1, num_bytes)}
         case "token_embed":

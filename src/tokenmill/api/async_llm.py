@@ -8,10 +8,10 @@ import logging
 import os
 import time
 import weakref
-from array import array
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
+from tokenmill.api import footprint
 from tokenmill.api.arguments import (
     PAUSE_MODES,
     checked,
@@ -22,17 +22,18 @@ from tokenmill.api.arguments import (
     with_text,
 )
 from tokenmill.api.base import EngineClient
+from tokenmill.api.budget import TOKEN_BYTES
 from tokenmill.api.collector import Collector
 from tokenmill.api.engine_thread import EngineThread
 from tokenmill.api.failures import about_prompt
 from tokenmill.api.loading import LoadedModel, load_model
+from tokenmill.api.memory import Account, MemoryBound, call_account
 from tokenmill.api.pooling.prepare import pooling_submissions, prepare_pooling
 from tokenmill.api.pooling.scoring import Scoring
-from tokenmill.api.pooling.texts import Limited, Pair
 from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.api.prompts import Tokenization
 from tokenmill.api.stream import Mailbox, RequestStream
-from tokenmill.api.workers import Lane, Workers
+from tokenmill.api.workers import BULK_SIZE, Lane, Workers
 from tokenmill.config import EngineArgs
 from tokenmill.engine.records import Ledger, Stats
 from tokenmill.engine.request import Request
@@ -50,8 +51,9 @@ from tokenmill.outputs import (
     ScoringRequestOutput,
 )
 from tokenmill.pooling_params import PoolingParams
-from tokenmill.sampling_params import MAX_BAD_WORDS, SamplingParams
+from tokenmill.sampling_params import SamplingParams
 from tokenmill.utils import checks
+from tokenmill.utils.caller import scoped_salt
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +79,9 @@ class AsyncLLM(EngineClient):
         self._max_open = args.max_num_seqs + args.max_num_queued_reqs
         self._preparations: set[_Preparation] = set()
         self.workers = Workers()
+        self.memory = MemoryBound(
+            int(args.max_open_request_bytes or 0), args.gpu_memory_utilization
+        )
         self._thread = EngineThread(
             self._engine, self._max_open, None if model else self._model.close
         )
@@ -230,25 +235,20 @@ class AsyncLLM(EngineClient):
         batch = list(map(snapshot, checks.items("prompts", prompts)))
         submissions = pooling_submissions(batch, params, None, [options] * len(batch))
         arrival = time.monotonic() if arrival_time is None else arrival_time
-        requests = await self._queue(
-            [label] * len(batch),
-            Lane.for_size(sum(map(_size, batch))),
-            lambda: prepare_pooling(self.args, self._model, submissions, arrival, as_one=True),
-        )
-        outputs: list[PoolingRequestOutput[PoolingOutput]] = []
-        try:
-            for request in requests:
-                await request.recipient.wait()
-                if not request.prompt_done:
-                    raise RequestAbortedError("The request was aborted.")
-                outputs.append(request.recipient.collector.take(request))
-        except GenerationError as error:
-            about_prompt(error, len(outputs))
-            raise
-        finally:
-            for request in reversed(requests[len(outputs) :]):
-                self._thread.abort(request)
-        return outputs
+        with call_account(self.memory) as account:
+            requests = await self._queue(
+                account,
+                [label] * len(batch),
+                batch,
+                lambda: prepare_pooling(self.args, self._model, submissions, arrival, as_one=True),
+            )
+            await self._wait_for_all(requests)
+            num_tokens = sum(len(request.prepared.prompt_token_ids) for request in requests)
+            account.overdraw(num_tokens * TOKEN_BYTES)  # The outputs have their ids in lists.
+            take_all = functools.partial(_take_outputs, requests)
+            if num_tokens <= BULK_SIZE:
+                return take_all()
+            return await self.workers.run(Lane.REPLY, take_all)
 
     async def score(
         self,
@@ -277,7 +277,7 @@ class AsyncLLM(EngineClient):
         )
         prompts = cast(list[PromptType], scoring.prompts)
         outputs = await self.encode_many(prompts, scoring.params, label, priority, **options)
-        return await self.workers.run(Lane.REPLY, scoring.scores, outputs)
+        return await self.workers.run(Lane.REPLY, scoring.scores, outputs, size=len(outputs))
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
         return self.model_config.supported_tasks
@@ -316,8 +316,7 @@ class AsyncLLM(EngineClient):
     ) -> bool:
         """Running requests keep their blocks, since computing them again gives the same bits."""
         await self.check_health()
-        await self._thread.call(self._engine.reset_prefix_cache)
-        return True
+        return bool(await self._thread.call(self._engine.reset_prefix_cache))
 
     async def check_health(self) -> None:
         self.refuse_after_fork()
@@ -331,6 +330,10 @@ class AsyncLLM(EngineClient):
     async def wait_stopped(self) -> None:
         """Returns once the engine has failed or been shut down."""
         await asyncio.wrap_future(self._thread.stopped)
+
+    def call_on_failure(self, callback: Callable[[], None]) -> None:
+        """It is called on the engine's thread, before anything else is tried."""
+        self._thread.on_failure = callback
 
     @property
     def is_running(self) -> bool:
@@ -361,21 +364,35 @@ class AsyncLLM(EngineClient):
         self, submissions: Sequence[Submission], prepare: Callable[[], list[Collector]]
     ) -> list[RequestStream]:
         labels = [each.options.label for each in submissions]
-        requests = await self._queue(labels, _lane_for(submissions), prepare)
-        return [RequestStream(request, self._abort_request) for request in requests]
+        params = {id(each.params): each.params for each in submissions}.values()
+        prompts = [each.prompt for each in submissions]
+        with call_account(self.memory) as account:
+            requests = await self._queue(account, labels, [*prompts, *params], prepare)
+            account.refund(footprint.unprepared_id_bytes(prompts))
+            return [RequestStream(request, self._abort_request, account) for request in requests]
 
     async def _queue(
-        self, labels: list[str], lane: Lane, prepare: Callable[[], list[Any]]
+        self,
+        account: Account,
+        labels: list[str],
+        given: Sequence[object],
+        prepare: Callable[[], list[Any]],
     ) -> list[Request]:
-        """`prepare` makes a collector for each label."""
+        """The one way into the engine. `prepare` makes a collector for each label from the prompts
+        and params that were `given`."""
         self.refuse_after_fork()
         if len(labels) > self._max_open:
             checks.refuse("prompt", f"at most {self._max_open} prompts at once", len(labels))
         self._thread.check_room(len(labels), len(self._preparations))  # And again below.
+        account.charge(footprint.input_bytes(given))
+        size, grammar_size = footprint.input_size(given), sum(map(footprint.grammar_size, given))
+        lane = Lane.GRAMMAR if grammar_size else Lane.for_size(size)
         preparation = _Preparation(frozenset(labels))
         self._preparations.add(preparation)
         try:
-            collectors = await self.workers.run(lane, prepare)
+            collectors = await self.workers.run(
+                lane, lambda: self._admit(account, given, prepare()), size=size + grammar_size
+            )
         finally:
             self._preparations.remove(preparation)
 
@@ -387,32 +404,42 @@ class AsyncLLM(EngineClient):
             logger.info("Request %r has prompts of %s tokens.", requests[0].prepared.label, sizes)
         return requests
 
+    def _admit(self, account: Account, given: Sequence[object], collectors: list[Any]) -> list[Any]:
+        """Gives the requests their caller's own cache, and charges what they hold as they wait."""
+        num_bytes = sum(map(footprint.grammar_bytes, given))
+        for collector in collectors:
+            prepared = collector.prepared
+            if (salt := scoped_salt(prepared.cache_salt)) != prepared.cache_salt:
+                collector.prepared = dataclasses.replace(prepared, cache_salt=salt)
+            num_bytes += footprint.queued_bytes(collector.prepared, self.model_config.pooling)
+            if isinstance(collector, Collector):
+                collector.budget.account = account
+        account.charge(num_bytes)
+        return collectors
+
+    async def _wait_for_all(self, requests: list[Request]) -> None:
+        """For the outputs of pooling requests. If one fails, or the caller leaves, all end."""
+        num_done = 0
+        try:
+            for request in requests:
+                await request.recipient.wait()
+                if not request.prompt_done:
+                    raise RequestAbortedError("The request was aborted.")
+                num_done += 1
+        except GenerationError as error:
+            about_prompt(error, num_done)
+            raise
+        finally:
+            for request in reversed(requests[num_done:]):
+                self._thread.abort(request)
+
     def _abort_request(self, request: Request) -> None:
         """A stream holds this method, and through it keeps the engine from being collected."""
         self._thread.abort(request)
 
 
-def _lane_for(submissions: Sequence[Submission]) -> Lane:
-    params = {id(each.params): each.params for each in submissions}.values()
-    if any(getattr(one, "structured_outputs", None) for one in params):
-        return Lane.GRAMMAR
-    return Lane.for_size(sum(map(_size, [*(each.prompt for each in submissions), *params])))
-
-
-def _size(given: object) -> int:
-    """About how many characters and ids there are to read in an unchecked prompt or params."""
-    if isinstance(given, SamplingParams):
-        words = given.bad_words if isinstance(given.bad_words, list) else []
-        parts = [*vars(given).values(), *words[:MAX_BAD_WORDS]]
-    elif isinstance(given, Pair):
-        parts = [given.query.text, given.document.text]
-    elif isinstance(given, Limited):
-        parts = [given.text]
-    elif isinstance(given, Mapping):
-        parts = [given.get("prompt"), given.get("prompt_token_ids")]
-    else:
-        parts = [given]
-    return sum(len(part) for part in parts if isinstance(part, str | list | tuple | dict | array))
+def _take_outputs(requests: list[Request]) -> list[PoolingRequestOutput[PoolingOutput]]:
+    return [request.recipient.collector.take(request) for request in requests]
 
 
 def _stop_unless_forked(thread: EngineThread, pid: int, timeout: float | None = None) -> None:

@@ -1,5 +1,6 @@
 """Bounds the memory of a request's tokens and logprobs, whatever the product of its fields."""
 
+from tokenmill.api.memory import Account
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.logprobs import FlatLogprobs
 
@@ -20,10 +21,13 @@ class Budget:
         self._max_bytes = max_bytes
         self._num_used = 0
         self._num_promised = 0
+        self.account: Account | None = None  # Pays for what is charged from now on.
 
     def charge(self, num_bytes: int, parameter: str) -> None:
         """Counts memory as it is taken. Past the limit, it raises and blames `parameter`."""
         self._check(self._num_used + num_bytes, parameter)
+        if self.account is not None:
+            self.account.charge(num_bytes, is_output=True)
         self._num_used += num_bytes
 
     def promise(self, num_bytes: int, parameter: str) -> None:
@@ -33,6 +37,8 @@ class Budget:
 
     def refund(self, num_bytes: int) -> None:
         self._num_used -= num_bytes
+        if self.account is not None:
+            self.account.refund(num_bytes)
 
     def _check(self, num_bytes: int, parameter: str) -> None:
         if num_bytes > self._max_bytes:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from tokenmill.api.budget import TOKEN_BYTES, Budget, logprob_bytes
 from tokenmill.api.failures import report_failure
+from tokenmill.api.memory import MemoryFullError
 from tokenmill.engine.request import ChoiceUpdate, PreparedRequest, Request
 from tokenmill.engine.step import Drawn
 from tokenmill.exceptions import TokenmillError, VLLMValidationError
@@ -52,7 +53,7 @@ class Collector:
         self._prompt = prompt
         self._kind = params.output_kind
         self._is_flat = params.flat_logprobs
-        self._budget = budget
+        self.budget = budget
         self._token_bytes = TOKEN_BYTES + logprob_bytes(prepared.sampling.num_logprobs)
         self._token_text = token_text
         self._keeps_metrics = keeps_metrics
@@ -60,6 +61,7 @@ class Collector:
         self._advanced: set[int] = set()
         self._num_unfinished = prepared.n
         self._num_generated = 0
+        self._has_begun = False
         self._awaits_prompt_scores = prepared.prompt_scoring is not None
         self._prompt_logprobs: PromptLogprobs | None = None
 
@@ -93,7 +95,7 @@ class Collector:
         if self.error is None:
             try:
                 self._extend(choice, update)
-            except VLLMValidationError as error:
+            except (VLLMValidationError, MemoryFullError) as error:
                 self.error = error.with_traceback(None)
             except MemoryError as error:
                 self.error = report_failure(error)
@@ -123,11 +125,15 @@ class Collector:
         return output
 
     def _extend(self, choice: CompletionOutput, update: ChoiceUpdate) -> None:
+        if update.token_ids and not self._has_begun and self.budget.account is not None:
+            self._has_begun = True  # From here on the prompt is in lists.
+            num_bytes = len(self.prepared.prompt_token_ids) * TOKEN_BYTES
+            self.budget.account.charge(num_bytes, is_output=True)
         if self._awaits_prompt_scores and update.request.prompt_done:
             self._awaits_prompt_scores = False
             packed = self.prompt_scores.logprobs
             self._prompt_logprobs = packed if self._is_flat else list(packed)
-        self._budget.charge(len(update.token_ids) * self._token_bytes, "max_tokens")
+        self.budget.charge(len(update.token_ids) * self._token_bytes, "max_tokens")
         self._num_generated += len(update.token_ids)
         choice.text += update.text
         choice.token_ids += update.token_ids
@@ -147,7 +153,7 @@ class Collector:
             choice.stop_reason,
         )
         if self._kind is RequestOutputKind.DELTA:
-            self._budget.refund(len(choice.token_ids) * self._token_bytes)
+            self.budget.refund(len(choice.token_ids) * self._token_bytes)
             choice.text, choice.token_ids = "", []
             choice.logprobs = None if choice.logprobs is None else self._no_logprobs()
             if choice.finish_reason is not None:

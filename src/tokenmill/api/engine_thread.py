@@ -7,9 +7,11 @@ import functools
 import logging
 import queue
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
+from typing import Any, TypeVar
 
+from tokenmill.api.failures import report_failure
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.records import Ledger, Stats
 from tokenmill.engine.request import ChoiceUpdate, Request
@@ -17,7 +19,10 @@ from tokenmill.exceptions import EngineDeadError, QueueFullError
 
 logger = logging.getLogger(__name__)
 
-_Command = tuple[Callable[[], None], Future[None] | None]
+_RESERVE_BYTES = 4 * 2**20  # Never touched, and freed for the way out in case no other is left.
+
+_Result = TypeVar("_Result")
+_Command = tuple[Callable[[], object], Future[Any] | None]
 
 
 class EngineThread:
@@ -27,6 +32,8 @@ class EngineThread:
         self.failure: BaseException | None = None
         self.is_paused = False  # Written only on the engine's thread.
         self.stopped = _uncancellable_future()
+        self.on_failure: Callable[[], None] | None = None  # Called first of all, on its thread.
+        self._reserve = bytes(_RESERVE_BYTES)
         self._engine = engine
         self._max_open = max_open
         self._on_exit = on_exit
@@ -35,6 +42,8 @@ class EngineThread:
         self._accepting = True
         self._num_submitted = 0
         self._arriving: set[Request] = set()  # Submitted, and still in the inbox.
+        # If delivering fails, these may be the last word of requests that the engine has forgotten.
+        self._in_transit: Sequence[ChoiceUpdate] = ()
         self._thread = threading.Thread(target=self._main, name="tokenmill-engine", daemon=True)
         self._thread.start()
 
@@ -60,23 +69,31 @@ class EngineThread:
         """Requests whose labels were `aborted` meanwhile are added, and then ended at once."""
         with self._lock:
             self.check_room(len(requests))
+            try:
+                self._arriving.update(requests)
+                self._inbox.put((functools.partial(self._add, requests, aborted), None))
+            except MemoryError:
+                self._arriving.difference_update(requests)
+                raise
             self._num_submitted += len(requests)
-            self._arriving.update(requests)
-            self._inbox.put((functools.partial(self._add, requests, aborted), None))
 
     def abort(self, request: Request) -> None:
         """Takes no lock, since the garbage collector may call it at any point."""
         if self._accepting:
             self._inbox.put((functools.partial(self._engine.abort, request), None))
 
-    async def call(self, action: Callable[[], None]) -> None:
-        """Runs `action` between two steps. What it ends is delivered before this returns."""
+    async def call(self, action: Callable[[], _Result]) -> _Result | None:
+        """Runs `action` between two steps. What it ends is delivered before this returns.
+
+        The result is None if the engine has stopped.
+        """
         done = _uncancellable_future()
         with self._lock:
             if not self._accepting:
-                return
+                return None
             self._inbox.put((action, done))
-        await asyncio.wrap_future(done)
+        result: _Result | None = await asyncio.wrap_future(done)
+        return result
 
     async def pause(self, mode: str) -> None:
         """With "wait", the requests that are open now finish first. With "abort", they end."""
@@ -114,17 +131,26 @@ class EngineThread:
         return sum(request.prepared.n for request in self._arriving)
 
     def _main(self) -> None:
+        """Each stage of the way out is tried, whichever of those before it failed."""
         try:
             self._serve()
         except BaseException as failure:
-            logger.exception("The engine failed.")
-            self.failure = failure
+            self.failure, self._accepting = failure, False
+        self._reserve = b""
         try:
-            self._fail_open_requests()
-            if self._on_exit is not None:
-                self._on_exit()
+            if self.failure is not None:
+                _attempt(self.on_failure)
+                _attempt(self._log_failure)
+            if not self._in_transit:
+                _attempt(self._deliver)
+            _attempt(self._fail_open_requests)
+            _attempt(self._answer_commands)
+            _attempt(self._on_exit)
         finally:
             self.stopped.set_result(None)
+
+    def _log_failure(self) -> None:
+        logger.error("The engine failed.", exc_info=self.failure)
 
     def _serve(self) -> None:
         engine, inbox = self._engine, self._inbox
@@ -140,13 +166,16 @@ class EngineThread:
             for _ in range(inbox.qsize()):
                 self._obey(*inbox.get())
 
-    def _obey(self, action: Callable[[], None], done: Future[None] | None) -> None:
+    def _obey(self, action: Callable[[], object], done: Future[Any] | None) -> None:
+        result = None
         try:
-            action()
+            result = action()
         finally:
             if done is not None:
-                self._deliver()
-                done.set_result(None)
+                try:
+                    self._deliver()
+                finally:
+                    done.set_result(result)
 
     def _add(self, requests: list[Request], aborted: Collection[str]) -> None:
         with self._lock:
@@ -165,7 +194,8 @@ class EngineThread:
     def _deliver(self) -> None:
         """Wakes each event loop once, however many of its requests advanced."""
         by_loop: dict[asyncio.AbstractEventLoop, list[ChoiceUpdate]] = {}
-        for update in self._engine.take_updates():
+        self._in_transit = self._engine.take_updates()
+        for update in self._in_transit:
             by_loop.setdefault(update.request.recipient.loop, []).append(update)
         for loop, updates in by_loop.items():
             try:
@@ -173,31 +203,50 @@ class EngineThread:
             except RuntimeError:  # The loop is closed, so nobody will read them.
                 for update in updates:
                     self.abort(update.request)
+        self._in_transit = ()
 
     def _put_all(self, updates: list[ChoiceUpdate]) -> None:
         """Runs on the readers' event loop."""
         for update in updates:
-            if not update.request.recipient.put(update):
+            mailbox = update.request.recipient
+            try:
+                goes_on = mailbox.put(update)
+            except MemoryError as error:  # The other updates must still arrive.
+                mailbox.fail(report_failure(error))
+                goes_on = False
+            if not goes_on:
                 self.abort(update.request)
 
     def _fail_open_requests(self) -> None:
-        self._deliver()
         with self._lock:  # Nothing is accepted after this.
             self._accepting = False
             requests = {*self._engine.requests.values(), *self._arriving}
-            self._engine.clear()
+            requests.update(update.request for update in self._in_transit)
+            _attempt(self._engine.clear)
             self._arriving.clear()
+            self._in_transit = ()
         for request in requests:
             mailbox = request.recipient
-            with contextlib.suppress(RuntimeError):  # Its loop is closed.
+            with contextlib.suppress(RuntimeError, MemoryError):  # The first: its loop is closed.
                 mailbox.loop.call_soon_threadsafe(mailbox.fail, self.dead_error())
+
+    def _answer_commands(self) -> None:
         while not self._inbox.empty():
             _, done = self._inbox.get()
             if done is not None:
                 done.set_result(None)
 
 
-def _uncancellable_future() -> Future[None]:
-    future: Future[None] = Future()
+def _attempt(stage: Callable[[], None] | None) -> None:
+    try:
+        if stage is not None:
+            stage()
+    except BaseException:
+        with contextlib.suppress(MemoryError):
+            logger.exception("The engine did not stop cleanly.")
+
+
+def _uncancellable_future() -> Future[Any]:
+    future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future

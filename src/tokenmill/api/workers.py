@@ -4,23 +4,34 @@ Every task is counted until it has really stopped, and is abandoned when its cal
 The standard ThreadPoolExecutor does neither, and the interpreter waits for its threads at exit.
 """
 
+import _thread
 import asyncio
+import bisect
 import contextlib
+import contextvars
 import enum
 import functools
+import itertools
+import math
 import threading
-from collections import OrderedDict
-from collections.abc import Callable
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
 from tokenmill.api.failures import report_failure
+from tokenmill.exceptions import QueueFullError
+from tokenmill.utils.caller import caller_scope
 from tokenmill.utils.cancellation import Cancelled, cancelled_by
 
 _Result = TypeVar("_Result")
 
 BULK_SIZE = 128 * 1024  # Bytes, characters or ids in one call.
 _IDLE_SECONDS = 10.0  # A thread ends after this long without work.
+_EXPRESS_SECONDS = 0.25  # How long a task may run on the express thread.
+_RECHECK_SECONDS = 1.0  # Without memory, a thread may die before it starts or can tell anyone.
 
 
 class Lane(enum.Enum):
@@ -49,15 +60,24 @@ class Workers:
         """Tasks that wait or run for a request that has not reached the engine."""
         return sum(len(pool.tasks()) for pool in self._preparing)
 
-    async def run(self, lane: Lane, function: Callable[..., _Result], *args: object) -> _Result:
-        """If this is cancelled, `function` never starts, or `check_cancelled` raises inside it."""
-        pool, task = self._pools[lane], _Task(functools.partial(function, *args))
+    async def run(
+        self, lane: Lane, function: Callable[..., _Result], *args: object, size: int | None = None
+    ) -> _Result:
+        """If this is cancelled, `function` never starts, or `check_cancelled` raises inside it.
+
+        With a `size` it may pass larger tasks, and may be cancelled once and run again.
+        """
+        pool, task = self._pools[lane], _Task(functools.partial(function, *args), size)
+        settled = asyncio.wrap_future(task.settled)
         try:
             pool.add(task)
-            await asyncio.wrap_future(task.settled)
+            while not task.settled.done():
+                pool.start_thread_if_needed()
+                await asyncio.wait([settled], timeout=_RECHECK_SECONDS)
             result: _Result = task.take_result()
             return result
         finally:
+            settled.cancel()
             pool.abandon(task)
 
     def fail_preparing(self, make_error: Callable[[], Exception]) -> None:
@@ -68,25 +88,47 @@ class Workers:
                 pool.abandon(task)
 
 
+class _Interruption(threading.Event):
+    """Also counts as set from its deadline on."""
+
+    deadline = math.inf
+
+    def is_set(self) -> bool:
+        return super().is_set() or time.monotonic() > self.deadline
+
+
 class _Task:
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, function: Callable[[], Any], size: int | None) -> None:
         self.settled: Future[None] = Future()
-        self.abandoned = threading.Event()
+        self.abandoned = _Interruption()
+        self.size = size
+        self.scope = caller_scope()
+        self.rank = 0  # Its place among its scope's tasks.
         self._function = function
-        self._result: Any = None
+        self._context = contextvars.copy_context()
+        self._results: list[Any] = []
         self._errors: list[Exception] = []
 
-    def run(self) -> None:
+    def run(self, seconds: float) -> bool:
+        """False if it was interrupted."""
         try:
-            with cancelled_by(self.abandoned):
-                self._result = self._function()
+            self.abandoned.deadline = time.monotonic() + seconds
+            try:
+                self._results.append(self._context.run(self._call))
+            finally:
+                self.abandoned.deadline = math.inf
         except Cancelled:
-            pass  # Nobody is waiting.
+            return False
         except BaseException as error:  # A panic in a Rust library is not an Exception.
             if not isinstance(error, Exception) or isinstance(error, MemoryError):
                 self._errors.append(report_failure(error))
             elif not self.abandoned.is_set():
                 self._errors.append(error)
+        return True
+
+    def _call(self) -> Any:
+        with cancelled_by(self.abandoned):
+            return self._function()
 
     def settle(self, error: Exception | None = None) -> None:
         if error is not None:
@@ -99,50 +141,124 @@ class _Task:
         # a refused request's megabytes until the next full collection.
         if self._errors:
             raise self._errors.pop()
-        return self._result
+        if not self._results:
+            raise MemoryError  # There was none to report the failure with.
+        return self._results.pop()
+
+
+class _FairQueue:
+    """The API key with the fewest running tasks goes first, and of its tasks the lowest rank."""
+
+    def __init__(self) -> None:
+        self.entries: dict[_Task, tuple[int, int, _Task]] = {}
+        self._by_scope: dict[str, list[tuple[int, int, _Task]]] = {}
+        self._arrivals = itertools.count()
+
+    def push(self, task: _Task, rank: int) -> None:
+        entry = (rank, next(self._arrivals), task)
+        bisect.insort(self._by_scope.setdefault(task.scope, []), entry)
+        self.entries[task] = entry
+
+    def discard(self, task: _Task) -> None:
+        if entry := self.entries.pop(task, None):
+            line = self._by_scope[task.scope]
+            del line[bisect.bisect_left(line, entry[:2])]
+            if not line:
+                del self._by_scope[task.scope]
+
+    def pop(self, running: Collection[_Task]) -> _Task:
+        scope = min(self._by_scope, key=Counter(task.scope for task in running).__getitem__)
+        line = self._by_scope[scope] = self._by_scope.pop(scope)  # It loses the next tie.
+        task = line[0][2]
+        self.discard(task)
+        return task
+
+
+class _Token:
+    """Only its thread holds it, so it is gone when the thread is, however that ended."""
 
 
 class _ThreadPool:
+    """A task is passed by smaller ones until as much as its own size has been started.
+
+    Size does not tell every slow task. So while all threads are busy, one more tries each small
+    task for a moment, and sends it back to the queue if that was too short.
+    """
+
     def __init__(self, lane: Lane) -> None:
-        self._lane = lane
+        self._max_running = _MAX_THREADS[lane]
         self._changed = threading.Condition()  # Guards all that follows.
-        self._waiting: OrderedDict[_Task, None] = OrderedDict()
+        self._waiting = _FairQueue()
+        self._untried = _FairQueue()  # Those of them that the express thread may take.
         self._running: set[_Task] = set()
-        self._num_threads = 0
+        self._express: set[_Task] = set()  # At most one.
+        self._size_started = 0
+        self._threads: list[weakref.ref[_Token]] = []
 
     def tasks(self) -> list[_Task]:
         with self._changed:
-            return [*self._waiting, *self._running]
+            return [*self._waiting.entries, *self._running, *self._express]
 
     def add(self, task: _Task) -> None:
         with self._changed:
-            self._waiting[task] = None
+            task.rank = self._size_started + (task.size or 0)
+            self._waiting.push(task, task.rank)
+            if task.size is not None and task.size <= BULK_SIZE:
+                self._untried.push(task, task.size)
             self._changed.notify()
-            num_tasks = len(self._waiting) + len(self._running)
-            if self._num_threads < min(num_tasks, _MAX_THREADS[self._lane]):
-                name = f"tokenmill-{self._lane.name.lower()}"
-                threading.Thread(target=self._serve, name=name, daemon=True).start()
-                self._num_threads += 1
 
     def abandon(self, task: _Task) -> None:
         task.abandoned.set()
         with self._changed:
-            self._waiting.pop(task, None)
+            self._waiting.discard(task)
+            self._untried.discard(task)
 
-    def _serve(self) -> None:
-        while self._run_next():
+    def start_thread_if_needed(self) -> None:
+        with self._changed:
+            self._threads = [each for each in self._threads if each() is not None]
+            num_tasks = len(self._waiting.entries) + len(self._running) + len(self._express)
+            if len(self._threads) >= min(num_tasks, self._max_running + 1):
+                return
+            try:
+                token = _Token()
+                # `Thread.start` would wait for ever for a thread that has no memory to begin.
+                _thread.start_new_thread(self._serve, (token,))
+                self._threads.append(weakref.ref(token))
+            except (RuntimeError, MemoryError):
+                if not self._threads:
+                    raise QueueFullError("No thread could be started. Retry later.") from None
+
+    def _serve(self, token: _Token) -> None:
+        while self._run_next(token):
             pass
 
-    def _run_next(self) -> bool:
+    def _has_work(self) -> bool:
+        if len(self._running) < self._max_running:
+            return bool(self._waiting.entries)
+        return bool(self._untried.entries) and not self._express
+
+    def _run_next(self, token: _Token) -> bool:
         """A call of its own, so that an idle thread holds nothing of its last task."""
         with self._changed:
-            if not self._changed.wait_for(lambda: self._waiting, _IDLE_SECONDS):
-                self._num_threads -= 1
+            if not self._changed.wait_for(self._has_work, _IDLE_SECONDS):
+                self._threads = [each for each in self._threads if each() is not token]
                 return False
-            task, _ = self._waiting.popitem(last=False)
-            self._running.add(task)
-        task.run()
-        with self._changed:
-            self._running.remove(task)  # First, so that a caller who has its result counts zero.
-        task.settle()
+            is_express = len(self._running) >= self._max_running
+            task = (self._untried if is_express else self._waiting).pop(self._running)
+            (self._waiting if is_express else self._untried).discard(task)
+            running = self._express if is_express else self._running
+            running.add(task)
+            self._size_started += 0 if is_express else task.size or 0
+            if self._has_work():
+                self._changed.notify()
+        is_over = True
+        try:
+            is_over = task.run(_EXPRESS_SECONDS if is_express else math.inf)
+        finally:
+            with self._changed:
+                running.remove(task)  # First, so that a caller who has its result counts zero.
+                if not (is_over or task.abandoned.is_set()):
+                    self._waiting.push(task, task.rank)
+            if is_over:
+                task.settle()
         return True

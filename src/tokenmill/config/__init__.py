@@ -101,6 +101,7 @@ class EngineArgs(UnusedArgs):
 
     # Only `AsyncLLM` reads these.
     max_num_queued_reqs: int = 10_000  # Open requests beyond `max_num_seqs`.
+    max_open_request_bytes: int | str | None = None  # For all of them. None follows the memory.
     enable_log_requests: bool = False
     disable_log_requests: bool | None = None  # The default since `enable_log_requests` came.
 
@@ -271,10 +272,9 @@ class EngineArgs(UnusedArgs):
             self.max_model_len = None
         if self.max_model_len is not None:
             self.max_model_len = checks.quantity("max_model_len", self.max_model_len, 2)
-        if self.kv_cache_memory_bytes is not None:
-            self.kv_cache_memory_bytes = checks.quantity(
-                "kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1
-            )
+        for name in ("kv_cache_memory_bytes", "max_open_request_bytes"):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, checks.quantity(name, value, 1))
         if self.device_memory_utilization is not None:
             self.gpu_memory_utilization = self.device_memory_utilization
         self.gpu_memory_utilization = checks.number(

@@ -133,6 +133,8 @@ def _add_capacity_flags(add: AddFlag) -> None:
     add("max_num_seqs", "sequences that run at once", **_COUNT)
     add("max_num_batched_tokens", "tokens in one step", metavar="N")
     add("max_num_queued_reqs", "requests that may wait beyond those that run", **_COUNT)
+    summary = "memory for all open requests (default: a quarter of what the models leave)"
+    add("max_open_request_bytes", summary, metavar="SIZE")
     add("kv_cache_memory_bytes", "the size of the KV cache, such as 2G", metavar="SIZE")
     add("num_gpu_blocks_override", "the size of the KV cache in blocks", **_COUNT)
     add("gpu_memory_utilization", "the most of the memory to use", type=float, metavar="SHARE")

@@ -10,13 +10,14 @@ import socket
 import ssl
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, cast
 
 import uvicorn
 
+from tokenmill.server import deadline
 from tokenmill.server.app import build_app
 from tokenmill.server.http.access_log import AccessLog
 from tokenmill.server.http.connection import Connection
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 _SWITCH_SECONDS = 0.0005  # After each step the engine waits up to this long for the GIL.
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients and balancers keep a connection, so they close it.
 _FLUSH_SECONDS = 2  # For the last errors to reach clients once the engine has stopped.
+_STOPPING_SECONDS = 20  # After the drain: for the last step, and for blocks to reach the disk.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +49,16 @@ def serve(
     hosting: Hosting,
 ) -> int:
     """Returns the exit status. Tunes the interpreter, so it is for a process of its own."""
-    server = Server(models, settings, hosting)
+    server = Server(models, settings, hosting, deadline.exit_within)
     _raise_file_limit()
     tune_interpreter()
-    server.run([listener])
+    deadline.install()
+    for model in models:
+        model.llm.call_on_failure(server.limit_drain)
+    try:
+        server.run([listener])
+    finally:
+        deadline.exit_within(_STOPPING_SECONDS)  # The interpreter's exit waits for the engines.
     return 1 if any(model.llm.errored for model in models) else 0
 
 
@@ -69,7 +77,11 @@ class Server(uvicorn.Server):
     """Stops the engines when it stops, and stops when any of them does."""
 
     def __init__(
-        self, models: Sequence[ServedModel], settings: ServerSettings, hosting: Hosting
+        self,
+        models: Sequence[ServedModel],
+        settings: ServerSettings,
+        hosting: Hosting,
+        exit_within: Callable[[float], None] = lambda seconds: None,
     ) -> None:
         protocol = functools.partial(Connection, client_timeout=settings.client_timeout)
         config = uvicorn.Config(
@@ -88,6 +100,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._models = models
         self._hosting = hosting
+        self._exit_within = exit_within
         self._has_second_signal = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -106,6 +119,12 @@ class Server(uvicorn.Server):
         """Unlike uvicorn's, it does not raise the signal again later: a drain is a success."""
         self._has_second_signal = self.should_exit
         self.should_exit = True
+        self.limit_drain()
+
+    def limit_drain(self) -> None:
+        """From now on the process ends in time, even if the event loop or an engine is stuck."""
+        drain_seconds = 0 if self._has_second_signal else self._hosting.shutdown_timeout
+        self._exit_within(drain_seconds + _STOPPING_SECONDS)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Open requests get until the timeout or a second signal to finish, and then an error."""
@@ -117,9 +136,9 @@ class Server(uvicorn.Server):
             timeout = self._hosting.shutdown_timeout
             logger.info("Waiting up to %g s for %d open requests.", timeout, num_open)
         draining = asyncio.create_task(super().shutdown(sockets))  # Ends with the last connection.
-        deadline = time.monotonic() + self._hosting.shutdown_timeout
+        end = time.monotonic() + self._hosting.shutdown_timeout
         while any(llm.is_running for llm in engines) and not draining.done():
-            if self._has_second_signal or time.monotonic() >= deadline:
+            if self._has_second_signal or time.monotonic() >= end:
                 break
             await asyncio.wait([draining], timeout=0.1)
         for llm in engines:

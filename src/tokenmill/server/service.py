@@ -8,7 +8,7 @@ from http import HTTPStatus
 from tokenmill.api.metrics import EngineMetrics
 from tokenmill.exceptions import TokenmillError, VLLMValidationError
 from tokenmill.server.errors import ApiError
-from tokenmill.server.metrics import MergedMetrics
+from tokenmill.server.metrics import MemoryMetrics, MergedMetrics
 from tokenmill.server.model import ServedModel, Task
 from tokenmill.server.settings import ServerSettings
 from tokenmill.server.store import ResponseStore, StoreMetrics
@@ -32,12 +32,18 @@ class Service:
         self.created = int(time.time())
         # A body is decoded before its model is known, so that counts as the first model's work.
         self.workers = models[0].llm.workers
+        # One bound for all. A limit that was given counts; else the last model knew what was left.
+        given = [model for model in models if model.llm.args.max_open_request_bytes]
+        self.memory = min((model.llm.memory for model in given or models), key=lambda m: m.limit)
+        self.num_reading = 0  # Requests whose bodies have not all arrived.
+        labels = {"model_name": models[0].name, "engine": "0"}
         self.responses = ResponseStore(
             settings.response_store_bytes, settings.response_store_seconds, settings.response_id_tag
         )
         self.metrics = MergedMetrics(
             *(EngineMetrics(model.llm, model.name).registry for model in models),
-            StoreMetrics(self.responses, {"model_name": models[0].name, "engine": "0"}),
+            StoreMetrics(self.responses, labels),
+            MemoryMetrics(self.memory, labels),
         )
 
     def find(self, name: str | None) -> ServedModel:
@@ -101,7 +107,7 @@ class Service:
             await model.llm.check_health()
 
     def count_open_requests(self) -> int:
-        return sum(model.count_open_requests() for model in self.models)
+        return self.num_reading + sum(model.count_open_requests() for model in self.models)
 
 
 def check_names(names_of_models: Iterable[Sequence[str]]) -> None:

@@ -17,6 +17,10 @@ from tokenmill.server.limits import (
 
 T = TypeVar("T")
 
+_SMALL_BYTES = 16 * 1024
+_FEW_VALUES = 2048
+_VALUE_BYTES = 64
+_CONTAINER_BYTES = 200
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _PATH = re.compile(r"`\$\.?([^`]*)`$")
 _MISSING = re.compile(r"missing required field `(\w+)`")
@@ -38,10 +42,15 @@ def decode(body: bytes, wire_type: type[T]) -> T:
 
     As in vLLM, a number or a boolean may come in quotes, and an integer may be written as 20.0.
     """
+    return decode_and_measure(body, wire_type)[0]
+
+
+def decode_and_measure(body: bytes, wire_type: type[T]) -> tuple[T, int]:
+    """Also about how much memory the struct takes, apart from its prompts' token ids."""
     body = _as_utf8(body)
     try:
-        _check_structure(body)
-        return msgspec.json.decode(body, type=wire_type, strict=False)
+        num_bytes = _measure(body)
+        return msgspec.json.decode(body, type=wire_type, strict=False), num_bytes
     except msgspec.ValidationError as error:
         raise SchemaError(_reworded(str(error)), _invalid_field(str(error))) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -58,10 +67,15 @@ def _as_utf8(body: bytes) -> bytes:
         raise SchemaError(f"The body is not valid JSON: it is broken {encoding}.") from None
 
 
-def _check_structure(body: bytes) -> None:
-    """Measures the body without parsing it, so that no later step can overflow or stall."""
-    if len(body) <= MAX_JSON_VALUES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
-        return
+def _measure(body: bytes) -> int:
+    """The memory that its values will take. It refuses a body that could overflow or stall."""
+    # One wide character makes Python store its whole string in four bytes for each.
+    width = 1 if body.isascii() and b"\\u" not in body else 4
+    if len(body) <= _SMALL_BYTES:
+        num_containers = body.count(b"[") + body.count(b"{")
+        if num_containers <= MAX_JSON_DEPTH:
+            num_values = body.count(b",") + body.count(b":")
+            return len(body) * width + num_values * _VALUE_BYTES + num_containers * _CONTAINER_BYTES
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     is_quote = marks == ord('"')
@@ -73,11 +87,16 @@ def _check_structure(body: bytes) -> None:
     if np.where(opens, 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:
         raise SchemaError(f"The body is nested more than {MAX_JSON_DEPTH} levels deep.")
     num_values = len(structure) - len(brackets)  # A comma or a colon comes before nearly each.
-    if num_values > MAX_JSON_VALUES and num_values - _count_token_ids(body) > MAX_JSON_VALUES:
+    may_have_ids = num_values > _FEW_VALUES and structure.startswith(b"{")
+    num_ids, id_bytes = _count_token_ids(body) if may_have_ids else (0, 0)
+    if (num_values := max(0, num_values - num_ids)) > MAX_JSON_VALUES:
         raise SchemaError(f"The body has more than {MAX_JSON_VALUES} keys and values.")
+    text_bytes = (len(body) - id_bytes) * width
+    return text_bytes + num_values * _VALUE_BYTES + len(brackets) // 2 * _CONTAINER_BYTES
 
 
-def _count_token_ids(body: bytes) -> int:
+def _count_token_ids(body: bytes) -> tuple[int, int]:
+    """Their number, and the length of their text."""
     fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_TokenIds))
     texts = {name: bytes(raw) for name, raw in fields.items() if len(raw)}
     counts = {name: text.count(b",") + 1 for name, text in texts.items() if b'"' not in text}
@@ -85,7 +104,7 @@ def _count_token_ids(body: bytes) -> int:
     if count > MAX_BODY_TOKEN_IDS:
         message = f"The body has {count} token ids; the limit is {MAX_BODY_TOKEN_IDS}."
         raise SchemaError(message, max(counts, key=counts.__getitem__))
-    return count
+    return count, sum(len(texts[name]) for name in counts)
 
 
 def _reworded(message: str) -> str:

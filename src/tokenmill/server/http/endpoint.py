@@ -8,9 +8,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from tokenmill.api.memory import call_account
 from tokenmill.api.workers import Lane
 from tokenmill.server.errors import ErrorFormat
-from tokenmill.server.http.decoding import decode
+from tokenmill.server.http.decoding import decode_and_measure
 from tokenmill.server.jobs.job import Job
 from tokenmill.server.jobs.pooling import PoolingJob
 from tokenmill.server.service import Service
@@ -93,6 +94,12 @@ class JsonEndpoint(Endpoint, Generic[T]):
     streams: type | None = None  # The type of a server-sent event's data.
 
     async def answer(self, service: Service, body: bytes, head: RequestHead) -> Answer:
-        return await service.workers.run(
-            Lane.for_size(len(body)), lambda: self.handler(service, decode(body, self.takes), head)
-        )
+        def work() -> Answer:
+            wire, num_bytes = decode_and_measure(body, self.takes)
+            answer = self.handler(service, wire, head)
+            if not isinstance(answer, Content):  # A job keeps the struct, in place of the body.
+                with call_account(service.memory) as account:
+                    account.charge(num_bytes - len(body))
+            return answer
+
+        return await service.workers.run(Lane.for_size(len(body)), work, size=len(body))

@@ -10,14 +10,24 @@ from http import HTTPStatus
 from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
+from tokenmill.api.memory import Account, MemoryFullError, request_account
+from tokenmill.api.workers import BULK_SIZE
 from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.http.access_log import OUTCOME_KEY
-from tokenmill.server.http.endpoint import EVENT_STREAM, JSON, Content, Endpoint, RequestHead
+from tokenmill.server.http.endpoint import (
+    EVENT_STREAM,
+    JSON,
+    Answer,
+    Content,
+    Endpoint,
+    RequestHead,
+)
 from tokenmill.server.http.keys import check_key
 from tokenmill.server.jobs.generation import Generation, open_job
 from tokenmill.server.jobs.job import SSE_COMMENT, Job, Outcome
 from tokenmill.server.jobs.pooling import PoolingJob
 from tokenmill.server.service import Service
+from tokenmill.utils.caller import calling_with
 
 # The last header keeps nginx from holding chunks back.
 _STREAM_HEADERS = {
@@ -25,6 +35,8 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
+_PIECE_BYTES = 2**20
+_COPIES_OF_A_WRITE = 3  # A slow reader has one in the transport, one waiting and one being made.
 
 
 class _ClientLeft(Exception):
@@ -50,17 +62,37 @@ class Exchange:
         self._send = send
         self._arrival_time = time.monotonic()
         self._has_started = False  # Whether the status line has been sent.
+        self._body = b""
+        self._largest_write = BULK_SIZE
+        self._account: Account | None = None
 
     async def run(self) -> None:
+        """All that the request does happens in the name of its key, and on its account."""
         try:
             head = self._read_head()
-            body = await self._read_body()
+        except ApiError as error:
+            return await self._refuse(error)
+        key = None if head.key_index is None else self._settings.api_key[head.key_index]
+        with calling_with(key), request_account(self._service.memory) as account:
+            self._account = account
+            await self._read_and_answer(head, account)
+
+    async def _read_and_answer(self, head: RequestHead, account: Account) -> None:
+        refusal = None
+        self._service.num_reading += 1
+        try:
+            self._body = await self._read_body(account)
         except _ClientLeft:
             return
-        except (ApiError, MemoryError) as error:
-            return await self._refuse(as_api_error(error))
+        except (ApiError, MemoryFullError, MemoryError) as error:
+            refusal = as_api_error(error).with_traceback(None)  # That holds the body.
+        finally:
+            self._service.num_reading -= 1
+        if refusal is not None:
+            account.close()  # Now, since the client may be slow to read the refusal.
+            return await self._refuse(refusal)
         async with asyncio.TaskGroup() as tasks:
-            work = tasks.create_task(self._work(head, body))
+            work = tasks.create_task(self._work(head, account))
             watch = tasks.create_task(self._cancel_on_disconnect(work))
             work.add_done_callback(lambda _: watch.cancel())
 
@@ -70,7 +102,8 @@ class Exchange:
         key_index = check_key(keys, self._headers)
         return RequestHead(self._headers, self._scope["path_params"], query, key_index)
 
-    async def _read_body(self) -> bytes:
+    async def _read_body(self, account: Account) -> bytes:
+        """Bytes are charged as they arrive, so a length that is only declared holds nothing."""
         declared = self._headers.get("content-length", "")
         self._check_size(int(declared) if declared.isdecimal() else 0)
         body = bytearray()
@@ -86,8 +119,10 @@ class Exchange:
                 ) from None
             if message["type"] == "http.disconnect":
                 raise _ClientLeft
-            body += message.get("body", b"")
-            self._check_size(len(body))
+            chunk = message.get("body", b"")
+            self._check_size(len(body) + len(chunk))
+            account.charge(len(chunk))
+            body += chunk
             if not message.get("more_body"):
                 return bytes(body)
 
@@ -101,9 +136,17 @@ class Exchange:
             pass
         work.cancel()  # A done callback would come too late: the disconnect wakes the writer too.
 
-    async def _work(self, head: RequestHead, body: bytes) -> None:
+    async def _answer(self, head: RequestHead, account: Account) -> Answer:
+        """Lets go of the body, which a job that waits has no use for."""
+        body, self._body = self._body, b""
+        answer = await self._endpoint.answer(self._service, body, head)
+        if isinstance(answer, Content) and len(answer.body) > _PIECE_BYTES:
+            account.charge(len(answer.body) - len(body), is_output=True)
+        return answer
+
+    async def _work(self, head: RequestHead, account: Account) -> None:
         try:
-            answer = await self._endpoint.answer(self._service, body, head)
+            answer = await self._answer(head, account)
             if isinstance(answer, Content):
                 await self._reply(HTTPStatus.OK, answer)
             elif isinstance(answer, Job) and answer.is_streamed:
@@ -183,7 +226,10 @@ class Exchange:
     ) -> None:
         framing = {"content-type": content.media_type, "content-length": str(len(content.body))}
         await self._start(status, {**framing, **content.headers, **headers})
-        await self._write(content.body, is_last=True)
+        # In pieces, or the transport would hold it all for a slow reader after the request ends.
+        for start in range(0, len(content.body) or 1, _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            await self._write(content.body[start:end], is_last=end >= len(content.body))
 
     async def _start(self, status: HTTPStatus, headers: dict[str, str]) -> None:
         if self._settings.enable_request_id_headers:
@@ -194,4 +240,7 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status.value, "headers": raw})
 
     async def _write(self, data: bytes, *, is_last: bool = False) -> None:
+        if len(data) > self._largest_write and self._account is not None:
+            self._account.overdraw(_COPIES_OF_A_WRITE * (len(data) - self._largest_write))
+            self._largest_write = len(data)
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})

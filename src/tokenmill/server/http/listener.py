@@ -110,7 +110,7 @@ def describe(listener: socket.socket, scheme: str) -> str:
 
 def _unbound(host: str, port: int) -> tuple[socket.socket, tuple[Any, ...]]:
     with _explained(f"{host}:{port}", "--port"):
-        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda info: info[0])  # IPv4 first.
         return _Listener(family, kind, protocol), address
 

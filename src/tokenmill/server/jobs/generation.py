@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterator
+import dataclasses
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from http import HTTPStatus
-from typing import Self
+from typing import Any, Self
 
 from tokenmill.api.stream import RequestStream
 from tokenmill.outputs import RequestOutput
@@ -26,9 +27,9 @@ class Generation:
     def __init__(self, job: Job, streams: list[RequestStream], max_model_len: int) -> None:
         self._job = job
         self._streams = streams
-        self._prompts = [stream.prompt_token_ids for stream in streams]
+        self._prompts = _Prompts(streams)
         self._num_unfinished = len(streams)
-        self._transcript = Transcript(job, self._prompts, max_model_len)
+        self._transcript = Transcript(job, [s.packed_prompt for s in streams], max_model_len)
         self._merger = _Merger(streams) if len(streams) > 1 else None
         self.outcome = Outcome(self._transcript.counts)
 
@@ -38,6 +39,8 @@ class Generation:
         llm = job.model.llm
         with renaming(job.wire_names):
             streams = await llm.submit(job.submissions, arrival_time)
+        # The engine has its own copy of each prompt now.
+        job.submissions[:] = [dataclasses.replace(each, prompt="") for each in job.submissions]
         return cls(job, streams, llm.model_config.max_model_len)
 
     @property
@@ -129,6 +132,19 @@ def check_held_size(num_bytes: int) -> None:
             f"The reply is larger than {MAX_HELD_REPLY_BYTES:,} bytes, the limit in a batch file "
             "and behind replicas. Ask for fewer prompts, choices or logprobs.",
         )
+
+
+class _Prompts(Sequence[list[int]]):
+    """Makes a list of a prompt's ids only for a writer that asks for it."""
+
+    def __init__(self, streams: list[RequestStream]) -> None:
+        self._streams = streams
+
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self._streams[index].packed_prompt)
 
 
 class _Merger:

@@ -1,0 +1,90 @@
+"""How much work and memory a call's prompts take, before and after they are prepared."""
+
+import itertools
+import sys
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tokenmill.api.budget import logprob_bytes
+from tokenmill.api.pooling.texts import Limited, Pair
+from tokenmill.engine.request import PreparedRequest
+from tokenmill.models.pooling.pooler import Pooler
+from tokenmill.sampling_params import MAX_BAD_WORDS, SamplingParams
+
+_ID_BYTES = _FLOAT_BYTES = 4
+_PROMPT_BYTES = 6 * 1024  # Its request, collector, mailbox and first sequence.
+_CHOICE_BYTES = 512  # Its output, which waits for the other choices'.
+_GRAMMAR_BYTES = 128 * 1024  # llguidance's parser and lexer, for the smallest grammar.
+_GRAMMAR_BYTES_PER_CHARACTER = 100
+_QUICK_PARTS = 2000  # Of a schema. Walking more would hold up the event loop.
+
+
+def input_size(given: Iterable[object]) -> int:
+    """About how many characters and ids there are to read in unchecked prompts and params."""
+    return sum(len(part) for each in given for part in _parts(each))
+
+
+def input_bytes(given: Iterable[object]) -> int:
+    parts = {id(part): part for each in given for part in _parts(each)}  # Pairs share a query.
+    return sum(map(sys.getsizeof, parts.values()))
+
+
+def unprepared_id_bytes(prompts: Iterable[object]) -> int:
+    """The part of `input_bytes` that a prepared request has no use for."""
+    return input_bytes(part for each in prompts for part in _parts(each) if type(part) is not str)
+
+
+def grammar_size(params: object) -> int:
+    """The characters of its constraint, or more than that if it has very many parts."""
+    lengths = list(itertools.islice(_lengths(params), _QUICK_PARTS))
+    return sum(lengths) if len(lengths) < _QUICK_PARTS else max(sum(lengths), 2**20)
+
+
+def grammar_bytes(params: object) -> int:
+    size = sum(_lengths(params))
+    return size and _GRAMMAR_BYTES + size * _GRAMMAR_BYTES_PER_CHARACTER
+
+
+def queued_bytes(prepared: PreparedRequest, pooler: Pooler | None) -> int:
+    """With the scores or vectors that its prompt is sure to get."""
+    token_bytes = _ID_BYTES
+    if prepared.prompt_scoring is not None:
+        token_bytes += logprob_bytes(prepared.prompt_scoring.num_logprobs)
+    num_bytes = _PROMPT_BYTES + len(prepared.cache_salt or "") + prepared.n * _CHOICE_BYTES
+    if pooler is not None:
+        num_bytes += len(prepared.pooled_positions or ()) * pooler.size * _FLOAT_BYTES
+    return num_bytes + len(prepared.prompt_token_ids) * token_bytes
+
+
+def _parts(given: object) -> list[Any]:
+    parts: Sequence[object]
+    if isinstance(given, SamplingParams):
+        words = given.bad_words if isinstance(given.bad_words, list) else []
+        parts = [*vars(given).values(), *words[:MAX_BAD_WORDS]]
+    elif isinstance(given, Pair):
+        parts = [given.query.text, given.document.text]
+    elif isinstance(given, Limited):
+        parts = [given.text]
+    elif isinstance(given, Mapping):
+        parts = [given.get("prompt"), given.get("prompt_token_ids")]
+    else:
+        parts = [given]
+    return [part for part in parts if isinstance(part, str | list | tuple | dict | array)]
+
+
+def _lengths(params: object) -> Iterator[int]:
+    """One for each part of the constraint. A schema from Python may contain itself."""
+    constraint = getattr(params, "structured_outputs", None)
+    stack: list[Iterator[object]] = [iter(getattr(constraint, "__dict__", {}).values())]
+    seen: set[int] = set()
+    while stack:
+        for part in stack[-1]:
+            yield len(part) if isinstance(part, str) else 1
+            if isinstance(part, dict | list | tuple) and id(part) not in seen:
+                seen.add(id(part))
+                values = part.values() if isinstance(part, dict) else ()
+                stack.append(itertools.chain(part, values))
+                break
+        else:
+            stack.pop()
