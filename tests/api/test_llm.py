@@ -107,11 +107,11 @@ def test_other_bad_arguments_are_named(llm):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"temperature": 0.01, "logit_bias": {5: math.inf, 6: 1e300}},
+        {"temperature": 1e-5, "logit_bias": {5: math.inf, 6: 1e300, 7: -math.inf}},
         {"repetition_penalty": 1e-30, "temperature": 0.01},
         {"repetition_penalty": 1e30, "allowed_token_ids": [5], "logit_bias": {5: -math.inf}},
         {"top_k": 2**62, "top_p": 5e-324, "min_p": 1.0, "seed": -(2**63)},
-        {"seed": 2**64 - 1, "n": 2, "allowed_token_ids": [2], "min_tokens": 3},
+        {"seed": 2**64 - 1, "n": 2, "allowed_token_ids": [2, 5], "min_tokens": 3},
     ],
 )
 def test_extreme_but_valid_params_give_an_answer(llm, fields):

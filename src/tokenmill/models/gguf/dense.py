@@ -22,7 +22,8 @@ _MISTRAL_V01_WINDOW = 4096
 def llama(settings: Settings) -> Config:
     config = decoder_config(settings)
     is_stretched = config["rope_scaling"]["rope_type"] != "default"
-    if _MISTRAL_V01.items() <= config.items() and not is_stretched:
+    has_experts = "blk.0.ffn_gate_inp.weight" in settings.tensors
+    if _MISTRAL_V01.items() <= config.items() and not (is_stretched or has_experts):
         settings.set_default("attention.sliding_window", _MISTRAL_V01_WINDOW)
     if window := settings.take_unless_off("attention.sliding_window", Length):
         return config | {"model_type": "mistral", "sliding_window": window}
