@@ -28,9 +28,7 @@ class FakeDisk:
     def read(self, restores):
         self.run_writer()
         if self._rng.random() < self._faults.no_memory_chance:
-            self._runner.lose_restores(block for _, block in restores)
-            self._marks["restores out of memory"] += 1
-            raise MemoryError("planted")
+            self._runner.run_out_of_memory_in_restores(block for _, block in restores)
         return [self._read(*restore) for restore in restores]
 
     def write(self, writes):

@@ -31,6 +31,12 @@ class FaultyRunner:
         self.bad_blocks.update(blocks)
         self.has_lost_restores = True
 
+    def run_out_of_memory_in_restores(self, blocks):
+        self.lose_restores(blocks)
+        self._on_plan = None  # What runs next is a repeat.
+        self._marks["restores out of memory"] += 1
+        raise MemoryError("planted")
+
     def lose_memory(self):
         if hasattr(self._runner, "lose_memory"):
             self._runner.lose_memory()
@@ -74,10 +80,8 @@ class FaultyRunner:
     def _copy(self, step):
         self._marks["copies before restores"] += bool(step.copies)
         if self._rng.random() < 5 * self._scenario.no_memory_chance:
-            self._on_plan = None
-            self.lose_restores(())
             self._runner.run(Step([], step.copies[: self._rng.randint(0, len(step.copies))]))
-            raise MemoryError("planted")
+            self.run_out_of_memory_in_restores(())
         return self._runner.run(step)
 
     def _run_out_of_memory(self, step):
