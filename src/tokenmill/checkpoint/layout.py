@@ -24,6 +24,7 @@ _SETTINGS = {
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
 }
 _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
 _NUMBERED_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")

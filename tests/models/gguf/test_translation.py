@@ -1,7 +1,9 @@
 """Each family from a GGUF file, against the safetensors checkpoint that it was made from."""
 
 import dataclasses
+import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from tests.models.reference import run_program
 from tests.support.fuzz import examples
 from tests.support.gguf_model import LLAMA_SETTINGS, write_gguf, write_tiny_llama
 from tests.support.refusal import refused
+from tests.support.tiny_encoder import write_files, write_modules
+from tokenmill import LLM
 from tokenmill.checkpoint.gguf.container import GGUFFile
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import ModelLoadError
@@ -283,8 +287,24 @@ def test_the_first_mistral_gets_the_window_that_its_file_leaves_out(tmp_path, th
     assert architecture_of(file).config(file).get("sliding_window") == window
 
 
-def test_embedding_gemma_is_refused_without_its_dense_layers(converted):
+def test_embedding_gemma_needs_its_dense_layers_from_the_file_or_the_original(
+    saved, converted, tmp_path
+):
     missing = {"dense_2.weight": None, "dense_3.weight": None}
     path = converted("gemma3", architecture_override="gemma-embedding", tensors=missing)
     with refused("dense_2", "--hf-config-path"):
         open_model(ModelSource(path))
+
+    original = shutil.copytree(saved("gemma3").folder, tmp_path / "original")
+    width = json.loads((original / "config.json").read_text())["hidden_size"]
+    dense = {"in_features": width, "out_features": 24, "bias": False}
+    write_modules(original, ("Pooling", {"pooling_mode_mean_tokens": True}), ("Dense", dense))
+    weight = np.random.default_rng(0).normal(0, 0.1, (24, width))
+    write_files(original, {"2_Dense/model.safetensors": {"linear.weight": weight}})
+    ours, theirs = (
+        LLM(model, hf_config_path=original, skip_tokenizer_init=True, max_model_len=16)
+        .embed([[5, 6, 7]], use_tqdm=False)[0]
+        .outputs.embedding
+        for model in (path, original)
+    )
+    assert len(ours) == 24 and ours == pytest.approx(theirs, abs=1e-3)

@@ -44,6 +44,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], file_name: str) -> Tokenize
         is_phi3 = architecture == "phi3" and vocabulary.model == "llama"
         backend.add_tokens(_added_tokens(vocabulary, strips_space=is_phi3))
         tokenizer = Tokenizer(backend, _special_tokens(vocabulary), _chat_templates(metadata))
+        tokenizer.adds_bos_to_chats = architecture not in _ENCODERS
         tokenizer.encode("Some damage shows only in use.")
     except (KeyboardInterrupt, SystemExit):
         raise
