@@ -187,7 +187,9 @@ class Dialect:
         shown_tools = (fitted or None) if traits.shows_tools else None
         prompt = render_conversation(
             self._tokenizer,
-            fit_to_template(conversation, offer, traits, tool_format),
+            fit_to_template(
+                conversation, offer, traits, tool_format, self._tokenizer.quoting(source)
+            ),
             source,
             self._tokenizer.template_variables(shown_tools, documents, template_kwargs or {}),
             add_generation_prompt,
