@@ -10,8 +10,8 @@ import pytest
 
 from tests.api.helpers import generate_one, greedy
 from tests.support.tiny_model import write_adapter
-from tokenmill import LLM
-from tokenmill.cli import main
+from tokenmill import LLM, LLMEngine
+from tokenmill.cli import main, run, stdin
 from tokenmill.lora.request import LoRARequest
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12"]
@@ -107,3 +107,71 @@ def test_ctrl_c_ends_an_answer_with_its_speed_and_no_traceback(tiny_folder):
         _, err = process.communicate(timeout=120)
     assert process.returncode == 130
     assert re.fullmatch(r"\[\d+ tokens, .*\]\n", err.decode())
+
+
+@pytest.fixture
+def pipe(monkeypatch):
+    """The end for writing of a pipe that is standard input."""
+    monkeypatch.setattr(stdin, "GRACE_SECONDS", 0)
+    reader, writer = os.pipe()
+    with open(reader) as reading, open(writer, "wb", buffering=0) as writing:
+        monkeypatch.setattr("sys.stdin", reading)
+        yield writing
+
+
+@pytest.fixture
+def asked(monkeypatch, tiny_loaded):
+    """Runs the command, and returns the text that it put to the model."""
+    texts = []
+    monkeypatch.setattr(run, "LLMEngine", lambda args: LLMEngine(args, tiny_loaded))
+    monkeypatch.setattr(run._Session, "answer", lambda _, text: not texts.append(text))
+
+    def asked(*words):
+        assert main(["run", "model", *words]) == 0
+        return texts.pop()
+
+    return asked
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("words", [[], ["Sum up"], ["Sum up", "--file", "-"]])
+def test_a_pipe_is_read_as_a_file_is(pipe, asked, encoding, words):
+    pipe.write("Ça va\r\nbien\r\n".encode(encoding))
+    pipe.close()
+    assert asked(*words) == "\n\n".join(["Ça va\nbien", *words[:1]])
+
+
+def test_a_pipe_that_is_not_text_is_refused(pipe, capsys):
+    pipe.write("Ça va".encode("latin-1"))
+    pipe.close()
+    assert main(["run", "no such model"]) == 1 and "not UTF-8" in capsys.readouterr().err
+
+
+def test_a_slow_pipeline_is_waited_for(pipe, asked):
+    with subprocess.Popen("sleep 0.3; echo Late", shell=True, stdout=pipe):
+        pipe.close()
+        assert asked("Sum up") == "Late\n\nSum up"
+
+
+def test_a_pipe_that_the_caller_holds_or_has_closed_is_passed_over(pipe, asked):
+    assert asked("Hi") == "Hi"
+    pipe.close()
+    assert asked("Hi") == "Hi"
+
+
+def test_text_that_comes_too_late_is_an_error(pipe, asked, monkeypatch, capsys):
+    monkeypatch.setattr(run._Session, "answer", lambda *_: pipe.write(b"Late"))
+    assert main(["run", "model", "Hi"]) == 1 and "--file - waits" in capsys.readouterr().err
+
+
+def test_a_redirected_file_is_read_once_unless_a_loop_is_reading_it(asked, monkeypatch, tmp_path):
+    (path := tmp_path / "list").write_text("One\nTwo\n")
+    for position, words, expected in (
+        (0, [], "One\nTwo\n\nHi"),
+        (0, ["--file", str(path)], "One\nTwo\n\nHi"),
+        (4, [], "Hi"),
+    ):
+        with path.open() as file:
+            os.lseek(file.fileno(), position, os.SEEK_SET)
+            monkeypatch.setattr("sys.stdin", file)
+            assert asked("Hi", *words) == expected

@@ -45,7 +45,7 @@ def test_a_cluster_needs_replicas(refusal):
     assert "--ray-address needs --replicas" in refusal("--ray-address", "127.0.0.1:1")
 
 
-@pytest.mark.parametrize("address", ["auto", "", "ray://127.0.0.1:10001", "127.0.0.1:99999"])
+@pytest.mark.parametrize("address", ["auto", " ", "ray://127.0.0.1:10001", "127.0.0.1:99999"])
 def test_only_a_host_and_port_name_a_cluster(refusal, address):
     assert "takes the HOST:PORT" in refusal("--replicas", "2", "--ray-address", address)
 

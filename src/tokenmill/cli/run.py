@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.api.llm_engine import LLMEngine
+from tokenmill.cli import stdin
 from tokenmill.config.flags import add_engine_flags, engine_args_from
 from tokenmill.exceptions import TokenmillError, VLLMValidationError
 from tokenmill.lora.request import LoRARequest
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # With nargs="?", older versions of argparse allow no flag between the two.
     for name, shown, summary in (
         ("model_tag", "MODEL", "a Hugging Face name, or a folder"),
-        ("prompt", "[PROMPT]", "if absent, it is read from a pipe, or a chat begins"),
+        ("prompt", "[PROMPT]", "piped text goes before it; with neither, a chat begins"),
     ):
         parser.add_argument(name, metavar=shown, help=summary).required = False
 
@@ -56,21 +57,33 @@ def run(args: argparse.Namespace) -> int:
     adapters = [LoRARequest(name, 1, path) for name, path in engine_args.named_adapters]
     if len(adapters) > 1:
         raise TokenmillError("tokenmill run answers with one adapter; --lora-modules names more.")
-    if prompt is None and not args.file and not sys.stdin.isatty():
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     if prompt is not None and not prompt.strip():
         raise TokenmillError("The prompt is empty.")
-    if args.file:
-        prompt = "\n\n".join(filter(None, [*map(_file_text, args.file), prompt]))
+    texts = list(map(_file_text, args.file))
+    is_pipe_unread = False
+    if prompt is None and not texts and not sys.stdin.isatty():
+        texts.append(_file_text("-"))
+    elif not any(map(stdin.is_file, args.file)):
+        if stdin.is_given():
+            texts.append(_file_text("-", may_be_empty=True))
+        else:
+            is_pipe_unread = stdin.is_pipe()
+    prompt = "\n\n".join(filter(None, [*texts, prompt]))
 
     session = _Session(LLMEngine(engine_args), given, args.system, args.raw, *adapters)
-    if prompt is None:
+    if not prompt:
         _chat(session)
-        return 0
-    return 0 if session.answer(prompt) else 128 + signal.SIGINT
+    elif not session.answer(prompt):
+        return 128 + signal.SIGINT
+    if is_pipe_unread and stdin.has_text_waiting():
+        raise TokenmillError(
+            "Standard input was silent at first, so this answer is without the text that came "
+            "later. --file - waits for it, and </dev/null leaves it out."
+        )
+    return 0
 
 
-def _file_text(path: str) -> str:
+def _file_text(path: str, may_be_empty: bool = False) -> str:
     if path == "-":
         path = "Standard input"
         text = read_stream(sys.stdin.buffer, path, _MAX_FILE_BYTES)
@@ -78,9 +91,11 @@ def _file_text(path: str) -> str:
         text = read_text(path, _MAX_FILE_BYTES)
     if "\0" in text:
         raise TokenmillError(f"{path} is not a text file.")
-    if not text.strip():
-        raise TokenmillError(f"{path} is empty.")
-    return text.rstrip("\n")
+    if text.strip():
+        return text.rstrip("\n")
+    if may_be_empty:  # Many a script runs with a pipe that is already closed.
+        return ""
+    raise TokenmillError(f"{path} is empty.")
 
 
 class _Session:
