@@ -114,9 +114,9 @@ def test_only_a_few_lines_are_in_memory_at_once(batch, monkeypatch, flags, chara
             most = max(most, len(held))
             yield entry
 
-    def released(output, result):
+    def released(output, result, made_with):
         held.remove(result.position)
-        append(output, result)
+        append(output, result, made_with)
 
     monkeypatch.setattr(BatchInput, "__iter__", counted)
     monkeypatch.setattr(BatchOutput, "append", released)

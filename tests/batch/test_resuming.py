@@ -18,7 +18,7 @@ from tests.support.http_client import wait_until
 from tests.support.steered_runner import PATIENCE_SECONDS, SteeredRunner
 from tokenmill.batch import answer
 from tokenmill.batch.input import BatchInput
-from tokenmill.batch.output import BatchOutput
+from tokenmill.batch.output import BatchOutput, BatchResult
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -36,9 +36,12 @@ def test_a_cut_at_any_byte_keeps_exactly_the_whole_lines(batch, finished):
         requests = BatchInput(batch.input, spool)
     for size in range(len(finished) // 2 + 100):
         batch.output.write_bytes(finished[:size])
-        with BatchOutput.open(batch.output, requests, "tiny") as output:
+        with BatchOutput.open(batch.output, requests) as output:
             assert output.num_done == finished.count(b"\n", 0, size)
-        assert batch.output.read_bytes() == finished[: finished.rfind(b"\n", 0, size) + 1]
+            output.append(BatchResult(3, "d"), None)
+        *whole, _ = batch.output.read_bytes().splitlines(keepends=True)
+        assert b"".join(whole) == finished[: finished.rfind(b"\n", 0, size) + 1]
+        assert batch.results()[-1]["custom_id"] == "d"
 
 
 @pytest.mark.parametrize("tail", [0, 10, 100, -1, None])
@@ -53,12 +56,13 @@ def test_a_resumed_batch_has_the_samples_of_an_unbroken_one(batch, finished, tai
     assert batch.engines[-1].stats().counters.generation_tokens == 2 * 4
 
 
-def test_a_finished_batch_loads_no_model_even_if_its_input_was_saved_anew(batch, finished):
+def test_a_finished_batch_runs_nothing_even_if_its_input_was_saved_anew(batch, finished):
     batch.input.write_text(
         json.dumps([*map(completion, "abcd")], indent=1), "utf-16", newline="\r\n"
     )
     assert batch.run() == 0
-    assert batch.output.read_bytes() == finished and len(batch.engines) == 1
+    assert batch.output.read_bytes() == finished
+    assert batch.engines[-1].stats().counters.prompt_tokens == 0
 
 
 @pytest.mark.parametrize("first_line", [b"", b"\r\n"])
@@ -113,13 +117,14 @@ def assert_left_alone(batch, capsys, words, *flags):
     assert batch.output.read_bytes() == before and len(batch.engines) == num_engines
 
 
-def test_the_output_of_another_input_or_model_is_left_alone(batch, finished, capsys):
+def test_the_output_of_another_input_is_left_alone(batch, finished, capsys):
     batch.output.write_bytes(finished[:-50])
-    assert_left_alone(batch, capsys, "not of other", "--served-model-name", "other")
     same = list(map(completion, "abcd"))
     for rows in ([*same[:3], completion("d", "Metals:")], same[:3], [*same, same[0]], same[::-1]):
         batch.write(*rows)
         assert_left_alone(batch, capsys, "different input")
+    batch.write("", same[0], completion("b", "Metals:"), *same[2:])
+    assert_left_alone(batch, capsys, "its line 3 is another now")
     batch.output.write_bytes(finished[:50])
     assert_left_alone(batch, capsys, "not a result for this input")
 

@@ -1,6 +1,7 @@
 """The requests of a batch, checked once and then kept on disk."""
 
 import hashlib
+import itertools
 import json
 import pickle
 from array import array
@@ -52,28 +53,31 @@ class BatchInput:
         self._spool = spool
         digest = hashlib.sha256()
         id_hashes = array("q")
-        self._length = 0
+        self.request_digests = array("Q")
         has_objects = False
         pieces = read_pieces(path, PIECE_CHARACTERS)
         for row in RowScanner(path, pieces, MAX_ROW_CHARACTERS, id_key="custom_id").rows():
             entry = _entry(row)
             pickle.dump(entry, spool)
-            digest.update(_identity(entry))
+            digest.update(identity := _identity(entry))
+            self.request_digests.append(int.from_bytes(hashlib.sha256(identity).digest()[:8]))
             if entry.custom_id is not None:
                 id_hashes.append(hash(repr(entry.custom_id)))
             has_objects |= isinstance(row, JsonRow)
-            self._length += 1
         if not has_objects:
             raise TokenmillError(f"{path} holds no requests. It needs a JSON object on each line.")
         self.digest = digest.hexdigest()[:_DIGEST_CHARACTERS]
         self.num_repeated_ids = len(id_hashes) - len(np.unique(id_hashes))
 
     def __len__(self) -> int:
-        return self._length
+        return len(self.request_digests)
 
     def __iter__(self) -> Iterator[BatchRequest | InvalidLine]:
         self._spool.seek(0)
-        return (pickle.load(self._spool) for _ in range(self._length))
+        return (pickle.load(self._spool) for _ in range(len(self)))
+
+    def line_of(self, position: int) -> int:
+        return next(itertools.islice(self, position, None)).line
 
 
 def _entry(row: JsonRow | BrokenRow) -> BatchRequest | InvalidLine:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tokenmill.batch.answer import answer
 from tokenmill.batch.input import BatchInput, BatchRequest
 from tokenmill.batch.output import BatchOutput, BatchResult
+from tokenmill.batch.provenance import Provenances
 from tokenmill.batch.room import Room
 from tokenmill.server.service import Service
 
@@ -23,6 +24,7 @@ async def answer_the_rest(
     args = service.models[0].llm.args
     most_open = max_open_lines or 2 * args.max_num_seqs  # A line is ready when a sequence ends.
     room = Room(args.max_num_seqs + args.max_num_queued_reqs)
+    provenances = Provenances(service)
     waiting = (pair for pair in enumerate(requests) if not output.has(pair[0]))
     running: dict[asyncio.Task[BatchResult | None], int] = {}  # With the size of each body.
     try:
@@ -39,7 +41,7 @@ async def answer_the_rest(
             for task in sorted(finished, key=lambda task: task.exception() is not None):
                 del running[task]
                 if result := task.result():
-                    output.append(result)
+                    output.append(result, None if result.error else provenances.of(result.body))
                     on_result()
     finally:
         for task in running:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.batch.input import BatchInput
 from tokenmill.batch.output import BatchOutput
+from tokenmill.batch.resuming import check_answers
 from tokenmill.batch.run import answer_the_rest
 from tokenmill.cli.parser import add_config_flag, with_config
 from tokenmill.cli.server_flags import (
@@ -30,6 +31,7 @@ from tokenmill.exceptions import TokenmillError
 from tokenmill.server.model import ServedModel
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
+from tokenmill.utils.flag_parser import SWITCH
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="lines that are open at once (default: twice --max-num-seqs)",
     )
+    parser.add_argument(
+        "--keep-answers",
+        help="resume an output though its model, settings or input were others",
+        **SWITCH,
+    )
     add_config_flag(parser)
     add_api_flags(parser)
     IN_RUN_BATCH.add_to(parser)
@@ -77,12 +84,13 @@ def run(args: argparse.Namespace) -> int:
         if requests.num_repeated_ids:
             message = "Lines that repeat an earlier custom_id: %d. Each gets its own result."
             logger.warning(message, requests.num_repeated_ids)
-        with _writing(path), BatchOutput.open(path, requests, engine_args.model_name) as output:
-            if output.num_done:
-                logger.info("Resuming: %s already has %d results.", path, output.num_done)
-            if output.num_done < len(requests):
+        with _writing(path), BatchOutput.open(path, requests, bool(args.keep_answers)) as output:
+            if output.num_done < len(requests) or not args.keep_answers:
                 _answer(engine_args, args, requests, output)
             output.finish()
+    if output.displaced:
+        message = "%d answers are to requests that have left the input. They are now in %s."
+        logger.info(message, len(output.displaced), output.displaced_path)
     if num_missing := len(requests) - output.num_done:
         raise TokenmillError(
             f"{path} lacks {num_missing} of {len(requests)} results, through no fault of their "
@@ -119,6 +127,21 @@ def _answer(
     settings = filled(ServerSettings, args, response_store_bytes=0)
     llm = AsyncLLM.from_engine_args(engine_args)
     try:
+        asyncio.run(
+            _resume(Service([ServedModel(llm, settings)], settings), args, requests, output)
+        )
+    finally:
+        llm.shutdown()
+
+
+async def _resume(
+    service: Service, args: argparse.Namespace, requests: BatchInput, output: BatchOutput
+) -> None:
+    if output.num_done:
+        if not args.keep_answers:
+            await check_answers(service, requests, output)
+        logger.info("Resuming: %s already has %d results.", args.output_file, output.num_done)
+    try:
         with tqdm(
             total=len(requests),
             initial=output.num_done,
@@ -126,10 +149,7 @@ def _answer(
             dynamic_ncols=True,
             mininterval=0.1 if sys.stderr.isatty() else _LOGGED_PROGRESS_SECONDS,
         ) as bar:
-            service = Service([ServedModel(llm, settings)], settings)
-            asyncio.run(answer_the_rest(service, requests, output, bar.update, args.max_inflight))
+            await answer_the_rest(service, requests, output, bar.update, args.max_inflight)
     except BaseException:
         logger.info("Stopped with %d results. The same command resumes.", output.num_done)
         raise
-    finally:
-        llm.shutdown()

@@ -1,0 +1,89 @@
+"""What an answer was made with, so that a resumed batch never mixes in another run's answers."""
+
+import hashlib
+import json
+from typing import Any
+
+from tokenmill.server.model import ServedModel
+from tokenmill.server.service import Service
+from tokenmill.server.settings import MODEL_SETTINGS, ServerSettings
+
+# Stored with each answer, and so part of the output's format. What is unset is left out.
+Provenance = dict[str, Any]
+
+_SERVER_FLAGS = (*MODEL_SETTINGS, "return_tokens_as_token_ids")
+_IN_WORDS = {
+    "model": "the model's name",
+    "weights": "the model's weights",
+    "format": "the weight format",
+    "kernels": "the CPU's instruction set",
+    "tokenizer": "the tokenizer",
+    "template": "the chat template",
+    "defaults": "the model's generation or pooling settings",
+    "adapter": "the adapter",
+    "context": "--max-model-len, which this answer filled",
+}
+_SHOWN = ("model", "format", "kernels", "seed", "context")  # The others may be digests.
+
+
+class Provenances:
+    """Those of this run: one for the model, and one for each adapter."""
+
+    def __init__(self, service: Service) -> None:
+        self._base = service.models[0]
+        self._context = self._base.llm.model_config.max_model_len
+        self._by_name = {model.name: _describe(model) for model in service.by_name.values()}
+
+    def of(self, reply: dict[str, Any]) -> Provenance:
+        """The context counts only where it was reached, so it can be raised for longer lines."""
+        own = self._by_name[reply.get("model") or self._base.name]
+        usage = reply.get("usage") or {}
+        size = usage.get("total_tokens") or sum(n for n in usage.values() if isinstance(n, int))
+        return own | {"context": self._context} if size >= self._context else own
+
+    def differences(self, stored: Provenance) -> list[str]:
+        """In words, how this run is not the one that made an answer."""
+        own = self._by_name.get(str(stored.get("model")), self._by_name[self._base.name])
+        if "context" in stored:
+            own = own | {"context": self._context}
+        keys = [key for key in own | stored if own.get(key) != stored.get(key)]
+        if {"format", "kernels"}.intersection(keys):  # The weights are hashed once packed.
+            keys = [key for key in keys if key != "weights"]
+        return [
+            _IN_WORDS.get(key, f"--{key.replace('_', '-')}")
+            + (f" ({stored.get(key)} then, {own.get(key)} now)" if key in _SHOWN else "")
+            for key in keys
+        ]
+
+
+def _describe(model: ServedModel) -> Provenance:
+    """Leaves out tokenmill's version, and what changes only speed or which lines are refused."""
+    llm, args = model.llm, model.llm.args
+    config = vars(llm.model_config) | {"model": None, "max_model_len": None}
+    parts: Provenance = {
+        "model": model.name,
+        "weights": llm.info.weight_digest[:12],
+        "format": llm.info.weight_format,
+        "kernels": llm.info.target,
+        "seed": args.seed,
+        "defaults": _digest([config, args.max_new_tokens]),
+    }
+    if not args.skip_tokenizer_init:
+        tokenizer = llm.get_tokenizer()
+        parts["tokenizer"] = _digest([tokenizer.digest, tokenizer.special_tokens_map])
+        parts["template"] = _digest(tokenizer.chat_templates)
+    if model.lora:
+        parts["adapter"] = model.lora.adapter.digest[:12]
+    if args.json_options:
+        parts["structured_outputs_config"] = _digest(args.json_options)
+    if args.logprobs_mode != type(args).logprobs_mode:
+        parts["logprobs_mode"] = args.logprobs_mode
+    usual = ServerSettings()
+    for name in _SERVER_FLAGS:
+        if (value := getattr(model.settings, name)) != getattr(usual, name):
+            parts[name] = _digest(value)
+    return parts
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:12]
