@@ -260,6 +260,15 @@ def test_offline_a_file_that_the_hub_is_known_to_lack_is_done_without(unplug, tm
 
 
 @recent_client
+def test_one_start_with_a_connection_is_enough_where_no_listing_is_cached(hub, unplug, tmp_path):
+    hub.has_trees = False
+    LLM(NAME, download_dir=tmp_path, skip_tokenizer_init=True)
+    assert not list(tmp_path.glob("*/trees/*"))
+    unplug()
+    assert LLM(NAME, download_dir=tmp_path, skip_tokenizer_init=True)
+
+
+@recent_client
 def test_offline_a_model_is_not_run_without_its_chat_template(unplug, tmp_path):
     huggingface_hub.snapshot_download(NAME, cache_dir=tmp_path, ignore_patterns="chat_template*")
     unplug()

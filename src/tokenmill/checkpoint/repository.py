@@ -39,6 +39,9 @@ class Repository:
         """Whether the model has this file, or may have it, though it is not in `files`."""
         return False
 
+    def note_absence(self, file: str) -> None:
+        """Lets a later start with no Hub know that the model does not have this file."""
+
     def update(self) -> None:
         """Looks for files that were published after the listing was made."""
 
@@ -95,6 +98,12 @@ class HubRepository(Repository):
         if listing := self._sizes or self._cache.listing(self._commit):
             return file in listing
         return not self._cache.is_known_absent(self._commit, file)
+
+    def note_absence(self, file: str) -> None:
+        cache, commit = self._cache, self._commit
+        if not (self.hub_error or cache.listing(commit) or cache.is_known_absent(commit, file)):
+            with contextlib.suppress(ModelLoadError):  # huggingface_hub caches the 404.
+                self._hub().download(commit, file)
 
     def sizes(self, wanted: str) -> dict[str, int]:
         """Of every file. `wanted` is what an error says that the cache lacks."""

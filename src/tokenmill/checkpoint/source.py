@@ -110,7 +110,7 @@ class ModelSource:
         if self._config_from:
             self._config_from.require_cached(file)
         elif self._gguf is None:
-            self._refuse_if_lacking(file)
+            self._require_cached(file)
 
     def has_file(self, name: str) -> bool:
         """Whether this file lies with the config. A GGUF file's neighbours do not count."""
@@ -140,8 +140,8 @@ class ModelSource:
             raise self._repository.hub_error
         uncached = set(layout.settings_files(self._repository.uncached))
         for file in sorted(uncached - {layout.CONFIG, layout.GENERATION_CONFIG}):
-            self._refuse_if_lacking(file)
-        self._refuse_if_lacking(layout.TOKENIZER_CONFIG)
+            self._require_cached(file)
+        self._require_cached(layout.TOKENIZER_CONFIG)
         return partial(Tokenizer.load, folder)
 
     def weights(self) -> SafetensorsCheckpoint:
@@ -275,7 +275,7 @@ class ModelSource:
                 "Name the base model alone, and pass the LoRA adapter with --lora-modules."
             )
 
-    def _refuse_if_lacking(self, file: str) -> None:
+    def _require_cached(self, file: str) -> None:
         repository = self._repository
         if repository.may_lack(file):
             raise ModelLoadError(
@@ -283,6 +283,8 @@ class ModelSource:
                 "asked for it. Answers may be wrong without it, so start once with a connection. "
                 f"To run on the cached files alone, name their folder: {repository.folder}"
             ) from repository.hub_error
+        if file not in repository.files:
+            repository.note_absence(file)
 
     def _settings_file(self, file: str) -> Path:
         # Asked twice: first to spare a download, then because the Hub may be out of reach.

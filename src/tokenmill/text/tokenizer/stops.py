@@ -8,7 +8,8 @@ from typing import Self
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils import checks
 
-_SURROGATES = range(0xD800, 0xE000)  # No decoded text has these.
+_MAX_SPECIAL_TOKENS = 512  # In all of a request's stops.
+_SURROGATES = range(0xD800, 0xD800 + _MAX_SPECIAL_TOKENS)  # No decoded text has these.
 _LONGEST_BYTE_NAME = len("<0x0A>")
 
 
@@ -41,8 +42,10 @@ class StopStrings:
         joined, names = "\0".join(stops), tokenizer.added_tokens
         skipped = tokenizer.skipped_ids if skips_special else ()
         hidden = {token: names[token] for token in skipped if names[token] in joined}
-        if len(hidden) > len(_SURROGATES):
-            checks.refuse("stop", f"made of at most {len(_SURROGATES)} special tokens", len(hidden))
+        if len(hidden) > _MAX_SPECIAL_TOKENS:
+            checks.refuse(
+                "stop", f"made of at most {_MAX_SPECIAL_TOKENS} special tokens", len(hidden)
+            )
         return cls(stops, hidden)
 
     def __len__(self) -> int:
