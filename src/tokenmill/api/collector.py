@@ -92,6 +92,8 @@ class Collector:
         if self.error is None and update.error is not None:
             logger.error("Request %r failed.", self.prepared.label, exc_info=update.error)
             self.error = update.error
+        if self.error is None and update.conflict is not None:  # The caller's fault, so not logged.
+            self.error = update.conflict
         if self.error is None:
             try:
                 self._extend(choice, update)
