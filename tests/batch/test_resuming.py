@@ -16,6 +16,7 @@ import pytest
 from tests.batch.lines import completion, status, texts
 from tests.support.http_client import wait_until
 from tests.support.steered_runner import PATIENCE_SECONDS, SteeredRunner
+from tokenmill.api.memory import MemoryFullError
 from tokenmill.batch import answer
 from tokenmill.batch.input import BatchInput
 from tokenmill.batch.output import BatchOutput, BatchResult
@@ -92,6 +93,12 @@ def mishaps(monkeypatch):
 def test_a_mishap_is_retried(batch, mishaps):
     batch.write(completion("a", "Metals:"))
     mishaps += [MemoryError()] * (answer.MAX_ATTEMPTS - 1)
+    assert batch.run() == 0 and list(map(status, batch.results())) == [200] and not mishaps
+
+
+def test_a_line_waits_for_memory_that_other_lines_hold(batch, mishaps):
+    batch.write(completion("a", "Metals:"))
+    mishaps += [MemoryFullError("Full.")] * 2 * answer.MAX_ATTEMPTS
     assert batch.run() == 0 and list(map(status, batch.results())) == [200] and not mishaps
 
 

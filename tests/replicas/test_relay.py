@@ -4,10 +4,12 @@ import asyncio
 import json
 
 import pytest
-from ray.exceptions import TaskCancelledError
+from ray.exceptions import ActorDiedError, TaskCancelledError
 
 from tests.support.http_client import CHAT, MESSAGES, RESPONSES
 from tokenmill.replicas import ingress
+from tokenmill.replicas.merging import MERGES
+from tokenmill.replicas.messages import HttpRequest, WholeReply
 from tokenmill.replicas.relay import Relay, unavailable
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.errors import ApiError
@@ -31,6 +33,53 @@ def test_a_stream_cut_before_its_first_event_ends_in_the_framing_of_its_api(path
     assert ending["body"].startswith(opening) and not ending.get("more_body")
 
 
+class Replicas:
+    """Stands for Ray's handle. Of its two replicas, the second has just died."""
+
+    def broadcast(self, *_):
+        return self
+
+    async def results_async(self, **_):
+        return [WholeReply(0, 200, [], b'{"success": true}'), ActorDiedError()]
+
+
+def test_a_reset_that_missed_a_replica_is_no_success():
+    request = HttpRequest("POST", "/reset_prefix_cache", b"", [], b"", None)
+    relay = Relay(Replicas(), request.path, OPENAI_ERRORS, None)
+    with pytest.raises(ApiError, match="did not answer"):
+        asyncio.run(relay.ask_all(request, MERGES[request.method, request.path]))
+
+
+def test_the_ingress_bounds_the_bodies_that_it_holds_and_reads_no_strangers(monkeypatch):
+    monkeypatch.setattr(ingress, "keep_to_loopback", lambda: None)
+    settings = ServerSettings(api_key=["a", "b"])
+    deployment = ingress.Ingress.__base__(None, settings, True, max_open_bytes=64_000)
+    body, passed_on = json.dumps({"prompt": "x" * 10_000}).encode(), []
+
+    async def hold(_, request, prefix):
+        passed_on.append((request.body, prefix))
+        await asyncio.Event().wait()
+
+    async def receive():
+        return {"type": "http.request", "body": body}
+
+    async def run():
+        sent = asyncio.Queue()
+        scope = {"type": "http", "method": "POST", "path": CHAT, "query_string": b""}
+        scopes = [scope | {"headers": [(b"x-api-key", key.encode())]} for key in "?abaaaaa"]
+        tasks = [asyncio.create_task(deployment._handle(it, receive, sent.put)) for it in scopes]
+        refusal = await sent.get()
+        await deployment.end_open_requests()
+        await asyncio.gather(*tasks)
+        return refusal["status"]
+
+    monkeypatch.setattr(Relay, "ask_one", hold)
+    assert asyncio.run(run()) == 503 and deployment._memory.num_bytes == 0
+    stranger, (_, first), (_, second), (_, first_again), *_ = passed_on
+    assert stranger == (b"", ()) and len(passed_on) < 8
+    assert first == first_again and not set(first) & set(second)
+
+
 def test_a_disconnect_that_cancels_the_read_of_the_body_is_no_failure(monkeypatch, caplog):
     monkeypatch.setattr(ingress, "keep_to_loopback", lambda: None)
     deployment = ingress.Ingress.__base__(None, ServerSettings(), has_affinity=True)
@@ -40,7 +89,7 @@ def test_a_disconnect_that_cancels_the_read_of_the_body_is_no_failure(monkeypatc
 
     async def run():
         sent = asyncio.Queue()
-        await deployment._handle({"type": "http", "path": CHAT}, receive, sent.put)
+        await deployment._handle({"type": "http", "path": CHAT, "headers": []}, receive, sent.put)
         return sent.get_nowait()["status"], await deployment.drain()
 
     assert asyncio.run(run()) == (503, 0)

@@ -47,11 +47,20 @@ def test_tokenize_and_detokenize(server):
     assert info["tokenizer_class"] == "PreTrainedTokenizerFast"
 
 
-def test_tokenize_gives_the_prompt_that_chat_would_use(server):
+def test_tokenize_gives_the_prompt_that_chat_would_use(start_server):
+    server = start_server(
+        trust_request_chat_template=True, exclude_tools_when_tool_choice_none=True
+    )
     tools = [{"type": "function", "function": {"name": "now"}}]
-    used = server.chat(HELLO, tools=tools, max_tokens=1, return_token_ids=True).json()
-    tokenized = server.post("/tokenize", {"messages": HELLO, "tools": tools}).json()
-    assert tokenized["tokens"] == used["prompt_token_ids"]
+    template = "{{ messages[0].content }} {{ documents }} {{ reasoning_effort }}"
+    for fields in (
+        {"tools": tools},
+        {"tools": tools, "tool_choice": "none"},
+        {"chat_template": template, "documents": [{"text": "A"}], "reasoning_effort": "low"},
+    ):
+        used = server.chat(HELLO, **fields, max_tokens=1, return_token_ids=True).json()
+        tokenized = server.post("/tokenize", {"messages": HELLO, **fields}).json()
+        assert tokenized["tokens"] == used["prompt_token_ids"]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +71,7 @@ def test_tokenize_gives_the_prompt_that_chat_would_use(server):
         ("/tokenize", {"prompt": "x" * (4 * 2**20 + 1)}, "prompt"),
         ("/tokenize", {"prompt": "🦉" * (2**20 + 1)}, "prompt"),
         ("/tokenize", {"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template"),
+        ("/tokenize", {"prompt": "Hi", "documents": [{"text": "A"}]}, "documents"),
         ("/detokenize", {"tokens": [0] * (2**20 + 1)}, "tokens"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
         ("/detokenize", {"tokens": [49152]}, "tokens"),

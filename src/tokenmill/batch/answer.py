@@ -7,6 +7,7 @@ from http import HTTPStatus
 
 import msgspec
 
+from tokenmill.api.memory import MemoryFullError
 from tokenmill.batch.input import BatchRequest, InvalidLine
 from tokenmill.batch.output import BatchResult
 from tokenmill.batch.room import Room
@@ -42,7 +43,9 @@ async def answer(
         if attempt:
             await asyncio.sleep(attempt * RETRY_SECONDS)
         try:
-            reply = await _reply(service, room, endpoint, entry.body.encode(), position)
+            reply = await _reply_once_memory_allows(
+                service, room, endpoint, entry.body.encode(), position
+            )
             body = msgspec.json.decode(reply)
             return BatchResult(position, entry.custom_id, HTTPStatus.OK.value, body)
         except EngineDeadError:
@@ -55,6 +58,17 @@ async def answer(
             return BatchResult(position, entry.custom_id, error.status.value, body, summary)
     logger.warning("Line %d is left without a result: %r", entry.line, error.message)
     return None
+
+
+async def _reply_once_memory_allows(
+    service: Service, room: Room, endpoint: Endpoint, body: bytes, position: int
+) -> bytes:
+    """Other lines may hold the memory. The largest is always admitted, so the wait ends."""
+    while True:
+        try:
+            return await _reply(service, room, endpoint, body, position)
+        except MemoryFullError:
+            await asyncio.sleep(RETRY_SECONDS)
 
 
 async def _reply(

@@ -20,7 +20,12 @@ from tokenmill.server.service import check_names
 from tokenmill.server.settings import MODEL_SETTINGS, ServerSettings
 
 # There is one thread pool and one memory budget.
-_OF_THE_PROCESS = ("threads", "gpu_memory_utilization", "device_memory_utilization")
+_OF_THE_PROCESS = (
+    "threads",
+    "gpu_memory_utilization",
+    "device_memory_utilization",
+    "max_open_request_bytes",
+)
 _INHERITED = (  # By every model that does not set its own.
     *_OF_THE_PROCESS,
     *MODEL_SETTINGS,

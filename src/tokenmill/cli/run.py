@@ -16,7 +16,7 @@ from tokenmill.exceptions import TokenmillError, VLLMValidationError
 from tokenmill.lora.request import LoRARequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
-from tokenmill.text.chat.render import render_chat
+from tokenmill.text.dialect import Dialect
 from tokenmill.utils.textfile import read_stream, read_text
 
 _SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int}
@@ -124,7 +124,7 @@ class _Session:
         question = {"role": "user", "content": text}
         if not self._raw:
             messages = [*self._opening, *self._turns, question]
-            text = render_chat(self._engine.get_tokenizer(), messages)
+            text = Dialect(self._engine.get_tokenizer()).prepare(messages).prompt
         self._engine.add_request(
             _LABEL,
             text,

@@ -113,7 +113,8 @@ def _application(
     )
     has_affinity = fleet.prefix_affinity and any(m.args.enable_prefix_caching for m in models)
     engines = replicas.bind(models, settings, cpus, not fleet.disable_uvicorn_access_log)
-    return ingress.bind(engines, settings, has_affinity, fleet.root_path)
+    max_open_bytes = models[0].args.max_open_request_bytes
+    return ingress.bind(engines, settings, has_affinity, fleet.root_path, max_open_bytes)
 
 
 def _deploy(application: serve.Application) -> DeploymentHandle[Any]:

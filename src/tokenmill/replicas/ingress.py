@@ -14,7 +14,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenmill.replicas.affinity import Prefix, prefix_of
+from tokenmill.api.memory import Account, MemoryBound
+from tokenmill.replicas.affinity import prefix_of
 from tokenmill.replicas.merging import MERGES
 from tokenmill.replicas.messages import HttpRequest, RawHeaders
 from tokenmill.replicas.relay import Relay, unavailable
@@ -25,6 +26,7 @@ from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.http.keys import check_key
 from tokenmill.server.http.paths import PathFinder
 from tokenmill.server.settings import ServerSettings
+from tokenmill.utils.caller import calling_with
 
 _UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # Texts to embed would push the conversations out of what the router remembers.
@@ -42,10 +44,12 @@ class Ingress:
         settings: ServerSettings,
         has_affinity: bool,
         root_path: str = "",
+        max_open_bytes: int | None = None,
     ) -> None:
         keep_to_loopback()
         self._replicas = replicas
         self._max_body_bytes = settings.max_body_bytes
+        self._memory = MemoryBound(max_open_bytes)
         self._keys = settings.api_key
         self._has_affinity = has_affinity
         self._errors = {endpoint.path: endpoint.errors for endpoint in endpoints_for(settings)}
@@ -75,7 +79,7 @@ class Ingress:
             return await relay.fail(unavailable(_SHUTTING_DOWN))
         try:
             async with self._open_request():
-                await self._answer(await self._read(scope, receive), relay)
+                await self._read_and_answer(scope, receive, relay)
         except ClientDisconnect:
             pass  # Once the body is read, Ray reports this by cancelling us.
         except TaskCancelledError:  # A disconnect cancels our calls too, and they may tell first.
@@ -95,35 +99,44 @@ class Ingress:
             finally:
                 self._deadlines.discard(deadline)
 
-    async def _read(self, scope: Scope, receive: Receive) -> HttpRequest:
+    async def _read_and_answer(self, scope: Scope, receive: Receive, relay: Relay) -> None:
+        try:
+            key_index = check_key(self._keys, Headers(raw=scope["headers"]))
+        except ApiError:  # No route that is open to a stranger takes a body.
+            return await self._answer(_request(scope, b""), None, relay)
+        key = None if key_index is None else self._keys[key_index]
+        with calling_with(key), contextlib.closing(Account(self._memory)) as account:
+            body = await self._read_body(scope, receive, account)
+            await self._answer(_request(scope, body), key_index, relay)
+
+    async def _read_body(self, scope: Scope, receive: Receive, account: Account) -> bytes:
         body = bytearray()
         async with contextlib.aclosing(Request(scope, receive).stream()) as chunks:
             async for chunk in chunks:
+                account.charge(len(chunk))
                 body += chunk[: self._max_body_bytes + 1 - len(body)]
                 if len(body) > self._max_body_bytes:
                     break  # That is enough for the replica to refuse it.
-        headers = _without_invented_id(scope["headers"], body)
-        method, path, query = scope["method"], scope["path"], scope["query_string"]
-        return HttpRequest(method, path, query, headers, bytes(body), scope.get("client"))
+        return bytes(body)
 
-    async def _answer(self, request: HttpRequest, relay: Relay) -> None:
+    async def _answer(self, request: HttpRequest, key_index: int | None, relay: Relay) -> None:
         if merge := MERGES.get((request.method, request.path)):
             await relay.ask_all(request, merge)
         elif request.method == "GET":  # The page's polls must reach busy replicas too.
             await relay.ask_one(request, None)
         elif self._has_affinity and request.path not in _BY_LOAD_ALONE:
-            await relay.ask_one(request, self._prefix_of(request))
+            await relay.ask_one(request, prefix_of(request.body, key_index))
         else:
             await relay.ask_one(request, ())
 
-    def _prefix_of(self, request: HttpRequest) -> Prefix:
-        try:
-            return prefix_of(request.body, check_key(self._keys, Headers(raw=request.headers)))
-        except ApiError:
-            return ()  # A stranger leaves no trace in the router.
+
+def _request(scope: Scope, body: bytes) -> HttpRequest:
+    headers = _without_invented_id(scope["headers"], body)
+    method, path, query = scope["method"], scope["path"], scope["query_string"]
+    return HttpRequest(method, path, query, headers, body, scope.get("client"))
 
 
-def _without_invented_id(headers: RawHeaders, body: bytearray) -> RawHeaders:
+def _without_invented_id(headers: RawHeaders, body: bytes) -> RawHeaders:
     """Ray appends an X-Request-Id if there is none, which would override the id in the body."""
     *others, (name, value) = headers
     if name == b"x-request-id" and _UUID.fullmatch(value) and b'"request_id"' in body:

@@ -6,7 +6,6 @@ import enum
 import functools
 import hashlib
 import json
-import logging
 from typing import Literal, Self, TypeVar
 
 from tokenmill.api.adapters import LoadedAdapter
@@ -16,8 +15,6 @@ from tokenmill.api.prepare import RequestOptions
 from tokenmill.lora.request import LoRARequest
 from tokenmill.server.settings import ANSWER_SETTINGS, ServerSettings
 from tokenmill.text.dialect import Dialect
-
-logger = logging.getLogger(__name__)
 
 _Options = TypeVar("_Options", bound=RequestOptions)
 Kind = Literal["generator", "embedder", "reranker", "classifier"]
@@ -48,7 +45,6 @@ class ServedModel:
         self.fingerprint = _fingerprint(llm.info.fingerprint, settings)
         self.kind = _kind_of(llm.model_config)
         self.lora: LoadedAdapter | None = None
-        self._warnings: set[str] = set()
 
     def adapted(self, name: str, path: str) -> Self:
         """The same engine under the name of an adapter, whose files it reads now."""
@@ -70,11 +66,6 @@ class ServedModel:
     def count_open_requests(self) -> int:
         """Those in the engine, and those that are still being rendered, tokenised or compiled."""
         return self.llm.ledger().requests + self.llm.workers.num_preparing
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logger.warning("%s: %s", self.name, message)
 
 
 def _kind_of(config: ModelConfig) -> Kind:

@@ -1,15 +1,15 @@
 """vLLM's routes to the model's tokenizer."""
 
 import functools
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from tokenmill.exceptions import VLLMValidationError
-from tokenmill.server.apis.fields import Int64
-from tokenmill.server.apis.openai.chat_tools import as_functions, read_history
+from tokenmill.server.apis.fields import Int64, refuse_if_set
+from tokenmill.server.apis.openai.chat_tools import read_history, read_tools
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
-from tokenmill.server.apis.openai.requests import Messages
+from tokenmill.server.apis.openai.requests import ChatFields, Messages, ToolChoice
 from tokenmill.server.http.endpoint import Content, ItemEndpoint, JsonEndpoint, RequestHead
 from tokenmill.server.jobs.build import chat_turn
 from tokenmill.server.jobs.request import ChatRequest, JsonObject
@@ -20,6 +20,10 @@ from tokenmill.utils import checks
 
 # The class of transformers that wraps a tokenizer.json, as ours does, for any family.
 _TOKENIZER_CLASS = "PreTrainedTokenizerFast"
+_FOR_MESSAGES_ONLY = dict.fromkeys(
+    ("tools", "documents", "reasoning_effort", "chat_template", "chat_template_kwargs"),
+    "it needs messages in place of prompt",
+)
 
 
 class TokenizeRequest(Struct):
@@ -31,6 +35,9 @@ class TokenizeRequest(Struct):
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
     tools: list[JsonObject] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    documents: list[JsonObject] | None = None
+    reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template: str | None = None
@@ -89,12 +96,17 @@ def _tokenize(service: Service, wire: TokenizeRequest, _: RequestHead) -> Conten
 
 def _text_of(model: ServedModel, wire: TokenizeRequest) -> str:
     if wire.prompt is not None and wire.messages is None:
+        refuse_if_set(wire, _FOR_MESSAGES_ONLY)
         return wire.prompt
     if wire.prompt is not None or wire.messages is None:
         raise VLLMValidationError("Give either prompt or messages.", parameter="prompt")
+    tools = read_tools(ChatFields(tools=wire.tools, tool_choice=wire.tool_choice))
     request = ChatRequest(
         messages=read_history(wire.messages),
-        tools=as_functions(wire.tools or []),
+        tools=tools.tools,
+        tool_choice=tools.choice,
+        documents=wire.documents,
+        reasoning_effort=wire.reasoning_effort,
         chat_template=wire.chat_template,
         template_kwargs=wire.chat_template_kwargs,
         add_generation_prompt=wire.add_generation_prompt,
