@@ -89,7 +89,7 @@ class Liveness:
         if any(each.decoding or each in prefills for each in own):
             return
         tokens = (own or first.waiting)[0].choice.tokens
-        if any(c.tokens[: c.start + 1] == tokens[: c.start + 1] for c in prefills.values()):
+        if any([*c.tokens[: c.start + 1]] == [*tokens[: c.start + 1]] for c in prefills.values()):
             return  # Another call is computing its prefix.
         assert passed_over != first.id, "liveness: the first call starves"
         self._passed_over = first.id
