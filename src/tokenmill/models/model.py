@@ -70,8 +70,8 @@ class Model:
                 digest.update(tensor.read(0, tensor.size))
         if head := self.head:
             digest.update(ascii((head.pooler, head.sight, head.modules)).encode())
-            for projection, _ in head.dense:
-                digest.update(b"" if projection.bias is None else projection.bias.tobytes())
+            for vector in head.vectors:
+                digest.update(vector.tobytes())
         return digest.hexdigest()
 
     @cached_property
