@@ -78,7 +78,7 @@ def test_beams_end_with_the_context_and_leave_the_engines_seeds_alone(make_llm, 
 
 def test_every_beam_follows_a_constraint(llm):
     constraint = StructuredOutputsParams(regex="[0-9]{2}-(yes|no)")
-    params = BeamSearchParams(4, 12, ignore_eos=True, structured_outputs=constraint)
+    params = BeamSearchParams(4, 12, structured_outputs=constraint)
     (output,) = llm.beam_search(["Hi"], params)
     assert len({tuple(each.tokens) for each in output.sequences}) == 4
     for each in output.sequences:
@@ -86,6 +86,11 @@ def test_every_beam_follows_a_constraint(llm):
 
 
 def test_bad_input_is_refused_before_any_search(llm):
+    with invalid("ignore_eos"):
+        constraint = StructuredOutputsParams(regex="a")
+        llm.beam_search(
+            ["Hi"], BeamSearchParams(2, 5, ignore_eos=True, structured_outputs=constraint)
+        )
     with invalid("beam_width"):
         BeamSearchParams(0, 5)
     with invalid("params"):

@@ -53,10 +53,16 @@ class Trip(pydantic.BaseModel):
 
 def prompt_of(server, send):
     """The text that the engine was given by `send()`, which makes one request."""
-    with mock.patch.object(server.llm, "submit", wraps=server.llm.submit) as submit:
+    prompts, submit = [], server.llm.submit
+
+    def record(submissions, *args, **kwargs):
+        prompts.extend(each.prompt["prompt"] for each in submissions)
+        return submit(submissions, *args, **kwargs)
+
+    with mock.patch.object(server.llm, "submit", record):
         send().json()
-    (submission,) = submit.call_args.args[0]
-    return submission.prompt["prompt"]
+    (prompt,) = prompts
+    return prompt
 
 
 def fail_after(server, num_steps, send):

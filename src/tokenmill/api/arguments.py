@@ -1,10 +1,13 @@
 """Checks and copies what a Python caller passes. The server needs neither, and skips this file."""
 
+import array
 import copy
 import dataclasses
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tokenmill.api.failures import naming_prompt
 from tokenmill.api.prepare import Submission
@@ -64,7 +67,8 @@ def snapshot(given: Any) -> Any:
         return own
     if isinstance(given, dict) and "prompt_token_ids" in given:
         return given | {"prompt_token_ids": snapshot(given["prompt_token_ids"])}
-    return copy.copy(given) if isinstance(given, list | dict | StructuredOutputsParams) else given
+    is_mutable = isinstance(given, list | dict | array.array | np.ndarray | StructuredOutputsParams)
+    return copy.copy(given) if is_mutable else given
 
 
 def checked(
@@ -88,9 +92,7 @@ def checked(
         options = dataclasses.replace(given.options, label=label, priority=priority)
         if (length := params.truncate_prompt_tokens) is not None:
             with naming_prompt(index, params_differ):
-                options.tokenization = dataclasses.replace(
-                    options.tokenization, truncate_prompt_tokens=length
-                )
+                options.tokenization = options.tokenization.cut_to(length)
         result.append(dataclasses.replace(given, params=params, options=options))
     return result
 

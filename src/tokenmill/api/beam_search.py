@@ -12,6 +12,7 @@ from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.beam_search import BeamSearchOutput, BeamSearchSequence
 from tokenmill.engine.request import Matcher, PreparedRequest
 from tokenmill.engine.step import Sampling
+from tokenmill.exceptions import UnsupportedError
 from tokenmill.inputs import PromptType
 from tokenmill.logprobs import Logprob
 from tokenmill.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
@@ -101,6 +102,16 @@ def beam_search(
     on_prompt_done: Callable[[int, int], None],
 ) -> list[BeamSearchOutput]:
     """`on_prompt_done` gets the number of tokens that the prompt had, and that its beams gained."""
+    if engine.model_config.rules.stop_strings and not params.ignore_eos:  # Beams have no text yet.
+        raise UnsupportedError(
+            "Beam search cannot apply this model's stop_strings. Load it with "
+            "override_generation_config={'stop_strings': None}.",
+            parameter="params",
+        )
+    if params.ignore_eos and params.structured_outputs is not None:
+        raise UnsupportedError(
+            "Beam search cannot ignore_eos under structured_outputs.", parameter="ignore_eos"
+        )
     stopping = SamplingParams(
         max_tokens=params.max_tokens,
         ignore_eos=params.ignore_eos,
@@ -110,7 +121,9 @@ def beam_search(
     roots = engine.prepare(list(map(Submission, prompts, itertools.repeat(stopping), options)))
     searches = [_Search(root.prepared, params) for root in roots]
     # Twice the width, so that enough candidates remain after those that end.
-    sampling = Sampling(num_logprobs=min(2 * params.beam_width, engine.model_config.vocab_size))
+    num_logprobs = min(2 * params.beam_width, engine.model_config.vocab_size)
+    # Processed, so that the model's own bans and biases count.
+    sampling = Sampling(num_logprobs=num_logprobs, logprobs_mode="processed_logprobs")
     waiting = iter(searches)
     running: list[_Search] = []
     while running := running + list(itertools.islice(waiting, num_at_once - len(running))):

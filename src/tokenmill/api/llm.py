@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 import itertools
-import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 from tokenmill.api.arguments import as_prompts, one_each
 from tokenmill.api.beam_search import beam_search
-from tokenmill.api.failures import about_prompt, naming_prompt
+from tokenmill.api.failures import about_prompt
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.loading import LoadedModel
 from tokenmill.api.pooling.prepare import pooling_submissions
@@ -39,8 +38,7 @@ from tokenmill.v1.metrics.reader import Metric, read_metrics
 
 if TYPE_CHECKING:
     from tokenmill.api.metrics import EngineMetrics
-
-logger = logging.getLogger(__name__)
+    from tokenmill.text.dialect import Turn
 
 _Prompts = PromptType | Sequence[PromptType]
 _Params = SamplingParams | Sequence[SamplingParams] | None
@@ -79,6 +77,7 @@ class LLM:
         self.llm_engine = LLMEngine(args, model)
         self.model_config = self.llm_engine.model_config
         self._request_ids = itertools.count()
+        self._strict_turns: dict[str, Turn] = {}  # Of queued chats, by request id.
         self._lock = threading.RLock()
         self._metrics: EngineMetrics | None = None
         if not args.disable_log_stats:
@@ -131,8 +130,13 @@ class LLM:
             checks.refuse("output_type", "RequestOutput", output_type)
         with self._turn() as engine:
             total = engine.get_num_unfinished_requests()
+            turns, self._strict_turns = self._strict_turns, {}
             with BatchProgress(use_tqdm, total) as progress:
-                return engine.finish_all(progress.add_output)
+                outputs = engine.finish_all(progress.add_output)
+        for output in outputs:
+            if turn := turns.get(output.request_id):
+                _check_calls(turn, output)
+        return outputs
 
     def chat(
         self,
@@ -149,9 +153,10 @@ class LLM:
         tokenization_kwargs: _Kwargs = None,
         mm_processor_kwargs: _Kwargs = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation or a list of them. The content format is always inferred."""
-        prompts = self._render(
+        """Answers one conversation or a list of them."""
+        turns, params = self._chat_turns(
             messages,
+            sampling_params,
             chat_template_content_format,
             chat_template=chat_template,
             tools=tools,
@@ -159,13 +164,16 @@ class LLM:
             continue_final_message=continue_final_message,
             template_kwargs=chat_template_kwargs,
         )
-        return self.generate(
-            prompts,
-            sampling_params,
+        outputs = self.generate(
+            [turn.prompt for turn in turns],
+            params,
             use_tqdm=use_tqdm,
             lora_request=lora_request,
             tokenization_kwargs=_for_chat(tokenization_kwargs),
         )
+        for turn, output in zip(turns, outputs, strict=True):
+            _check_calls(turn, output)
+        return outputs
 
     def enqueue_chat(
         self,
@@ -184,8 +192,9 @@ class LLM:
         mm_processor_kwargs: _Kwargs = None,
     ) -> list[str]:
         """`enqueue` for what `chat` takes."""
-        prompts = self._render(
+        turns, params = self._chat_turns(
             messages,
+            sampling_params,
             chat_template_content_format,
             chat_template=chat_template,
             tools=tools,
@@ -194,9 +203,12 @@ class LLM:
             template_kwargs=chat_template_kwargs,
         )
         tokenization = _for_chat(tokenization_kwargs)
-        return self.enqueue(
-            prompts, sampling_params, lora_request, priority, use_tqdm, tokenization
-        )
+        prompts = [turn.prompt for turn in turns]
+        with self._turn():
+            ids = self.enqueue(prompts, params, lora_request, priority, use_tqdm, tokenization)
+            queued = zip(ids, turns, strict=True)
+            self._strict_turns |= {id_: turn for id_, turn in queued if turn.constraint}
+        return ids
 
     def beam_search(
         self,
@@ -232,8 +244,8 @@ class LLM:
         """A pooling model's array for each prompt. Every prompt is checked before any is run."""
         batch = as_prompts(prompts)
         if truncate_prompt_tokens is not None:
-            cut = {"truncate_prompt_tokens": truncate_prompt_tokens}
-            tokenization_kwargs = {**(tokenization_kwargs or {}), **cut}
+            cut = Tokenization.of(tokenization_kwargs).cut_to(truncate_prompt_tokens)
+            tokenization_kwargs = dataclasses.asdict(cut)
         options = self._options(len(batch), lora_request, tokenization_kwargs)
         submissions = pooling_submissions(batch, pooling_params, pooling_task, options)
         with self._turn() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
@@ -390,24 +402,23 @@ class LLM:
         options = self._options(len(batch), lora, tokenization_kwargs, priority)
         return list(map(Submission, batch, each_params, options))
 
-    def _render(self, messages: object, content_format: str, **options: Any) -> list[str]:
+    def _chat_turns(
+        self, messages: object, params: _Params, content_format: str, **options: Any
+    ) -> tuple[list["Turn"], list[SamplingParams]]:
         self.llm_engine.refuse_after_fork()
         self.model_config.require_task("generate")
-        from tokenmill.text.chat.render import render_chat
-        from tokenmill.text.chat.traits import traits_of, warn_of_content_format
+        from tokenmill.api.chat import chat_turns, params_for
 
-        warn_of_content_format(content_format)
-        if tools := options["tools"]:
-            source = self.get_tokenizer().get_chat_template(options["chat_template"], tools)
-            if not traits_of(source).shows_tools:
-                logger.warning("The chat template does not show tools, so the model sees none.")
-        given: list[Any] = checks.items("messages", messages)
-        conversations = given if given and isinstance(given[0], list | tuple) else [given]
-        prompts = []
-        for index, conversation in enumerate(conversations):
-            with naming_prompt(index, len(conversations) > 1):
-                prompts.append(render_chat(self.get_tokenizer(), conversation, **options))
-        return prompts
+        turns = chat_turns(self.get_tokenizer(), messages, content_format, **options)
+        if params is None:
+            params = self.get_default_sampling_params()
+        return turns, params_for(turns, params)
+
+
+def _check_calls(turn: "Turn", output: RequestOutput) -> None:
+    from tokenmill.api.chat import fail_invalid_calls
+
+    fail_invalid_calls(turn, output)
 
 
 def _for_chat(tokenization_kwargs: _Kwargs) -> dict[str, Any]:

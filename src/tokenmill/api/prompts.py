@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tokenmill.api.loading import LoadedModel
@@ -15,6 +15,10 @@ MAX_SALT_LENGTH = 4096  # Every choice hashes it, on the engine's thread.
 
 _ALWAYS_COUNTED_TOKENS = 2**16  # Clients use the count in an error to decide how much to cut.
 _UNSUPPORTED_KEYS = ("multi_modal_data", "prompt_embeds", "encoder_prompt", "decoder_prompt")
+_TRUNCATIONS = (True, False, "longest_first", "do_not_truncate")
+_PROMPT_KEYS = frozenset(["prompt", "prompt_token_ids", "cache_salt", "token_type_ids"])
+# vLLM's labels, and its options for the media that are refused.
+_IGNORED_KEYS = frozenset(["type", "arrival_time", "mm_processor_kwargs", "multi_modal_uuids"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,15 +48,35 @@ class Tokenization:
     def of(cls, kwargs: Mapping[str, Any] | None) -> Self:
         """From `tokenization_kwargs`, which may also use transformers' names."""
         given = {name: value for name, value in (kwargs or {}).items() if value is not None}
-        max_length = given.pop("max_length", -1)
-        if given.pop("truncation", False) and "truncate_prompt_tokens" not in given:
-            given = {"truncate_prompt_tokens": max_length, "truncation_side": "right"} | given
+        max_length = given.pop("max_length", None)
+        truncation = given.pop("truncation", None if max_length is None else True)
+        if truncation not in (None, *_TRUNCATIONS):
+            checks.refuse("truncation", f"one of {_TRUNCATIONS}", truncation)
+        length = given.get("truncate_prompt_tokens")
+        if truncation in (True, "longest_first"):
+            if length is None:
+                cut = -1 if max_length is None else max_length
+                given = {"truncate_prompt_tokens": cut, "truncation_side": "right"} | given
+            elif max_length not in (None, length):
+                checks.refuse(
+                    "max_length", f"equal to truncate_prompt_tokens ({length})", max_length
+                )
+        elif truncation is not None and length is not None:
+            checks.refuse("truncation", "True beside truncate_prompt_tokens", truncation)
         for name in given:
             if name not in cls.__dataclass_fields__:
                 raise UnsupportedError(
                     f"tokenization_kwargs has no option {name!r}.", parameter=name
                 )
         return cls(**given)
+
+    def cut_to(self, length: int | None) -> Self:
+        """With a `truncate_prompt_tokens` that was given elsewhere. The two must agree."""
+        if length is None:
+            return self
+        if (own := self.truncate_prompt_tokens) not in (None, -1, length):
+            checks.refuse("truncate_prompt_tokens", f"{own}, as in tokenization_kwargs", length)
+        return replace(self, truncate_prompt_tokens=length)
 
     @property
     def keeps_end(self) -> bool:
@@ -138,9 +162,13 @@ def prompt_fields(prompt: object) -> Mapping[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
     if isinstance(prompt, Mapping):
-        for key in _UNSUPPORTED_KEYS:
-            if prompt.get(key) is not None:
+        for key in prompt.keys() - _PROMPT_KEYS - _IGNORED_KEYS:
+            if prompt[key] is None:
+                continue
+            if key in _UNSUPPORTED_KEYS:
                 raise UnsupportedError(f"{key} is not supported: prompts are text.", parameter=key)
+            expected = "a dict with 'prompt' or 'prompt_token_ids', and perhaps 'cache_salt'"
+            checks.refuse("prompt", expected, key)
         return prompt
     if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
         checks.refuse("prompt", "a string, a list of token ids or a dict", prompt)

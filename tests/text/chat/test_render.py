@@ -80,7 +80,9 @@ def test_a_chat_has_one_bos(sentencepiece):
 
 
 def test_named_templates_are_chosen_by_tools_or_by_name(tmp_path):
-    entries = [{"name": name, "template": name + DUMP} for name in ("default", "tool_use")]
+    entries = [
+        {"name": name, "template": name + DUMP + "{{ tools }}"} for name in ("default", "tool_use")
+    ]
     tokenizer = load(sentencepiece_folder(tmp_path, chat_template=entries))
     assert render_chat(tokenizer, CHAT).startswith("default")
     assert render_chat(tokenizer, CHAT, tools=TOOLS).startswith("tool_use")
@@ -98,11 +100,11 @@ def test_template_files_win_over_the_config(tmp_path):
 
 
 def test_the_option_is_a_path_or_text(tmp_path):
-    source = "{{ messages[0].role }}\n!\n"
+    source = "!\n{{ messages }}\n"
     path = sentencepiece_folder(tmp_path) / "mine.jinja"
     path.write_text(source, "utf-16", newline="\r\n")
     for option in (path, str(path), source, source + "{# a long comment #}" * 500):
-        assert render_chat(load(tmp_path, option), CHAT).strip() == "system\n!"
+        assert render_chat(load(tmp_path, option), CHAT).startswith("!\n[")
     with pytest.raises(ModelLoadError, match="neither a file nor Jinja"):
         load(tmp_path, "mnie.jinja")
     with pytest.raises(VLLMValidationError, match="not valid Jinja at line 2"):
@@ -179,8 +181,10 @@ def test_a_template_is_compiled_once():
 
 
 def test_template_kwargs_are_plain_data_and_cannot_replace_the_messages(smollm2, tmp_path):
-    options = {"chat_template": "{{ messages | length }}{{ x }}"}
-    assert render_chat(smollm2, CHAT, template_kwargs={"messages": [], "x": 1}, **options) == "31"
+    options = {"chat_template": "{{ x }}" + DUMP}
+    assert render_chat(smollm2, CHAT, template_kwargs={"x": 1}, **options).startswith("1[")
+    with pytest.raises(VLLMValidationError, match="cannot set messages"):
+        render_chat(smollm2, CHAT, template_kwargs={"messages": []}, **options)
     with pytest.raises(VLLMValidationError, match="plain JSON data"):
         render_chat(smollm2, CHAT, template_kwargs={"x": tmp_path}, **options)
 
@@ -220,10 +224,8 @@ def test_a_template_that_reads_only_parts_gets_parts(smollm2):
 def test_developer_is_system_unless_the_template_knows_it(smollm2):
     messages = [{"role": "developer", "content": "Be brief."}]
     assert render_chat(smollm2, messages).startswith("<|im_start|>system\nBe brief.")
-    assert (
-        render_chat(smollm2, messages, chat_template="{{ messages[0].role == 'developer' }}")
-        == "True"
-    )
+    source = "{{ messages[0].role == 'developer' }} {{ messages[0].content }}"
+    assert render_chat(smollm2, messages, chat_template=source) == "True Be brief."
 
 
 def test_null_content_prints_nothing_and_the_callers_messages_are_untouched(smollm2):
@@ -234,7 +236,14 @@ def test_null_content_prints_nothing_and_the_callers_messages_are_untouched(smol
 
 @pytest.mark.parametrize(
     ("arguments", "parsed"),
-    [('{"a": 7}', {"a": 7}), ({"a": 7}, {"a": 7}), ('{"a": ', {}), ("[1]", {}), (None, {})],
+    [
+        ('{"a": 7}', {"a": 7}),
+        ({"a": 7}, {"a": 7}),
+        ('{"a": ', {"INVALID_JSON": '{"a": '}),
+        ("[1]", {"INVALID_JSON": "[1]"}),
+        ("", {}),
+        (None, {}),
+    ],
 )
 def test_past_arguments_become_an_object(arguments, parsed):
     (message,) = normalize_messages([assistant(None, tool_calls=[call("c", "add", arguments)])])

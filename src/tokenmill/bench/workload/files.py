@@ -11,7 +11,7 @@ import msgspec
 
 from tokenmill.bench.workload.samples import Sample
 from tokenmill.exceptions import TokenmillError
-from tokenmill.text.chat.render import render_chat
+from tokenmill.text.dialect import Dialect
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils.json_rows import JsonRow, read_rows
 
@@ -90,7 +90,8 @@ class CustomDataset:
             rng.shuffle(entries)
         for prompt, output_len in entries[:count]:
             if self.apply_chat_template:
-                prompt = render_chat(tokenizer, [{"role": "user", "content": prompt}])
+                turn = Dialect(tokenizer).prepare([{"role": "user", "content": prompt}])
+                prompt = str(turn.prompt)  # It is sent as a raw prompt.
             yield Sample(prompt, len(tokenizer.encode(prompt)), output_len)
 
     def _entry(self, row: JsonRow) -> tuple[str, int]:

@@ -5,6 +5,7 @@ from typing import NoReturn, TypeVar
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.server.jobs.request import JsonObject
+from tokenmill.text.chat.messages import INSTRUCTION_ROLES
 from tokenmill.utils.unicode import excerpt
 
 T = TypeVar("T")
@@ -23,6 +24,13 @@ class Conversation:
 
     def add_texts(self, role: str, texts: list[str]) -> None:
         self._turn_of(role)["content"] += texts
+
+    def add_instructions(self, texts: list[str]) -> None:
+        """At the end of the opening system message, which is made if there is none."""
+        if texts and self.messages:
+            if self.messages[0]["role"] not in INSTRUCTION_ROLES:
+                self.messages.insert(0, {"role": "system", "content": []})
+            self.messages[0]["content"] += texts
 
     def add_thoughts(self, texts: list[str]) -> None:
         if any(texts):
@@ -64,6 +72,11 @@ def omission(kind: str) -> str:
 def refuse_type(kind: str, where: str) -> NoReturn:
     message = f"{where}.type: {excerpt(kind, 64)!r} is not supported."
     raise UnsupportedError(message, parameter=f"{where}.type")
+
+
+def refuse_chat_calls(where: str, instead: str) -> NoReturn:
+    message = f"{where}.tool_calls is not supported in this API. Use {instead}."
+    raise UnsupportedError(message, parameter=f"{where}.tool_calls")
 
 
 def needed(value: T | None, where: str) -> T:

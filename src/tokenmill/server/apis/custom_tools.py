@@ -17,6 +17,15 @@ def custom_function(
     return function_of(name, texts, _PARAMETERS)
 
 
+def custom_constraint(syntax: str | None, grammar: str) -> JsonObject:
+    return {"regex" if syntax == "regex" else "grammar": grammar}
+
+
+def ask_for_input(name: str) -> str:
+    """What the model is told when a tool's grammar constrains its whole answer."""
+    return f"Answer only with the input for {name}."
+
+
 def custom_arguments(text: str) -> JsonObject:
     return {_INPUT: text}
 

@@ -1,6 +1,7 @@
 """The request fields that every API takes, and the options that they stand for."""
 
 import dataclasses
+import functools
 import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, cast
@@ -10,6 +11,7 @@ from msgspec import Meta, Struct
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.sampling_params import SamplingParams
+from tokenmill.server.apis.other_fields import check_other_fields
 from tokenmill.server.http.endpoint import RequestHead
 from tokenmill.server.jobs.build import CONSTRAINT_KINDS
 from tokenmill.server.jobs.request import Constraint, JsonObject, Options
@@ -20,7 +22,6 @@ Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Refused = Annotated[Any, Meta(description="Refused unless null, false, zero or empty.")]
 
 _GUIDED_KINDS = ("json", "regex", "choice", "grammar")
-_MAX_BIAS = 100.0
 _SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)}
 _SAMPLING_NAMES.remove("structured_outputs")  # It is one of several ways to give a constraint.
 
@@ -92,13 +93,25 @@ class CommonFields(QueueFields, kw_only=True):
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
 
+    @classmethod
+    def check_others(cls, given: Mapping[str, msgspec.Raw]) -> None:
+        """Gets the body's fields. A route that counts tokens takes all those of its API."""
+        check_other_fields(given, _fields_under(cls), _fields_under(CommonFields))
+
+
+@functools.cache
+def _fields_under(wire_type: type[Struct]) -> frozenset[str]:
+    """Its own fields and those of its subclasses."""
+    of_subclasses = map(_fields_under, wire_type.__subclasses__())
+    return frozenset(wire_type.__struct_fields__).union(*of_subclasses)
+
 
 def read_options(
     wire: CommonFields, head: RequestHead, id_prefix: str, formats: Mapping[str, JsonObject]
 ) -> Options:
     """`formats` has what each of the API's own fields asks for as structured output, if any."""
     sampling = {n: getattr(wire, n) for n in wire.__struct_fields__ if n in _SAMPLING_NAMES}
-    sampling["logit_bias"] = _clamped(wire.logit_bias) if wire.logit_bias else None
+    sampling["logit_bias"] = wire.logit_bias or None
     formats = {"response_format": _from_format(wire.response_format), **formats}
     for kind in _GUIDED_KINDS:
         formats[f"guided_{kind}"] = given({kind: getattr(wire, f"guided_{kind}")})
@@ -194,7 +207,3 @@ def _constraint(
         message = f"structured_outputs needs one of {', '.join(CONSTRAINT_KINDS)}."
         raise VLLMValidationError(message, parameter="structured_outputs")
     return None
-
-
-def _clamped(biases: Mapping[int, float]) -> dict[int, float]:
-    return {token: min(max(bias, -_MAX_BIAS), _MAX_BIAS) for token, bias in biases.items()}

@@ -72,8 +72,19 @@ class Toolbox:
         self._available &= names
 
     def skip(self, kind: str) -> None:
-        """Leaves out a tool that the API's own servers would run. `kind` goes into the log."""
+        """Leaves out a tool that the API's own servers would run. The model is told its `kind`."""
         self._skipped.add(kind)
+
+    def describe_skipped(self) -> list[str]:
+        """Else a model that was told to search would make up what it found."""
+        # With no search for tools, all of them are listed, so the model lacks nothing.
+        kinds = sorted(kind for kind in self._skipped if not kind.startswith("tool_search"))
+        if not kinds:
+            return []
+        return [
+            f"These tools are not available here: {', '.join(kinds)}. "
+            "If a task needs one, say so, and do not make up its results."
+        ]
 
     def offer(self, *, is_call_required: bool) -> list[JsonObject]:
         """The tools of the chat request."""

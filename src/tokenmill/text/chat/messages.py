@@ -1,10 +1,14 @@
 """OpenAI's chat messages, checked and put into the one shape that templates expect."""
 
+import contextlib
+import functools
 import json
 from typing import Any
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.text.json_data import measure, plain_data, require_short
+from tokenmill.utils.cancellation import check_cancelled
+from tokenmill.utils.spelling import meant_name
 from tokenmill.utils.unicode import excerpt
 
 Message = dict[str, Any]
@@ -22,6 +26,14 @@ _TEXT_KEYS = {
 }
 _MEDIA_WORDS = ("image", "audio", "video", "file")
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates read any of these.
+_REPLY_KEYS = frozenset({"tool_calls", "refusal", *_REASONING_KEYS})  # Each may replace content.
+_KNOWN_KEYS = _REPLY_KEYS | {"role", "content", "name", "tool_call_id"}
+_MEDIA_KEYS = ("audio", "image", "images", "videos", "files", "attachments")
+_INSTEAD = {
+    "function_call": "tool_calls",
+    "prefix": "continue_final_message",
+    "partial": "continue_final_message",
+}
 
 
 def normalize_messages(messages: object) -> list[Message]:
@@ -54,16 +66,24 @@ def _normalize(message: object, where: str) -> Message:
     """Changes `message`, which must be a private copy."""
     if not isinstance(message, dict):
         raise _invalid(where, "must be an object with a role and content")
+    is_null = "content" in message and message["content"] is None
     for null_key in [key for key, value in message.items() if value is None]:
         del message[null_key]
+    _check_keys(message, where)
     if not isinstance(message.get("role"), str) or not message["role"]:
         raise _invalid(f"{where}.role", "must be a string such as 'user'")
-    if "audio" in message:
-        raise _unsupported(f"{where}.audio", "audio")
+    is_reply = message["role"] == "assistant"
+    if "content" not in message and not (is_reply and (is_null or message.keys() & _REPLY_KEYS)):
+        raise _invalid(f"{where}.content", "is missing")
+    if message.get("tool_calls") and not is_reply:
+        raise _invalid(f"{where}.tool_calls", "belongs in a message of the role 'assistant'")
     message["content"] = _text(message.get("content", ""), f"{where}.content")
+    if refusal := _text(message.pop("refusal", ""), f"{where}.refusal"):
+        message["content"] = "\n".join(filter(None, [message["content"], refusal]))
 
-    if key := next((key for key in _REASONING_KEYS if key in message), None):
-        message |= dict.fromkeys(_REASONING_KEYS, _text(message[key], f"{where}.{key}"))
+    if keys := [key for key in _REASONING_KEYS if key in message]:
+        thoughts = dict.fromkeys(_text(message[key], f"{where}.{key}") for key in keys)
+        message |= dict.fromkeys(_REASONING_KEYS, "\n".join(filter(None, thoughts)))
 
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)  # Some templates only ask whether the key is there.
@@ -75,6 +95,24 @@ def _normalize(message: object, where: str) -> Message:
     else:
         raise _invalid(f"{where}.tool_calls", "must be a list")
     return message
+
+
+def _check_keys(message: Message, where: str) -> None:
+    """Other keys are passed on, since a template may read any, and clients add their own."""
+    for key in message.keys() - _KNOWN_KEYS:
+        if key in _MEDIA_KEYS and message[key]:
+            raise _unsupported(f"{where}.{key}", key)
+        if key in _INSTEAD and message[key]:
+            problem = f"{where}.{key} is not supported. Use {_INSTEAD[key]}."
+            raise UnsupportedError(problem, parameter=f"{where}.{key}")
+        if meant := _meant_key(str(key)[:64]):
+            raise _invalid(f"{where}.{excerpt(key, 64)}", f"looks like a slip for {meant}")
+
+
+@functools.lru_cache(maxsize=256)
+def _meant_key(key: str) -> str | None:
+    check_cancelled()
+    return meant_name(key, _KNOWN_KEYS)
 
 
 def _text(content: object, where: str) -> str:
@@ -114,13 +152,13 @@ def _parse_arguments(function: dict[str, Any], where: str) -> int:
     if isinstance(arguments, str):
         where += ".function.arguments"
         require_short(arguments, where)
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            # A model's own broken call comes back, and must not end the conversation.
-            arguments = {}
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments.strip() or "{}")
         num_values = measure(arguments, where)
-    function["arguments"] = arguments if isinstance(arguments, dict) else {}
+    if not isinstance(arguments, dict | None):
+        # A model's own broken call comes back, and must not end the conversation.
+        arguments = {"INVALID_JSON": function["arguments"]}
+    function["arguments"] = arguments or {}
     return num_values
 
 

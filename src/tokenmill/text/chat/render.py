@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.text.chat.messages import Message, normalize_messages
 from tokenmill.text.chat.roles import fit_roles
 from tokenmill.text.chat.traits import PROBE_NAME, probe_tool, traits_of, with_parts
+from tokenmill.text.template import compile_template
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 
@@ -45,6 +47,11 @@ def render_conversation(
 ) -> str:
     """`render_chat` for messages that are normalised and quoted already."""
     traits = traits_of(source)
+    flags = {
+        "add_generation_prompt": add_generation_prompt,
+        "continue_final_message": continue_final_message,
+    }
+    _check_variables(variables, compile_template(source).names, flags)
     variables = tokenizer.quoting(source).quote_variables(variables)
     if not traits.knows_developer:
         conversation = [
@@ -61,8 +68,24 @@ def render_conversation(
             continue_final_message=continues,
         )
 
-    if [message["role"] for message in conversation] != ["user"]:
+    if not traits.shows_user or [message["role"] for message in conversation] != ["user"]:
         tool_name = PROBE_NAME if variables["tools"] and traits.shows_tools else None
         cheap = {**variables, "tools": [probe_tool(tool_name)]} if tool_name else variables
         conversation = fit_roles(conversation, lambda it: render_with(it, cheap, False), tool_name)
     return render_with(conversation, variables, continue_final_message)
+
+
+def _check_variables(
+    variables: Mapping[str, Any], names_read: frozenset[str], flags: Mapping[str, bool]
+) -> None:
+    for name in ("documents", "tools"):
+        if variables[name] and name not in names_read:
+            raise UnsupportedError(
+                f"The chat template never shows `{name}`. Put them in a message.", parameter=name
+            )
+    for name, value in {"messages": None, **flags}.items():
+        if variables.get(name, value) != value:
+            raise VLLMValidationError(
+                f"chat_template_kwargs cannot set {name}. Give it as a field of its own.",
+                parameter="chat_template_kwargs",
+            )

@@ -8,6 +8,7 @@ import itertools
 import re
 from collections.abc import Callable
 
+from tokenmill.exceptions import VLLMValidationError
 from tokenmill.text.chat.as_text import with_calls_as_text, with_results_as_text, write_tagged
 from tokenmill.text.chat.messages import INSTRUCTION_ROLES, Message
 from tokenmill.text.template import TemplateRefusal
@@ -21,7 +22,7 @@ _MARKS = re.compile(r"90817\d{7}3")
 def fit_roles(
     messages: list[Message], render: Callable[[list[Message]], str], tool_name: str | None
 ) -> list[Message]:
-    """The least rewritten form that `render` shows in full, or else the first that it accepts.
+    """The least rewritten form that `render` shows in full.
 
     If it accepts none, the result is `messages` itself. `render` gets copies with a mark in place
     of each text, and must show `tool_name` too.
@@ -33,7 +34,7 @@ def fit_roles(
     # Templates leave out what the model itself said beside a call, and were trained so.
     wanted = {message["content"] for message in marked if message["role"] != "assistant"} - {""}
     form, tried = messages, None
-    accepted: list[Message] = []
+    is_accepted = False
     for rewrite in _REWRITES:
         marked, form = rewrite(marked), rewrite(form)
         if marked == tried:
@@ -45,8 +46,14 @@ def fit_roles(
             continue
         if wanted.issubset(_MARKS.findall(text)) and (tool_name or "") in text:
             return form
-        accepted = accepted or form
-    return accepted or messages
+        is_accepted = True
+    if is_accepted:
+        raise VLLMValidationError(
+            "The chat template leaves out some of these messages or the tools, in any arrangement. "
+            "Give another with --chat-template or chat_template=.",
+            parameter="messages",
+        )
+    return messages
 
 
 def _one_system_message(messages: list[Message]) -> list[Message]:

@@ -1,7 +1,6 @@
 """What a chat template can show, found by rendering small conversations with it."""
 
 import functools
-import logging
 import re
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,8 +10,6 @@ from tokenmill.exceptions import VLLMValidationError
 from tokenmill.text.chat.messages import Message
 from tokenmill.text.template import render
 
-logger = logging.getLogger(__name__)
-
 PROBE_NAME = "tokenmill_probe"
 _CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine letters and digits.
 
@@ -21,22 +18,13 @@ _CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine letters and digits.
 class TemplateTraits:
     needs_parts: bool  # It reads content only as a list of parts.
     knows_developer: bool
+    shows_user: bool
+    shows_name: bool  # Of a user.
     shows_system: bool
     shows_tools: bool
     shows_calls: bool
     shows_parallel_calls: bool
     shows_results: bool
-
-
-def warn_of_content_format(content_format: object) -> None:
-    """Of vLLM's formats, only "openai" can give a prompt that the inferred one does not."""
-    if content_format not in (None, "auto", "string"):
-        logger.warning(
-            "Not applying chat_template_content_format=%r, so prompts may differ from vLLM's. "
-            "A message's text parts are always joined by newlines, and the template gets the "
-            "result as a string unless it can only read a list of parts.",
-            content_format,
-        )
 
 
 def with_parts(messages: list[Message]) -> list[Message]:
@@ -59,6 +47,8 @@ def traits_of(source: str) -> TemplateTraits:
         needs_parts=needs_parts,
         # Many templates print any role, so rendering cannot tell which ones the model has seen.
         knows_developer=re.search(r"""["']developer["']""", source) is not None,
+        shows_user=shows(marked),
+        shows_name=shows([question | {"name": PROBE_NAME}]),
         shows_system=shows([_turn("system", PROBE_NAME), question]),
         shows_tools=shows([question], tool_name=PROBE_NAME),
         shows_calls=shows([question, _call(PROBE_NAME)], tool_name="look"),

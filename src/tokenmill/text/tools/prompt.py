@@ -1,7 +1,7 @@
-"""Writes into the messages whatever a chat template would leave out: tools, calls and results."""
+"""Writes into the messages what a chat template would leave out: tools, calls, results, names."""
 
-import dataclasses
 import json
+from typing import Any
 
 from tokenmill.text.chat.as_text import (
     CALL_END,
@@ -27,15 +27,14 @@ def fit_to_template(
     offer: Offer,
     traits: TemplateTraits,
     tool_format: ToolFormat,
-    quoting: Quoting | None = None,
+    quoting: Quoting,
 ) -> list[Message]:
-    """Takes normalised messages, which it may change. Plain chats come back as they are."""
+    """Takes normalised messages, which it may change. The result is quoted."""
     _rewrite_ids(messages, tool_format)
-    if quoting:  # From here on, the tags that are written into the messages are control tokens.
-        messages = quoting.quote_messages(messages)
-        if not traits.shows_tools:
-            shown, functions = quoting.quote([offer.shown_tools, dict.fromkeys(offer.functions)])
-            offer = dataclasses.replace(offer, shown_tools=shown, functions=functions)
+    if not traits.shows_name:
+        messages = list(map(_with_name_in_text, messages))
+    # From here on, the tags that are written into the messages are control tokens.
+    messages = quoting.quote_messages(messages)
     messages = list(map(tool_format.fit_history, messages))
     if not traits.shows_calls:
         messages = with_calls_as_text(messages, tool_format.write)
@@ -47,10 +46,17 @@ def fit_to_template(
         if message["role"] == "tool":
             message["role"] = tool_format.result_role
     if offer.functions and not traits.shows_tools:
-        messages = _with_listing(messages, offer, traits.shows_system)
+        messages = _with_listing(messages, quoting.quote(offer.shown_tools), traits.shows_system)
         if offer.choice != "auto":
-            messages = _with_demand(messages, offer)
+            messages = _with_demand(messages, offer, quoting)
     return messages
+
+
+def _with_name_in_text(message: Message) -> Message:
+    """Else the model could not tell speakers apart. It would imitate a name in its own turns."""
+    if message.get("name") and message["role"] in ("user", *INSTRUCTION_ROLES):
+        return message | {"content": f"{message['name']}: {message['content']}"}
+    return message
 
 
 def _rewrite_ids(messages: list[Message], tool_format: ToolFormat) -> None:
@@ -72,8 +78,10 @@ def _one_call_each(message: Message) -> list[Message]:
     ]
 
 
-def _with_listing(messages: list[Message], offer: Offer, as_system: bool) -> list[Message]:
-    listing = (json.dumps(tool["function"], ensure_ascii=False) for tool in offer.shown_tools)
+def _with_listing(
+    messages: list[Message], tools: list[dict[str, Any]], as_system: bool
+) -> list[Message]:
+    listing = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     text = "\n".join(["These functions are available:", *listing, "", _HOW_TO_CALL])
     first, *others = messages
     if first["role"] in INSTRUCTION_ROLES:
@@ -83,7 +91,7 @@ def _with_listing(messages: list[Message], offer: Offer, as_system: bool) -> lis
     return [first | {"content": f"{text}\n\n{first['content']}"}, *others]
 
 
-def _with_demand(messages: list[Message], offer: Offer) -> list[Message]:
+def _with_demand(messages: list[Message], offer: Offer, quoting: Quoting) -> list[Message]:
     """It goes last, so that the cached prompt survives an agent's change of `tool_choice`."""
     match offer.choice:
         case "none":
@@ -94,7 +102,7 @@ def _with_demand(messages: list[Message], offer: Offer) -> list[Message]:
                 '[{"name": <function name>, "arguments": <JSON object>}]'
             )
         case _:
-            (name,) = offer.functions
+            (name,) = map(quoting.quote, offer.functions)
             text = f"Answer only with the arguments for the function {name}, as a JSON object."
     end = len(messages) - (messages[-1]["role"] == "assistant")  # That one may be continued.
     if end and messages[end - 1]["role"] == "user":

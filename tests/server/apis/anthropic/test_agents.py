@@ -138,7 +138,7 @@ def test_a_system_message_can_change_tools_and_effort_and_can_lapse(thinker):
 
 
 def test_a_hosted_tool_is_skipped_unless_it_is_forced(thinker, caplog):
-    assert prompt(thinker, tools=[NOW, WEB]) == prompt(thinker, tools=[NOW])
+    assert "not available here: web_search." in prompt(thinker, tools=[NOW, WEB])
     assert "does not run: web_search" in caplog.text
     for choice in ({"type": "any"}, {"type": "tool", "name": "web_search"}):
         assert (

@@ -29,8 +29,8 @@ BLOCK_TYPES = words(
 )
 TOOL_TYPES = words(  # Without the dates of their versions.
     shown="custom",
-    unshown="""advisor code_execution mcp_toolset tool_search_tool_bm25 tool_search_tool_regex wait
-    web_fetch web_search""",
+    noted="advisor code_execution mcp_toolset wait web_fetch web_search",
+    unshown="tool_search_tool_bm25 tool_search_tool_regex",
     refused="bash browser_toolset computer computer_toolset memory text_editor",
 )
 ROLES = words(assistant="thinking redacted_thinking tool_use", system="tool_addition tool_removal")
@@ -108,7 +108,7 @@ def test_no_block_in_a_result_is_refused(outcome):
 
 def test_every_type_of_tool(outcome):
     found = {(re.sub(r"_\d{8}$", "", n), outcome(n, tools=[tool])) for n, tool in examples(TOOLS)}
-    assert found == TOOL_TYPES.items()
+    assert found == {(name, what.replace("noted", "shown")) for name, what in TOOL_TYPES.items()}
 
 
 def test_every_type_of_choice_and_of_thinking(outcome):

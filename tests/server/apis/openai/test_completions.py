@@ -152,13 +152,13 @@ def test_null_and_unknown_fields_are_as_if_absent(server):
     assert answer(with_nulls) == answer(server.complete("Hi", **GREEDY))
 
 
-def test_logit_bias_is_clamped_to_a_hundred(server):
+def test_logit_bias_may_exceed_a_hundred(server):
     def first_token(bias):
         call = server.complete("Hi", logit_bias=bias, return_token_ids=True, max_tokens=1, **GREEDY)
         return call.json()["choices"][0]["token_ids"][0]
 
-    winner = first_token({"1000": 100, "2000": 100})
-    assert first_token({str(winner): 100, str(3000 - winner): 1e6}) == winner
+    assert first_token({"1000": 500, "2000": 200}) == 1000
+    assert first_token({"1000": 200, "2000": 500}) == 2000
 
 
 def test_the_models_defaults_fill_only_what_a_request_omits(server, monkeypatch):

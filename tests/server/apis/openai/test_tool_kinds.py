@@ -92,8 +92,24 @@ def test_a_custom_tool_takes_text_both_ways(thinker, interval):
 def test_a_custom_tool_can_be_forced(server):
     server.script('{"input": "ls -l"}')
     choice = {"type": "custom", "custom": {"name": "shell"}}
-    (reply,) = server.chat(HI, tools=[SHELL, ADD_TOOL], tool_choice=choice).json()["choices"]
+    tools = [{"type": "custom", "custom": {"name": "shell"}}, ADD_TOOL]
+    (reply,) = server.chat(HI, tools=tools, tool_choice=choice).json()["choices"]
     assert reply["message"]["tool_calls"][0]["custom"] == {"name": "shell", "input": "ls -l"}
+
+
+def test_a_forced_custom_tool_keeps_to_its_grammar(server):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "ls -[al]"}}
+    tools = [{"type": "custom", "custom": {"name": "shell", "format": grammar}}]
+    choice = {"type": "custom", "custom": {"name": "shell"}}
+    (reply,) = server.chat(HI, tools=tools, tool_choice=choice, temperature=0).json()["choices"]
+    (call,) = reply["message"]["tool_calls"]
+    assert call["custom"]["input"] in ("ls -a", "ls -l") and not reply["message"]["content"]
+    events = server.chat(
+        HI, tools=tools, tool_choice="required", temperature=0, stream=True
+    ).events()
+    last = [event for event in events if isinstance(event, dict)][-1]["choices"][0]
+    assert last["delta"]["tool_calls"][0]["custom"] == call["custom"]
+    assert (reply["finish_reason"], last["finish_reason"]) == ("stop", "tool_calls")
 
 
 def allowing(mode, *names):

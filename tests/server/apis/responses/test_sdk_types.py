@@ -32,9 +32,9 @@ PART_TYPES = words(
 )
 TOOL_TYPES = words(
     shown="function custom namespace",
-    unshown="""clock code_interpreter file_search image_generation mcp programmatic_tool_calling
-    tool_search web_search web_search_2025_08_26 web_search_preview
-    web_search_preview_2025_03_11""",
+    noted="""clock code_interpreter file_search image_generation mcp programmatic_tool_calling
+    web_search web_search_2025_08_26 web_search_preview web_search_preview_2025_03_11""",
+    unshown="tool_search",
     refused="apply_patch computer computer_use_preview local_shell shell video_read",
 )
 
@@ -45,11 +45,11 @@ UNREAD = {
         caching="prompt_cache_key prompt_cache_retention",
         framing="stream_options",
         only_with_what_is_refused_or_skipped="background_options image max_tool_calls",
-        only_when_the_prompt_is_too_long="context_management truncation",
+        only_when_the_prompt_is_too_long="context_management",
         hints="personality",
     ),
     "reasoning": words(hints="generate_summary mode summary"),
-    "text": words(hints="verbosity"),
+    "text": {},
     "format": {},
     "cache": words(caching="comparison_response_id mode ttl"),
     "item": words(describes_the_past="async caller phase status"),
@@ -123,7 +123,7 @@ def test_no_part_of_a_result_is_refused(outcome):
 
 def test_every_type_of_tool(outcome):
     found = {(name, outcome(name, tools=[tool])) for name, tool in examples(TOOLS)}
-    assert found == TOOL_TYPES.items()
+    assert found == {(name, what.replace("noted", "shown")) for name, what in TOOL_TYPES.items()}
 
 
 def test_only_the_clients_own_tools_can_be_forced(outcome):

@@ -12,6 +12,7 @@ from tokenmill.server.apis.conversation import (
     Conversation,
     needed,
     omission,
+    refuse_chat_calls,
     refuse_type,
     unpack_thought,
 )
@@ -43,6 +44,8 @@ class History:
         users = (index for index, message in enumerate(wire.messages) if message.role == "user")
         last_user = max(users, default=-1)
         for index, message in enumerate(wire.messages):
+            if message.tool_calls:
+                refuse_chat_calls(f"messages[{index}]", "tool_use blocks")
             if message.role == "system" and message.output_config:
                 self.effort = message.output_config.effort or self.effort
                 if not message.content:

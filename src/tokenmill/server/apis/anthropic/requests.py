@@ -71,6 +71,7 @@ class InputMessage(Struct):
     # Only a system message has these two.
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: OutputConfig | None = None
+    tool_calls: Refused = None
 
 
 class ToolUseChoice(Struct):
@@ -113,6 +114,7 @@ class CountRequest(CommonFields, kw_only=True):
 class MessagesRequest(CountRequest, kw_only=True):
     max_tokens: Int64
     stop_sequences: list[str] | None = None
+    stop: str | list[str] | None = None  # As in the other APIs. Both count.
 
     compaction: Refused = None
     resumption: Resumption | None = None

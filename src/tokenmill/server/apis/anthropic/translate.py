@@ -18,9 +18,10 @@ _REFUSALS = {
 def as_chat(wire: requests.CountRequest, head: RequestHead) -> ChatRequest:
     refuse_if_set(wire, _REFUSALS)
     history = History(wire)
-    messages, is_prefilled = _without_empty_prefill(history.conversation.messages)
     choice = wire.tool_choice or requests.ToolUseChoice("auto")
     tools, tool_choice = history.tools.offer(choice)
+    history.conversation.add_instructions(history.tools.box.describe_skipped())
+    messages, is_prefilled = _without_empty_prefill(history.conversation.messages)
     output_format = (wire.output_config or requests.OutputConfig()).format or wire.output_format
     formats = {"output_config.format": {"json": output_format.schema}} if output_format else {}
     options = read_options(wire, head, "msg_", formats)
@@ -45,8 +46,10 @@ def _read_reply_fields(wire: requests.MessagesRequest, options: Options) -> None
         field = "resumption.token"
         raise UnsupportedError(f"{field} is not supported: {_NO_STATE}.", parameter=field)
     options.max_tokens_is_ceiling = True
-    options.sampling["stop"] = wire.stop_sequences
-    options.wire_names["stop"] = "stop_sequences"
+    if wire.stop_sequences:
+        others = [wire.stop] if isinstance(wire.stop, str) else wire.stop or []
+        options.sampling["stop"] = wire.stop_sequences + others
+        options.wire_names["stop"] = "stop_sequences"
 
 
 def _without_empty_prefill(messages: list[JsonObject]) -> tuple[list[JsonObject], bool]:

@@ -6,6 +6,7 @@ import msgspec
 
 from tokenmill.api.failures import naming_prompt
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.server.apis.custom_tools import ask_for_input
 from tokenmill.server.apis.fields import refuse_if_set
 from tokenmill.server.apis.openai import replies, translate
 from tokenmill.server.apis.openai.chat_tools import read_history, read_tools
@@ -19,7 +20,7 @@ from tokenmill.server.apis.openai.requests import (
 from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
 from tokenmill.server.jobs.build import chat_turn, job_of_turns
 from tokenmill.server.jobs.job import Job
-from tokenmill.server.jobs.request import ChatRequest, JsonObject, Options
+from tokenmill.server.jobs.request import ChatRequest, Constraint, JsonObject, Options
 from tokenmill.server.model import ServedModel
 from tokenmill.server.service import Service
 from tokenmill.utils import checks
@@ -56,6 +57,10 @@ def _job(
     tools = read_tools(wire)
     if tools.is_legacy:
         options.wire_names |= {"tools": "functions", "tool_choice": "function_call"}
+    request_for_input = []
+    if forced := tools.forced_grammar:
+        options.constraint = Constraint(forced.constraint, "tools")
+        request_for_input = [{"role": "user", "content": ask_for_input(forced.name)}]
     verbosity = {"verbosity": wire.verbosity} if wire.verbosity else {}
     shared = ChatRequest(
         messages=[],
@@ -75,7 +80,7 @@ def _job(
     for index, given in enumerate(conversations):
         check_cancelled()
         with naming_prompt(index, among_many=len(conversations) > 1):
-            messages = read_history(given)
+            messages = read_history(given) + request_for_input
             turns.append(chat_turn(model, dataclasses.replace(shared, messages=messages)))
             openings.append(opening_of(model, wire, messages[-1]))
     writer = ChatWriter(model, wire, options.label, tools, openings, turns[0].prompt)

@@ -5,16 +5,24 @@ passed on as it is, and refused by name when the prompt is rendered.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.server.apis.conversation import named_choice, needed, omission
-from tokenmill.server.apis.custom_tools import custom_arguments, custom_function
+from tokenmill.server.apis.custom_tools import custom_arguments, custom_constraint, custom_function
 from tokenmill.server.apis.openai.requests import AllowedTools, ChatFields, ToolChoice, ToolName
 from tokenmill.server.apis.toolbox import quote
 from tokenmill.server.jobs.request import JsonObject
 
 _TEXT_KEYS = ("text", "refusal", "thinking")  # A content part with none of these is media.
+
+
+class ForcedGrammar(NamedTuple):
+    """The one tool that may be called is a custom tool, and its input is the whole answer."""
+
+    name: str
+    constraint: JsonObject
+    finish_reason: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +31,7 @@ class ChatTools:
     choice: str | JsonObject | None
     custom_names: frozenset[str] = frozenset()
     is_legacy: bool = False  # They came as `functions`, so a call goes back as `function_call`.
+    forced_grammar: ForcedGrammar | None = None
 
 
 def read_tools(wire: ChatFields) -> ChatTools:
@@ -46,7 +55,30 @@ def read_tools(wire: ChatFields) -> ChatTools:
             choice = named_choice(name)
         case word:
             choice = word
-    return ChatTools(tools, choice, frozenset(filter(None, custom_names)), bool(wire.functions))
+    if forced := _forced_grammar(wire.tools or [], tools, choice):
+        choice = "none"  # A grammar cannot be enforced inside a JSON string.
+    names = frozenset(filter(None, custom_names))
+    return ChatTools(tools, choice, names, bool(wire.functions), forced)
+
+
+def _forced_grammar(
+    given: list[JsonObject], allowed: list[JsonObject], choice: str | JsonObject | None
+) -> ForcedGrammar | None:
+    if isinstance(choice, dict):
+        forced, finish_reason = _name_of(choice), "stop"
+    elif choice == "required" and len(allowed) == 1:
+        forced, finish_reason = _name_of(allowed[0]), "tool_calls"
+    else:
+        return None
+    for tool in given:
+        match tool:
+            case {
+                "type": "custom",
+                "custom": {"name": name, "format": {"type": "grammar", "grammar": grammar}},
+            } if name == forced:
+                constraint = custom_constraint(grammar["syntax"], grammar["definition"])
+                return ForcedGrammar(name, constraint, finish_reason)
+    return None
 
 
 def as_functions(tools: list[JsonObject]) -> list[JsonObject]:
@@ -67,7 +99,12 @@ def read_history(messages: list[JsonObject]) -> list[JsonObject]:
                 calls = message.get("tool_calls") or [call]
                 message = message | {"function_call": None, "tool_calls": calls}
             case {"role": "function"} if unanswered_id:
-                message = message | {"role": "tool", "tool_call_id": unanswered_id}
+                content = "" if message.get("content", "") is None else message.get("content")
+                message = message | {
+                    "role": "tool",
+                    "tool_call_id": unanswered_id,
+                    "content": content,
+                }
                 unanswered_id = None
         history.append(_readable(message))
     return history
@@ -79,8 +116,6 @@ def _readable(message: JsonObject) -> JsonObject:
             return message | {"content": list(map(_result_part, parts))}
         case {"tool_calls": list(calls)} if calls:
             return message | {"tool_calls": list(map(_function_call, calls))}
-        case {"refusal": str(refusal)} if not message.get("content"):
-            return message | {"content": refusal}
     return message
 
 

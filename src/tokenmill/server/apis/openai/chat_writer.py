@@ -1,6 +1,7 @@
 """Serializes a chat completion and its chunks."""
 
 import itertools
+import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from tokenmill.text.reply.parser import (
     Call,
     CallStart,
     ContentDelta,
+    Delta,
     ReasoningDelta,
     Reply,
 )
@@ -59,6 +61,7 @@ class ChatWriter(OpenAIWriter):
         self._prompt_text = str(prompt_text) if wire.return_prompt_text else None
         self._custom_names = tools.custom_names
         self._is_legacy = tools.is_legacy
+        self._forced = tools.forced_grammar
         # By choice. A custom tool's input lies inside JSON, so it is sent once that is whole.
         self._held_calls: dict[int, tuple[int, Call]] = {}
         self._n = wire.n or 1
@@ -119,7 +122,7 @@ class ChatWriter(OpenAIWriter):
         )
 
     def _whole_choice(self, progress: Progress) -> replies.ChatChoice:
-        opening, reply = self._openings[progress.index // self._n], Reply.of(progress.parts)
+        opening, reply = self._openings[progress.index // self._n], Reply.of(self._parts(progress))
         content = opening.echo + reply.content
         reasoning = (reply.reasoning or None) if self._shows_reasoning else None
         message = replies.ChatMessage(
@@ -141,23 +144,40 @@ class ChatWriter(OpenAIWriter):
             progress.token_ids if self._has_token_ids else None,
         )
 
+    def _parts(self, progress: Progress) -> Sequence[Delta]:
+        """Under a custom tool's grammar, what the parser takes for text is that tool's input."""
+        if self._forced is None:
+            return progress.parts
+        start = [CallStart(0, f"call_{secrets.token_hex(12)}", self._forced.name)]
+        parts = [
+            ArgumentsDelta(0, it.text) if isinstance(it, ContentDelta) else it
+            for it in progress.parts
+        ]
+        return [*start, *parts] if progress.is_first else parts
+
+    def _custom(self, call: Call) -> replies.CustomCall:
+        text = call.arguments if self._forced else custom_input(call.arguments)
+        return replies.CustomCall(call.name, text)
+
     def _whole_call(self, call: Call) -> replies.ToolCall:
         if call.name in self._custom_names:
-            return replies.ToolCall(call.id, "custom", custom=_custom(call))
+            return replies.ToolCall(call.id, "custom", custom=self._custom(call))
         return replies.ToolCall(call.id, "function", replies.Function(call.name, call.arguments))
 
     def _finish_reason(self, progress: Progress) -> str | None:
+        if self._forced and progress.finish_reason == "stop":
+            return self._forced.finish_reason
         is_legacy_call = self._is_legacy and progress.finish_reason == "tool_calls"
         return "function_call" if is_legacy_call else progress.finish_reason
 
     def _delta(self, progress: Progress) -> replies.MessageDelta:
-        content = reasoning = ""
-        for part in progress.parts:
+        content, reasoning, parts = "", "", self._parts(progress)
+        for part in parts:
             if isinstance(part, ContentDelta):
                 content += part.text
             elif isinstance(part, ReasoningDelta) and self._shows_reasoning:
                 reasoning += part.text
-        calls = self._call_deltas(progress)
+        calls = self._call_deltas(progress, parts)
         if not (calls or reasoning):
             return replies.MessageDelta(content=content)
         delta = replies.MessageDelta(None, content or None, reasoning or None, reasoning or None)
@@ -167,11 +187,13 @@ class ChatWriter(OpenAIWriter):
             delta.tool_calls = calls or None
         return delta
 
-    def _call_deltas(self, progress: Progress) -> list[replies.ToolCallDelta]:
+    def _call_deltas(
+        self, progress: Progress, parts: Sequence[Delta]
+    ) -> list[replies.ToolCallDelta]:
         """At most one for each call, since clients expect an index once in a chunk."""
         choice, deltas = progress.index, []
         function = None  # Of the last delta.
-        for part in progress.parts:
+        for part in parts:
             match part:
                 case CallStart(index, call_id, name):
                     deltas += self._release_call(choice)
@@ -193,7 +215,7 @@ class ChatWriter(OpenAIWriter):
         if choice not in self._held_calls:
             return []
         index, call = self._held_calls.pop(choice)
-        return [replies.ToolCallDelta(index, None, call.id, "custom", _custom(call))]
+        return [replies.ToolCallDelta(index, None, call.id, "custom", self._custom(call))]
 
     def _logprobs(self, progress: Progress) -> replies.ChatLogprobs | None:
         if progress.logprobs is None:
@@ -211,7 +233,3 @@ class ChatWriter(OpenAIWriter):
     def _describe(self, token: int, entry: Logprob) -> tuple[str, float, list[int]]:
         raw = self._llm.get_tokenizer().token_bytes(token)
         return self._token_name(token), finite(entry), list(raw)
-
-
-def _custom(call: Call) -> replies.CustomCall:
-    return replies.CustomCall(call.name, custom_input(call.arguments))

@@ -5,6 +5,7 @@ from tokenmill.server.apis.conversation import (
     Conversation,
     needed,
     omission,
+    refuse_chat_calls,
     refuse_type,
     unpack_thought,
 )
@@ -97,6 +98,8 @@ class History:
                 refuse_type(kind, where)
 
     def _add_message(self, item: InputItem, where: str) -> None:
+        if item.tool_calls:
+            refuse_chat_calls(where, "function_call items")
         role = needed(item.role, f"{where}.role")
         texts = _texts(needed(item.content, f"{where}.content"), f"{where}.content")
         self._has_user_spoken |= role == "user"

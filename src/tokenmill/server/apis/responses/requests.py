@@ -53,8 +53,9 @@ class SchemaFormat(Struct, tag="json_schema"):
     strict: bool | None = None
 
 
-class TextOptions(Struct):
+class TextOptions(Struct, omit_defaults=True):
     format: TextFormat | ObjectFormat | SchemaFormat | None = None
+    verbosity: str | None = None
 
 
 class ReasoningOptions(Struct):
@@ -89,6 +90,7 @@ class InputItem(Struct, omit_defaults=True):
     current_time: str | None = None
     reasoning: ReasoningOptions | None = None
     text: TextOptions | None = None
+    tool_calls: Refused = None
 
 
 class CacheOptions(Struct):
@@ -108,6 +110,7 @@ class InputTokensRequest(CommonFields, kw_only=True):
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     chat_template_kwargs: JsonObject | None = None
+    truncation: Literal["auto", "disabled"] | None = None
 
     conversation: Refused = None
     prompt: Refused = None

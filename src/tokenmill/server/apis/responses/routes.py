@@ -8,6 +8,7 @@ from tokenmill.server.apis.responses.replies import Deletion, InputTokens, Respo
 from tokenmill.server.apis.responses.requests import InputTokensRequest, ResponsesRequest
 from tokenmill.server.apis.responses.state import State, find
 from tokenmill.server.apis.responses.translate import as_chat
+from tokenmill.server.apis.responses.truncation import truncated
 from tokenmill.server.apis.responses.writer import ResponsesWriter
 from tokenmill.server.apis.tokenization import tokenize_whole
 from tokenmill.server.http.endpoint import Content, ItemEndpoint, JsonEndpoint, RequestHead
@@ -21,6 +22,8 @@ def _job(service: Service, wire: ResponsesRequest, head: RequestHead) -> Job:
     model = service.generator(wire.model)
     state = State(service, wire, head.key_index)
     request, tools = as_chat(wire, state, head)
+    if wire.truncation == "auto":
+        request = truncated(model, request)
     keeper = state.keeper() if service.responses.max_bytes and wire.store is not False else None
     label = request.options.label
     new_writer = functools.partial(ResponsesWriter, wire, tools, keeper, label, model.name)
@@ -31,6 +34,8 @@ def _count(service: Service, wire: InputTokensRequest, head: RequestHead) -> Con
     """Also counts a prompt that is too long to answer."""
     model = service.generator(wire.model)
     request, _ = as_chat(wire, State(service, wire, head.key_index), head)
+    if wire.truncation == "auto":
+        request = truncated(model, request)
     tokens = tokenize_whole(model, chat_turn(model, request).prompt, "input")
     return Content.of(InputTokens(len(tokens)))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.server.apis.conversation import needed, refuse_type
-from tokenmill.server.apis.custom_tools import custom_function
+from tokenmill.server.apis.custom_tools import custom_constraint, custom_function
 from tokenmill.server.apis.responses.requests import Tool, ToolChoice, ToolFormat
 from tokenmill.server.apis.toolbox import Toolbox, function_of, quote, refuse_forced
 from tokenmill.server.jobs.request import JsonObject
@@ -42,7 +42,7 @@ class Origin(NamedTuple):
 
 class Tools:
     def __init__(self, declared: list[Tool]) -> None:
-        self._box = Toolbox()
+        self.box = Toolbox()
         self._origins: dict[str, Origin] = {}
         self._by_short_name: dict[str, str | None] = {}  # None where namespaces share the name.
         # Only a client that searches can load a deferred tool. For others, all are listed.
@@ -53,15 +53,15 @@ class Tools:
     def declare(self, tools: list[Tool], where: str) -> None:
         for function, tool, place in self._functions(tools, where):
             is_deferred = self._can_defer and bool(tool.defer_loading)
-            self._box.declare(function, place, is_deferred=is_deferred)
+            self.box.declare(function, place, is_deferred=is_deferred)
 
     def load(self, tools: list[Tool], where: str) -> list[str]:
         """Adds tools in mid-conversation, and returns the words that tell the model so."""
         texts = []
         for function, _, place in self._functions(tools, where):
-            if function["name"] not in self._box:
-                self._box.declare(function, place, is_deferred=True)
-            texts.append(self._box.load(function["name"]))
+            if function["name"] not in self.box:
+                self.box.declare(function, place, is_deferred=True)
+            texts.append(self.box.load(function["name"]))
         return texts
 
     def origin_of(self, name: str) -> Origin:
@@ -76,14 +76,14 @@ class Tools:
             chosen = choice or "auto"
         elif choice.type == "allowed_tools":
             allowed = needed(choice.tools, "tool_choice.tools")
-            self._box.restrict(self._names_of(allowed))
+            self.box.restrict(self._names_of(allowed))
             chosen = choice.mode or "auto"
         elif choice.type in ("function", "custom"):
             forced = self._name_of(choice, "tool_choice")
-            chosen = self._box.force(forced)
+            chosen = self.box.force(forced)
         else:
             refuse_forced(choice.type)
-        tools = self._box.offer(is_call_required=chosen == "required")
+        tools = self.box.offer(is_call_required=chosen == "required")
         if chosen == "required" and len(tools) == 1:
             forced = tools[0]["function"]["name"]
         if forced and self._origins[forced].grammar:
@@ -102,9 +102,9 @@ class Tools:
             place = f"{where}[{index}]"
             kind = needed(tool.type, f"{place}.type")
             if kind in HOSTED or (kind == SEARCH and not _is_client_search(tool)):
-                self._box.skip(kind)
+                self.box.skip(kind)
             elif tool.allowed_callers and "direct" not in tool.allowed_callers:
-                self._box.skip("programmatic_tool_calling")
+                self.box.skip("programmatic_tool_calling")
             elif kind == "namespace" and not namespace:
                 _check_namespace(needed(tool.name, f"{place}.name"), f"{place}.name")
                 yield from self._functions(tool.tools or [], f"{place}.tools", tool)
@@ -165,7 +165,7 @@ def _grammar(tool: Tool, where: str) -> JsonObject | None:
     if tool.type != "custom" or not tool.format or tool.format.type == "text":
         return None
     definition = needed(tool.format.definition, f"{where}.format.definition")
-    return {"regex" if tool.format.syntax == "regex" else "grammar": definition}
+    return custom_constraint(tool.format.syntax, definition)
 
 
 def _function(name: str, preface: str | None, tool: Tool) -> JsonObject:

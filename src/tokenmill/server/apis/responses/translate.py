@@ -1,7 +1,8 @@
 """A Responses request, as a chat request."""
 
 from tokenmill.exceptions import UnsupportedError
-from tokenmill.server.apis.fields import read_options, refuse_if_set
+from tokenmill.server.apis.custom_tools import ask_for_input
+from tokenmill.server.apis.fields import given, read_options, refuse_if_set
 from tokenmill.server.apis.responses import requests
 from tokenmill.server.apis.responses.history import History
 from tokenmill.server.apis.responses.state import State
@@ -27,10 +28,12 @@ def as_chat(
 ) -> tuple[ChatRequest, Tools]:
     history = _read_history(wire, state)
     tools, tool_choice = history.tools.offer(wire.tool_choice)
+    history.conversation.add_instructions(history.tools.box.describe_skipped())
+    verbosity = given({"verbosity": history.text.verbosity}) if history.text else {}
     formats = {"text.format": _constraint(history.text)}
     if forced := history.tools.forced_grammar:
         formats = {"tools": forced.grammar or {}}
-        history.conversation.add_texts("user", [f"Answer only with the input for {forced.name}."])
+        history.conversation.add_texts("user", [ask_for_input(forced.name)])
     options = read_options(wire, head, "resp_", formats)
     options.wire_names |= {"messages": "input", "max_tokens": "max_output_tokens"}
     if isinstance(wire, requests.ResponsesRequest):
@@ -41,7 +44,7 @@ def as_chat(
         tool_choice=tool_choice,
         parallel_tool_calls=wire.parallel_tool_calls is not False,
         reasoning_effort=history.effort,
-        template_kwargs=wire.chat_template_kwargs,
+        template_kwargs=verbosity | (wire.chat_template_kwargs or {}),
         options=options,
     )
     return request, history.tools

@@ -1,0 +1,58 @@
+"""Top-level fields that a route lacks. One that would have changed the answer is refused.
+
+The rest are ignored, as in vLLM, since agents add fields of their own with every release.
+"""
+
+from collections.abc import Collection, Mapping
+
+from msgspec import Raw
+
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.utils.spelling import meant_name
+from tokenmill.utils.unicode import excerpt
+
+MAX_UNKNOWN_FIELDS = 100
+
+# These cannot change an answer, though they are another route's or look like a slip.
+_HARMLESS = frozenset(
+    """include metadata prompt_cache_key prompt_cache_options prompt_cache_retention
+    return_token_offsets store stream_interval stream_options""".split()  # noqa: SIM905
+)
+# Each row has the names that routes and other servers give to one thing.
+_SYNONYMS = [
+    row.split()
+    for row in (
+        "max_output_tokens max_tokens max_completion_tokens max_new_tokens num_predict n_predict",
+        "stop stop_sequences",
+        "messages input prompt",
+        "instructions system system_prompt",
+        "reasoning_effort reasoning thinking think enable_thinking",
+        "response_format output_config output_format text format",
+    )
+]
+_OF_OTHER_SERVERS = ("do_sample", "extra_body", "images", "no_repeat_ngram_size", "options")
+_EMPTY = (b"null", b"[]", b"{}", b'""')
+_DEFAULTS = {"n": b"1", "best_of": b"1", "top_logprobs": b"0", "thinking_token_budget": b"-1"}
+_DEFAULTS |= dict.fromkeys(("background", "echo", "logprobs", "use_beam_search"), b"false")
+
+
+def check_other_fields(
+    given: Mapping[str, Raw], own: Collection[str], of_any_route: Collection[str]
+) -> None:
+    others = [name for name in given if name not in own and name not in _HARMLESS]
+    if len(others) > MAX_UNKNOWN_FIELDS:
+        raise VLLMValidationError(f"The body has more than {MAX_UNKNOWN_FIELDS} unknown fields.")
+    for name in others:
+        if bytes(given[name]) in (*_EMPTY, _DEFAULTS.get(name)):
+            continue
+        synonyms = next((row for row in _SYNONYMS if name in row), ())
+        if synonyms or name in of_any_route or name in _OF_OTHER_SERVERS:
+            instead = next((f" Use {each}." for each in synonyms if each in own), "")
+            raise UnsupportedError(
+                f"{name} is not supported on this route.{instead}", parameter=name
+            )
+        if meant := meant_name(name, own):
+            shown = excerpt(name)
+            raise VLLMValidationError(
+                f"There is no field {shown!r}. Did you mean {meant}?", parameter=shown
+            )

@@ -1,0 +1,36 @@
+"""`truncation: "auto"`: drops a conversation's earliest turns when it does not fit the context."""
+
+import bisect
+import dataclasses
+
+from tokenmill.api.prompts import MAX_CHARACTERS_PER_TOKEN
+from tokenmill.server.jobs.build import chat_turn
+from tokenmill.server.jobs.request import ChatRequest
+from tokenmill.server.model import ServedModel
+from tokenmill.text.chat.messages import INSTRUCTION_ROLES
+
+
+def truncated(model: ServedModel, request: ChatRequest) -> ChatRequest:
+    """Instructions stay, and so does all from the user's last message on, even if it is too long.
+
+    What is cut leaves the reply a quarter of the context, or its own limit if that is less.
+    """
+    context, messages = model.llm.model_config.max_model_len, request.messages
+
+    def cut_at(start: int) -> ChatRequest:
+        kept = [it for it in messages[:start] if it["role"] in INSTRUCTION_ROLES]
+        return dataclasses.replace(request, messages=kept + messages[start:])
+
+    def fits(start: int, room: int) -> bool:
+        prompt = chat_turn(model, cut_at(start)).prompt
+        if len(prompt) > room * MAX_CHARACTERS_PER_TOKEN:
+            return False
+        return len(model.llm.get_tokenizer().encode(prompt, False, limit=room)) <= room
+
+    starts = [index for index, message in enumerate(messages) if message["role"] == "user"][1:]
+    if not starts or fits(0, context - 1):
+        return request
+    for_reply = min(request.options.sampling.get("max_tokens") or context, context // 4)
+    room = context - max(for_reply, 1)
+    first = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=lambda it: fits(it, room))
+    return cut_at(starts[first])
