@@ -10,7 +10,7 @@ from tests.support.tiny_model import SMALLEST_CONFIG, write_llama
 from tokenmill import LLM, SamplingParams
 from tokenmill.api.defaults import APPLIED
 from tokenmill.api.generation_keys import HARMLESS, UNSUPPORTED
-from tokenmill.sampling_params import StructuredOutputsParams
+from tokenmill.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 EOS = 28  # The model draws it early after the second prompt.
 CONFIG = SMALLEST_CONFIG | {"eos_token_id": EOS}
@@ -105,6 +105,15 @@ def test_a_draft_that_a_rule_forbids_is_turned_down(folder):
     (choice,) = generate_one(llm, PROMPTS[-1], greedy(14)).outputs
     assert llm.llm_engine.stats().counters.accepted_draft_tokens
     assert choice.token_ids[:13] == PROMPTS[-1][:13] and choice.token_ids[13] != 7
+
+
+def test_one_beam_follows_the_rules_as_a_greedy_answer_does(folder):
+    plain = tokens_of(LLM(publish(folder), **BARE), greedy(20))
+    keys = {key: rule(plain) for key, rule in RULES.items() if key != "repetition_penalty"}
+    llm = LLM(publish(folder, **keys), **BARE)
+    outputs = llm.beam_search(PROMPTS, BeamSearchParams(1, 20, ignore_eos=True))
+    beams = [each.sequences[0].tokens[-20:] for each in outputs]
+    assert beams == tokens_of(llm, greedy(20, ignore_eos=True)) != plain
 
 
 def test_without_the_file_its_keys_are_read_from_the_config(tmp_path):
@@ -216,6 +225,8 @@ def test_stop_strings_end_an_answer_as_in_transformers(with_tokenizer, tiny_fold
         assert choice.token_ids == theirs[0, prompt.shape[1] :].tolist()
         assert choice.stop_reason == stop and bool(choice.text) == fields.get("detokenize", True)
     assert generate_one(llm, "Hi", greedy(12, ignore_eos=True)).outputs == plain.outputs
+    with invalid("params", "stop_strings"):
+        llm.beam_search(["Hi"], BeamSearchParams(2, 4))
     with refused("stop_strings", "skip_tokenizer_init"):
         defaults(tiny_folder, override_generation_config={"stop_strings": stop})
 

@@ -72,9 +72,11 @@ def test_stop_implies_valid_output_whatever_else_is_asked(llm, fields):
     ],
     ids=lambda fields: next(iter(fields)),
 )
-def test_a_field_that_cannot_hold_with_the_constraint_is_named(llm, fields):
+def test_a_field_that_cannot_hold_with_the_constraint_is_named(llm, fields, caplog):
     params = constrained({"regex": "[0-9]-[0-9]"}, n=1, **fields)
     assert generate_one(llm, "Hi", params).outputs[0].finish_reason == "error"
+    (name,) = fields
+    assert re.search(f"ends: {name} cannot be honoured|Leave it out of {name}[.]", caplog.text)
 
 
 @pytest.mark.parametrize("regex", ["[0-9]{2}", "[0-9]*"])

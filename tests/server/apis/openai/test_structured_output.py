@@ -81,7 +81,7 @@ def test_no_end_token_or_stop_can_cut_a_value_short(server):
     choice = answer(server.chat("Go", response_format=AS_FORMAT, seed=1, **eager))
     assert choice["finish_reason"] == "stop" and Order.model_validate_json(choice["text"])
     cut = server.chat("Go", response_format=AS_FORMAT, seed=1, stop=[","])
-    assert "schema or grammar" in cut.error()["message"]
+    assert cut.error()["param"] == "stop"
 
 
 def test_the_official_client_parses_plain_and_streamed_replies(server):
