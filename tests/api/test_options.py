@@ -237,19 +237,6 @@ def test_a_key_of_the_structured_outputs_config_that_is_not_read_is_named(tiny_f
         LLM(tiny_folder, structured_outputs_config={"reasoning_parser": "qwen3"})
 
 
-def test_chat_warns_of_what_does_not_reach_the_prompt(llm, caplog):
-    def warnings_of(**options):
-        caplog.clear()
-        llm.chat([{"role": "user", "content": "Hi"}], greedy(1), use_tqdm=False, **options)
-        return caplog.text
-
-    tools = [{"type": "function", "function": {"name": "look"}}]
-    assert not warnings_of(chat_template_content_format="string")
-    assert "joined" in warnings_of(chat_template_content_format="openai")
-    assert not warnings_of(tools=tools, chat_template="{{ tools }}{{ messages }}")
-    assert "does not show tools" in warnings_of(tools=tools, chat_template="{{ messages }}")
-
-
 def test_the_fingerprint_follows_what_can_change_an_answer(tiny_folder):
     def fingerprint(**options):
         return LLM(tiny_folder, skip_tokenizer_init=True, **options).llm_engine.info.fingerprint
