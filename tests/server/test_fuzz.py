@@ -107,7 +107,7 @@ BODIES = {
     f"{MESSAGES}/count_tokens": MESSAGES_BODY,
     "/tokenize": {"messages": HISTORY, "tools": TOOLS, "return_token_strs": True},
     "/detokenize": {"tokens": [5, 6, 7]},
-    "/v1/embeddings": {"input": [[5, 6], [7]], "encoding_format": "base64", "truncate": "START"},
+    "/v1/embeddings": {"input": [[101, 5, 102]], "encoding_format": "base64", "truncate": "START"},
     "/pooling": {"input": ["a", "b c"], "task": "token_embed", "truncate_prompt_tokens": 3},
     "/classify": {"input": ["a", "b c"], "use_activation": False, "cache_salt": "x"},
     "/score": {"queries": ["a", "b"], "items": ["c", {"text": "d"}], "model": "embedder"},

@@ -2,8 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 from tokenmill.checkpoint.sentence_transformers.transformer import ChatSettings
 from tokenmill.exceptions import VLLMValidationError
@@ -15,7 +14,10 @@ _BLANK = re.compile(r"\{(query|document)\}")  # In the "rerank" template of a GG
 
 
 class Template:
-    """Each text is a message with its role, after the model's prompt as a system message."""
+    """Each text is a message with its role, after the model's prompt as a system message.
+
+    No text becomes a control token. The prompt is the model's own, so it may hold them.
+    """
 
     def __init__(
         self,
@@ -28,20 +30,19 @@ class Template:
     ) -> None:
         """`given` is the user's template. `task` tells it whether a lone text is a query."""
         self._tokenizer, self._roles, self._prompt = tokenizer, roles, prompt
-        self._settings = settings or ChatSettings()
-        self._variables: dict[str, Any] = {"task": task} if task else {}
-        self._variables |= self._settings.variables
-        self._source = given or self._settings.template
+        self._settings = chat = settings or ChatSettings()
+        variables = ({"task": task} if task else {}) | dict(chat.variables)
+        self._variables = tokenizer.template_variables(None, None, variables)
         self._blanks = None if given or settings else tokenizer.chat_templates.get("rerank")
-        if self._blanks:
-            return
-        if not given and not settings:
+        if not (given or settings or self._blanks):
             # A reranker may have kept the template of the chat model that it was made from.
             own = tokenizer.chat_templates.get("default", "")
             if not all(role in own for role in roles):
                 raise _no_template()
-        content_format = self._settings.content_format
-        formats = ("flat", "structured") if content_format == "auto" else (content_format,)
+        self._source = self._blanks or tokenizer.get_chat_template(given or chat.template)
+        self._quoting = tokenizer.quoting(self._source)
+        named = chat.content_format
+        formats = ("flat", "structured") if named == "auto" else (named,)
         if (shown := next(filter(self._shows_texts, formats), None)) is None:
             wanted = "the query and the document" if roles == PAIR_ROLES else "a user's message"
             raise VLLMValidationError(
@@ -53,10 +54,11 @@ class Template:
 
     def write(self, *texts: str) -> str:
         """Takes a text for each role."""
-        by_role = dict(zip(self._roles, texts, strict=True))
-        if self._blanks:
-            return _BLANK.sub(lambda blank: by_role[blank[1]], self._blanks)
-        return self._render(by_role, self._format)
+        return self._render(self._quoting.quote(texts), self._format)
+
+    def as_text(self, text: str) -> str:
+        """A text by itself, to be tokenised as it would be inside the template."""
+        return self._quoting.resolve(self._quoting.quote(text))
 
     @functools.cached_property
     def suffix(self) -> list[int]:
@@ -68,26 +70,26 @@ class Template:
         return common_end(first, second)
 
     def _shows_texts(self, content_format: str) -> bool:
-        marks = {role: f"tokenmill{index}mark" for index, role in enumerate(self._roles)}
+        marks = [f"tokenmill{index}mark" for index in range(len(self._roles))]
         text = self._render(marks, content_format)
-        return all(mark in text for mark in marks.values())
+        return all(mark in text for mark in marks)
 
-    def _render(self, texts: Mapping[str, str], content_format: str) -> str:
-        turns = ({"system": self._prompt} if self._prompt else {}) | dict(texts)
+    def _render(self, quoted: Sequence[str], content_format: str) -> str:
+        texts = dict(zip(self._roles, quoted, strict=True))
+        if self._blanks:
+            return self._quoting.resolve(_BLANK.sub(lambda blank: texts[blank[1]], self._blanks))
         is_flat = content_format == "flat"
         messages = [
             {"role": role, "content": text if is_flat else [{"type": "text", "text": text}]}
-            for role, text in turns.items()
+            for role, text in (({"system": self._prompt} if self._prompt else {}) | texts).items()
         ]
-        text: str = self._tokenizer.apply_chat_template(
+        return self._tokenizer.render(
+            self._source,
             messages,
-            chat_template=self._source,
+            self._variables,
             add_generation_prompt=self._settings.add_generation_prompt,
             continue_final_message=self._settings.continue_final_message,
-            tokenize=False,
-            **self._variables,
         )
-        return text
 
 
 def common_end(first: list[int], second: list[int]) -> list[int]:

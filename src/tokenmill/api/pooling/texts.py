@@ -166,7 +166,7 @@ class TextReader:
         """Only the texts are cut, since the model answers at the template's end."""
         if self._limit is None and all(text.max_tokens is None for text in texts):
             return self._encode_whole(template.write(*(text.text for text in texts)))
-        ids = list(map(self._encode, texts))
+        ids = [self._encode(Limited(template.as_text(it.text), it.max_tokens)) for it in texts]
         room = sum(map(len, ids))
         if self._limit is not None:
             room = self._room(len(self._encode_whole(template.write(*[""] * len(texts)))))
