@@ -54,14 +54,10 @@ class Head:
     score_tokens: tuple[int, ...]  # Whose logits are the output, if it is those of some tokens.
 
     @property
-    def dense(self) -> list[_Dense]:
-        return [layer for layer in self.layers if isinstance(layer, _Dense)]
-
-    @property
     def vectors(self) -> list[Vector]:
         """The weights of the layers, but for their matrices."""
-        biases = [each.projection.bias for each in self.dense if each.projection.bias is not None]
-        return biases + [part for each in self.layers if isinstance(each, _Norm) for part in each]
+        parts = (it if isinstance(it, _Norm) else [it.projection.bias] for it in self.layers)
+        return [vector for vectors in parts for vector in vectors if vector is not None]
 
     def record(self, builder: Builder, definition: Definition, root: Module) -> None:
         """After the family's forward pass."""
