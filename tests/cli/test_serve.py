@@ -235,6 +235,7 @@ def test_the_command_line_overrides_the_file(launch, tmp_path):
         ("default-chat-template-kwargs: {language: no}", "has no, which is ambiguous"),
         ("hf-overrides: &a {b: *a}", "contains itself"),
         ("port: 1\n---\nport: 2", "single document"),
+        ("\n", "config.yaml is empty"),
         ("- a list", "`flag: value`"),
         ("a: b\n\tc: d", "line 2"),
         ("config: other.yaml", "--config"),

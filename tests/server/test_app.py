@@ -10,7 +10,9 @@ from tests.support.http_client import CHAT, COMPLETIONS, Call
 from tests.support.live_server import live_server
 from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
+from tokenmill.exceptions import TokenmillError
 from tokenmill.server.limits import MAX_DETOKENIZE_BYTES
+from tokenmill.server.settings import ServerSettings
 from tokenmill.version import __version__
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -185,6 +187,11 @@ def test_any_of_the_keys_opens_by_either_header(start_server):
         assert client.models.list().data
         with pytest.raises(openai.AuthenticationError):
             stranger.models.list()
+
+
+def test_a_key_is_not_taken_for_a_list_of_letters():
+    with pytest.raises(TokenmillError, match="api_key must be a list"):
+        ServerSettings(api_key="secret")
 
 
 def test_cors_is_off_until_origins_are_named(server, start_server):

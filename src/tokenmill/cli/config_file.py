@@ -76,6 +76,8 @@ class Section(NamedTuple):
 
 def read_config(path: Path) -> Section:
     text = read_text(path)
+    if not text.strip():  # Whatever was to write it has failed, and it may have had the key.
+        raise TokenmillError(f"{path} is empty.")
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.

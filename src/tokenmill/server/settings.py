@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenmill.exceptions import TokenmillError
+
 # The settings that change a prompt, or how a reply is constrained and parsed.
 ANSWER_SETTINGS = (
     "default_chat_template_kwargs",
@@ -54,3 +56,8 @@ class ServerSettings:
     max_body_bytes: int = 16 * 2**20
     client_timeout: float = 60.0  # Seconds for which a client may neither send nor read.
     sse_keep_alive_interval: float = 15.0  # Seconds for which a stream may be silent, or 0.
+
+    def __post_init__(self) -> None:
+        for name in ("api_key", "allowed_hosts", "allowed_origins"):
+            if isinstance(getattr(self, name), str):  # Each of its letters would be one.
+                raise TokenmillError(f"{name} must be a list of strings, not a string.")
