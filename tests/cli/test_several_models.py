@@ -63,7 +63,7 @@ def test_named_models_set_the_order_and_take_their_entries(launch, config):
 @pytest.mark.parametrize(
     ("names", "text", "cause"),
     [
-        ("a a", "", "Two models are named a"),
+        ("a a", "# No flags.", "Two models are named a"),
         ("", "models: [{model: a, served-model-name: b}, b]", "Two models are named b"),
         ("a b", "models: [{model: c, dtype: half}]", "c under `models`"),
         ("", "models: a", "models must be a list"),
