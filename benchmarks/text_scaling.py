@@ -12,7 +12,8 @@ from typing import Any
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.text.dialect import Dialect
-from tokenmill.text.grammar.schema.prepare import JsonStyle, prepare_schema
+from tokenmill.text.grammar.schema.rules import WHITESPACE
+from tokenmill.text.grammar.source import GrammarWriter
 from tokenmill.text.tokenizer.detokenizer import Detokenizer
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
@@ -43,7 +44,7 @@ def workloads(tokenizer: Tokenizer) -> dict[str, tuple[int, Callable[[int], Work
         return lambda: turn.parse(text)
 
     def schema(value: dict[str, Any]) -> Work:
-        return lambda: prepare_schema(value, JsonStyle(), "json")
+        return lambda: GrammarWriter({}, WHITESPACE).write("json", value, None, "", None)
 
     def detokenize(count: int) -> None:
         stops = ["a" * length + "b" for length in range(3840, 4096)]

@@ -201,13 +201,20 @@ def test_beside_a_format_the_reply_is_a_call_or_the_json(
     assert (turn.parse(quoting).content, turn.parse(quoting).calls) == (quoting, [])
 
 
-def test_one_odd_tool_is_loosened_with_a_warning(prepare, compiler, tagged, caplog):
+def test_a_tool_is_held_to_what_no_grammar_can_say(prepare, compiler, tagged):
     odd = tool("odd", a={"type": "string", "pattern": r"(a)\1"}, b={"uniqueItems": True})
     turn = prepare("smollm2", tools=[*TOOLS, odd], tool_choice="required")
     matcher = compiler.compile(**turn.constraint)
-    assert can_write(tagged, matcher, '[{"name": "odd", "arguments": {"a": "aa", "b": [1, 2]}}]')
-    assert not can_write(tagged, matcher, '[{"name": "odd", "arguments": {"a": 1, "b": []}}]')
-    assert "In the tool 'odd', pattern is not enforced; uniqueItems is not" in caplog.text
+    given = [{"a": "aa", "b": [1, 2]}, {"a": "ab", "b": [1, 2]}, {"a": "aa", "b": [1, 1]}]
+    texts = [json.dumps([{"name": "odd", "arguments": each}]) for each in given]
+    assert [can_write(tagged, matcher, text) for text in texts] == [True, False, False]
+
+
+def test_a_broken_schema_is_refused_by_name_only_if_calls_are_held_to_it(prepare):
+    odd = tool("odd", a={"type": "float"})
+    assert prepare("smollm2", tools=[odd]).constraint is None
+    with pytest.raises(VLLMValidationError, match="tool 'odd' cannot be enforced: type cannot be"):
+        prepare("smollm2", tools=[odd], tool_choice="required")
 
 
 def continuing(text):

@@ -12,10 +12,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.exceptions import UnsupportedError
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.text.chat.messages import normalize_messages
 from tokenmill.text.chat.render import render_conversation
 from tokenmill.text.chat.traits import traits_of
+from tokenmill.text.grammar.lark import TooLarge
 from tokenmill.text.reply.markers import pieces_of
 from tokenmill.text.reply.parser import Reply, ReplyParser, ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
@@ -28,16 +29,17 @@ from tokenmill.text.reply.reasoning import (
     Thought,
 )
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
-from tokenmill.text.tools.beside_format import calls_grammar, read_calls_or_answer
 from tokenmill.text.tools.calls import ToolFormat
 from tokenmill.text.tools.forced import forcing_constraint, read_plain_calls
 from tokenmill.text.tools.gemma4 import GEMMA4
 from tokenmill.text.tools.granite import GRANITE
 from tokenmill.text.tools.harmony import HARMONY
+from tokenmill.text.tools.held import HeldTools
 from tokenmill.text.tools.hermes import HERMES
 from tokenmill.text.tools.llama3_json import LLAMA3_JSON
 from tokenmill.text.tools.mistral import MISTRAL
 from tokenmill.text.tools.offer import Offer
+from tokenmill.text.tools.optional import calls_grammar, read_calls_or_answer
 from tokenmill.text.tools.phi4_mini_json import PHI4_MINI_JSON
 from tokenmill.text.tools.prompt import fit_to_template
 from tokenmill.text.tools.pythonic import LFM2, OLMO3
@@ -86,6 +88,8 @@ class Turn:
     tool_format: ToolFormat
     parallel_calls: bool
     forces_plain_json: bool
+    has_format: bool  # The request has a constraint of its own.
+    held: HeldTools
 
     @property
     def names_tool(self) -> bool:
@@ -109,7 +113,8 @@ class Turn:
         return any(added_ids.get(piece) in skipped for each in markers for piece in pieces_of(each))
 
     def new_parser(self) -> ReplyParser:
-        return ReplyParser(self._read_answer, self.thought, self.parallel_calls)
+        check = self.held.check if self.held.by_name else None
+        return ReplyParser(self._read_answer, self.thought, self.parallel_calls, check)
 
     def parse(self, text: str) -> Reply:
         parser = self.new_parser()
@@ -132,7 +137,7 @@ class Turn:
         if self.forces_plain_json:
             yield from reader.accept(tool_format.answer_prefix, even_if_cut=True)
             yield from read_plain_calls(reader, reply, offer)
-        elif offer.choice == "auto" and self.constraint:
+        elif offer.choice == "auto" and self.has_format:
             yield from read_calls_or_answer(reader, reply, offer, tool_format)
         elif offer.choice != "none":
             yield from tool_format.read(reader, reply, offer.functions)
@@ -173,7 +178,8 @@ class Dialect:
     ) -> Turn:
         """`constraint` is the request's own structured output.
 
-        A forced call replaces it. With `tool_choice` "auto", the reply may be calls instead.
+        A forced call replaces it. With `tool_choice` "auto", the reply may be calls instead, and
+        a strict tool brings a constraint that leaves all else free.
         """
         offer = Offer.of(tools, tool_choice)
         source = self._tokenizer.get_chat_template(chat_template, tools or None)
@@ -196,20 +202,35 @@ class Dialect:
             continue_final_message,
         )
         thought = self._thought(source, prompt, continued)
-        added_ids, is_plain = self._tokenizer.get_added_vocab(), False
-        if offer.choice in ("required", "named"):
-            # Where the template shows no tools, our own instructions ask for plain JSON.
-            own = tool_format if traits.shows_tools else None
-            constraint, is_plain = forcing_constraint(offer, parallel_tool_calls, own, added_ids)
-        elif constraint and offer.choice == "auto":
-            constraint = {**constraint, "tool_calls": calls_grammar(offer, tool_format, added_ids)}
-        elif thought and offer.choice == "auto":
-            thought = thought._replace(interruptions=tool_format.interrupts_thought)
-        if constraint and thought:
-            tags = {} if thought.tags == THINK else {"reasoning_tags": tuple(thought.tags)}
-            constraint = {**constraint, "reasoning": thought.reasoning, **tags}
-        is_answer = (is_plain or offer.choice in ("none", "auto")) and not continued
-        if constraint and is_answer and tool_format.answer_prefix:
+        held, has_format, is_plain = HeldTools(offer), bool(constraint), False
+        added_ids = self._tokenizer.get_added_vocab()
+        ahead = thought  # The thought after which the constraint applies.
+        try:
+            if offer.choice in ("required", "named"):
+                # Where the template shows no tools, our own instructions ask for plain JSON.
+                own = tool_format if traits.shows_tools else None
+                constraint, is_plain = forcing_constraint(
+                    offer, held, parallel_tool_calls, own, added_ids
+                )
+            elif constraint and offer.choice == "auto":
+                calls = calls_grammar(offer, held, tool_format, added_ids, "instead")
+                constraint = {**constraint, "tool_calls": calls}
+            elif offer.choice == "auto":
+                thought = thought and thought._replace(interruptions=tool_format.interrupts_thought)
+                if tool_format.interrupts_thought or tool_format.answer_prefix:
+                    ahead = None  # Its tags are just more of the free text.
+                if held.by_name:
+                    free_ids = self._free_ids(tool_format, ahead)
+                    calls = calls_grammar(offer, held, tool_format, added_ids, "free", free_ids)
+                    constraint = {"grammar": calls}
+        except TooLarge as problem:
+            message = f"The grammar of the tools cannot be enforced: {problem}."
+            raise VLLMValidationError(message, parameter="tools") from None
+        if constraint and ahead:
+            tags = {} if ahead.tags == THINK else {"reasoning_tags": tuple(ahead.tags)}
+            constraint = {**constraint, "reasoning": ahead.reasoning, **tags}
+        is_answer = is_plain or (has_format and offer.choice in ("none", "auto"))
+        if constraint and is_answer and not continued and tool_format.answer_prefix:
             constraint = {**constraint, "answer_prefix": tool_format.answer_prefix}
         return Turn(
             prompt,
@@ -220,7 +241,15 @@ class Dialect:
             tool_format,
             parallel_tool_calls,
             is_plain,
+            has_format,
+            held,
         )
+
+    def _free_ids(self, tool_format: ToolFormat, thought: Thought | None) -> set[int]:
+        """The special tokens that free text may have: all that begin no call and no thought."""
+        added_ids = self._tokenizer.get_added_vocab()
+        starts = [*tool_format.openers, *(thought.tags[:1] if thought else ())]
+        return set(self._tokenizer.skipped_ids) - {added_ids.get(start) for start in starts}
 
     def _tool_format(self, source: str, shows_tools: bool) -> ToolFormat:
         """Where the template shows no tools, our own instructions ask for the Hermes format."""

@@ -93,7 +93,7 @@ def test_whatever_ends_is_valid(name, loaded):
     matcher = compiler_for(tokenizer).compile(json=PET)
     for _ in range(25):
         pet = json.loads(random_output(tokenizer, matcher, rng))
-        assert list(pet) == ["name", "legs", "tags"]
+        assert pet.keys() == {"name", "legs", "tags"}
         assert len(pet["name"]) <= 6 and 0 <= pet["legs"] <= 8
         assert len(pet["tags"]) <= 2 and set(pet["tags"]) <= {"wild", "猫"}
 
@@ -208,7 +208,9 @@ def nested(depth):
 
 
 def chain(length):
-    links = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}"} for index in range(length)}
+    links = {
+        f"d{index}": {"$ref": f"#/$defs/d{index + 1}", "type": "null"} for index in range(length)
+    }
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
 
 
@@ -218,11 +220,19 @@ def flat(count, required):
 
 
 BAD = {
-    "pattern": ("json", {"type": "string", "pattern": "[a-"}, "unclosed character class"),
+    "pattern": ("json", {"type": "string", "pattern": "[a-"}, "pattern '.a-' is invalid"),
     "reference": ("json", {"$ref": "#/nowhere"}, "does not exist"),
-    "only itself": ("json", {"$ref": "#"}, "no text can satisfy it"),
-    "unsatisfiable": ("json", {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
-    "lenient": ("json", {"contains": {}, "x-guidance": {"lenient": True}}, "contains"),
+    "only itself": ("json", {"$ref": "#"}, "leads only to itself"),
+    "unsatisfiable": (
+        "json",
+        {"type": "integer", "minimum": 2, "maximum": 1},
+        "no value can satisfy it",
+    ),
+    "remote": ("json", {"$ref": "https://example.invalid/a.json"}, "does not exist in the schema"),
+    "dynamic": ("json", {"$dynamicRef": "#a"}, "dynamicRef is not supported"),
+    "type": ("json", {"type": "float"}, 'type cannot be ."float".'),
+    "circle": ("json", {"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "go round in a circle"),
+    "endless": ("json", NUMBER | {"properties": {"a": {"$ref": "#"}}}, "no value can satisfy it"),
     "not json": ("json", "{", "not valid JSON"),
     "nan": ("json", {"minimum": float("nan")}, "not valid JSON"),
     "not a schema": ("json", "[]", "must be a JSON schema object"),
@@ -234,9 +244,13 @@ BAD = {
     "huge enum": ("json", {"enum": [0] * 2_000_000}, "limit of 250,000 JSON values"),
     "many choices": ("choice", [""] * 2_000_000, "limit of 250,000 JSON values"),
     "many properties": ("json", flat(5001, required=True), "5,001 properties; the limit is 5,000"),
-    "many optional": ("json", flat(4000, required=False), "4,000 optional properties in a row"),
+    "many kinds of property": (
+        "json",
+        {"properties": {f"p{index}": {"const": index} for index in range(481)}},
+        "481 different schemas; the limit is 480",
+    ),
     "many gbnf rules": ("grammar", "r ::= r\n" * 2001, "limit of 2,000 rules"),
-    "chain of references": ("json", chain(15_000), "nested too deeply"),
+    "chain of references": ("json", chain(10_000), "nested too deeply"),
     "chain of rules": (
         "grammar",
         "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(10_000)) + 'r10000: "a"',
@@ -282,7 +296,7 @@ def test_large_constraints_within_the_limits_work(compiler, tagged):
 
 
 def test_objects_with_many_properties_work(compiler, tagged):
-    assert can_write(tagged, compiler.compile(json=flat(480, False)), '{"p0":"", "p479": "a"}')
+    assert can_write(tagged, compiler.compile(json=flat(4000, False)), '{"p3999":"", "p0": "a"}')
     matcher = compiler.compile(json=flat(4000, required=True))
     assert all(map(matcher.accept, tagged.encode('{"p0": "", "p1": "')))
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import jsonschema
@@ -11,6 +12,7 @@ from tests.support.fuzz import examples
 from tests.text.constrained import EOS_IDS, allowed, can_write, compiler_for
 from tests.text.conversations import assistant, call, named, tool, user
 from tests.text.vocabularies import SMOLLM2, added_tokens, hub_folder, load
+from tokenmill.exceptions import VLLMValidationError
 from tokenmill.text.dialect import TOOL_CALL_PARSERS, Dialect
 from tokenmill.text.reply.parser import Reply
 
@@ -253,6 +255,131 @@ def test_a_schema_that_the_format_cannot_hold_is_forced_as_json(
     assert can_write(tokenizer, matcher, prefix + '{"code": "ab"}')
     assert not can_write(tokenizer, matcher, prefix + '{"code": "abc"}')
     assert summary(turn, prefix + '{"code": "ab"}')[2] == [("f", {"code": "ab"})]
+
+
+def written(name, function, arguments):
+    """A call as the family writes it."""
+    call_ = json.dumps({"name": function, "arguments": arguments})
+    listed = ", ".join(f"{key}={json.dumps(value)}" for key, value in arguments.items())
+    texts = {key: it if isinstance(it, str) else json.dumps(it) for key, it in arguments.items()}
+    tags = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    bare = re.sub(r'"(\w+)":', r"\1:", json.dumps(arguments, separators=(",", ":")))
+    return {
+        "qwen3_coder": f"<tool_call>\n<function={function}>\n{tags}</function>\n</tool_call>",
+        "gemma4": f"<|tool_call>call:{function}{bare}<tool_call|>".replace('"', '<|"|>'),
+        "openai": HARMONY.replace("note", function).replace(JSON, json.dumps(arguments)),
+        "lfm2": f"<|tool_call_start|>[{function}({listed})]<|tool_call_end|>",
+        "olmo3": f"<function_calls>{function}({listed})</function_calls>",
+        "mistral": f"[TOOL_CALLS]{function}[ARGS]{json.dumps(arguments)}",
+        "hermes": f"<tool_call>\n{call_}\n</tool_call>",
+        "granite": f"<|tool_call|>[{call_}]",
+        "llama3_json": call_.replace('"arguments"', '"parameters"'),
+        "phi4_mini_json": f"<|tool_call|>[{call_}]",
+    }[name]
+
+
+def strict(each):
+    return each | {"function": each["function"] | {"strict": True}}
+
+
+def is_a_success(turn, compiler, tokenizer, text):
+    if not can_write(tokenizer, compiler.compile(**turn.constraint), text):
+        return False
+    parser = turn.new_parser()
+    parser.feed(text)
+    parser.finish()
+    try:
+        parser.check_calls()
+    except VLLMValidationError as error:
+        assert "break its schema" in str(error)
+        return False
+    return True
+
+
+SET = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+PAINT = tool("paint", color={"enum": ["red", "blue"]}, walls=SET)
+OPENED = {"qwen3_coder": "Hm.</think>"}  # Its prompt has opened a thought.
+USES = {
+    "forced": {"tool_choice": "required"},
+    "auto": {},
+    "beside a format": {"constraint": {"json": {"properties": {"name": {"type": "string"}}}}},
+}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("use", USES)
+def test_a_held_call_has_its_keys_in_any_order_and_no_repeats(
+    prepare, compiler, tokenizer, name, use
+):
+    turn = prepare(name, tools=[strict(PAINT), tool("now")], **USES[use])
+    good = [{"color": "red", "walls": [1, 12, 2]}, {"walls": [], "color": "blue"}]
+    bad = [{"shade": 7}, {"color": "red"}, {"color": "red", "walls": [3, 3]}]
+    assert turn.forces_plain_json == ((name, use) == ("gemma4", "forced"))
+    for arguments in good + bad:
+        text = written(name, "paint", arguments)
+        if turn.forces_plain_json:
+            text = json.dumps([{"name": "paint", "arguments": arguments}])
+        text = OPENED.get(name, "") + text
+        assert is_a_success(turn, compiler, tokenizer, text) == (arguments in good), arguments
+        if arguments in good:
+            assert summary(turn, text)[2] == [("paint", arguments)]
+        elif name != "gemma4":
+            assert not can_write(tokenizer, compiler.compile(**turn.constraint), text)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_beside_a_strict_tool_all_else_is_free(prepare, compiler, tokenizer, name):
+    tools = [strict(PAINT), tool("now")]
+    turn, start = prepare(name, tools=tools), OPENED.get(name, "")
+    plain = prepare(name, tools=[PAINT, tool("now")])
+    words = 'See {"name": "Bob"}, functools and <b>.'
+    answer = FINAL + words if name == "openai" else words
+    before = "" if name == "openai" else "So: "
+    call_ = written(name, "paint", {"color": "red", "walls": []})
+    for text in (answer, before + call_, written(name, "now", {"odd": 1})):
+        assert is_a_success(turn, compiler, tokenizer, start + text), text
+        assert summary(turn, start + text) == summary(plain, start + text)
+    assert plain.constraint is None
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gemma4", f"<|channel>thought\nHm.<channel|>{GEMMA}"),
+        ("gemma4", f"<|channel>thought\nHm.{GEMMA}"),
+        ("qwen3_coder", f"Hm.{XML}"),
+        ("mistral", f"[THINK]Hm.[/THINK][TOOL_CALLS]note[CALL_ID]a1b2c3d4e[ARGS]{JSON}"),
+        ("openai", THOUGHT + HARMONY),
+        ("openai", f"{THOUGHT} to=functions.note<|channel|>commentary json<|message|>{JSON}"),
+        ("openai", f"<|channel|>commentary<|message|>So:<|end|><|start|>assistant{HARMONY}"),
+    ],
+)
+def test_a_strict_call_may_follow_a_thought(prepare, compiler, tokenizer, name, text):
+    turn = prepare(name, tools=list(map(strict, TOOLS)))
+    assert is_a_success(turn, compiler, tokenizer, text)
+    assert summary(turn, text)[2][0] == BOTH[0]
+    wrong = re.sub(r"\b3\b", "30", text)
+    assert not can_write(tokenizer, compiler.compile(**turn.constraint), wrong)
+
+
+def test_a_thought_may_mention_the_tag_of_a_strict_call(tokenizer, compiler):
+    source = TEMPLATES["hermes"] + "{# <think> #}"
+    turn = Dialect(tokenizer).prepare([user("Hi")], tools=[strict(PAINT)], chat_template=source)
+    text = "<think>I need no <tool_call> here.</think>Blue."
+    assert is_a_success(turn, compiler, tokenizer, text)
+
+
+def test_a_strict_call_that_slips_past_the_grammar_is_an_error(prepare, compiler, tokenizer):
+    turn = prepare("llama3_json", tools=[strict(PAINT)])
+    text = '{"parameters": {"shade": 7}, "name": "paint"}'
+    assert can_write(tokenizer, compiler.compile(**turn.constraint), text)
+    assert not is_a_success(turn, compiler, tokenizer, text)
+
+
+def test_a_tool_that_lists_no_parameters_gets_none(prepare, compiler, tokenizer):
+    matcher = compiler.compile(**prepare("hermes", tool_choice=named("now")).constraint)
+    assert can_write(tokenizer, matcher, written("hermes", "now", {}))
+    assert not can_write(tokenizer, matcher, written("hermes", "now", {"a": 1}))
 
 
 def test_harmonys_answer_keeps_its_header_under_a_constraint(prepare, compiler, tokenizer):

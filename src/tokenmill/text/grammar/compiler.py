@@ -60,7 +60,10 @@ class GrammarCompiler:
         is a Lark grammar of the calls that may take the answer's place. Objects are always closed,
         so `disable_additional_properties` changes nothing.
         """
-        from tokenmill.text.grammar.schema.prepare import JsonStyle
+        from tokenmill.text.grammar.lark import TooLarge
+        from tokenmill.text.grammar.matcher import unenforceable
+        from tokenmill.text.grammar.schema.nodes import SchemaProblem
+        from tokenmill.text.grammar.schema.rules import WHITESPACE
         from tokenmill.text.grammar.source import GrammarWriter
 
         kinds = {
@@ -94,11 +97,15 @@ class GrammarCompiler:
             require_short(text, name)
         thought = reasoning and Thought(reasoning, Tags(*tags))
         (kind,) = given
-        style = JsonStyle(disable_any_whitespace, whitespace_pattern)
-        writer = GrammarWriter(self._added_ids, style)
-        return self.prepare().matcher(
-            writer.write(kind, kinds[kind], thought, prefix, tool_calls), kind
-        )
+        if whitespace_pattern is not None:
+            require_unicode(whitespace_pattern, "whitespace_pattern")
+        whitespace = WHITESPACE if whitespace_pattern is None else whitespace_pattern
+        writer = GrammarWriter(self._added_ids, None if disable_any_whitespace else whitespace)
+        try:
+            source = writer.write(kind, kinds[kind], thought, prefix, tool_calls)
+        except (SchemaProblem, TooLarge) as problem:
+            raise unenforceable(kind, problem) from None
+        return self.prepare().matcher(source, kind)
 
 
 def compute_masks(matchers: Sequence["Matcher"]) -> list[bytes | None]:

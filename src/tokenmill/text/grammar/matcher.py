@@ -1,5 +1,6 @@
 """A sequence's place in its grammar, and the vocabulary that masks are computed over."""
 
+import copy
 from collections.abc import Sequence
 
 import llguidance
@@ -7,12 +8,14 @@ import numpy as np
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from tokenmill.exceptions import VLLMValidationError
+from tokenmill.text.grammar.lark import MAX_GRAMMAR_BYTES, TooLarge
+from tokenmill.text.grammar.sieve import Mask, Sieve
+from tokenmill.text.grammar.source import Source
 from tokenmill.text.grammar.trial import Trials
 from tokenmill.text.grammar.vocabulary import index_tokens, special_tokens
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils.unicode import excerpt
 
-MAX_GRAMMAR_BYTES = 1 << 20
 # Counts of work, never times, so that load cannot make a request fail. They are
 # llguidance's defaults, written out so that an upgrade cannot move them.
 _LIMITS = llguidance.LLParserLimits(
@@ -28,28 +31,70 @@ class Matcher:
     """llguidance never raises: a failed matcher allows only EOS, like one that is finished.
     This class tells the two apart."""
 
-    __slots__ = ("state", "vocabulary")
-
-    def __init__(self, state: llguidance.LLMatcher, vocabulary: "Vocabulary") -> None:
+    def __init__(
+        self, state: llguidance.LLMatcher, vocabulary: "Vocabulary", source: Source
+    ) -> None:
         self.state = state
         self.vocabulary = vocabulary
+        self._watch = source.first_watch
+        self._watches = source.watches
+        self._num_captures = 0
+        self._tail = b""  # The end of the text, in which the head of a value may have begun.
+        self._tail_length = max((len(head) for head, _ in source.watches.values()), default=0)
+        self._failure: str | None = None  # One that llguidance knows nothing of.
 
     def copy(self) -> "Matcher":
         """Despite its name, `deep_copy` shares the lexer: if that hits a limit, all copies fail."""
-        return Matcher(self.state.deep_copy(), self.vocabulary)
+        other = copy.copy(self)
+        other.state = self.state.deep_copy()
+        return other
 
     def accept(self, token_id: int) -> bool:
         """False if the grammar does not allow the token; the matcher has then failed for good."""
-        return self.state.consume_token(token_id) and not self.state.is_error()
+        if not self.state.consume_token(token_id) or self.state.is_error():
+            return False
+        text = self.vocabulary.texts[token_id]
+        self._follow(text)
+        if self._watches:
+            self._start_watches(text)
+        return self._failure is None
 
     def is_complete(self) -> bool:
         """Whether the text so far is valid as it stands. More may still be allowed."""
-        return self.state.is_accepting()
+        if self._failure or not self.state.is_accepting():
+            return False
+        return self._watch is None or self._watch.may_end()
+
+    def sifted(self, mask: Mask) -> bytes | None:
+        """llguidance's mask, less what would break the schema. None if the matcher has failed."""
+        if self.error is None and self._watch and not self.vocabulary.sieve.sift(mask, self._watch):
+            self._failure = "no text can satisfy it"
+        return mask.tobytes() if self.error is None else None
+
+    def _follow(self, text: bytes) -> None:
+        if self._watch is not None:
+            watch = self._watch.after(text)
+            if watch is None:
+                self._failure = "a value breaks the schema, or takes too much work to check"
+            self._watch = None if watch is None or watch.is_over else watch
+
+    def _start_watches(self, text: bytes) -> None:
+        """A capture comes with the token that ends its text, or at the latest with the next."""
+        recent, captures = self._tail + text, self.state.get_captures()
+        position = len(self._tail)
+        for name, _ in captures[self._num_captures :]:
+            if name in self._watches:
+                head, self._watch = self._watches[name]
+                found = recent.find(head, max(position - len(head), 0)) if head else -1
+                position = len(recent) if found < 0 else found + len(head)
+                self._follow(recent[position:])
+        self._num_captures = len(captures)
+        self._tail = recent[max(len(recent) - self._tail_length, 0) :]
 
     @property
     def error(self) -> str | None:
         if not self.state.is_error():
-            return None
+            return self._failure
         message = self.state.get_error().removesuffix("<non-verbose/>")
         return "no text can satisfy it" if "NoExtension" in message else excerpt(message)
 
@@ -57,8 +102,9 @@ class Matcher:
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int]) -> None:
         width = max(vocab_size, len(tokenizer))  # Either can be the larger.
-        self._tokens = index_tokens(tokenizer, width, eos_token_ids)
+        self._tokens, self.texts = index_tokens(tokenizer, width, eos_token_ids)
         self._num_words = -(-width // 32)
+        self.sieve = Sieve(self.texts, 4 * self._num_words)
         # A mask takes microseconds; a second thread measured no faster.
         self._executor = llguidance.LLExecutor(num_threads=1)
         self._trials = Trials(width, special_tokens(tokenizer, eos_token_ids))
@@ -67,20 +113,26 @@ class Vocabulary:
         rows = np.empty((len(matchers), self._num_words), np.int32)
         states = [(matcher.state, row) for row, matcher in enumerate(matchers)]
         fill_next_token_bitmask_par(self._executor, states, rows)
-        return [None if state.is_error() else rows[row].tobytes() for state, row in states]
+        return [it.sifted(row) for it, row in zip(matchers, rows.view(np.uint8), strict=True)]
 
-    def matcher(self, grammar: str, parameter: str) -> Matcher:
+    def matcher(self, source: Source, parameter: str) -> Matcher:
         """Compiled anew each time: a copy of a cached one could be failed by another request."""
+        grammar = source.grammar
         if len(grammar) > MAX_GRAMMAR_BYTES:
-            problem = f"it is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes"
+            problem = str(TooLarge())
         elif fault := self._trials.fault_of(grammar):
             problem = fault
         else:
             state = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
-            state.compute_bitmask()  # Fails if there is no first token, or it costs too much.
-            if not state.is_error():
-                return Matcher(state, self)
-            problem = str(Matcher(state, self).error)
-        raise VLLMValidationError(
-            f"The {parameter} constraint cannot be enforced: {problem}.", parameter=parameter
-        )
+            matcher = Matcher(state, self, source)
+            # This fails if there is no first token, or it costs too much.
+            mask = np.frombuffer(state.compute_bitmask(), np.uint8)[: 4 * self._num_words]
+            if matcher.sifted(mask.copy()) is not None:
+                return matcher
+            problem = str(matcher.error)
+        raise unenforceable(parameter, problem)
+
+
+def unenforceable(parameter: str, problem: object) -> VLLMValidationError:
+    message = f"The {parameter} constraint cannot be enforced: {problem}."
+    return VLLMValidationError(message, parameter=parameter)

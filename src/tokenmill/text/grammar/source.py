@@ -3,16 +3,17 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.grammar.schema.prepare import JsonStyle, prepare_schema
+from tokenmill.text.grammar.lark import Lark, Mark, as_regex, literal, split_marks
+from tokenmill.text.grammar.schema.rules import JsonRules
+from tokenmill.text.grammar.schema.shapes import Document
+from tokenmill.text.grammar.schema.watch import Watch, needs_watch
 from tokenmill.text.json_data import MAX_JSON_CHARACTERS, load_json, measure, require_short
-from tokenmill.text.reply.markers import as_lark, pieces_of
+from tokenmill.text.reply.markers import pieces_of
 from tokenmill.text.reply.reasoning import Thought
 from tokenmill.utils.unicode import excerpt, require_unicode
 
@@ -29,54 +30,82 @@ _NO_FORCING = '%llguidance {"no_forcing": true}'
 # may hold what looks like one.
 _LARK_LEXEME = re.compile(r'"(?:\\.|[^"\\])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?|<[^<>\s]++>')
 
-Grammar = dict[str, Any]  # {"json_schema": ...} or {"lark_grammar": ...}
+
+class Source(NamedTuple):
+    grammar: str
+    first_watch: Watch | None  # On a value with which the reply may begin.
+    # By the name of a capture: the text with which that ends, and the watch on what follows.
+    watches: dict[str, tuple[bytes, Watch]]
 
 
-@dataclass(frozen=True, slots=True)
 class GrammarWriter:
-    added_ids: Mapping[str, int]  # The tokenizer's added tokens, by name.
-    style: JsonStyle
+    """Writes one constraint. Raises `SchemaProblem` and `TooLarge`."""
+
+    def __init__(self, added_ids: Mapping[str, int], whitespace: str | None) -> None:
+        self._added_ids = added_ids  # The tokenizer's added tokens, by name.
+        self._whitespace = whitespace
+        self._marks: dict[str, Mark] = {}  # Their schemas are documents.
 
     def write(
-        self, kind: str, value: Any, thought: Thought | None, prefix: str, tool_calls: str | None
-    ) -> str:
-        parts = [self._answer(kind, value) | {"name": "answer"}]
+        self, kind: str, value: object, thought: Thought | None, prefix: str, tool_calls: str | None
+    ) -> Source:
+        watched = None
+        if kind in ("json", "json_object"):
+            document = _document(value if kind == "json" else {"type": "object"}, kind)
+            watched = document if needs_watch(document) else None
+            lark = Lark("answer", self._added_ids)
+            parts = {"answer": lark.finish(JsonRules(lark, self._whitespace).value(document.root))}
+        else:
+            parts = {"answer": self._answer(kind, value)}
+        lark, reply = Lark("reply", self._added_ids), "@answer"
+        if prefix:
+            head = lark.marker(prefix)
+            reply = f"{lark.mark(head, lark.head_of(prefix), watched) if watched else head} {reply}"
+            watched = None
         if tool_calls is not None:
-            parts.append({"lark_grammar": self._lark(tool_calls, "tool_calls"), "name": "calls"})
-        answer = f"{as_lark(prefix, self.added_ids)} @answer"
-        reply = answer if tool_calls is None else f"({answer} | @calls)"
-        rules = f"start: {reply}" if thought is None else self._after_thought(thought, reply)
-        return json.dumps({"grammars": [{"lark_grammar": f"{_NO_FORCING}\n{rules}"}, *parts]})
+            parts["calls"] = self._lark(tool_calls, "tool_calls")
+            reply = f"({reply} | @calls)"
+        if thought is not None:
+            reply = f"{self._thought(lark, thought, watched)} {reply}"
+            watched = None if thought.reasoning == "started" else watched
+        grammars = [{"lark_grammar": f"{_NO_FORCING}\n{lark.finish(reply)}"}]
+        grammars += ({"lark_grammar": text, "name": name} for name, text in parts.items())
+        marks = self._marks | lark.marks
+        return Source(
+            json.dumps({"grammars": grammars}),
+            Watch.of(watched, [watched.root]) if watched else None,
+            {name: (mark.head.encode(), _watch(mark)) for name, mark in marks.items()},
+        )
 
-    def _answer(self, kind: str, value: Any) -> Grammar:
+    def _answer(self, kind: str, value: Any) -> str:
         match kind:
-            case "json":
-                return {"json_schema": prepare_schema(value, self.style, kind)}
-            case "json_object":
-                return {"json_schema": prepare_schema({"type": "object"}, self.style, kind)}
             case "regex":
                 require_unicode(value, kind)
                 require_short(value, kind)
-                lark = f"start: /{llguidance.regex_to_lark(value, '')}/"
+                return f"start: {as_regex(value)}"
             case "choice":
-                lark = _choice(value)
+                return _choice(value)
             case "grammar":
-                lark = self._lark(value, kind)
-            case _:
-                lark = self._with_token_ids(self._structural_tag(value))
-        return {"lark_grammar": lark}
+                return self._lark(value, kind)
+        return self._structural_tag(value)
 
     def _lark(self, text: str, parameter: str) -> str:
         require_unicode(text, parameter)
+        text, marks = split_marks(text)
         require_short(text, parameter)
+        documents: dict[int, Document] = {}
+        for name, mark in marks.items():
+            if id(mark.schema) not in documents:
+                documents[id(mark.schema)] = _document(mark.schema, parameter)
+            self._marks[name] = mark._replace(schema=documents[id(mark.schema)])
         return self._with_token_ids(text if _SIGN_OF_LARK.search(text) else _from_gbnf(text))
 
     def _with_token_ids(self, lark: str) -> str:
         """llguidance knows only special tokens by name, and `<tool_call>` is seldom one."""
 
         def by_id(lexeme: re.Match[str]) -> str:
-            is_added = lexeme[0][0] == "<" and lexeme[0] in self.added_ids
-            return f"<[{self.added_ids[lexeme[0]]}]>" if is_added else lexeme[0]
+            is_added = lexeme[0][0] == "<" and lexeme[0] in self._added_ids
+            return f"<[{self._added_ids[lexeme[0]]}]>" if is_added else lexeme[0]
 
         return _LARK_LEXEME.sub(by_id, lark)
 
@@ -89,7 +118,7 @@ class GrammarWriter:
                     raise _invalid(
                         "structural_tag", f"has more than {MAX_STRUCTURES:,} structures or triggers"
                     )
-                tags = [self._tag(structure, triggers) for structure in structures]
+                return self._tagged(structures, triggers)
             case {"format": _}:
                 raise UnsupportedError(
                     "structural_tag with 'format' is not supported; "
@@ -98,39 +127,63 @@ class GrammarWriter:
                 )
             case _:
                 raise _invalid("structural_tag", "needs a list of structures and one of triggers")
-        bracketed = [t.trigger for t in tags if t.trigger[0] == "<" and t.trigger[-1] == ">"]
-        are_tokens = all(trigger in self.added_ids for trigger in bracketed)
-        return llguidance.StructTag.to_grammar(tags, assume_special=are_tokens)
 
-    def _tag(self, structure: object, triggers: Collection[str]) -> llguidance.StructTag:
-        match structure:
-            case {"begin": str(begin), "schema": schema, "end": str(end)}:
-                trigger = next((text for text in triggers if begin.startswith(text)), None)
-                if trigger is None:
-                    raise _invalid("structural_tag", f"has no trigger for {excerpt(begin, 40)!r}")
-                schema = prepare_schema(schema, self.style, "structural_tag")
-                return llguidance.StructTag(trigger=trigger, begin=begin, grammar=schema, end=end)
-        raise _invalid("structural_tag", "needs begin, schema and end in every structure")
+    def _tagged(self, structures: list[object], triggers: Collection[str]) -> str:
+        lark = Lark("tags", self._added_ids)
+        rules, tags = JsonRules(lark, self._whitespace), []
+        begins: dict[str, Document | None] = {}
+        for structure in structures:
+            match structure:
+                case {"begin": str(begin), "schema": schema, "end": str(end)}:
+                    trigger = next((text for text in triggers if begin.startswith(text)), None)
+                case _:
+                    raise _invalid(
+                        "structural_tag", "needs begin, schema and end in every structure"
+                    )
+            if trigger is None:
+                raise _invalid("structural_tag", f"has no trigger for {excerpt(begin, 40)!r}")
+            document = _document(schema, "structural_tag")
+            watched = document if needs_watch(document) else None
+            if begins.setdefault(begin, watched) is not watched:  # No watch could tell them apart.
+                raise _invalid(
+                    "structural_tag",
+                    f"begins two structures with {excerpt(begin, 40)!r}; use anyOf",
+                )
+            if rest := begin.removeprefix(trigger):
+                head = lark.mark(literal(rest), rest, watched) if watched else literal(rest)
+                head = f"{lark.text_up_to(trigger)} {head}"
+            else:
+                head = lark.text_up_to(trigger, watched)
+            ending = literal(end) if end else ""
+            tags.append(lark.rule(f"{head} {rules.value(document.root)} {ending}"))
+        self._marks |= lark.marks
+        return lark.finish(f"({' | '.join(tags)})* {lark.any_text()}")
 
-    def _after_thought(self, thought: Thought, reply: str) -> str:
+    def _thought(self, lark: Lark, thought: Thought, watched: Document | None) -> str:
         """The reply cannot end inside the thought, so `stop` still implies a valid answer."""
         reasoning, (start, end), _ = thought
-        opening = f"({as_lark(start, self.added_ids)})"
-        rest = "as_text"  # A tag that is one token also counts if it is written in pieces.
-        started = "rest GAP?"
-        if pieces_of(end)[0] in self.added_ids:
-            rest += f" | TEXT {as_lark(end, self.added_ids)}"
-        if pieces_of(start)[0] in self.added_ids:
-            started = f"{opening}? {started}"  # Some models repeat the tag.
-        whole = started if reasoning == "started" else f"({opening} rest GAP?)?"
-        rules = [
-            f"start: {whole} {reply}",
-            f"rest: {rest}",
-            f"as_text[lazy]: TEXT {json.dumps(end)}",
-            "TEXT: /(?s:.*)/",
-            r"GAP: /\n{1,2}/",
-        ]
-        return "\n".join(rules)
+        opening, rest = f"({lark.marker(start)})", rf"{lark.text_up_to(end, watched)} /\n{{1,2}}/?"
+        if reasoning == "optional":
+            return f"({opening} {rest})?"
+        # Some models repeat the tag.
+        return f"{opening}? {rest}" if pieces_of(start)[0] in self._added_ids else rest
+
+
+def _document(value: object, parameter: str) -> Document:
+    schema = load_json(value, parameter)
+    if not isinstance(schema, dict | bool):
+        raise _invalid(parameter, "must be a JSON schema object")
+    measure(schema, parameter, max_characters=MAX_JSON_CHARACTERS)
+    return Document(schema)
+
+
+def _watch(mark: Mark) -> Watch:
+    document, key = mark.schema, mark.key
+    if key is None:
+        return Watch.of(document, [document.root])
+    return Watch.of(
+        document, (it.members[key] for it in document.root.objects if key in it.members)
+    )
 
 
 def _choice(choices: object) -> str:
@@ -140,9 +193,7 @@ def _choice(choices: object) -> str:
     for choice in choices:
         require_unicode(choice, "choice")
     # One terminal, since the parser limits how many rules may be alive at once.
-    literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
-    literals = literals.replace("\x7f", r"\u007f")  # JSON allows a bare DEL, and Lark does not.
-    return f"start: CHOICE\nCHOICE: {literals}"
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}"
 
 
 def _from_gbnf(text: str) -> str:

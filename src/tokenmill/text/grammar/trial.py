@@ -19,6 +19,7 @@ from collections.abc import Mapping
 
 from tokenmill.exceptions import QueueFullError
 from tokenmill.text.grammar import trial_child
+from tokenmill.utils.caller import caller_scope
 from tokenmill.utils.cancellation import check_cancelled
 from tokenmill.utils.unicode import excerpt
 
@@ -51,7 +52,8 @@ class Trials:
         if len(grammar) < TRIAL_FROM_BYTES and not builds_lexer:
             return None
         data = f"{self._vocabulary if builds_lexer else ''}\n{grammar}".encode()
-        digest = hashlib.sha256(data).digest()
+        # A quick verdict would tell one API key what another has used.
+        digest = hashlib.sha256(caller_scope().encode() + b"\0" + data).digest()
         with self._lock:
             if digest in self._verdicts:
                 return self._verdicts[digest]

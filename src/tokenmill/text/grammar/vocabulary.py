@@ -39,16 +39,21 @@ def special_tokens(tokenizer: Tokenizer, eos_token_ids: list[int]) -> dict[int, 
 
 def index_tokens(
     tokenizer: Tokenizer, width: int, eos_token_ids: list[int]
-) -> llguidance.LLTokenizer:
-    """`width` is the number of tokens in a mask. Those that the tokenizer lacks never fit."""
+) -> tuple[llguidance.LLTokenizer, list[bytes]]:
+    """The index, and each token's text.
+
+    `width` is the number of tokens in a mask. Those that the tokenizer lacks never fit.
+    """
     if not eos_token_ids:
         raise UnsupportedError(
             "Structured output needs a model with an end-of-sequence token.",
             parameter="structured_outputs",
         )
-    tokens = llguidance.TokenizerWrapper(_TokenList(tokenizer, width, eos_token_ids))
+    listed = _TokenList(tokenizer, width, eos_token_ids)
+    texts = list(listed.tokens)
+    tokens = llguidance.TokenizerWrapper(listed)
     try:
-        return llguidance.LLTokenizer(tokens, eos_token=eos_token_ids)
+        return llguidance.LLTokenizer(tokens, eos_token=eos_token_ids), texts
     except ValueError as error:
         raise UnsupportedError(
             f"Structured output cannot use this model's tokenizer: {excerpt(error)}",

@@ -1,101 +1,102 @@
 """The pieces from which each format writes a Lark grammar of its calls."""
 
+import functools
 import json
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, TypeAlias
 
-from tokenmill.exceptions import VLLMValidationError
-from tokenmill.text.json_data import MAX_JSON_CHARACTERS
-from tokenmill.text.reply.markers import as_lark
+from tokenmill.text.grammar.lark import Lark, with_marks
+from tokenmill.text.grammar.schema.rules import Brackets, JsonRules
+from tokenmill.text.grammar.schema.shapes import MAX_TRACKED, Document, Shape
+from tokenmill.text.grammar.schema.watch import needs_watch
+from tokenmill.text.tools.held import Arguments, blaming
 
 Schema: TypeAlias = dict[str, Any]
+# "forced": the grammar alone must hold the schemas. "instead": calls may replace an answer that has
+# a format. "free": they may come anywhere in text.
+Use: TypeAlias = Literal["forced", "instead", "free"]
 
-GAP = "GAP?"
-_REMARKS = frozenset(["title", "description", "default", "examples", "$schema", "$comment"])
-_DEFINITIONS = frozenset(["$defs", "definitions"])
-_ANY_OBJECT = {"type": "object", "x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,40}"}}
+GAP = r"/[ \n]/?"
 
 
 class Inexpressible(Exception):
     """The format's syntax cannot be held to this schema."""
 
 
-class CallGrammar:
-    """Methods return Lark expressions. A function's schema is None if any arguments will do."""
+class CallGrammar(Lark):
+    """A function's arguments are None if any will do."""
 
     def __init__(
-        self, schemas: Mapping[str, Schema | None], added_ids: Mapping[str, int], parallel: bool
+        self,
+        functions: Mapping[str, Arguments | None],
+        added_ids: Mapping[str, int],
+        use: Use,
+        parallel: bool = True,
+        free_ids: Collection[int] = (),
     ) -> None:
-        self._schemas, self._added_ids, self._parallel = schemas, added_ids, parallel
-        self._rules: dict[str, str] = {}  # Their names, by what follows the name.
-        self._size = 0
-        self._root: Schema = {}  # Of the function whose rules are being written.
+        """`free_ids` are the special tokens that free text may have."""
+        super().__init__("calls", added_ids)
+        self.functions, self.use = functions, use
+        self._parallel, self._free_ids = parallel, free_ids
+        self._json = JsonRules(self)
 
     def finish(self, start: str) -> str:
-        rules = (name + body for body, name in self._rules.items())
-        return "\n".join([f"start: {start}", *rules, r"GAP: /[ \n]/", "TEXT: /(?s:.*)/"])
+        return with_marks(super().finish(start), self.marks)
 
-    def rule(self, expression: str, options: str = "") -> str:
-        if (body := f"{options}: {expression}") not in self._rules:
-            self._size += len(body)
-            if self._size > MAX_JSON_CHARACTERS:
-                raise VLLMValidationError(
-                    f"The tools' schemas are longer than the limit of {MAX_JSON_CHARACTERS:,} "
-                    "characters for forced calls.",
-                    parameter="tools",
-                )
-        return self._rules.setdefault(body, f"rule_{len(self._rules)}")
+    def allow_more(self) -> None:
+        """The grammar is about to allow invalid calls, which only the last check would stop."""
+        if self.use == "forced":
+            raise Inexpressible
 
-    def marker(self, text: str) -> str:
-        return as_lark(text, self._added_ids)
+    def opener(self, marker: str) -> str:
+        return self.text_up_to(marker) if self.use == "free" else self.marker(marker)
 
-    def text_up_to(self, marker: str) -> str:
-        """Any text, and the marker. One that is a token also counts if it is written in pieces."""
-        spelt = self.rule(f"TEXT {json.dumps(marker)}", "[lazy]")
-        is_token = marker in self._added_ids
-        return self.rule(f"{spelt} | TEXT {self.marker(marker)}") if is_token else spelt
+    def among_text(self, calls: str = "", last_call: str = "") -> str:
+        text = self.any_text()
+        pieces = [self.rule(calls)] if calls else []
+        if self._free_ids:
+            pieces.append(f"{text} <[{_ranges(self._free_ids)}]>")
+        ending = f"({text} | {last_call})" if last_call else text
+        return f"({' | '.join(pieces)})* {ending}" if pieces else ending
 
     def one_or_more(self, expression: str, separator: str = "") -> str:
         one = self.rule(expression)
         return f"{one} ({separator} {one})*" if self._parallel else one
 
-    def any_function(self, write: Callable[[str, Schema | None], str]) -> str:
-        """`write` gets each function's name and schema."""
+    def any_function(self, write: Callable[[str, Arguments | None], str]) -> str:
+        """`write` gets each function's name and arguments."""
         calls = []
-        for name, schema in self._schemas.items():
-            self._root = schema or {}
-            calls.append(self.rule(write(name, schema)))
+        for name, arguments in self.functions.items():
+            try:
+                with blaming(name):
+                    calls.append(self.rule(write(name, arguments)))
+            except Inexpressible:
+                self.allow_more()
+                calls.append(self.rule(write(name, None)))
         return self.rule(" | ".join(calls))
 
-    def json(self, schema: Schema | None) -> str:
-        """A function's arguments, or one part of them. It stays a document of its own."""
-        # This imports llguidance, which a server without forced calls need not wait for.
-        from tokenmill.text.grammar.schema.prepare import JsonStyle, prepare_schema
+    def json_after(
+        self, heads: Mapping[str, str], arguments: Arguments | None, key: str | None = None
+    ) -> str:
+        """One of `heads`, and the arguments in JSON, or only the one under `key`.
 
-        if schema is None:
-            return self.rule(f"%json {json.dumps(_ANY_OBJECT)}")
-        if schema is not self._root and '"$ref"' in (text := json.dumps(schema)):
-            if text.count('"$ref"') != sum(text.count(f'"#/{key}/') for key in _DEFINITIONS):
-                raise Inexpressible
-            schema = schema | {key: self._root[key] for key in _DEFINITIONS & self._root.keys()}
-        return self.rule(f"%json {json.dumps(prepare_schema(schema, JsonStyle(), 'tools'))}")
+        `heads` maps Lark expressions to the text with which each ends, as `mark` takes it.
+        """
+        arguments = arguments or self._any_arguments
+        root = arguments.document.root
+        value = self._json.value(root if key is None else root.objects[0].members[key])
+        starts = list(heads)
+        # A mark also ends the watch on an answer that began like this call.
+        if needs_watch(arguments.document) or self.use == "instead":
+            starts = [self.mark(start, heads[start], arguments.schema, key) for start in starts]
+        return f"({' | '.join(starts)}) {value}"
 
     def json_call(self, arguments_key: str = "arguments") -> str:
-        def write(name: str, schema: Schema | None) -> str:
+        def write(name: str, arguments: Arguments | None) -> str:
             # In JSON's own lexemes, or an answer in JSON could not start alike.
-            lexemes = [
-                "{",
-                '"name"',
-                ":",
-                " ",
-                json.dumps(name),
-                ",",
-                " ",
-                f'"{arguments_key}"',
-                ":",
-                " ",
-            ]
-            return f'{" ".join(map(json.dumps, lexemes))} {self.json(schema)} "}}"'
+            lexemes = ["{", '"name"', ": ", json.dumps(name), ", ", f'"{arguments_key}"', ": "]
+            head = {" ".join(map(json.dumps, lexemes)): "".join(lexemes[-2:])}
+            return f'{self.json_after(head, arguments)} "}}"'
 
         return self.any_function(write)
 
@@ -104,55 +105,36 @@ class CallGrammar:
         return f'"[" {calls} "]"'
 
     def members(
-        self, schema: Schema, write: Callable[[str, Schema], str], separator: str = ""
+        self, arguments: Arguments, brackets: Brackets, write: Callable[[str, Shape], str]
     ) -> str:
-        """An object's properties in their order, of which the optional ones may be missing."""
-        require_only(schema, "type", "properties", "required", "additionalProperties")
-        properties, required = schema.get("properties"), set(schema.get("required", ()))
-        is_open = schema.get("additionalProperties", False) is not False
-        if not isinstance(properties, dict) or is_open or required - properties.keys():
+        """The arguments one by one, in any order, for a format with its own way to list them."""
+        root = arguments.document.root
+        if root.literals or root.strings or root.numbers or root.arrays or len(root.objects) != 1:
             raise Inexpressible
-        first = later = '""'  # What may remain, before any member is written and after one is.
-        for key, value in reversed(properties.items()):
-            member = self.rule(write(key, self.resolved(value)))
-            first = f"{member} {later}" if key in required else f"{member} {later} | {first}"
-            later = f"({separator} {member}){'' if key in required else '?'} {later}"
-            first, later = self.rule(first), self.rule(later)
-        return first
-
-    def resolved(self, schema: object) -> Schema:
-        """The definition, if the schema only refers to one."""
-        match schema:
-            case {"$ref": str(path)} if isinstance(schema, dict):
-                require_only(schema, "$ref")
-                group, _, name = path.removeprefix("#/").partition("/")
-                schema = self._root.get(group, {}).get(name) if group in _DEFINITIONS else None
-        if not isinstance(schema, dict):
+        (shape,) = root.objects
+        if shape.others or len(shape.members) > MAX_TRACKED:
             raise Inexpressible
-        return schema
+        if root.needs_check:
+            self.allow_more()
+        if not shape.members:
+            return f"{brackets.opener} {brackets.closer}"
+        keys = dict.fromkeys([*shape.required, *shape.members])
+        items = [self.rule(write(key, shape.members[key])) for key in keys]
+        return self._json.in_any_order(
+            brackets, items, len(shape.required), shape.least, shape.most
+        )
 
-    def alternatives(self, schema: Schema) -> list[Schema]:
-        """Schemas of one type or of listed values, which together allow what this one does."""
-        if "anyOf" in schema:
-            require_only(schema, "anyOf")
-            found = [self.resolved(each) for each in schema["anyOf"]]
-        elif isinstance(schema.get("type"), list) and not {"enum", "const"} & schema.keys():
-            found = [schema | {"type": each} for each in schema["type"]]
+    @functools.cached_property
+    def _any_arguments(self) -> Arguments:
+        schema = {"type": "object"}
+        return Arguments(schema, Document(schema))
+
+
+def _ranges(ids: Collection[int]) -> str:
+    runs: list[list[int]] = []
+    for id_ in sorted(ids):
+        if runs and runs[-1][1] == id_ - 1:
+            runs[-1][1] = id_
         else:
-            found = [schema]
-        if not all(isinstance(each.get("type"), str) or listed(each) for each in found):
-            raise Inexpressible
-        return found
-
-
-def listed(schema: Schema) -> list[Any]:
-    """The only values that the schema allows, if it names them."""
-    if not {"enum", "const"} & schema.keys():
-        return []
-    require_only(schema, "type", "const" if "const" in schema else "enum")
-    return [schema["const"]] if "const" in schema else list(schema["enum"])
-
-
-def require_only(schema: Schema, *keywords: str) -> None:
-    if schema.keys() - _REMARKS - _DEFINITIONS - set(keywords):
-        raise Inexpressible
+            runs.append([id_, id_])
+    return ",".join(f"{first}-{last}" for first, last in runs)

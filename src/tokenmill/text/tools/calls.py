@@ -32,6 +32,8 @@ class ToolFormat:
     inner_markers: tuple[str, ...] = ()
     read: Callable[[Reader, ReplyWriter, Functions], Reading[None]]
     grammar: Callable[[CallGrammar], str]  # A reply of calls, in Lark.
+    # Calls anywhere in text, if `grammar` with its openers does not give that.
+    free_grammar: Callable[[CallGrammar], str] | None = None
     interrupts_thought: tuple[str, ...] = ()  # Starts of calls that models write within a thought.
     answer_prefix: str = ""  # The header of an answer. With one, every reply needs `read`.
     reads_hermes: bool = False  # So it also suits a template that shows no tools.

@@ -2,22 +2,23 @@
 
 import json
 import re
+from collections.abc import Sequence
+from typing import Any
 
+from tokenmill.text.grammar.lark import literal
+from tokenmill.text.grammar.schema.rules import JsonRules
+from tokenmill.text.grammar.schema.scalars import Scalar
+from tokenmill.text.grammar.schema.shapes import Other
+from tokenmill.text.grammar.schema.watch import needs_watch
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.tools.call_grammar import (
-    CallGrammar,
-    Inexpressible,
-    Schema,
-    listed,
-    require_only,
-)
+from tokenmill.text.tools.call_grammar import CallGrammar, Inexpressible
 from tokenmill.text.tools.calls import NAME, Functions, ToolFormat, read_marked_calls
+from tokenmill.text.tools.held import Arguments
 from tokenmill.text.tools.literals import copy_members
 
 _START, _END, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _ANY_NAME = re.compile(r"[^\s{<]*")
-_MAX_DEPTH = 12  # A schema that refers to itself has no end.
 
 
 def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
@@ -36,54 +37,58 @@ def _read_call(reader: Reader, reply: ReplyWriter) -> Reading[None]:
         yield from reader.accept(_END, even_if_cut=True)
 
 
+class _Rules(JsonRules):
+    """JSON with no whitespace, bare keys, and a token for a quote. Strings have no escapes."""
+
+    def __init__(self, grammar: CallGrammar) -> None:
+        super().__init__(grammar, whitespace=None)
+        self._grammar = grammar
+        self._quote = grammar.marker(_QUOTE)
+        self.any_string = grammar.rule(f"{self._quote} {grammar.text_up_to(_QUOTE)}")
+
+    def literals(self, values: Sequence[Any]) -> str:
+        texts = [value for value in values if isinstance(value, str)]
+        others = [value for value in values if not isinstance(value, str)]
+        if any(_QUOTE in text for text in texts):
+            self._grammar.allow_more()
+        options = [super().literals(others)] if others else []
+        if any(texts):
+            inside = self.lark.terminal(" | ".join(map(literal, filter(None, texts))))
+            options.append(f"{self._quote} {inside} {self._quote}")
+        options += [f"{self._quote} {self._quote}"] * ("" in texts)
+        return self.lark.rule(" | ".join(options))
+
+    def string(self, string: Scalar) -> str:
+        if not string.is_any_string:
+            self._grammar.allow_more()
+        return self.any_string
+
+    def keys(self, keys: Sequence[str]) -> str:
+        bare = [literal(f"{key}:") for key in keys if key and NAME.fullmatch(key)]
+        odd = [key for key in keys if not (key and NAME.fullmatch(key))]
+        options = [self.lark.terminal(" | ".join(bare))] if bare else []
+        return self.lark.rule(" | ".join(options + ([f'{self.literals(odd)} ":"'] if odd else [])))
+
+    def other_keys(self, other: Other, listed: list[str]) -> str:
+        bare = " & ~".join([r"/[\w.-]+:/", *(literal(f"{key}:") for key in listed)])
+        return self.lark.rule(f'{self.lark.terminal(bare)} | {self.any_string} ":"')
+
+
 def _grammar(grammar: CallGrammar) -> str:
-    def write(name: str, schema: Schema | None) -> str:
-        if schema is None:
-            text = f"{grammar.marker(_QUOTE)} {grammar.text_up_to(_QUOTE)}"
-            arguments = f'"{{" (/[^<]/ | {text})* "}}"'
-        elif _ANY_NAME.fullmatch(name):
-            arguments = _value(grammar, schema, _MAX_DEPTH)
-        else:
+    rules = _Rules(grammar)
+
+    def write(name: str, arguments: Arguments | None) -> str:
+        if not _ANY_NAME.fullmatch(name):
             raise Inexpressible
-        return f"{json.dumps(f'call:{name}')} {arguments}"
+        head = json.dumps(f"call:{name}")
+        if arguments is None:
+            return f'{head} "{{" (/[^<]/ | {rules.any_string})* "}}"'
+        if needs_watch(arguments.document):  # A watch reads only JSON.
+            grammar.allow_more()
+        return f"{head} {rules.value(arguments.document.root)}"
 
     call = grammar.any_function(write)
-    return grammar.one_or_more(f"{grammar.marker(_START)} {call} {grammar.marker(_END)}")
-
-
-def _value(grammar: CallGrammar, schema: Schema, depth_left: int) -> str:
-    if not depth_left:
-        raise Inexpressible
-    quote = grammar.marker(_QUOTE)
-
-    def member(key: str, value: Schema) -> str:
-        if not NAME.fullmatch(key) or not key:
-            raise Inexpressible
-        return f"{json.dumps(f'{key}:')} {_value(grammar, value, depth_left - 1)}"
-
-    def literal(value: object) -> str:
-        if isinstance(value, dict | list) or _QUOTE in str(value):
-            raise Inexpressible
-        text = json.dumps(value if isinstance(value, str) else json.dumps(value))
-        return f"{quote} {text} {quote}" if isinstance(value, str) else text
-
-    options: list[str] = []
-    for each in grammar.alternatives(schema):
-        if values := listed(each):
-            options += map(literal, values)
-        elif each["type"] == "string":
-            require_only(each, "type")
-            options.append(f"{quote} {grammar.text_up_to(_QUOTE)}")
-        elif each["type"] == "array":
-            require_only(each, "type", "items")
-            item = _value(grammar, grammar.resolved(each.get("items")), depth_left - 1)
-            options.append(f'"[" ({item} ("," {item})*)? "]"')
-        elif each["type"] == "object":
-            members = grammar.members(each, member, '","')
-            options.append(f'"{{" {members} "}}"')
-        else:
-            options.append(grammar.json(each))
-    return grammar.rule(" | ".join(options))
+    return grammar.one_or_more(f"{grammar.opener(_START)} {call} {grammar.marker(_END)}")
 
 
 GEMMA4 = ToolFormat(

@@ -23,7 +23,7 @@ def _write(calls: list[dict[str, Any]]) -> str:
 
 
 def _grammar(grammar: CallGrammar) -> str:
-    openers = " | ".join(map(grammar.marker, (_CALLS, CALL_START)))
+    openers = " | ".join(map(grammar.opener, (_CALLS, CALL_START)))
     return f"({openers}) {GAP} {grammar.json_calls()}"
 
 

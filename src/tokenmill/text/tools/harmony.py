@@ -11,11 +11,13 @@ from typing import Any
 from tokenmill.text.chat.messages import Message
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.tools.call_grammar import CallGrammar, Inexpressible, Schema
+from tokenmill.text.tools.call_grammar import CallGrammar, Inexpressible
 from tokenmill.text.tools.calls import Functions, ToolFormat
+from tokenmill.text.tools.held import Arguments
 
 _CHANNEL, _MESSAGE, _START, _CONSTRAIN = "<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_TO = "to=functions."
 _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
 
 
@@ -23,7 +25,7 @@ def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[N
     while (yield from reader.peek()):
         header: list[str] = []
         # A continued message has no header.
-        if (yield from reader.next_of((_START, _CHANNEL, " to=", "to=functions."))):
+        if (yield from reader.next_of((_START, _CHANNEL, " to=", _TO))):
             yield from reader.copy_up_to((_MESSAGE,), header.append)
             if not (yield from reader.accept(_MESSAGE)):
                 return
@@ -38,14 +40,28 @@ def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[N
 
 def _grammar(grammar: CallGrammar) -> str:
     """A call ends the turn, so there is only one."""
+    kind = grammar.marker(f" {_CONSTRAIN}json{_MESSAGE}")
+    start = grammar.marker(f"{_CHANNEL}commentary {_TO}")
+    return f"{start} {_any_call(grammar, kind)}"
 
-    def write(name: str, schema: Schema | None) -> str:
-        if not _RECIPIENT.fullmatch(recipient := f"to=functions.{name}"):
+
+def _free_grammar(grammar: CallGrammar) -> str:
+    """The recipient may come before the channel or after it."""
+    signs = " | ".join(['" "', *map(grammar.marker, (_CHANNEL, _CONSTRAIN))])
+    header = grammar.rule(f"(({signs}) /[a-z]{{1,10}}/?){{0,5}} {grammar.marker(_MESSAGE)}")
+    return grammar.among_text(last_call=f"{grammar.text_up_to(_TO)} {_any_call(grammar, header)}")
+
+
+def _any_call(grammar: CallGrammar, header: str) -> str:
+    """A name, the rest of the header, and the arguments."""
+
+    def write(name: str, arguments: Arguments | None) -> str:
+        if not _RECIPIENT.fullmatch(_TO + name):
             raise Inexpressible
-        kind = grammar.marker(f"{_CONSTRAIN}json{_MESSAGE}")
-        return f"{json.dumps(f'commentary {recipient} ')} {kind} {grammar.json(schema)}"
+        head = {f"{json.dumps(name)} {header}": grammar.head_of(_MESSAGE)}
+        return grammar.json_after(head, arguments)
 
-    return f"{grammar.marker(_CHANNEL)} {grammar.any_function(write)}"
+    return grammar.any_function(write)
 
 
 def _fit_history(message: Message) -> Message:
@@ -65,6 +81,7 @@ HARMONY = ToolFormat(
     inner_markers=(_MESSAGE, _START, *_ENDS),
     read=_read,
     grammar=_grammar,
+    free_grammar=_free_grammar,
     answer_prefix=f"{_CHANNEL}final{_MESSAGE}",
     fit_history=_fit_history,
     fit_function=_fit_function,

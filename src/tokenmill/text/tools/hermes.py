@@ -23,7 +23,7 @@ def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[N
 
 
 def _grammar(grammar: CallGrammar) -> str:
-    start, end = grammar.marker(CALL_START), grammar.marker(CALL_END)
+    start, end = grammar.opener(CALL_START), grammar.marker(CALL_END)
     return grammar.one_or_more(f"{start} {GAP} {grammar.json_call()} {GAP} {end} {GAP}")
 
 

@@ -1,11 +1,13 @@
 """Llama 3.1 to 3.3: {"name": ..., "parameters": {...}}, or several with `;`, among any text."""
 
+import json
 import re
 
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.call_grammar import GAP, CallGrammar
 from tokenmill.text.tools.calls import Functions, ToolFormat, read_json_call
+from tokenmill.text.tools.held import blaming
 
 _PYTHON_TAG = "<|python_tag|>"  # Optional, so it does no harm that it is usually skipped.
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
@@ -33,9 +35,22 @@ def _grammar(grammar: CallGrammar) -> str:
     return grammar.one_or_more(grammar.json_call("parameters"), f'";" {GAP}')
 
 
+def _free_grammar(grammar: CallGrammar) -> str:
+    """Text turns into a call only once it has named a strict tool."""
+    calls = []
+    for name, arguments in grammar.functions.items():
+        if arguments is not None:
+            head = f'{{"name": {json.dumps(name)}, "parameters":'
+            space = {f'{grammar.text_up_to(head)} " "': '"parameters": '}
+            with blaming(name):
+                calls.append(f'{grammar.json_after(space, arguments)} "}}"')
+    return grammar.among_text(" | ".join(calls))
+
+
 LLAMA3_JSON = ToolFormat(
     signs=("<|start_header_id|>", '"parameters"'),
     openers=(),
     read=_read,
     grammar=_grammar,
+    free_grammar=_free_grammar,
 )

@@ -5,7 +5,7 @@ import json
 
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.tools.call_grammar import GAP, CallGrammar, Inexpressible, Schema
+from tokenmill.text.tools.call_grammar import GAP, CallGrammar, Inexpressible
 from tokenmill.text.tools.calls import (
     NAME,
     Functions,
@@ -13,6 +13,7 @@ from tokenmill.text.tools.calls import (
     read_json_calls,
     read_marked_calls,
 )
+from tokenmill.text.tools.held import Arguments
 
 _CALLS = "[TOOL_CALLS]"
 _CALL_ID = "[CALL_ID]"
@@ -47,13 +48,15 @@ def _history_id(call_id: str) -> str:
 
 
 def _grammar(grammar: CallGrammar) -> str:
-    start, call_id, arguments = map(grammar.marker, (_CALLS, _CALL_ID, _ARGUMENTS))
-    between = f"({call_id} /[a-zA-Z0-9]{{{_ID_LENGTH}}}/)? ({arguments})?"
+    start = grammar.opener(_CALLS)
+    call_id = f"{grammar.marker(_CALL_ID)} /[a-zA-Z0-9]{{{_ID_LENGTH}}}/"
 
-    def write(name: str, schema: Schema | None) -> str:
+    def write(name: str, arguments: Arguments | None) -> str:
         if not NAME.fullmatch(name):
             raise Inexpressible
-        return f"{json.dumps(name)} {between} {grammar.json(schema)}"
+        marked = f"{json.dumps(name)} ({call_id})? {grammar.marker(_ARGUMENTS)}"
+        heads = {json.dumps(name): name, marked: grammar.head_of(_ARGUMENTS)}
+        return grammar.json_after(heads, arguments)
 
     named = grammar.any_function(write)
     return grammar.one_or_more(f"{start} {GAP} ({grammar.json_calls()} | {named})")

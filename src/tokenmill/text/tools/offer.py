@@ -18,6 +18,13 @@ class Offer:
     choice: Literal["none", "auto", "required", "named"]
     functions: dict[str, dict[str, Any]]  # By name. With "named", only that one.
 
+    @property
+    def held_names(self) -> list[str]:
+        """The functions whose calls must fit their schemas."""
+        if self.choice == "auto":
+            return [name for name, each in self.functions.items() if each.get("strict") is True]
+        return [] if self.choice == "none" else list(self.functions)
+
     @classmethod
     def of(cls, tools: object, tool_choice: object) -> "Offer":
         checked = [] if tools is None else _tool_list(tools)
@@ -60,6 +67,8 @@ def _function(tool: object, where: str) -> dict[str, Any]:
         case {"function": {"name": str(name)} as function} if name:
             if not isinstance(function.get("parameters"), dict | None):
                 raise _invalid(f"{where}.function.parameters", "must be a JSON schema object")
+            if not isinstance(function.get("strict"), bool | None):
+                raise _invalid(f"{where}.function.strict", "must be true or false")
             return dict(function)
     raise _invalid(where, "must have a function with a name")
 

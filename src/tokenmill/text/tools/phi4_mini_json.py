@@ -22,9 +22,12 @@ def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[N
 
 
 def _grammar(grammar: CallGrammar) -> str:
-    start, functools_, _ = map(grammar.marker, _READERS)
+    start, word, _ = _READERS
     calls, end = grammar.json_calls(), grammar.marker(_END)
-    return f"{start} {calls} ({end})? | {functools_} {calls} | {HERMES.grammar(grammar)}"
+    options = [f"{grammar.opener(start)} {calls} ({end})?", HERMES.grammar(grammar)]
+    if grammar.use != "free":  # In text, the word is more often Python's module.
+        options.append(f"{grammar.marker(word)} {calls}")
+    return " | ".join(options)
 
 
 PHI4_MINI_JSON = ToolFormat(

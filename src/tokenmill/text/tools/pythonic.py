@@ -9,9 +9,11 @@ import json
 import re
 from typing import Any
 
+from tokenmill.text.grammar.schema.rules import Brackets
+from tokenmill.text.grammar.schema.shapes import Shape
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.tools.call_grammar import GAP, CallGrammar, Inexpressible, Schema
+from tokenmill.text.tools.call_grammar import GAP, CallGrammar, Inexpressible
 from tokenmill.text.tools.calls import (
     NAME,
     Functions,
@@ -19,10 +21,12 @@ from tokenmill.text.tools.calls import (
     read_json_call,
     read_marked_calls,
 )
+from tokenmill.text.tools.held import Arguments
 from tokenmill.text.tools.literals import copy_members
 
 _QUOTES = ('"""', "'''", '"', "'")
 _BETWEEN_CALLS = re.compile(r"[\s,\[\]]*")
+_ANY_ARGUMENTS = r"""/([^"'()]|"([^"\\]|\\.)*"|'([^'\\]|\\.)*')*/"""
 _LFM2 = "<|tool_call_start|>", "<|tool_call_end|>"
 _OLMO3 = "<function_calls>", "</function_calls>"
 
@@ -49,33 +53,33 @@ def _read_block(end: str, reader: Reader, reply: ReplyWriter) -> Reading[None]:
 def _call(grammar: CallGrammar) -> str:
     """A value is JSON, which is Python too but for its three constants."""
 
-    def member(key: str, schema: Schema) -> str:
+    def member(arguments: Arguments, key: str, shape: Shape) -> str:
         if not NAME.fullmatch(key) or not key:
             raise Inexpressible
-        is_flag = schema.get("type") == "boolean" and not {"enum", "const"} & schema.keys()
-        value = '("True" | "False")' if is_flag else grammar.json(schema)
-        return f"{json.dumps(f'{key}=')} {value}"
+        head = json.dumps(f"{key}=")
+        constants = [it for it in shape.literals if it is None or isinstance(it, bool)]
+        options = [f'{head} "{constant}"' for constant in constants]
+        return " | ".join([grammar.json_after({head: f"{key}="}, arguments, key), *options])
 
-    def write(name: str, schema: Schema | None) -> str:
-        if schema is None:
-            arguments = r"""/([^"'()]|"([^"\\]|\\.)*"|'([^'\\]|\\.)*')*/"""
-        elif NAME.fullmatch(name):
-            arguments = grammar.members(schema, member, '", "')
-        else:
+    def write(name: str, arguments: Arguments | None) -> str:
+        if not NAME.fullmatch(name):
             raise Inexpressible
-        return f'{json.dumps(f"{name}(")} {arguments} ")"'
+        brackets = Brackets(json.dumps(f"{name}("), '", "', '")"')
+        if arguments is None:
+            return f"{brackets.opener} {_ANY_ARGUMENTS} {brackets.closer}"
+        return grammar.members(arguments, brackets, functools.partial(member, arguments))
 
     return grammar.any_function(write)
 
 
 def _lfm2_grammar(grammar: CallGrammar) -> str:
-    start, end = map(grammar.marker, _LFM2)
+    start, end = grammar.opener(_LFM2[0]), grammar.marker(_LFM2[1])
     calls = grammar.one_or_more(_call(grammar), '", "')
     return f'{start} "[" {calls} "]" {end}'
 
 
 def _olmo3_grammar(grammar: CallGrammar) -> str:
-    start, end = map(grammar.marker, _OLMO3)
+    start, end = grammar.opener(_OLMO3[0]), grammar.marker(_OLMO3[1])
     calls = grammar.one_or_more(_call(grammar), json.dumps("\n"))
     return f"{start} {GAP} {calls} {GAP} {end}"
 

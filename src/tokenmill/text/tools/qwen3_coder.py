@@ -12,22 +12,21 @@ import re
 import msgspec
 
 from tokenmill.text.chat.as_text import CALL_END, CALL_START
+from tokenmill.text.grammar.lark import literal
+from tokenmill.text.grammar.schema.rules import Brackets
+from tokenmill.text.grammar.schema.shapes import Shape
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.tools.call_grammar import (
-    CallGrammar,
-    Inexpressible,
-    Schema,
-    listed,
-    require_only,
-)
+from tokenmill.text.tools.call_grammar import CallGrammar, Inexpressible, Schema
 from tokenmill.text.tools.calls import Functions, ToolFormat, read_marked_calls
+from tokenmill.text.tools.held import Arguments
 from tokenmill.text.tools.hermes import read_block
 from tokenmill.text.tools.literals import bare_value, escaping
 
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _VALUE_ENDS = (f"\n{_PARAMETER_END}", _PARAMETER_END)
+_NEWLINE = json.dumps("\n")
 _LABEL = re.compile(r"[^<>\n]*")
 _TYPES = {str: "string", dict: "object", list: "array", bool: "boolean", type(None): "null"}
 _MAX_SCHEMAS = 64  # That are read for one parameter's types. References can form a loop.
@@ -116,35 +115,45 @@ def _types_of(root: Schema, key: str) -> set[str]:
 
 
 def _grammar(grammar: CallGrammar) -> str:
-    end, newline = json.dumps(_VALUE_ENDS[0]), json.dumps("\n")
+    def write(name: str, arguments: Arguments | None) -> str:
+        start = json.dumps(_labelled(_FUNCTION, name))
+        if arguments is None:
+            return f"{start} {grammar.text_up_to(_FUNCTION_END)}"
+        brackets = Brackets(start, "", json.dumps(_FUNCTION_END))
+        return grammar.members(arguments, brackets, functools.partial(_member, grammar, arguments))
 
-    def member(key: str, schema: Schema) -> str:
-        options = []
-        for each in grammar.alternatives(schema):
-            if values := listed(each):
-                texts = [v if isinstance(v, str) else json.dumps(v) for v in values]
-                options += [f"{json.dumps(text)} {end}" for text in texts]
-            elif each["type"] == "string":
-                require_only(each, "type")
-                options.append(grammar.text_up_to(_PARAMETER_END))
-            else:
-                options.append(f"{grammar.json(each)} {end}")
-        return f"{_labelled(_PARAMETER, key)} ({' | '.join(options)}) {newline}"
+    start, stop = f"{grammar.opener(CALL_START)} {_NEWLINE}", grammar.marker(f"\n{CALL_END}")
+    return grammar.one_or_more(f"{start} {grammar.any_function(write)} {stop}", _NEWLINE)
 
-    def write(name: str, schema: Schema | None) -> str:
-        if schema is None:
-            return f"{_labelled(_FUNCTION, name)} {grammar.text_up_to(_FUNCTION_END)}"
-        members = grammar.members(schema, member)
-        return f"{_labelled(_FUNCTION, name)} {members} {json.dumps(_FUNCTION_END)}"
 
-    start, stop = grammar.marker(f"{CALL_START}\n"), grammar.marker(f"\n{CALL_END}")
-    return grammar.one_or_more(f"{start} {grammar.any_function(write)} {stop}", newline)
+def _member(grammar: CallGrammar, arguments: Arguments, key: str, shape: Shape) -> str:
+    label, end = _labelled(_PARAMETER, key), _VALUE_ENDS[0]
+    head, types = json.dumps(label), _types_of(arguments.schema, key)
+    texts = [value for value in shape.literals if isinstance(value, str)]
+    if not shape.strings and not texts and "string" not in types:
+        return f"{grammar.json_after({head: label}, arguments, key)} {json.dumps(end)} {_NEWLINE}"
+    # Bare text cannot be held to a pattern, nor kept from looking like a value of another type.
+    is_held = (
+        "string" in types
+        and not (shape.needs_check or shape.arrays or shape.objects)
+        and all(string.is_any_string for string in shape.strings)
+        and all(shape.strings and len(number.schema) == 1 for number in shape.numbers)
+        and all(_PARAMETER_END not in it and _as_json(it, types).startswith('"') for it in texts)
+    )
+    if not is_held:
+        grammar.allow_more()
+    if shape.strings or not is_held:
+        return f"{head} {grammar.text_up_to(_PARAMETER_END)} {_NEWLINE}"
+    values = [
+        literal((it if isinstance(it, str) else json.dumps(it)) + end) for it in shape.literals
+    ]
+    return f"{head} {grammar.terminal(' | '.join(values))} {_NEWLINE}"
 
 
 def _labelled(tag: str, label: str) -> str:
     if not _LABEL.fullmatch(label) or not label:
         raise Inexpressible
-    return json.dumps(f"{tag}{label}>\n")
+    return f"{tag}{label}>\n"
 
 
 QWEN3_CODER = ToolFormat(

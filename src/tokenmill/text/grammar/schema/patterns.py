@@ -1,7 +1,8 @@
-"""Regular expressions with look-around, which llguidance lacks, restated without it.
+"""Regular expressions with assertions, which llguidance lacks, widened to ones without.
 
 Generators put their look-aheads at the start: `^(?!\\.)(?!.*\\.\\.)...` is zod's email address.
-Each of those is a condition on the whole string, and so can be a pattern of its own.
+Each of those is a condition on the whole string, and so can be a pattern of its own. That keeps
+the model from a start that the validator would never let it end.
 """
 
 import re
@@ -12,69 +13,116 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
-_UNSUPPORTED_ESCAPE = re.compile(r"\\(?:[bB1-9]|k<.*)")
-_NOTHING = r"[^\s\S]"
+_BOUNDARIES = (r"\b", r"\B")
+_BACK_REFERENCE = re.compile(r"\\(?:[1-9]|k<.*)")
 _ANYTHING = r"[\s\S]*"
+_ESCAPE = re.compile(r"(\\[wdsWDS])-|\\.")
+_MAX_NESTING = 32
 
 
-def is_balanced(pattern: str) -> bool:
-    """False for a pattern that no dialect accepts, because a class or a group is left open."""
+def respelt(pattern: str) -> str:
+    """The same, without two of JavaScript's spellings that the validator refuses."""
+
+    def respell(token: re.Match[str]) -> str:
+        if token[0] == "[^]":
+            return r"[\s\S]"
+        return _ESCAPE.sub(lambda it: rf"{it[1]}\-" if it[1] else it[0], token[0])
+
+    return _TOKEN.sub(respell, pattern) if "[" in pattern else pattern
+
+
+def has_assertions(pattern: str) -> bool:
+    return any(map(_is_assertion, _TOKEN.findall(pattern)))
+
+
+def as_whole(pattern: str) -> str | None:
+    """A pattern for the whole of each string in which this one is found, if that is simple."""
     tokens = _TOKEN.findall(pattern)
-    has_open_class = any(token[0] == "[" and token[-1] != "]" for token in tokens)
-    return not has_open_class and sum(token[0] == "(" for token in tokens) == tokens.count(")")
+    has_start, has_end = tokens[:1] == ["^"], tokens[-1:] == ["$"]
+    tokens = tokens[has_start : len(tokens) - has_end]
+    if len(_alternatives(tokens)) > 1 or {"^", "$"} & set(tokens) or has_assertions(pattern):
+        return None
+    return f"{_ANYTHING * (not has_start)}(?:{''.join(tokens)}){_ANYTHING * (not has_end)}"
 
 
-def without_look_around(pattern: str) -> list[str]:
-    """Patterns such that a string that matches them all matches `pattern`.
+def spelt_out(pattern: str) -> list[str] | None:
+    """The only strings that match, if the pattern is a list of words such as `^(a|b)$`."""
+    match = re.fullmatch(r"\^(?:([\w-]+)|\((?:\?:)?([\w|-]+)\))\$", pattern)
+    return (match[1] or match[2]).split("|") if match else None
 
-    An assertion that cannot be restated is taken to fail, which leaves the other alternatives.
-    """
+
+def widened(pattern: str) -> list[str]:
+    """Patterns without assertions. A string that matches `pattern` matches them all."""
     tokens = _TOKEN.findall(pattern)
+    groups = _repeats(tokens)
     conditions: list[str] = []
     start = 0
     if tokens[:1] == ["^"] and len(_alternatives(tokens)) == 1:
         start = 1
         while tokens[start : start + 1] in (["(?="], ["(?!"]):
             end = _group_end(tokens, start)
-            for option in _alternatives(tokens[start + 1 : end]):
-                option = option[option[:1] == ["^"] :]
-                if tokens[start] == "(?!":
-                    conditions.append(f"^(?:{_complement(option)})$")
-                else:  # Demanding the first alternative is enough.
-                    conditions.append("^" + _assertions_failed(option))
-                    break
+            options = [it[it[:1] == ["^"] :] for it in _alternatives(tokens[start + 1 : end])]
+            if tokens[start] == "(?!":
+                conditions += (f"^(?:{it})$" for it in map(_complement, options) if it)
+            else:
+                conditions.append("|".join(f"^{_without_assertions(it, groups)}" for it in options))
             start = end + 1
-    return ["^" * bool(start) + _assertions_failed(tokens[start:]), *conditions]
+    return ["^" * bool(start) + _without_assertions(tokens[start:], groups), *conditions]
 
 
-def _assertions_failed(tokens: list[str]) -> str:
+def _is_assertion(token: str) -> bool:
+    return token in _LOOK_AROUND or token in _BOUNDARIES or bool(_BACK_REFERENCE.fullmatch(token))
+
+
+def _repeats(tokens: list[str]) -> dict[str, str]:
+    """What each of the first back-references may repeat, where that is plain."""
+    starts = [index for index, token in enumerate(tokens) if token == "("][:9]
+    found = {}
+    for number, start in enumerate(starts, 1):
+        inside = tokens[start + 1 : _group_end(tokens, start)]
+        if inside[:1] == ["?"]:  # A name or a flag, which may change the numbers or the meaning.
+            return {}
+        if len(inside) <= _MAX_NESTING and not any(
+            it in "^$" or _is_assertion(it) for it in inside
+        ):
+            found[f"\\{number}"] = "".join(inside) + "|"  # A group that took no part is empty.
+    return found
+
+
+def _without_assertions(tokens: list[str], groups: dict[str, str]) -> str:
     kept, index = [], 0
     while index < len(tokens):
         token = tokens[index]
-        if token in _LOOK_AROUND:
-            token, index = _NOTHING, _group_end(tokens, index)
-        kept.append(_NOTHING if _UNSUPPORTED_ESCAPE.fullmatch(token) else token)
+        if _BACK_REFERENCE.fullmatch(token):
+            while tokens[index + 1 : index + 2] and tokens[index + 1].isdigit():
+                token, index = token + tokens[index + 1], index + 1
+            token = f"(?:{groups.get(token, _ANYTHING)})"
+        elif _is_assertion(token):
+            index = _group_end(tokens, index)
+            token = "(?:)" if tokens[index + 1 : index + 2] in (["*"], ["+"], ["?"], ["{"]) else ""
+        kept.append(token)
         index += 1
     return "".join(kept)
 
 
-def _complement(tokens: list[str]) -> str:
-    """The whole strings that do not begin with a match of `tokens`."""
-    if tokens[:2] == [".", "*"]:  # It must not occur anywhere.
+def _complement(tokens: list[str]) -> str | None:
+    """The whole strings that do not begin with a match of `tokens`, if that is simple."""
+    if tokens[:2] == [".", "*"]:  # It must not occur in the first line.
+        later_lines = rf"(?:\n{_ANYTHING})?"
         match [_as_class(token) for token in tokens[2:]]:
             case [str(only)]:
-                return f"[^{only}]*"
+                return f"[^{only}]*" + ("" if only == r"\s" else later_lines)
             case [str(first), str(second)] if first == second:
-                return f"[{first}]?(?:[^{first}][{first}]?)*"
-        return _NOTHING
+                return f"[{first}]?(?:[^{first}][{first}]?)*{later_lines}"
+        return None
     match tokens:
-        case [token, "*" | "+", "$"] if repeated := _as_class(token):
-            return f"[{repeated}]*[^{repeated}]{_ANYTHING}"
+        case [token, "*" | "+" as times, "$"] if repeated := _as_class(token):
+            return f"(?:[{repeated}]*[^{repeated}]{_ANYTHING}){'?' * (times == '+')}"
     is_whole = tokens[-1:] == ["$"]
     classes = [_as_class(token) for token in (tokens[:-1] if is_whole else tokens)]
-    if not all(classes):
-        return _NOTHING
-    rest = rf"[\s\S]{_ANYTHING}" if is_whole else _NOTHING
+    if not all(classes) or len(classes) > _MAX_NESTING:
+        return None
+    rest = rf"[\s\S]{_ANYTHING}" if is_whole else r"[^\s\S]"
     for characters in reversed(classes):  # The string ends here, differs here, or does so later.
         rest = f"(?:[^{characters}]{_ANYTHING}|[{characters}]{rest})?"
     return rest
@@ -82,11 +130,9 @@ def _complement(tokens: list[str]) -> str:
 
 def _as_class(token: str) -> str | None:
     """What stands for the token between square brackets, if it matches one character."""
-    if token == ".":
-        return r"\s\S"
     if token[0] in "[\\":
-        return None if _UNSUPPORTED_ESCAPE.fullmatch(token) else token
-    return None if token[0] in "()|?*+{}^$" else rf"\x{{{ord(token):x}}}"
+        return None if _is_assertion(token) else token
+    return None if token[0] in "().|?*+{}^$" else rf"\x{{{ord(token):x}}}"
 
 
 def _alternatives(tokens: list[str]) -> list[list[str]]:

@@ -1,0 +1,69 @@
+"""The schemas that calls are held to: those of forced calls, and of `strict` tools."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.exceptions import VLLMValidationError
+from tokenmill.text.grammar.schema.nodes import SchemaProblem
+from tokenmill.text.grammar.schema.shapes import Document
+from tokenmill.text.grammar.schema.work import Work
+from tokenmill.text.json_data import MAX_JSON_CHARACTERS, MAX_SCHEMA_DEPTH, measure
+from tokenmill.text.reply.parser import Call
+from tokenmill.text.tools.offer import Offer
+from tokenmill.utils.unicode import excerpt
+
+_REMARKS = ("type", "title", "description", "$schema")
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    schema: dict[str, Any]
+    document: Document
+
+
+class HeldTools:
+    def __init__(self, offer: Offer) -> None:
+        schemas = {name: _schema_of(offer.functions[name]) for name in offer.held_names}
+        measure(schemas, "tools", max_depth=MAX_SCHEMA_DEPTH, max_characters=MAX_JSON_CHARACTERS)
+        self.by_name: dict[str, Arguments] = {}
+        for name, schema in schemas.items():
+            with blaming(name):
+                document = Document(schema)
+                document.validator.add(document.root.nodes)
+            self.by_name[name] = Arguments(schema, document)
+
+    def check(self, call: Call) -> None:
+        """A grammar cannot hold every way in which a model may write a call, so this comes last."""
+        if (arguments := self.by_name.get(call.name)) is None:
+            return
+        document = arguments.document
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(call.arguments, parse_constant=int)  # So NaN is an error.
+            if document.validator.is_valid(document.root.nodes, value, Work()):
+                return
+        raise VLLMValidationError(
+            f"The model called {excerpt(call.name, 64)!r} with arguments that break its schema.",
+            parameter="tools",
+        )
+
+
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SchemaProblem as problem:
+        raise VLLMValidationError(
+            f"The schema of the tool {excerpt(name, 64)!r} cannot be enforced: {problem}.",
+            parameter="tools",
+        ) from None
+
+
+def _schema_of(function: dict[str, Any]) -> dict[str, Any]:
+    """An empty list of properties is any object as a format, but here it is no arguments."""
+    parameters = function.get("parameters") or {"properties": {}}
+    says_more = any(value for key, value in parameters.items() if key not in _REMARKS)
+    is_empty = "properties" in parameters and not says_more
+    return {"type": "object", **({"additionalProperties": False} if is_empty else {}), **parameters}
