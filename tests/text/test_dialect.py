@@ -7,7 +7,7 @@ from tests.text.constrained import can_write, random_output
 from tests.text.conversations import TOOLS, WITH_CALLS, assistant, named, tool, user
 from tests.text.vocabularies import template
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.chat.render import render_chat
+from tokenmill.text.chat.messages import normalize_messages
 from tokenmill.text.dialect import TOOL_CALL_PARSERS, Dialect
 
 HI = [user("Hi")]
@@ -53,9 +53,11 @@ def test_special_tokens_are_kept_only_for_a_parser_that_needs_one(prepare):
 
 
 def test_nothing_is_rewritten_that_the_template_can_show(prepare, tagged, smollm2):
-    expected = render_chat(tagged, WITH_CALLS, tools=TOOLS, chat_template=template("hermes"))
+    options = {"tokenize": False, "add_generation_prompt": True}
+    messages, source = normalize_messages(WITH_CALLS), template("hermes")
+    expected = tagged.apply_chat_template(messages, TOOLS, chat_template=source, **options)
     assert prepare("hermes", WITH_CALLS, tools=TOOLS).prompt == expected
-    assert prepare("smollm2").prompt == render_chat(smollm2, HI)
+    assert prepare("smollm2").prompt == smollm2.apply_chat_template(HI, **options)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -1,6 +1,7 @@
 """A sequence's place in its grammar, and the vocabulary that masks are computed over."""
 
 import copy
+import functools
 from collections.abc import Sequence
 
 import llguidance
@@ -104,10 +105,13 @@ class Vocabulary:
         width = max(vocab_size, len(tokenizer))  # Either can be the larger.
         self._tokens, self.texts = index_tokens(tokenizer, width, eos_token_ids)
         self._num_words = -(-width // 32)
-        self.sieve = Sieve(self.texts, 4 * self._num_words)
         # A mask takes microseconds; a second thread measured no faster.
         self._executor = llguidance.LLExecutor(num_threads=1)
         self._trials = Trials(width, special_tokens(tokenizer, eos_token_ids))
+
+    @functools.cached_property
+    def sieve(self) -> Sieve:
+        return Sieve(self.texts, 4 * self._num_words)
 
     def masks(self, matchers: Sequence[Matcher]) -> list[bytes | None]:
         rows = np.empty((len(matchers), self._num_words), np.int32)
@@ -125,6 +129,8 @@ class Vocabulary:
         else:
             state = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
             matcher = Matcher(state, self, source)
+            if source.watches:
+                _ = self.sieve  # Built here, since between steps it would stall every stream.
             # This fails if there is no first token, or it costs too much.
             mask = np.frombuffer(state.compute_bitmask(), np.uint8)[: 4 * self._num_words]
             if matcher.sifted(mask.copy()) is not None:

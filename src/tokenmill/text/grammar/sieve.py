@@ -14,7 +14,7 @@ Mask = NDArray[np.uint8]  # Token t is allowed if bit t % 8 of byte t // 8 is se
 # Tokens that are not tried within this stay in the mask, and are judged if they are drawn.
 _MASK_WORK = 400_000
 _TOKEN_WORK = 50
-_WHOLE_VALUE = rb'[\[{].*[\]}]|".*"|[:,\[].*\w.*[\s,\]}]|,\s*".'
+_WHOLE_VALUE = rb'[\[{].*[\]}]|".*"|[:,\[].*\w.*[\s,\]}]|,\s*".|true|false|null'
 _RISKY = {
     Risk.WHOLE_VALUE: rb"%s|\w[\s,\]}]" % _WHOLE_VALUE,
     Risk.BRACKET: rb"%s|\w[\s,]|[\]}]" % _WHOLE_VALUE,
@@ -22,7 +22,7 @@ _RISKY = {
     Risk.STRING_THEN_BRACKET: rb'".*(?:%s|[\]}])' % _WHOLE_VALUE,
     Risk.QUOTE: rb'"',
 }
-_STRUCTURE = re.compile(rb'["\]},]|\S\s')  # Every risky token has this.
+_STRUCTURE = re.compile(rb'["\]},]|\S\s|true|false|null')  # Every risky token has this.
 
 
 class Sieve:
@@ -36,6 +36,10 @@ class Sieve:
         for risk, pattern in _RISKY.items():
             search = re.compile(pattern, re.DOTALL).search
             self._risky[risk] = self._mask_of([id_ for id_ in ids if search(tokens[id_])])
+        self._by_ending: dict[bytes, list[int]] = {}  # By their text up to each quote.
+        for id_ in ids:
+            for quote in re.finditer(b'"', tokens[id_]):
+                self._by_ending.setdefault(tokens[id_][: quote.end()], []).append(id_)
         digits = [id_ for id_, token in enumerate(tokens) if token.isdigit()]
         self._risky[Risk.NOT_DIGITS] = ~self._mask_of(digits)
 
@@ -43,7 +47,11 @@ class Sieve:
         """Changes the mask in place. False if no token is left."""
         if (risk := watch.risk()) is None:
             return True
-        risky = mask & self._risky[risk]
+        risky = self._risky[risk].copy()
+        for ending in watch.repeats():
+            for token_id in self._by_ending.get(ending, ()):
+                risky[token_id // 8] |= 1 << token_id % 8
+        risky &= mask
         places = np.flatnonzero(risky.view(np.uint32) != 0)
         work, has_refused = Work(_MASK_WORK), False
         for place, bits in zip(places.tolist(), risky.view("<u4")[places].tolist(), strict=True):

@@ -10,7 +10,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.text.grammar.lark import Lark, Mark, as_regex, literal, split_marks
 from tokenmill.text.grammar.schema.rules import JsonRules
-from tokenmill.text.grammar.schema.shapes import Document
+from tokenmill.text.grammar.schema.shapes import Compilation, Document
 from tokenmill.text.grammar.schema.watch import Watch, needs_watch
 from tokenmill.text.json_data import MAX_JSON_CHARACTERS, load_json, measure, require_short
 from tokenmill.text.reply.markers import pieces_of
@@ -44,6 +44,7 @@ class GrammarWriter:
     def __init__(self, added_ids: Mapping[str, int], whitespace: str | None) -> None:
         self._added_ids = added_ids  # The tokenizer's added tokens, by name.
         self._whitespace = whitespace
+        self._compilation = Compilation()
         self._marks: dict[str, Mark] = {}  # Their schemas are documents.
 
     def write(
@@ -51,7 +52,7 @@ class GrammarWriter:
     ) -> Source:
         watched = None
         if kind in ("json", "json_object"):
-            document = _document(value if kind == "json" else {"type": "object"}, kind)
+            document = self._document(value if kind == "json" else {"type": "object"}, kind)
             watched = document if needs_watch(document) else None
             lark = Lark("answer", self._added_ids)
             parts = {"answer": lark.finish(JsonRules(lark, self._whitespace).value(document.root))}
@@ -96,9 +97,16 @@ class GrammarWriter:
         documents: dict[int, Document] = {}
         for name, mark in marks.items():
             if id(mark.schema) not in documents:
-                documents[id(mark.schema)] = _document(mark.schema, parameter)
+                documents[id(mark.schema)] = self._document(mark.schema, parameter)
             self._marks[name] = mark._replace(schema=documents[id(mark.schema)])
         return self._with_token_ids(text if _SIGN_OF_LARK.search(text) else _from_gbnf(text))
+
+    def _document(self, value: object, parameter: str) -> Document:
+        schema = load_json(value, parameter)
+        if not isinstance(schema, dict | bool):
+            raise _invalid(parameter, "must be a JSON schema object")
+        measure(schema, parameter, max_characters=MAX_JSON_CHARACTERS)
+        return Document(schema, self._compilation)
 
     def _with_token_ids(self, lark: str) -> str:
         """llguidance knows only special tokens by name, and `<tool_call>` is seldom one."""
@@ -142,7 +150,7 @@ class GrammarWriter:
                     )
             if trigger is None:
                 raise _invalid("structural_tag", f"has no trigger for {excerpt(begin, 40)!r}")
-            document = _document(schema, "structural_tag")
+            document = self._document(schema, "structural_tag")
             watched = document if needs_watch(document) else None
             if begins.setdefault(begin, watched) is not watched:  # No watch could tell them apart.
                 raise _invalid(
@@ -167,14 +175,6 @@ class GrammarWriter:
             return f"({opening} {rest})?"
         # Some models repeat the tag.
         return f"{opening}? {rest}" if pieces_of(start)[0] in self._added_ids else rest
-
-
-def _document(value: object, parameter: str) -> Document:
-    schema = load_json(value, parameter)
-    if not isinstance(schema, dict | bool):
-        raise _invalid(parameter, "must be a JSON schema object")
-    measure(schema, parameter, max_characters=MAX_JSON_CHARACTERS)
-    return Document(schema)
 
 
 def _watch(mark: Mark) -> Watch:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from tokenmill.text.grammar.lark import Lark, with_marks
 from tokenmill.text.grammar.schema.rules import Brackets, JsonRules
-from tokenmill.text.grammar.schema.shapes import MAX_TRACKED, Document, Shape
+from tokenmill.text.grammar.schema.shapes import MAX_TRACKED, Compilation, Document, Shape
 from tokenmill.text.grammar.schema.watch import needs_watch
 from tokenmill.text.tools.held import Arguments, blaming
 
@@ -127,7 +127,7 @@ class CallGrammar(Lark):
     @functools.cached_property
     def _any_arguments(self) -> Arguments:
         schema = {"type": "object"}
-        return Arguments(schema, Document(schema))
+        return Arguments(schema, Document(schema, Compilation()))
 
 
 def _ranges(ids: Collection[int]) -> str:

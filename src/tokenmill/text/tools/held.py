@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.text.grammar.schema.nodes import SchemaProblem
-from tokenmill.text.grammar.schema.shapes import Document
+from tokenmill.text.grammar.schema.shapes import Compilation, Document
 from tokenmill.text.grammar.schema.work import Work
 from tokenmill.text.json_data import MAX_JSON_CHARACTERS, MAX_SCHEMA_DEPTH, measure
 from tokenmill.text.reply.parser import Call
@@ -29,9 +29,10 @@ class HeldTools:
         schemas = {name: _schema_of(offer.functions[name]) for name in offer.held_names}
         measure(schemas, "tools", max_depth=MAX_SCHEMA_DEPTH, max_characters=MAX_JSON_CHARACTERS)
         self.by_name: dict[str, Arguments] = {}
+        compilation = Compilation()
         for name, schema in schemas.items():
             with blaming(name):
-                document = Document(schema)
+                document = Document(schema, compilation)
                 document.validator.add(document.root.nodes)
             self.by_name[name] = Arguments(schema, document)
 

@@ -62,7 +62,9 @@ def test_json_object_starts_an_object_and_text_constrains_nothing(server):
 def test_options_of_structured_outputs_apply_to_a_response_format(server):
     fields = {"response_format": AS_FORMAT, "structured_outputs": {"disable_any_whitespace": True}}
     for choice in answers(server.chat("Go", n=4, seed=1, **fields)):
-        assert re.fullmatch(r'\{"size": ?"[SM]", ?"count": ?\d\}', choice["text"])
+        assert re.fullmatch(
+            r'\{("size":"[SM]","count":\d|"count":\d,"size":"[SM]")\}', choice["text"]
+        )
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -49,6 +49,7 @@ def text(pattern):
     return STRING | {"pattern": pattern}
 
 
+NULL = {"type": "null"}
 FRUITS = ["apple", "fig", "kiwi", "lime", "pear", "plum"]
 MANY = [f"k{index}" for index in range(200)]
 
@@ -132,6 +133,22 @@ CASES = {
         record(MANY[:2], **dict.fromkeys(MANY, INTEGER)),
         [{"k199": 1, "k1": 1, "k19": 1, "k0": 1}],
         [{"k199": 1, "k1": 1}, {"k0": 1, "k1": 1, "k200": 1}],
+    ),
+    "64 keys": (
+        record(MANY[:64], **dict.fromkeys(MANY[:64], NULL)),
+        [dict.fromkeys(MANY[63::-1])],
+        [{}],
+    ),
+    "63 keys": (
+        record(MANY[:63], **dict.fromkeys(MANY[:63], NULL)),
+        [dict.fromkeys(MANY[62::-1])],
+        [{}],
+    ),
+    "set of anything": (of(set[str | bool | None]), [[None, "a", True]], [[None, None]]),
+    "no key fits": (
+        {"propertyNames": INTEGER, "minProperties": 1, "type": ["object", "null"]},
+        [None],
+        [{}],
     ),
     "condition": (
         record("a", a={"enum": [1, 2]}, b=INTEGER, c=INTEGER)
@@ -231,7 +248,9 @@ def test_a_dead_end_is_an_error(compiler, sentencepiece):
     assert matcher.error == "no text can satisfy it" and not matcher.is_complete()
 
 
-@pytest.mark.parametrize("case", ["set of strings", "set of objects", "discriminated", "many keys"])
+@pytest.mark.parametrize(
+    "case", ["set of strings", "set of objects", "set of anything", "discriminated", "many keys"]
+)
 def test_a_mask_has_just_the_tokens_that_are_accepted(case, smollm2):
     """On a real vocabulary, whose tokens close several values at once."""
     schema, (value, *_), _ = CASES[case]
@@ -276,17 +295,29 @@ def test_a_schema_cannot_multiply_itself(compiler):
         compiler.compile(json={"$ref": "#/$defs/d0", "$defs": links})
 
 
+def test_what_would_take_the_validator_too_much_is_refused(compiler):
+    nested = record(a=INTEGER)
+    for _ in range(28):
+        nested = {"unevaluatedProperties": False, "anyOf": [nested]}
+    with pytest.raises(VLLMValidationError, match="too often, to be checked"):
+        compiler.compile(json=nested)
+    long = {f"p{index}": text(f"(?=a).{{0,{2000 + index}}}") for index in range(300)}
+    with pytest.raises(VLLMValidationError, match="patterns take over 64 MiB"):
+        compiler.compile(json=record(**long))
+
+
 @pytest.mark.parametrize(
     ("schema", "value"),
     [
         ({"not": {"pattern": r"^(a*)*\1(?=b)$"}}, '"' + "a" * 60 + '"'),
+        ({"patternProperties": {r"^(a*)*\1(?=b)|a$": False}}, '{"' + "a" * 60 + '":1}'),
         (
             {"not": {"const": 1}, "allOf": [{"items": {"$ref": "#"}}, {"items": {"$ref": "#"}}]},
             "[" * 60 + "]" * 60,
         ),
         ({"not": {"const": 1}, "items": {"$ref": "#"}}, "[" * 1500 + "]" * 1500),
     ],
-    ids=["backtracking", "doubling", "deep"],
+    ids=["backtracking", "backtracking on a key", "doubling", "deep"],
 )
 def test_a_check_that_takes_too_much_work_fails_its_choice(schema, value, compiler, sentencepiece):
     matcher = compiler.compile(json=schema)

@@ -3,6 +3,7 @@
 A shape never leaves out a valid value, except that an object that lists properties is closed.
 """
 
+import functools
 import json
 import math
 from collections import defaultdict
@@ -28,7 +29,7 @@ if TYPE_CHECKING:  # Most schemas need no validator, and its import takes time.
     from tokenmill.text.grammar.schema.validator import Validator
 
 MAX_PROPERTIES = 5000  # Of one object.
-MAX_TRACKED = 64  # Keys or items that a grammar can tick off: llguidance gives a rule 64 bits.
+MAX_TRACKED = 63  # Keys or items that a grammar can tick off: llguidance counts no more bits.
 _MAX_SHAPES = 50_000
 _MAX_RANGE = 1024  # Integers that are listed for a set.
 _UNBOUNDED = 2**31
@@ -108,15 +109,27 @@ class Object:
     most: int | None
 
 
+class Compilation:
+    """What the schemas of one constraint share, so that their limits are joint."""
+
+    def __init__(self) -> None:
+        self.splitter = Splitter()
+
+    @functools.cached_property
+    def validator(self) -> "Validator":
+        from tokenmill.text.grammar.schema.validator import Validator
+
+        return Validator()
+
+
 class Document:
     """A schema, compiled. Raises `SchemaProblem`."""
 
-    def __init__(self, schema: object) -> None:
-        self._splitter = Splitter()
+    def __init__(self, schema: object, compilation: Compilation) -> None:
+        self._compilation, self._splitter = compilation, compilation.splitter
         self._shapes: dict[frozenset[Node], Shape] = {}
         self._pending: list[Shape] = []
         self._key_nodes: dict[str, Node] = {}  # By pattern.
-        self._validator: Validator | None = None
         self.root = self._shape([read_schema(schema)])
         while self._pending:
             shape = self._pending.pop()
@@ -135,11 +148,7 @@ class Document:
 
     @property
     def validator(self) -> "Validator":
-        if self._validator is None:
-            from tokenmill.text.grammar.schema.validator import Validator
-
-            self._validator = Validator()
-        return self._validator
+        return self._compilation.validator
 
     def _shape(self, nodes: Iterable[Node]) -> Shape:
         parts = tuple(node for node in dict.fromkeys(nodes) if node.keywords)
@@ -184,7 +193,7 @@ class Document:
         self.validator.add(nodes)
         work = Work(MAX_WORK)
         valid = [value for value in values if self.validator.is_valid(nodes, value, work)]
-        self._splitter.spend((MAX_WORK - work.left) // 100)
+        self._splitter.spend((MAX_WORK - work.left) // 25)
         if work.left < 0:
             raise SchemaProblem("its listed values take too much work to check")
         return valid
@@ -342,12 +351,20 @@ def _needs(option: Array | Object) -> list[Shape] | None:
     if option.most is not None and option.least > option.most:
         return None
     if isinstance(option, Array):
+        values = option.rest.only_values() if option.is_unique and not option.prefix else None
+        if values is not None and option.least > len(set(map(identity, values))):
+            return None
         return option.prefix[: option.least] + [option.rest] * (option.least > len(option.prefix))
     if option.most is not None and len(option.required) > option.most:
         return None
+    if not option.others and option.least > len(option.members):
+        return None
     if not option.members.keys() >= set(option.required):
         return None
-    return [option.members[key] for key in option.required]
+    needs = [option.members[key] for key in option.required]
+    if option.least > len(option.members) and len(option.others) == 1:
+        needs += [option.others[0].key, option.others[0].value]
+    return needs
 
 
 def _prune(shapes: list[Shape]) -> None:
@@ -379,6 +396,7 @@ def _prune(shapes: list[Shape]) -> None:
         for each in shape.objects:
             each.members = {key: value for key, value in each.members.items() if value}
             each.others = [other for other in each.others if other.key and other.value]
+            shape.needs_check |= not each.others and each.least > len(each.members)
 
 
 def _reachable(root: Shape) -> list[Shape]:

@@ -4,6 +4,7 @@ The library follows references for as long as they go on, and holds the GIL mean
 down into a value, and each pattern, comes back through a keyword of ours that counts it.
 """
 
+import contextlib
 import contextvars
 from collections.abc import Iterable
 from typing import Any
@@ -11,38 +12,48 @@ from typing import Any
 import jsonschema_rs
 
 from tokenmill.text.grammar.schema.nodes import IN_PLACE, Node, SchemaProblem, holds_schemas
+from tokenmill.text.grammar.schema.patterns import has_assertions
 from tokenmill.text.grammar.schema.work import Work
 from tokenmill.utils.cancellation import check_cancelled
 from tokenmill.utils.unicode import excerpt
 
 MAX_DEPTH = 100  # Of a value.
-MAX_PATTERNS = 256
+MAX_PATTERN_BYTES = 64 << 20  # Of all patterns, compiled.
+_PATTERN_SIZES = (32 << 10, 512 << 10, 10 << 20)  # Each counts as the first of these that holds it.
 _MAX_IN_PLACE_DEPTH = 32
 _MAX_IN_PLACE_SIZE = 20_000
 _MAX_REPEATS = 200_000  # Of all that is written out.
+_ANYTHING = Node()
 _CALL_WORK = 10
 _PATTERN_WORK = 100
-_PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=20_000, size_limit=10 << 20)
+# Only a pattern with assertions backtracks. It gets the few first, which cost little work.
+_FEW_BACKTRACKS, _MAX_BACKTRACKS = 500, 100_000
 
 
 class Pattern:
     def __init__(self, source: str) -> None:
-        check_cancelled()
-        try:
-            self._compiled = _compiled({"pattern": source})
-        except ValueError:
-            raise SchemaProblem(
-                f"the pattern {excerpt(source, 80)!r} is invalid or too large"
-            ) from None
+        limits = [_FEW_BACKTRACKS] * has_assertions(source) + [_MAX_BACKTRACKS]
+        for size in _PATTERN_SIZES:
+            check_cancelled()
+            with contextlib.suppress(ValueError):
+                self._attempts = [_compiled({"pattern": source}, size, it) for it in limits]
+                self.size = size * len(limits)
+                return
+        raise SchemaProblem(f"the pattern {excerpt(source, 80)!r} is invalid or too large")
 
     def is_found(self, text: object, work: Work) -> bool:
-        work.left -= _PATTERN_WORK + (len(text) if isinstance(text, str) else 0)
-        if work.left < 0:
-            return False
-        error = next(self._compiled.iter_errors(text), None)
-        if error and not isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Pattern):
-            work.left = -1  # It gave up, which under `not` must not pass for a mismatch.
-        return error is None
+        if not isinstance(text, str):
+            return True
+        costs = (_PATTERN_WORK + len(text), _MAX_BACKTRACKS // 4 + len(text) ** 2 // 200)
+        for compiled, cost in zip(self._attempts, costs, strict=False):
+            work.left -= cost
+            if work.left < 0:
+                break
+            error = next(compiled.iter_errors(text), None)
+            if error is None or isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Pattern):
+                return error is None
+        work.left = -1  # It gave up, which under `not` must not pass for a mismatch.
+        return False
 
 
 class Validator:
@@ -52,13 +63,12 @@ class Validator:
         self._compiled: dict[Node, tuple[jsonschema_rs.Validator, int]] = {}  # And its work.
         self._checks: list[Node | Pattern] = []  # What the numbers of our keyword stand for.
         self._patterns: dict[str, Pattern] = {}
-        self._num_repeats = 0
+        self._num_repeats = self._pattern_bytes = 0
 
     def pattern(self, source: str) -> Pattern:
         if source not in self._patterns:
-            if len(self._patterns) == MAX_PATTERNS:
-                raise SchemaProblem(f"it needs more than {MAX_PATTERNS} patterns to be checked")
             self._patterns[source] = Pattern(source)
+            self._reserve(self._patterns[source])
         return self._patterns[source]
 
     def add(self, nodes: Iterable[Node]) -> None:
@@ -98,14 +108,23 @@ class Validator:
         work.depth -= 1
         return is_valid
 
+    def _reserve(self, pattern: Pattern) -> None:
+        self._pattern_bytes += pattern.size
+        if self._pattern_bytes > MAX_PATTERN_BYTES:
+            raise SchemaProblem(f"its patterns take over {MAX_PATTERN_BYTES >> 20} MiB to check")
+
     def _number(self, check: Node | Pattern) -> int:
         self._checks.append(check)
         return len(self._checks) - 1
 
-    def _written(self, node: Node, pending: list[Node], depth: int, most: int) -> dict[str, Any]:
+    def _written(
+        self, node: Node, pending: list[Node], depth: int, most: int, times: int = 1
+    ) -> dict[str, Any]:
         """With all that describes the same value written out, so the library meets no `$ref`."""
         keywords = node.keywords
-        self._num_repeats += 1 + sum(
+        if "unevaluatedProperties" in keywords or "unevaluatedItems" in keywords:
+            times *= 4  # The library goes through all below these several times.
+        self._num_repeats += times + times * sum(
             len(value) // 16 for value in keywords.values() if isinstance(value, list | dict)
         )
         if depth > _MAX_IN_PLACE_DEPTH or self._num_repeats > min(most, _MAX_REPEATS):
@@ -113,7 +132,7 @@ class Validator:
 
         def write(keyword: str, child: Node) -> dict[str, Any]:
             if keyword in IN_PLACE or (child.is_leaf() and len(child.keywords.get("enum", ())) < 9):
-                return self._written(child, pending, depth + (keyword in IN_PLACE), most)
+                return self._written(child, pending, depth + (keyword in IN_PLACE), most, times)
             pending.append(child)
             return {"x-check": self._number(child)}
 
@@ -127,10 +146,15 @@ class Validator:
                 value = [write(keyword, child) for child in value] or [False]
             elif holds_schemas(keyword):
                 value = {name: write(keyword, child) for name, child in value.items()}
-            if keyword == "patternProperties":
-                for source in value:
-                    self.pattern(source)  # Each is compiled alone first, to count and to name it.
             schema[keyword] = value
+        if patterns := list(map(self.pattern, keywords.get("patternProperties", ()))):
+            # The library matches keys with copies of its own, so ours go first and count the work.
+            pending.append(_ANYTHING)
+            has_work_left = {"x-check": self._number(_ANYTHING)}
+            tries = [{"anyOf": [{"x-check": self._number(it)}, has_work_left]} for it in patterns]
+            for pattern in patterns:
+                self._reserve(pattern)
+            return {"allOf": [{"propertyNames": {"allOf": tries}}, schema]}
         return schema
 
 
@@ -148,11 +172,17 @@ class _Check:
             raise ValueError
 
 
-def _compiled(schema: dict[str, Any]) -> jsonschema_rs.Validator:
+def _compiled(
+    schema: dict[str, Any],
+    pattern_size: int = _PATTERN_SIZES[-1],
+    backtracks: int = _MAX_BACKTRACKS,
+) -> jsonschema_rs.Validator:
     return jsonschema_rs.Draft202012Validator(
         schema,
         keywords={"x-check": _Check},
         validate_formats=True,
-        pattern_options=_PATTERNS,
+        pattern_options=jsonschema_rs.FancyRegexOptions(
+            backtracks, size_limit=pattern_size, dfa_size_limit=_PATTERN_SIZES[0]
+        ),
         offline=True,
     )

@@ -18,8 +18,10 @@ from tokenmill.text.grammar.schema.work import Work
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _WORD = re.compile(rb"-?(?:[0-9]++(?:\.[0-9]*+)?(?:[eE][+-]?[0-9]*+)?)?")
 _CONSTANTS = {word[0]: word for word in (b"true", b"false", b"null")}
+_CONSTANT_IDENTITIES = {first: identity(json.loads(word)) for first, word in _CONSTANTS.items()}
 _QUOTE, _COMMA, _COLON, _BRACE, _BRACKET = b'",:{['
 _MAX_PLACES = 4096
+_MAX_BEFORE_QUOTE = 16  # In a token.
 
 
 class Risk(enum.Enum):
@@ -174,6 +176,8 @@ class Watch(NamedTuple):
         if self.start < 0 or self.text[self.start] != _QUOTE:
             if is_last or (frame and frame.choices and (is_element or place is None)):
                 return Risk.ANY
+            if frame and not frame.used.isdisjoint(_CONSTANT_IDENTITIES.values()):
+                return Risk.ANY
             if self.start >= 0 and (is_checked or (frame and is_element and frame.place.is_set)):
                 return Risk.NOT_DIGITS
             if is_guarded:
@@ -183,18 +187,31 @@ class Watch(NamedTuple):
             place = frame.place.other_key() if self.awaits_key else place
             if frame.choices:
                 return Risk.ANY
-            if frame.used and self._may_become_used(frame):
-                return Risk.ANY if place and place.has_fixed_end else Risk.QUOTE
+            if frame.used and place and place.has_fixed_end:
+                return Risk.ANY
         if is_last or (place and place.needs_check):
             return Risk.QUOTE
         if is_guarded:
             return Risk.STRING_THEN_BRACKET
         return Risk.STRING_THEN_VALUE if not is_exact or (frame and frame.used) else None
 
-    def _may_become_used(self, frame: _Frame) -> bool:
+    def repeats(self) -> list[bytes]:
+        """The texts that would end the string as a repeat, if one token could be so long."""
+        frame = self.frame
+        if not frame or not frame.used or (frame.is_object and not self.awaits_key):
+            return []
+        if self.start < 0 or self.text[self.start] != _QUOTE:
+            return []
+        written = self.text[self.start :]
         # An escape or a character may be unfinished, so only what comes before is compared.
-        start = self.text[self.start + 1 :].partition(b"\\")[0].decode(errors="ignore")
-        return any(isinstance(each, str) and each.startswith(start) for each in frame.used)
+        start = written[1:].partition(b"\\")[0].decode(errors="ignore")
+        most = len(written) + _MAX_BEFORE_QUOTE
+        texts = (
+            spelt(each).encode(errors="replace")
+            for each in frame.used
+            if isinstance(each, str) and len(each) <= most and each.startswith(start)
+        )
+        return [text[len(written) :] for text in texts if text.startswith(written)]
 
     def _read(self, text: bytes, work: Work | None) -> "Watch":
         document, place, frame, _, start, position, awaits_key, _ = self
@@ -277,8 +294,10 @@ def _end_of_lexeme(text: bytes, start: int, position: int) -> tuple[int, bool] |
 
 
 def _opened(outer: _Frame | None, place: Place, start: int, is_object: bool) -> _Frame:
-    is_guarded = place.needs_check or (bool(place.required) if is_object else place.is_set)
-    return _Frame(outer, place, start, is_object, is_guarded or bool(outer and outer.is_guarded))
+    is_guarded = place.needs_check or (is_object and bool(place.required))
+    if outer is not None:
+        is_guarded |= outer.is_guarded or (outer.place.is_set and not outer.is_object)
+    return _Frame(outer, place, start, is_object, is_guarded)
 
 
 def _with(frame: _Frame, element: object) -> _Frame:
@@ -296,6 +315,8 @@ def _has_room(frame: _Frame, count: int) -> bool:
 
 def _require_unused(frame: _Frame, place: Place | None, start: bytes) -> None:
     """Refuses the start of a key or an item that could only end as a repeat."""
+    if _CONSTANT_IDENTITIES.get(start[0], object()) in frame.used:
+        raise _Refused
     if frame.choices:
         if not frame.choices.has_unused(start, frame.used):
             raise _Refused
