@@ -316,8 +316,9 @@ def test_what_would_take_the_validator_too_much_is_refused(compiler):
             "[" * 60 + "]" * 60,
         ),
         ({"not": {"const": 1}, "items": {"$ref": "#"}}, "[" * 1500 + "]" * 1500),
+        ({"uniqueItems": True}, "[" + '{"a":' * 700 + "1" + "}" * 700 + "]"),
     ],
-    ids=["backtracking", "backtracking on a key", "doubling", "deep"],
+    ids=["backtracking", "backtracking on a key", "doubling", "deep", "deep in a set"],
 )
 def test_a_check_that_takes_too_much_work_fails_its_choice(schema, value, compiler, sentencepiece):
     matcher = compiler.compile(json=schema)

@@ -104,9 +104,13 @@ class Validator:
         if work.depth > MAX_DEPTH:
             work.left = -1
         work.depth += 1
-        is_valid = work.left >= 0 and compiled.is_valid(value)
-        work.depth -= 1
-        return is_valid
+        try:
+            return work.left >= 0 and compiled.is_valid(value)
+        except (ValueError, RecursionError):  # The value is too deep for the library.
+            work.left = -1
+            return False
+        finally:
+            work.depth -= 1
 
     def _reserve(self, pattern: Pattern) -> None:
         self._pattern_bytes += pattern.size

@@ -160,7 +160,7 @@ class Watch(NamedTuple):
         """
         try:
             return self._read(self.text + data, work)
-        except _Refused:
+        except (_Refused, RecursionError):
             return None
 
     def may_end(self) -> bool:
