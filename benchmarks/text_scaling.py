@@ -62,7 +62,7 @@ def workloads(tokenizer: Tokenizer) -> dict[str, tuple[int, Callable[[int], Work
         "arrays in arguments": (240_000, lambda n: chat([call(json.dumps({"a": [[]] * n}))])),
         "keys of a message": (240_000, lambda n: chat([HI | dict.fromkeys(map(str, range(n)), 0)])),
         "forced tools": (1_000, lambda n: chat([], tools=tools(n), tool_choice="required")),
-        "values of an enum": (140_000, lambda n: schema({"enum": list(range(n))})),
+        "values of an enum": (80_000, lambda n: schema({"type": "integer", "enum": [*range(n)]})),
         "false starts of a call": (100_000, lambda n: parse("a<tool_call>" * n, "hermes")),
         "braces before a call": (100_000, lambda n: parse("a{" * n, "llama3_json")),
         "tokens under long stops": (100_000, lambda n: lambda: detokenize(n)),
