@@ -4,7 +4,9 @@ import argparse
 import functools
 import multiprocessing
 import os
+import sys
 import tempfile
+import traceback
 from collections import Counter
 from pathlib import Path
 
@@ -27,7 +29,7 @@ def main():
     args = parser.parse_args()
 
     seeds = range(args.first, args.first + args.count)
-    run = functools.partial(simulate, pooling=args.pooling, disk=args.disk)
+    run = functools.partial(_try_seed, pooling=args.pooling, disk=args.disk)
     if args.real or min(args.processes, args.count) == 1:
         runner = _real_runner() if args.real else None
         _report(map(functools.partial(run, real_runner=runner), seeds), args.count)
@@ -36,13 +38,24 @@ def main():
             _report(pool.imap(run, seeds, chunksize=50), args.count)
 
 
+def _try_seed(seed, **options):
+    """A long run goes on after a failure."""
+    try:
+        return simulate(seed, **options)
+    except Exception:
+        traceback.print_exc()
+        return Counter({"failed seeds": 1})
+
+
 def _report(results, count):
     marks = Counter()
     for each in tqdm(results, total=count, unit="seed", mininterval=5):
         marks += each
-    print(f"{count:,} seeds passed.")
+    num_failed = marks.pop("failed seeds", 0)
+    print(f"{count - num_failed:,} seeds passed, and {num_failed:,} failed.")
     for name, total in sorted(marks.items()):
         print(f"{total:>12,}  {name}")
+    sys.exit(num_failed > 0)
 
 
 def _real_runner():

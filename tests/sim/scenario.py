@@ -145,7 +145,7 @@ def make_disk_scenario(seed, real_runner=None, make_adapter=None):
         overflow_chance=rng.choice([0, 0, 0, 0.05]),
         restart_chance=rng.choice([0, 0, 0.1]),
         disk=_disk_faults(rng),
-        earlier_prompts=tuple(stems[1:]),
+        earlier_prompts=tuple(stem for stem in stems[1:] if len(stem) < longest),
     )
     return _perhaps_with_a_draft_model(rng, scenario, longest)
 
