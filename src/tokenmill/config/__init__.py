@@ -128,7 +128,9 @@ class EngineArgs(UnusedArgs):
             checks.integer("speculative_config's max_model_len", own.get("max_model_len") or 2, 2)
         checks.integer("max_cpu_loras", self.max_cpu_loras, 1)
         if self.named_adapters and not self.enable_lora:
-            checks.refuse("lora_modules", "left out without enable_lora", self.lora_modules)
+            raise UnsupportedError(
+                "lora_modules needs enable_lora=True, or --enable-lora.", parameter="lora_modules"
+            )
         self._check_memory()
         self._check_behaviour()
 
@@ -205,7 +207,7 @@ class EngineArgs(UnusedArgs):
         return names
 
     def unapplied_options(self) -> list[str]:
-        """Options that were given and have no effect, though they may change vLLM's answers."""
+        """Options that would change vLLM's answers, and that loading a model refuses."""
         return [
             f"structured_outputs_config.{key}"
             for key, value in (self.structured_outputs_config or {}).items()
@@ -260,12 +262,17 @@ class EngineArgs(UnusedArgs):
             if self.runner not in ("auto", runner):
                 checks.refuse("task", f"left out beside runner={self.runner!r}", self.task)
             self.runner = runner
+            conversion = _CONVERSION_OF_TASK.get(self.task, "auto")
             if self.convert == "auto":
-                self.convert = _CONVERSION_OF_TASK.get(self.task, "auto")
+                self.convert = conversion
+            elif conversion != "auto" and self.convert not in ("none", conversion):
+                checks.refuse("task", f"left out beside convert={self.convert!r}", self.task)
         if self.runner == "generate" and self.convert in ("embed", "classify"):
             checks.refuse("convert", "left out for a model that generates", self.convert)
         if given := self.pooler_config or self.override_pooler_config:
             self.pooler_config = PoolerConfig.of(given)
+        if (older := self.override_pooler_config) and PoolerConfig.of(older) != self.pooler_config:
+            checks.refuse("override_pooler_config", "left out beside pooler_config", older)
 
     def _check_memory(self) -> None:
         if self.max_model_len in ("auto", -1, "-1"):

@@ -6,7 +6,7 @@ gives its flag's shape.
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from tokenmill.exceptions import UnsupportedError
 
@@ -16,7 +16,7 @@ Several = list[Any] | None
 
 @dataclass(kw_only=True, init=False, repr=False, eq=False)
 class IgnoredArgs:
-    """These cannot change an answer. Those that are given are named in one log line."""
+    """These guard nothing and change no answer. Those that are given are named in one log line."""
 
     # Devices, and the ways of spreading one model over them.
     tensor_parallel_size: Any = None
@@ -100,7 +100,6 @@ class IgnoredArgs:
     # Loading. Code from a model's repository is never run.
     trust_remote_code: Switch = None
     code_revision: Any = None
-    tokenizer_mode: Any = None
     allow_deprecated_quantization: Switch = None
     safetensors_load_strategy: Any = None
     safetensors_prefetch_num_threads: Any = None
@@ -108,7 +107,6 @@ class IgnoredArgs:
     model_loader_extra_config: Any = None
     ignore_patterns: Several = None
     pt_load_map_location: Any = None
-    fail_on_environ_validation: Switch = None
 
     # The layout of the KV cache, and moving weights or KV between memories.
     kv_cache_dtype: Any = None
@@ -143,7 +141,6 @@ class IgnoredArgs:
     async_scheduling: Switch = None
     max_num_scheduled_tokens: Any = None
     max_num_active_seqs: Any = None
-    max_num_queued_tokens: Any = None
     long_prefill_token_threshold: Any = None
     long_prefill_token_threshold_adaptive: Switch = None
     scheduler_reserve_full_isl: Switch = None
@@ -258,13 +255,14 @@ class IgnoredArgs:
 
 @dataclass(kw_only=True, init=False, repr=False, eq=False)
 class RefusedArgs:
-    """Ignoring these would change answers. Only a false value or a harmless one is accepted."""
+    """Ignoring these would change answers or drop a guard. A false or harmless value passes."""
 
     # Other weights, or another model than the checkpoint describes.
     lora_target_modules: Several = None
     default_mm_loras: Any = None
     load_format: Any = None
     config_format: Any = None
+    tokenizer_mode: Any = None
     model_weights: Any = None
     model_class_overrides: Any = None
     quantization_config: Any = None
@@ -286,6 +284,10 @@ class RefusedArgs:
     reasoning_config: Any = None
     guided_decoding_disable_any_whitespace: Switch = None
     guided_decoding_disable_additional_properties: Switch = None
+
+    # Guards that would not hold.
+    max_num_queued_tokens: Any = None
+    fail_on_environ_validation: Switch = None
 
     # The user's own code, which would not run.
     logits_processors: Several = None
@@ -309,6 +311,7 @@ _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
         *("fastsafetensors", "runai_streamer"),
     ),
     "config_format": ("auto", "hf", "mistral"),
+    "tokenizer_mode": ("auto", "hf", "slow"),  # The others build prompts without the template.
     "reasoning_parser": ("none",),
     "worker_cls": ("auto",),
     "nnodes": (1,),
@@ -318,6 +321,9 @@ _USED_INSTEAD = {
     "block_size": " (a block has 16 tokens)",
 }
 _ADVICE = {
+    "tokenizer_mode": " Leave it out to use the model's tokenizer.json and chat template.",
+    "max_num_queued_tokens": " Use max_open_request_bytes or max_num_queued_reqs.",
+    "guided_decoding_backend": " Use structured_outputs_config.",
     "rope_scaling": " Put it in hf_overrides.",
     "rope_theta": " Put it in hf_overrides.",
     "reasoning_parser": " Only `serve` and `run-batch` parse replies.",
@@ -361,8 +367,12 @@ class UnusedArgs(IgnoredArgs, RefusedArgs):
         for field in dataclasses.fields(RefusedArgs):
             value = getattr(self, field.name)
             if value and value not in _HARMLESS_VALUES.get(field.name, ()):
-                raise UnsupportedError(
-                    f"{field.name}={value!r} is not supported.{_ADVICE.get(field.name, '')}",
-                    parameter=field.name,
-                    value=value,
-                )
+                _refuse(field.name, value)
+        # Options follow the backend's name, as in xgrammar:disable-any-whitespace.
+        if str(self.guided_decoding_backend).partition(":")[2] not in ("", "no-fallback"):
+            _refuse("guided_decoding_backend", self.guided_decoding_backend)
+
+
+def _refuse(name: str, value: object) -> NoReturn:
+    message = f"{name}={value!r} is not supported.{_ADVICE.get(name, '')}"
+    raise UnsupportedError(message, parameter=name, value=value)

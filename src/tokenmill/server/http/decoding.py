@@ -38,8 +38,9 @@ class _TokenIds(msgspec.Struct):
 
 
 def decode(body: bytes, wire_type: type[T]) -> T:
-    """Unknown fields are ignored. A byte order mark and UTF-16 are read, as editors write them.
+    """A byte order mark and UTF-16 are read, as editors write them.
 
+    A type with `check_others` is shown all the fields, so that it can refuse those that it lacks.
     As in vLLM, a number or a boolean may come in quotes, and an integer may be written as 20.0.
     """
     return decode_and_measure(body, wire_type)[0]
@@ -50,7 +51,10 @@ def decode_and_measure(body: bytes, wire_type: type[T]) -> tuple[T, int]:
     body = _as_utf8(body)
     try:
         num_bytes = _measure(body)
-        return msgspec.json.decode(body, type=wire_type, strict=False), num_bytes
+        wire = msgspec.json.decode(body, type=wire_type, strict=False)
+        if check_others := getattr(wire_type, "check_others", None):
+            check_others(msgspec.json.decode(body, type=dict[str, msgspec.Raw]))
+        return wire, num_bytes
     except msgspec.ValidationError as error:
         raise SchemaError(_reworded(str(error)), _invalid_field(str(error))) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
