@@ -3,9 +3,9 @@
     python -m benchmarks.limits [CASE ...]
 
 Run it from the repository's root, on Linux, with the test extras installed. A case is a limit, a
-combination such as `echo+choices`, or `scaling:LIMIT`. The default is each limit alone and in
-pairs, and then every scaling. The exit status is 1 if a case misses its target. docs/limits.md
-has the method and the figures.
+combination such as `echo+choices`, `scaling:LIMIT` or `crowd:NAME`. The default is each limit alone
+and in pairs, then every scaling, and then every crowd. The exit status is 1 if a case misses its
+target. docs/limits.md has the method and the figures.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.crowds import CROWDS
 from benchmarks.limit_cases import (
     CONTEXT,
     LIMITS,
@@ -59,8 +60,10 @@ class Subject:
 
     def __init__(self, stack):
         flags = ("--kv-cache-memory-bytes", KV_CACHE_BYTES, "--max-model-len", CONTEXT)
+        models = (SMOLLM2_135M, MINILM, MS_MARCO_MINILM)
+        updating = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         self.server = stack.enter_context(
-            server_process(SMOLLM2_135M, MINILM, MS_MARCO_MINILM, *flags, launcher=("-c", CAPPED))
+            server_process(*models, *flags, "--enable-lora", launcher=("-c", CAPPED), env=updating)
         )
         self.pid = self.server.process.pid
         self._proc = Path(f"/proc/{self.pid}")
@@ -203,9 +206,11 @@ def measure_scaling(subject, case):
 
 
 def main():
+    crowds = {f"crowd:{name}": case for name, case in CROWDS.items()}
+    cases = LIMITS | {name: case.__doc__ for name, case in crowds.items()}
     parser = argparse.ArgumentParser(
         description=__doc__.splitlines()[0],
-        epilog="limits:\n" + "\n".join(f"  {name:<14}{what}" for name, what in LIMITS.items()),
+        epilog="cases:\n" + "\n".join(f"  {name:<16}{what}" for name, what in cases.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("cases", nargs="*", metavar="CASE")
@@ -217,17 +222,22 @@ def main():
         help="leave a request after this long in the engine, or in its reply (default: 1.5)",
     )
     args = parser.parse_args()
+    scalings = [f"scaling:{name}" for name in SCALABLE]
     for case in args.cases:
-        name = case.removeprefix("scaling:")
-        if not (set(case.split("+")) <= LIMITS.keys() or (name != case and name in SCALABLE)):
+        if not (set(case.split("+")) <= LIMITS.keys() or case in (*scalings, *crowds)):
             parser.error(f"there is no case {case}")
 
     missed, subject = [], None
     with contextlib.ExitStack() as stack:
-        for case in args.cases or [*all_cases(), *(f"scaling:{name}" for name in SCALABLE)]:
+        for case in args.cases or [*all_cases(), *scalings, *crowds]:
+            if case in crowds:  # What it keeps is counted from a new server.
+                stack.close()
+                subject = None
             subject = subject or Subject(stack)
             try:
-                if case.startswith("scaling:"):
+                if case in crowds:
+                    is_met, figures = crowds[case](subject)
+                elif case in scalings:
                     is_met, figures = measure_scaling(subject, case.removeprefix("scaling:"))
                 else:
                     is_met, figures = measure_limit(subject, case, args.cut_after)

@@ -1,6 +1,7 @@
 """`AsyncLLM` bounds the memory of its open requests without a server."""
 
 import asyncio
+import platform
 import subprocess
 import sys
 
@@ -15,6 +16,27 @@ from tokenmill.api.memory import MemoryBound
 
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 assert 2**27 <= MemoryBound().limit < 2**28
+"""
+
+FREED_ON_A_THREAD = """
+import concurrent.futures, pathlib, time
+from tokenmill.api import heap, memory
+
+def resident():
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+
+def leave_holes():
+    return [b"x" * size for _ in range(1000) for size in (100_000, 1000)][1::2]
+
+heap._INTERVAL_SECONDS, before = 0.01, resident()
+with concurrent.futures.ThreadPoolExecutor() as pool:
+    kept = pool.submit(leave_holes).result()
+grown = resident() - before
+assert grown > 1000
+with memory.request_account(memory.MemoryBound(1)) as account:
+    account.charge(1)
+while resident() - before > grown / 2:
+    time.sleep(0.01)
 """
 
 
@@ -60,3 +82,8 @@ async def test_all_is_given_back_however_a_call_ends(make_async_llm):
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 def test_the_default_follows_the_memory_that_the_process_may_use():
     subprocess.run([sys.executable, "-c", UNDER_A_ULIMIT], check=True, timeout=PATIENCE)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Its arenas keep what is freed.")
+def test_what_a_worker_has_freed_goes_back_to_the_system_after_a_request():
+    subprocess.run([sys.executable, "-c", FREED_ON_A_THREAD], check=True, timeout=PATIENCE)

@@ -1,6 +1,7 @@
 """API keys share no cache, in memory or on disk, on any route."""
 
 import contextlib
+import time
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.support.http_client import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.support.live_server import live_server
 from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
+from tokenmill.runner.disk import DiskStore
 from tokenmill.utils.caller import caller_scope, calling_with, scoped_salt
 
 SECRET = "The name of the witness is Rumpelstiltskin. " * 6
@@ -65,7 +67,10 @@ def test_a_salt_divides_a_keys_cache_and_changes_no_answer(start_server, shared_
     assert keyed == answer(shared_server.complete(SECRET, **fields))
 
 
-def test_on_disk_a_cache_follows_its_key_and_no_salt_reaches_it(tiny_folder, tmp_path):
+def test_on_disk_a_cache_follows_its_key_and_no_salt_reaches_it(tiny_folder, tmp_path, monkeypatch):
+    write = DiskStore._write_file  # The disk is slow, so a shutdown must wait for it.
+    monkeypatch.setattr(DiskStore, "_write_file", lambda *args: time.sleep(0.01) or write(*args))
+
     @contextlib.contextmanager
     def restarted(*keys):
         args = EngineArgs(tiny_folder, kv_cache_dir=tmp_path, max_model_len=512, threads=1)

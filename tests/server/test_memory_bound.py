@@ -12,6 +12,8 @@ from tests.server.replies import GREEDY, answer
 from tests.support.http_client import CHAT, COMPLETIONS, MESSAGES, RESPONSES, wait_until
 from tests.support.live_server import live_server
 from tests.support.small_models import load_small
+from tokenmill.api.prepare import Submission
+from tokenmill.engine.request import PreparedRequest
 
 MIB = 2**20
 GAUGE = "tokenmill:open_request_bytes"
@@ -118,12 +120,12 @@ def test_waiting_ids_take_four_bytes_and_the_gauge_covers_them(start_server, str
 
 
 def test_waiting_requests_fill_the_bound_and_those_admitted_finish(start_server):
-    server = start_server(max_open_request_bytes="256K")
+    server = start_server(max_open_request_bytes="512K")
     server.runner.hold()
     calls = []
     while (call := server.complete("Hi", max_tokens=20, stream=True, **GREEDY)).status == 200:
         calls.append(call)
-        assert server.metrics()[GAUGE] <= MIB / 4 and len(calls) < 100
+        assert server.metrics()[GAUGE] <= MIB / 2 and len(calls) < 100
     assert call.error(503) and len(calls) > 10
     server.runner.release()
     assert {answer(call)["finish_reason"] for call in calls} == {"length"}
@@ -133,6 +135,7 @@ def test_waiting_requests_fill_the_bound_and_those_admitted_finish(start_server)
 def test_output_that_outgrows_the_bound_ends_with_a_503(start_server):
     server = start_server(max_open_request_bytes="512K")
     stalled = stall(server, [MIB // 8] * 3)
+    assert len(server.complete("Hi", n=16, max_tokens=1).json()["choices"]) == 16
     fields = {"n": 16, "max_tokens": 40, "logprobs": 20, "ignore_eos": True}
     assert "max_open_request_bytes" in server.complete("Hi", **fields).error(503)["message"]
     for call in stalled:
@@ -172,6 +175,31 @@ def test_all_is_given_back_however_a_request_ends(start_server):
         server.runner.release()
         assert all(b"The engine failed" in call.body for call in failed)
         wait_until(lambda: server.llm.memory.num_bytes == 0, "all to be given back")
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_has_ended_is_freed_without_the_garbage_collector(start_server, stream):
+    def count_live():
+        return sum(type(each) in (Submission, PreparedRequest) for each in gc.get_objects())
+
+    server = start_server(max_request_bytes=20_000)
+    gc.collect()
+    gc.disable()
+    try:
+        before = count_live()
+        assert server.complete([5] * 5000, stream=stream).error()
+        server.runner.hold()
+        left = server.complete(["a", "b", "c"], stream=stream)
+        server.wait_for_requests(3)
+        left.close()
+        server.wait_for_handlers(0)
+        server.runner.release()
+        fields = {"n": 4, "max_tokens": 200, "logit_bias": {"500": 100}, "stream": stream}
+        assert server.complete(["a", "b"], **fields).body
+        server.wait_until_empty()
+        wait_until(lambda: count_live() <= before, "all to be freed")
     finally:
         gc.enable()
 

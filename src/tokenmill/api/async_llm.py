@@ -51,6 +51,7 @@ from tokenmill.outputs import (
     ScoringRequestOutput,
 )
 from tokenmill.pooling_params import PoolingParams
+from tokenmill.runner.disk import DiskStore
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.utils import checks
 from tokenmill.utils.caller import scoped_salt
@@ -82,8 +83,10 @@ class AsyncLLM(EngineClient):
         self.memory = MemoryBound(
             int(args.max_open_request_bytes or 0), args.gpu_memory_utilization
         )
+        store = self._model.store
+        flush = store.flush if isinstance(store, DiskStore) else None
         self._thread = EngineThread(
-            self._engine, self._max_open, None if model else self._model.close
+            self._engine, self._max_open, flush, None if model else self._model.close
         )
         workers, thread = self.workers, self._thread  # The callback must not keep `self` alive.
         thread.stopped.add_done_callback(lambda _: workers.fail_preparing(thread.dead_error))
@@ -121,6 +124,13 @@ class AsyncLLM(EngineClient):
         The last four are vLLM's for tracing, data parallelism and a reasoning parser. This engine
         has none of them.
         """
+        constraint = getattr(sampling_params, "structured_outputs", None)
+        if reasoning_ended is False and constraint and not getattr(constraint, "reasoning", None):
+            raise UnsupportedError(
+                "reasoning_ended=False is not supported: the constraint would hold from the first "
+                "token. Use StructuredOutputsParams(reasoning=...).",
+                parameter="reasoning_ended",
+            )
         prompt = with_text(prompt, prompt_text)
         with await self.open(
             prompt,
@@ -406,7 +416,7 @@ class AsyncLLM(EngineClient):
 
     def _admit(self, account: Account, given: Sequence[object], collectors: list[Any]) -> list[Any]:
         """Gives the requests their caller's own cache, and charges what they hold as they wait."""
-        num_bytes = sum(map(footprint.grammar_bytes, given))
+        num_bytes = sum(map(footprint.compiled_bytes, given))
         for collector in collectors:
             prepared = collector.prepared
             if (salt := scoped_salt(prepared.cache_salt)) != prepared.cache_salt:

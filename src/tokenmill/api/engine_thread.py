@@ -28,7 +28,14 @@ _Command = tuple[Callable[[], object], Future[Any] | None]
 class EngineThread:
     """The recipient of each request is a `Mailbox`. Every method may be called from any thread."""
 
-    def __init__(self, engine: Engine, max_open: int, on_exit: Callable[[], None] | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        max_open: int,
+        on_stop: Callable[[], None] | None,
+        on_exit: Callable[[], None] | None,
+    ) -> None:
+        """`on_stop` is called after a shutdown while the cache is intact, and `on_exit` last."""
         self.failure: BaseException | None = None
         self.is_paused = False  # Written only on the engine's thread.
         self.stopped = _uncancellable_future()
@@ -36,7 +43,7 @@ class EngineThread:
         self._reserve = bytes(_RESERVE_BYTES)
         self._engine = engine
         self._max_open = max_open
-        self._on_exit = on_exit
+        self._on_stop, self._on_exit = on_stop, on_exit
         self._inbox: queue.SimpleQueue[_Command] = queue.SimpleQueue()  # Safe inside `__del__`.
         self._lock = threading.Lock()  # Guards the next three fields. Never held during a step.
         self._accepting = True
@@ -143,6 +150,8 @@ class EngineThread:
                 _attempt(self._log_failure)
             if not self._in_transit:
                 _attempt(self._deliver)
+            if self.failure is None:
+                _attempt(self._on_stop)
             _attempt(self._fail_open_requests)
             _attempt(self._answer_commands)
             _attempt(self._on_exit)

@@ -16,7 +16,7 @@ _ID_BYTES = _FLOAT_BYTES = 4
 _PROMPT_BYTES = 6 * 1024  # Its request, collector, mailbox and first sequence.
 _CHOICE_BYTES = 512  # Its output, which waits for the other choices'.
 _GRAMMAR_BYTES = 128 * 1024  # llguidance's parser and lexer, for the smallest grammar.
-_GRAMMAR_BYTES_PER_CHARACTER = 100
+_COMPILED_BYTES_PER_CHARACTER = 100  # From 20 for an enum to 150 for properties.
 _QUICK_PARTS = 2000  # Of a schema. Walking more would hold up the event loop.
 
 
@@ -41,9 +41,11 @@ def grammar_size(params: object) -> int:
     return sum(lengths) if len(lengths) < _QUICK_PARTS else max(sum(lengths), 2**20)
 
 
-def grammar_bytes(params: object) -> int:
-    size = sum(_lengths(params))
-    return size and _GRAMMAR_BYTES + size * _GRAMMAR_BYTES_PER_CHARACTER
+def compiled_bytes(params: object) -> int:
+    """What is made of its constraint and its bad words."""
+    size, words = sum(_lengths(params)), getattr(params, "bad_words", None)
+    word_size = sum(map(len, words)) if isinstance(words, list) else 0
+    return (size and _GRAMMAR_BYTES) + (size + word_size) * _COMPILED_BYTES_PER_CHARACTER
 
 
 def queued_bytes(prepared: PreparedRequest, pooler: Pooler | None) -> int:
@@ -60,8 +62,8 @@ def queued_bytes(prepared: PreparedRequest, pooler: Pooler | None) -> int:
 def _parts(given: object) -> list[Any]:
     parts: Sequence[object]
     if isinstance(given, SamplingParams):
-        words = given.bad_words if isinstance(given.bad_words, list) else []
-        parts = [*vars(given).values(), *words[:MAX_BAD_WORDS]]
+        lists = (each for each in (given.bad_words, given.stop) if isinstance(each, list))
+        parts = [*vars(given).values(), *(word for each in lists for word in each[:MAX_BAD_WORDS])]
     elif isinstance(given, Pair):
         parts = [given.query.text, given.document.text]
     elif isinstance(given, Limited):

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from tokenmill.api.heap import trim_soon
 from tokenmill.exceptions import QueueFullError
 from tokenmill.runner.runtime import memory_budget
 from tokenmill.utils.caller import caller_scope
@@ -98,6 +99,8 @@ class Account:
 
     def close(self) -> None:
         with self._bound.lock:
+            if self.num_bytes:
+                trim_soon()
             self.refund(self.num_bytes)
             self._num_holders = 0
 

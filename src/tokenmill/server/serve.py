@@ -17,6 +17,7 @@ from typing import Any, cast
 
 import uvicorn
 
+from tokenmill.api.heap import keep_arenas_small
 from tokenmill.server import deadline
 from tokenmill.server.app import build_app
 from tokenmill.server.http.access_log import AccessLog
@@ -65,6 +66,7 @@ def serve(
 def tune_interpreter() -> None:
     """For a process that exists to serve, once its models have loaded."""
     sys.setswitchinterval(_SWITCH_SECONDS)
+    keep_arenas_small()
     gc.freeze()  # Full collections then skip all that was loaded, and stall no stream.
 
 

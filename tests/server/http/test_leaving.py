@@ -55,10 +55,11 @@ def test_while_decoding(server, stream):
 @either_way
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
 def test_on_the_other_apis(server, path, stream):
-    fields = {"model": "tiny", "stream": stream, "ignore_eos": True, "max_tokens": 1000}
+    fields = {"model": "tiny", "stream": stream, "ignore_eos": True}
     turns = [{"role": "user", "content": "Hi"}]
+    own = {"input": turns} if path == RESPONSES else {"messages": turns, "max_tokens": 1000}
     server.runner.hold()
-    call = server.post(path, {"input": turns, "messages": turns, **fields})
+    call = server.post(path, own | fields)
     server.runner.advance(3)
     assert server.llm.ledger().sequences == 1
     leave(server, call)
@@ -85,7 +86,9 @@ def test_after_one_choice_has_finished(server, stream):
 
 @either_way
 def test_in_prefill_with_a_key_and_cors_on(start_server, stream):
-    server = start_server(limits={"max_rows": 64}, api_key=["key"], allowed_origins=["*"])
+    server = start_server(
+        limits={"max_rows": 64}, api_key=["key"], allowed_origins=["*"], public_metrics=True
+    )
     headers = {"Authorization": "Bearer key", "Origin": "https://example.test"}
     server.runner.hold()
     call = server.complete(list(range(100, 1100)), headers, stream=stream, **ENDLESS)

@@ -21,6 +21,7 @@ T = TypeVar("T")
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
 
+_JOB_BYTES = 24 * 1024  # Its connection, tasks and writer.
 _NOTHING: Mapping[str, str] = MappingProxyType({})
 
 
@@ -99,7 +100,7 @@ class JsonEndpoint(Endpoint, Generic[T]):
             answer = self.handler(service, wire, head)
             if not isinstance(answer, Content):  # A job keeps the struct, in place of the body.
                 with call_account(service.memory) as account:
-                    account.charge(num_bytes - len(body))
+                    account.charge(_JOB_BYTES + num_bytes - len(body))
             return answer
 
         return await service.workers.run(Lane.for_size(len(body)), work, size=len(body))

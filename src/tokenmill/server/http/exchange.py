@@ -211,7 +211,10 @@ class Exchange:
             if not opening.cancel() and not opening.cancelled() and not opening.exception():
                 opening.result().close()  # It was queued just as the client left.
             raise
-        return opening.result()
+        try:
+            return opening.result()
+        finally:
+            del opening  # A refusal's traceback holds this frame, and the task holds the refusal.
 
     async def _start_stream(self) -> None:
         if not self._has_started:

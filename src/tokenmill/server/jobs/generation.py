@@ -157,12 +157,18 @@ class _Merger:
     async def next_output(self) -> tuple[int, RequestOutput]:
         ready = await self._ready.get()
         if isinstance(ready, Exception):
-            raise ready
+            try:
+                raise ready
+            finally:
+                del ready  # Its traceback holds this frame.
         return ready
 
     def close(self) -> None:
-        for pump in self._pumps:
-            pump.cancel()
+        """Keeps no task and no error, since their tracebacks would form cycles with it."""
+        while self._pumps:
+            self._pumps.pop().cancel()
+        while not self._ready.empty():
+            self._ready.get_nowait()
 
     async def _pump(self, prompt_index: int, stream: RequestStream) -> None:
         try:
