@@ -118,6 +118,7 @@ def test_the_ids_are_those_of_a_tokenizer_without_the_tokens(name, loaded):
     ("source", "texts"),
     [
         (PLAIN, ["<|im_", "end|>"]),
+        (PLAIN, ["a " * (2**15 - 2) + "<|im_end|>"]),  # Across two pieces of a long text.
         (PLAIN, ["<", "|im_e", "nd|>"]),
         (PLAIN.replace("content", "content | trim"), ["<|im_ \n", "  end|>"]),
         (PLAIN.replace("content", "content | lower"), ["<|IM_END|>"]),

@@ -14,7 +14,7 @@ from tests.text.conversations import TOOLS, WITH_CALLS, assistant, call, user
 from tests.text.vocabularies import NOW, load, sentencepiece_folder, template
 from tokenmill.exceptions import ModelLoadError, UnsupportedError, VLLMValidationError
 from tokenmill.text.chat.messages import normalize_messages
-from tokenmill.text.chat.render import render_chat
+from tokenmill.text.dialect import Dialect
 from tokenmill.text.template import compile_template, render
 from tokenmill.utils.cancellation import Cancelled, cancelled_by
 from tokenmill.utils.textfile import read_text
@@ -23,6 +23,12 @@ CHAT = [{"role": "system", "content": "Be <brief>."}, user(" Hi é 12\n"), assis
 DOCUMENTS = [{"title": "Owls <&>", "text": "🦉 hunt"}]
 ARGUMENTS = "messages[0].tool_calls[0].function.arguments"
 DUMP = "{{ messages | tojson }}"
+
+
+def render_chat(tokenizer, messages, **options):
+    return Dialect(tokenizer).prepare(messages, **options).prompt
+
+
 CASES = {
     "chat": (CHAT, {"add_generation_prompt": True}),
     "no generation prompt": (CHAT, {}),

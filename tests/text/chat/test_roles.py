@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 
+from tests.text.chat.test_render import render_chat
 from tests.text.conversations import TOOLS, assistant, call
 from tests.text.vocabularies import SMOLLM3, hub_folder, template
 from tokenmill.text.chat.messages import normalize_messages
-from tokenmill.text.chat.render import render_chat
 from tokenmill.text.dialect import Dialect
 
 ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}

@@ -1,13 +1,11 @@
 """OpenAI's chat messages, checked and put into the one shape that templates expect."""
 
 import contextlib
-import functools
 import json
 from typing import Any
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.text.json_data import measure, plain_data, require_short
-from tokenmill.utils.cancellation import check_cancelled
 from tokenmill.utils.spelling import meant_name
 from tokenmill.utils.unicode import excerpt
 
@@ -15,6 +13,7 @@ Message = dict[str, Any]
 
 INSTRUCTION_ROLES = ("system", "developer")
 MAX_CONVERSATION_VALUES = 1_000_000  # Python's garbage collector visits them with the GIL held.
+MAX_OTHER_KEYS = 256  # Different ones in a conversation, beside those that OpenAI defines.
 
 # The type of each content part that holds text, and the key that holds it.
 _TEXT_KEYS = {
@@ -44,10 +43,11 @@ def normalize_messages(messages: object) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise _invalid("messages", "must be a list of at least one message")
     conversation, num_values = [], 0
+    other_keys: set[str] = set()
     for index, given in enumerate(messages):
         where = f"messages[{index}]"
         num_values += measure(given, where)
-        message = _normalize(plain_data(given, "messages"), where)
+        message = _normalize(plain_data(given, "messages"), where, other_keys)
         for call_index, call in enumerate(message.get("tool_calls", ())):
             num_values += _parse_arguments(call["function"], f"{where}.tool_calls[{call_index}]")
             _require_few(num_values)
@@ -62,14 +62,14 @@ def _require_few(num_values: int) -> None:
         raise _invalid("messages", problem)
 
 
-def _normalize(message: object, where: str) -> Message:
+def _normalize(message: object, where: str, other_keys: set[str]) -> Message:
     """Changes `message`, which must be a private copy."""
     if not isinstance(message, dict):
         raise _invalid(where, "must be an object with a role and content")
     is_null = "content" in message and message["content"] is None
     for null_key in [key for key, value in message.items() if value is None]:
         del message[null_key]
-    _check_keys(message, where)
+    _check_keys(message, where, other_keys)
     if not isinstance(message.get("role"), str) or not message["role"]:
         raise _invalid(f"{where}.role", "must be a string such as 'user'")
     is_reply = message["role"] == "assistant"
@@ -97,7 +97,7 @@ def _normalize(message: object, where: str) -> Message:
     return message
 
 
-def _check_keys(message: Message, where: str) -> None:
+def _check_keys(message: Message, where: str, seen: set[str]) -> None:
     """Other keys are passed on, since a template may read any, and clients add their own."""
     for key in message.keys() - _KNOWN_KEYS:
         if key in _MEDIA_KEYS and message[key]:
@@ -105,14 +105,11 @@ def _check_keys(message: Message, where: str) -> None:
         if key in _INSTEAD and message[key]:
             problem = f"{where}.{key} is not supported. Use {_INSTEAD[key]}."
             raise UnsupportedError(problem, parameter=f"{where}.{key}")
-        if meant := _meant_key(str(key)[:64]):
-            raise _invalid(f"{where}.{excerpt(key, 64)}", f"looks like a slip for {meant}")
-
-
-@functools.lru_cache(maxsize=256)
-def _meant_key(key: str) -> str | None:
-    check_cancelled()
-    return meant_name(key, _KNOWN_KEYS)
+        if key not in seen and (meant := meant_name(str(key), _KNOWN_KEYS)):
+            raise _invalid(f"{where}.{excerpt(key)}", f"looks like a slip for {meant}")
+        seen.add(key)
+        if len(seen) > MAX_OTHER_KEYS:
+            raise _invalid("messages", f"has more than the limit of {MAX_OTHER_KEYS} unknown keys")
 
 
 def _text(content: object, where: str) -> str:

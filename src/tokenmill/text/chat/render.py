@@ -1,40 +1,14 @@
 """OpenAI-style messages to the text of a prompt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.chat.messages import Message, normalize_messages
+from tokenmill.text.chat.messages import Message
 from tokenmill.text.chat.roles import fit_roles
 from tokenmill.text.chat.traits import PROBE_NAME, probe_tool, traits_of, with_parts
 from tokenmill.text.template import compile_template
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
-
-
-def render_chat(
-    tokenizer: Tokenizer,
-    messages: Sequence[Any],
-    *,
-    chat_template: str | None = None,
-    tools: Sequence[Mapping[str, Any]] | None = None,
-    documents: Sequence[Mapping[str, Any]] | None = None,
-    add_generation_prompt: bool = True,
-    continue_final_message: bool = False,
-    template_kwargs: Mapping[str, Any] | None = None,
-) -> str:
-    """The template writes its own special tokens, so encode the result without adding any.
-
-    `chat_template` is Jinja text or the name of one of the model's templates, never a path.
-    """
-    source = tokenizer.get_chat_template(chat_template, tools)
-    return render_conversation(
-        tokenizer,
-        tokenizer.quoting(source).quote_messages(normalize_messages(messages)),
-        source,
-        tokenizer.template_variables(tools, documents, template_kwargs or {}),
-        add_generation_prompt,
-        continue_final_message,
-    )
 
 
 def render_conversation(
@@ -45,7 +19,7 @@ def render_conversation(
     add_generation_prompt: bool,
     continue_final_message: bool,
 ) -> str:
-    """`render_chat` for messages that are normalised and quoted already."""
+    """For messages that are normalised and quoted. Encode the result without special tokens."""
     traits = traits_of(source)
     flags = {
         "add_generation_prompt": add_generation_prompt,

@@ -15,6 +15,7 @@ from tokenmill.utils.cancellation import check_cancelled
 
 MAX_BREAKS = 100_000
 
+_PIECE_CHARACTERS = 1 << 16
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REPLY_KEYS = ("content", "reasoning", "reasoning_content", "thinking")
 _TAG = re.compile(r"\s*[^\w\s].*[^\W\d].*", re.DOTALL)  # Not a word, a number or white space.
@@ -99,9 +100,12 @@ class Quoting:
         return ChatText(text, breaks) if breaks else text
 
     def break_up(self, text: str, is_reply: bool) -> str:
-        """Stops a little after `MAX_BREAKS`."""
+        """It may stop once it has made `MAX_BREAKS`."""
         starts = self._starts_in_reply if is_reply else self._starts
-        text = starts.sub(_then_break, text, MAX_BREAKS + 1)
+        if len(text) <= _PIECE_CHARACTERS:
+            text = starts.sub(_then_break, text)
+        else:
+            text = _broken_in_pieces(starts, text)
         if self._cuts and any(cut in text for cut in self._cuts):
             text = self._firsts.sub(self._in_reply if is_reply else _then_break, text, MAX_BREAKS)
         if rest := self._rest.match(text):
@@ -161,6 +165,19 @@ class _Walk:
                 "which is the limit.",
                 parameter="messages",
             )
+
+
+def _broken_in_pieces(starts: re.Pattern[str], text: str) -> str:
+    """One search would hold the GIL throughout. `starts` also finds a token that is cut off."""
+    pieces, num_breaks = [], 0
+    for at in range(0, len(text), _PIECE_CHARACTERS):
+        check_cancelled()
+        piece = text[at : at + _PIECE_CHARACTERS]
+        if num_breaks < MAX_BREAKS:
+            piece, count = starts.subn(_then_break, piece)
+            num_breaks += count
+        pieces.append(piece)
+    return "".join(pieces)
 
 
 def _then_break(found: re.Match[str]) -> str:

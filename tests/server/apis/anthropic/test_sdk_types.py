@@ -46,9 +46,7 @@ UNREAD = {
         hints="context_management server_timeout_minutes",
     ),
     "turn": {},
-    "block": words(
-        caching="cache_control", describes_the_past="caller toolset_name", hints="citations"
-    ),
+    "block": words(caching="cache_control", describes_the_past="caller toolset_name"),
     "tool": words(caching="cache_control"),
     "choice": {},
     "thinking": words(signatures_are_not_checked="block_binding", hints="budget_tokens"),

@@ -1,6 +1,6 @@
 """Messages and their blocks, as chat messages."""
 
-from tokenmill.exceptions import VLLMValidationError
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.server.apis.anthropic.requests import (
     CountRequest,
     DocumentSource,
@@ -109,6 +109,9 @@ class History:
 
     def _block_texts(self, block: InputBlock, where: str, is_result: bool) -> list[str]:
         """The user can take back an image that is refused. A tool's result stays in the history."""
+        if isinstance(block.citations, dict) and block.citations.get("enabled") and not is_result:
+            message = f"{where}.citations is not supported: ask for quotations in the prompt."
+            raise UnsupportedError(message, parameter=f"{where}.citations")
         heading = [text for text in (block.title, block.context) if text]
         match block.type, block.source:
             case "text", _:

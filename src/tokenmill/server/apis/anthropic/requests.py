@@ -53,6 +53,7 @@ class InputBlock(Struct):
     source: str | DocumentSource | None = None
     title: str | None = None
     context: str | None = None
+    citations: JsonObject | list[JsonObject] | None = None  # A setting, or an answer's own.
 
 
 class OutputFormat(Struct):
