@@ -6,7 +6,7 @@ from tests.support.http_client import MESSAGES, RESPONSES
 
 TURNS = [{"role": "user", "content": "Hi"}]
 BODY = {"model": "tiny", "messages": TURNS, "input": TURNS, "max_tokens": 8, "max_output_tokens": 8}
-SEVEN = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+SEVEN = {"type": "json_schema", "json_schema": {"schema": {"type": "integer", "const": 7}}}
 
 
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
