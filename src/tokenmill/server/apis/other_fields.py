@@ -46,6 +46,8 @@ def check_other_fields(
         if bytes(given[name]) in (*_EMPTY, _DEFAULTS.get(name)):
             continue
         synonyms = next((row for row in _SYNONYMS if name in row), ())
+        if any(each in own and given.get(each) == given[name] for each in synonyms):
+            continue  # The route's own field says the same.
         if synonyms or name in of_any_route or name in _OF_OTHER_SERVERS:
             instead = next((f" Use {each}." for each in synonyms if each in own), "")
             raise UnsupportedError(
