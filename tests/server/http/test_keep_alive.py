@@ -9,14 +9,18 @@ from tests.support.steered_runner import PATIENCE_SECONDS
 from tokenmill.text.grammar.compiler import GrammarCompiler
 
 TURNS = [{"role": "user", "content": "Hi"}]
-# Every route ignores the fields that are another's.
-BODY = {"model": "tiny", "messages": TURNS, "input": TURNS, "stream": True, "ignore_eos": True}
-BODY |= {"max_tokens": 3, "max_output_tokens": 3}
+BODIES = {
+    CHAT: {"messages": TURNS, "max_tokens": 3},
+    COMPLETIONS: {"prompt": "Hi", "max_tokens": 3},
+    RESPONSES: {"input": TURNS, "max_output_tokens": 3},
+    MESSAGES: {"messages": TURNS, "max_tokens": 3},
+}
 COMMENT = b": keep-alive\n"
 
 
 def post(server, path, **fields):
-    return server.post(path, BODY | fields | ({"prompt": "Hi"} if path == COMPLETIONS else {}))
+    shared = {"model": "tiny", "stream": True, "ignore_eos": True}
+    return server.post(path, BODIES[path] | shared | fields)
 
 
 def next_frame(call):
