@@ -5,7 +5,7 @@ import tracemalloc
 
 from tests.sim.answers import drain, make_engine, submit
 from tests.sim.fakes import FakeRunner
-from tokenmill.engine.drafts.ngram import Drafter
+from tokenmill.engine.drafts.ngram import PromptLookup
 from tokenmill.engine.request import PreparedRequest
 from tokenmill.engine.step import Drawn
 
@@ -77,17 +77,17 @@ def test_a_few_streams_share_the_free_rows():
 
 def test_the_longest_match_wins_over_the_latest():
     tokens = [1, 2, 3, 4, 5, 6, 70, 0, 4, 5, 6, 80, 0, 1, 2, 3, 4, 5, 6]
-    assert Drafter(tokens, 3).propose(1, least_chance=0) == [70]
+    assert PromptLookup(tokens, 3).propose(1, least_chance=0) == [70]
 
 
 def test_a_loop_is_continued_past_the_present():
-    assert Drafter([7, 8, 7, 8, 7], 3).propose(5, least_chance=0) == [8, 7, 8, 7, 8]
+    assert PromptLookup([7, 8, 7, 8, 7], 3).propose(5, least_chance=0) == [8, 7, 8, 7, 8]
 
 
 def test_a_long_prompt_costs_a_few_bytes_a_token():
     tokens = random.Random(0).choices(range(150_000), k=100_000)
     tracemalloc.start()
-    drafter = Drafter(tokens, 3)
+    drafter = PromptLookup(tokens, 3)
     drafter.propose(4, least_chance=0)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()

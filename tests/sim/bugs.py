@@ -155,9 +155,9 @@ def let_later_calls_keep_what_was_free(behind, self, call, batch):
     return spare(behind(self, call, batch), is_later_and_narrow)
 
 
-@bug(PrefillPlanner, "_is_overtaken", "short prompt waits")
-def never_let_a_short_prompt_pass(is_overtaken, self, call, sequence, start):
-    return False
+@bug(PrefillPlanner, "_overtakers_of", "short prompt waits")
+def never_let_a_short_prompt_pass(overtakers_of, self, call, sequence, start):
+    return []
 
 
 @bug(PrefillPlanner, "__init__", "first call starves")
@@ -193,19 +193,20 @@ def fail_everyone_in_the_step(run_apart, runner, batch, failures):
     return [], list(batch.chunks)
 
 
-@bug(SlidingWindow, "slide", "block is missing")
-def free_a_block_that_the_window_still_sees(slide, self, table, position, marks):
-    slide(self, table, position + self._block_size - 1, marks)
+@bug(SlidingWindow, "end_chunk", "block is missing")
+def free_a_block_that_the_window_still_sees(end_chunk, self, held, position, has_new_block):
+    end_chunk(self, held, position + self._block_size - 1, has_new_block)
 
 
-@bug(SlidingWindow, "slide", "behind a window")
-def never_slide_past_a_mark(slide, self, table, position, marks):
-    slide(self, table, min([position, *marks[1:]]), marks)
+@bug(SlidingWindow, "end_chunk", "behind a window")
+def never_slide_past_a_mark(end_chunk, self, held, position, has_new_block):
+    end_chunk(self, held, min([position, *held.marks[1:]]), has_new_block)
 
 
 @bug(SlidingWindow, "__init__", "same answer")
-def give_a_window_the_digests_of_another_group(start, self, pool, size, tag, *others):
-    start(self, pool, size, b"", *others)
+def give_a_window_the_digests_of_another_group(start, self, *args):
+    start(self, *args)
+    self._tag = bytes(2)
 
 
 @bug(Recurrent, "_is_shared", "same answer")
@@ -218,13 +219,13 @@ def write_over_a_snapshot(is_published, self, table):
     return False
 
 
-@bug(Recurrent, "roll_back", "same answer")
+@bug(Recurrent, "_roll_back", "same answer")
 def keep_the_state_of_a_rejected_draft(roll_back, self, held, position):
     pass
 
 
 @bug(Recurrent, "retract", "bad block")
-def cache_a_snapshot_that_was_never_taken(retract, self, held):
+def cache_a_snapshot_that_was_never_taken(retract, self, held, start):
     pass
 
 
@@ -271,7 +272,7 @@ def read_wanted_positions_from_the_cache(lookup, self, lease, limit):
     return lookup(self, lease, max(limit, len(lease._owner.tokens) - 1))
 
 
-@bug(PrefillPlanner, "_lengths", "same answer|block's count|make up the pool", DISK_BUGS)
+@bug(PrefillPlanner, "_peer_lengths", "same answer|block's count|make up the pool", DISK_BUGS)
 def restore_while_looking(lengths, self, first, num_left):
     """It fills blocks that the planner has found for another request, and does not hold yet."""
     cache = self._cache

@@ -210,7 +210,7 @@ class _Simulation:
             self.liveness.check(chunks)
         self.marks["adapters mixed"] += len({chunk.adapter for chunk in chunks.values()}) > 2
         for sequence, chunk in chunks.items():
-            if self.engine.scheduler.cache.must_settle:
+            if self.engine.scheduler.cache.sheds_blocks:
                 self._check_windows_and_state(sequence, chunk)
             if sequence.decoding:
                 assert self.published.isdisjoint(self.runner.written_by(chunk)), (

@@ -32,10 +32,11 @@ def audit(engine: Engine) -> Ledger:
         _require(count == request.num_started - request.num_ended, "a choice went missing")
     _audit_calls(queue)
     _audit_pool(engine.scheduler.cache.pool, [each.lease for each in queue.running])
-    if drafter := engine.scheduler.drafter:
+    for drafter in engine.scheduler.drafters:
         leases = drafter.leases()
         _require(leases.keys() <= {*queue.running, *waiting}, "a drafter follows an ended choice")
-        _audit_pool(drafter.cache.pool, leases.values())
+        if drafter.pool is not None:
+            _audit_pool(drafter.pool, leases.values())
     return engine.ledger()
 
 

@@ -10,7 +10,9 @@ from tokenmill.engine.batch import Batch
 from tokenmill.engine.cache.tier import BlockStore
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.config import EngineConfig
-from tokenmill.engine.drafts.model import DraftModel
+from tokenmill.engine.drafts.drafter import Drafter
+from tokenmill.engine.drafts.model import DraftModel, ModelDrafter
+from tokenmill.engine.drafts.ngram import NgramDrafter
 from tokenmill.engine.failures import Failures, NotFiniteError, run_apart
 from tokenmill.engine.masker import Masker, MaskFunction
 from tokenmill.engine.pacer import Pacer
@@ -59,7 +61,7 @@ class Engine:
         if hasattr(self, "scheduler"):
             self.scheduler.cache.pool.digests.clear()
         self.scheduler: Scheduler = Scheduler(
-            self._runner, self._config, self._pacer, self.counters, self._draft_model, self._store
+            self._runner, self._config, self._pacer, self.counters, self._drafters(), self._store
         )
         self.requests: dict[int, Request] = {}  # The one table of live requests, by our own key.
         self._updates: list[ChoiceUpdate] = []
@@ -138,6 +140,14 @@ class Engine:
 
     def block_states(self) -> bytes:
         return self.scheduler.cache.pool.states(self._width)
+
+    def _drafters(self) -> list[Drafter]:
+        """The cheapest first."""
+        config, free_rows = self._config, min(self._runner.free_rows, self._runner.max_rows)
+        drafters: list[Drafter] = [NgramDrafter(free_rows, config.min_draft_match)]
+        if model := self._draft_model:
+            drafters.append(ModelDrafter(model, free_rows, config.enable_prefix_caching))
+        return drafters if config.max_draft_tokens else []
 
     def _ask_for_draws(self, sequence: Sequence, chunk: Chunk, batch: Batch) -> None:
         request, choice = sequence.request, sequence.choice
@@ -251,8 +261,8 @@ class Engine:
             request.prompt_scores.extend(results[:num_scored])
             self.reporter.prompt_advanced(chunk.end - chunk.start)
         if chunk.end < len(chunk.tokens):
-            if self.scheduler.cache.must_settle:
-                self.scheduler.settle(parent)
+            if self.scheduler.cache.sheds_blocks:
+                self.scheduler.end_chunk(parent)
             return
 
         if not request.prompt_done:
@@ -275,8 +285,8 @@ class Engine:
 
     def _advanced(self, sequence: Sequence, num_tokens: int, now: float) -> None:
         choice = sequence.choice
-        if self.scheduler.cache.must_settle:
-            self.scheduler.settle(sequence)
+        if self.scheduler.cache.sheds_blocks:
+            self.scheduler.end_chunk(sequence)
         if num_tokens:
             self.reporter.choice_advanced(choice, num_tokens, now)
         if choice.finish_reason is not None:

@@ -9,9 +9,11 @@ waiting: it may have to preempt them, which wastes their prefill.
 
 import math
 from bisect import insort
+from typing import NamedTuple
 
 from tokenmill.engine.admission import Admission
 from tokenmill.engine.batch import Batch
+from tokenmill.engine.cache.lease import Lease
 from tokenmill.engine.cache.manager import CacheManager, Hit
 from tokenmill.engine.pacer import TimeBudget
 from tokenmill.engine.queue import LOOKAHEAD, FairQueue, QueuedCall
@@ -20,6 +22,14 @@ from tokenmill.engine.sequence import Sequence
 _MOST_FORKS_BESIDE_STREAMS = 32  # In one step. Each takes a draw, which the pacer does not count.
 _PASSING_SHARE = 1 / 16  # Of a blocked prompt's length: what may pass it at once.
 _PASSING_ROWS_PER_STEP = 2  # What is added to that for each step that it waits.
+
+
+class _Leader(NamedTuple):
+    """A prefill that is about to compute what a waiting sequence would compute first."""
+
+    call: QueuedCall
+    lease: Lease
+    position: int  # From which the other will resume.
 
 
 class PrefillPlanner:
@@ -60,7 +70,9 @@ class PrefillPlanner:
                 continue
             elif call.prefilling is not None:
                 sequence = call.prefilling
-                if not self._is_overtaken(call, sequence, sequence.num_computed):
+                if ahead := self._overtakers_of(call, sequence, sequence.num_computed):
+                    self._let_pass(ahead, call)
+                else:
                     self._add_chunk(call, sequence)
             elif call.waiting and self._num_tries:
                 self._admit(call, call.waiting[0])
@@ -71,19 +83,17 @@ class PrefillPlanner:
             return
         hit = self._cache.lookup(sequence.lease, sequence.num_readable)
         if leader := self._leader_of(sequence, hit):
-            self._line.remove(leader)
-            self._line[:0] = leader, call
-            if leader.id[0] > call.id[0]:  # Its peers have no claim to a more urgent call's turn.
-                self._allows_overtaking = False
-            return
-        if len(sequence.choice.tokens) - hit.num_positions > self._most_passing:
+            self._follow(leader, call)
+        elif len(sequence.choice.tokens) - hit.num_positions > self._most_passing:
             self.has_held_back = True
             self._num_tries -= 1
         elif (victims := self._admission.victims_for(call, hit, self._batch)) is None:
             if call not in self.overtakers:  # It must not hold back those that it has passed.
                 self._note_blocked(sequence)
             self._num_tries -= 1
-        elif not self._is_overtaken(call, sequence, hit.num_positions):
+        elif ahead := self._overtakers_of(call, sequence, hit.num_positions):
+            self._let_pass(ahead, call)
+        else:
             sequence.blocked_since = None
             self._add_chunk(call, self._admission.admit(call, hit, victims, self._batch))
 
@@ -94,43 +104,54 @@ class PrefillPlanner:
             self._most_passing = _PASSING_SHARE * len(sequence.choice.tokens)
             self._most_passing += _PASSING_ROWS_PER_STEP * (self._step - sequence.blocked_since)
 
-    def _leader_of(self, sequence: Sequence, hit: Hit, *others: QueuedCall) -> QueuedCall | None:
-        """A call whose prefill is about to compute what this sequence would compute first."""
+    def _leader_of(self, sequence: Sequence, hit: Hit, *others: QueuedCall) -> _Leader | None:
         for call in (*others, *self._line):
-            other = call.prefilling
-            if other is not None and self._cache.would_extend(
-                sequence.lease, hit, sequence.num_readable, other.lease, len(other.choice.tokens)
-            ):
-                return call
+            if (other := call.prefilling) is not None:
+                limit, end = sequence.num_readable, len(other.choice.tokens)
+                if at := self._cache.meeting_point(sequence.lease, hit, limit, other.lease, end):
+                    return _Leader(call, other.lease, at)
         return None
 
-    def _is_overtaken(self, call: QueuedCall, sequence: Sequence, start: int) -> bool:
-        """Lets calls with fewer prefills go first, and shorter prompts if this one fills the step.
+    def _follow(self, leader: _Leader, call: QueuedCall) -> None:
+        """The leader takes the call's place in the line, and the call comes next."""
+        self._cache.mark(leader.lease, leader.position)
+        self._line.remove(leader.call)
+        self._line[:0] = leader.call, call
+        if leader.call.id[0] > call.id[0]:  # Its peers have no claim to a more urgent place.
+            self._allows_overtaking = False
+
+    def _overtakers_of(self, call: QueuedCall, sequence: Sequence, start: int) -> list[QueuedCall]:
+        """Calls with fewer prefills, and shorter prompts if this one would fill the step.
 
         Standing alone would put a call first again and again if its parts end as soon as they run.
         """
-        num_left = len(sequence.choice.tokens) - start
         if not (self._allows_overtaking and self._line):
-            return False
-        fits = self._rows_for(sequence, start) == num_left
-        if fits and all(each.num_prefills >= call.num_prefills for each in self._line):
-            return False
-        lengths = self._lengths(call, num_left)
-        ahead = []
-        for each, length in lengths.items():
-            lead = each.num_prefills - call.num_prefills
-            has_had_its_turn = lead > 0 and each.id < call.id
-            if lead < 0 or (length < num_left and not fits and not has_had_its_turn):
-                ahead.append(each)
-        if fits and not ahead:
-            return False
-        self._allows_overtaking = False
-        self.overtakers = sorted(ahead, key=lambda each: (each.num_prefills, lengths[each]))
-        self._line = [*self.overtakers, call, *(each for each in self._line if each not in ahead)]
-        return True
+            return []
+        num_left = len(sequence.choice.tokens) - start
+        fills_step = self._rows_for(sequence, start) < num_left
+        if not fills_step and all(each.num_prefills >= call.num_prefills for each in self._line):
+            return []
+        lengths = self._peer_lengths(call, num_left)
 
-    def _lengths(self, first: QueuedCall, num_left: int) -> dict[QueuedCall, int]:
-        """The rows left in each prompt that may go early, without the room of those before it."""
+        def goes_first(other: QueuedCall) -> bool:
+            if other.num_prefills < call.num_prefills:
+                return True
+            was_served = other.num_prefills > call.num_prefills and other.id < call.id
+            return fills_step and lengths[other] < num_left and not was_served
+
+        ahead = filter(goes_first, lengths)
+        return sorted(ahead, key=lambda each: (each.num_prefills, lengths[each]))
+
+    def _let_pass(self, ahead: list[QueuedCall], call: QueuedCall) -> None:
+        self.overtakers, self._allows_overtaking = ahead, False
+        self._line = [*ahead, call, *(each for each in self._line if each not in ahead)]
+
+    def _peer_lengths(self, first: QueuedCall, num_left: int) -> dict[QueuedCall, int]:
+        """The rows left in each prompt of its priority that could run in this step.
+
+        Slots and blocks are counted down the line, so that nobody takes those of an earlier call.
+        Past a prompt that lacks blocks, only far shorter ones count.
+        """
         cache, queue = self._cache, self._queue
         num_slots = queue.num_free_slots
         num_blocks = cache.num_available - len(queue.running) * cache.growth
@@ -138,8 +159,7 @@ class PrefillPlanner:
         for call in (first, *self._line[: LOOKAHEAD - 1]):
             if call.id[0] != first.id[0] or call.forking is not None:
                 continue
-            if call.prefilling is not None:
-                sequence = call.prefilling
+            if (sequence := call.prefilling) is not None:
                 lengths[call] = len(sequence.choice.tokens) - sequence.num_computed
                 num_slots -= min(sequence.request.num_unstarted, queue.part_size - 1)
             elif call.waiting and num_slots > 0:

@@ -13,8 +13,7 @@ from tokenmill.engine.batch import Batch
 from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.cache.tier import BlockStore
 from tokenmill.engine.config import EngineConfig
-from tokenmill.engine.drafts.model import DraftModel, ModelDrafter
-from tokenmill.engine.drafts.ngram import Drafter
+from tokenmill.engine.drafts.drafter import Drafter
 from tokenmill.engine.pacer import Pacer, TimeBudget
 from tokenmill.engine.prefill import PrefillPlanner
 from tokenmill.engine.queue import FairQueue
@@ -24,7 +23,6 @@ from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.step import Runner
 from tokenmill.engine.texts import TextPlanner
 
-_LEAST_DRAFT_CHANCE = 0.45  # Even a free row costs its attention, logits and draw.
 _SEARCH_INTERVAL = 8  # Steps between searches while a prompt waits to pass a blocked one.
 
 
@@ -35,8 +33,8 @@ class Scheduler:
         config: EngineConfig,
         pacer: Pacer,
         counters: Counters,
-        draft_model: DraftModel | None = None,
-        store: BlockStore | None = None,
+        drafters: list[Drafter],
+        store: BlockStore | None,
     ):
         self.cache = CacheManager(runner, config.enable_prefix_caching, counters, store)
         self.queue = FairQueue(min(config.max_num_seqs, runner.max_rows))  # A row for each slot.
@@ -46,9 +44,7 @@ class Scheduler:
         self._pacer = pacer
         self._counters = counters
         self._free_rows = min(runner.free_rows, runner.max_rows)
-        self.drafter = draft_model and ModelDrafter(
-            draft_model, self._free_rows, config.enable_prefix_caching
-        )
+        self.drafters = drafters  # Each is asked about the sequences that those before it left.
         self._was_overtaken = False  # In the latest step with prefill.
         self._next_search = math.inf  # The step in which to look at the queue even without news.
 
@@ -66,14 +62,14 @@ class Scheduler:
         if sequence.running:
             self._admission.stop(sequence)
         self.queue.remove(sequence)
-        if self.drafter:
-            self.drafter.forget(sequence)
+        for drafter in self.drafters:
+            drafter.forget(sequence)
         self._admission.has_news = True
 
-    def settle(self, sequence: Sequence) -> None:
+    def end_chunk(self, sequence: Sequence) -> None:
         """Gives back the blocks that it needed only for the chunk that has just run."""
         lease, start = sequence.lease, sequence.num_computed
-        if not self.cache.settle(lease, start):
+        if not self.cache.end_chunk(lease, start):
             return
         end = len(sequence.choice.tokens)
         if not sequence.decoding:  # What a window has shed is the room for the rest of its prompt.
@@ -101,9 +97,8 @@ class Scheduler:
         self.undo(sequences[sequences.index(first) :], batch)
 
     def reset_prefix_cache(self) -> None:
-        self.cache.pool.forget_prefixes()
-        if self.drafter:
-            self.drafter.cache.pool.forget_prefixes()
+        for pool in filter(None, [self.cache.pool, *(each.pool for each in self.drafters)]):
+            pool.forget_prefixes()
 
     def undo(self, sequences: list[Sequence], batch: Batch) -> None:
         """Preempts sequences whose chunks did not run, and retracts what those had published."""
@@ -129,10 +124,10 @@ class Scheduler:
         self._add_decodes(ready, batch)
         if self._admission.has_news or self._counters.steps >= self._next_search:
             self._add_prefills(batch, num_unpaced, seconds_spent)
-        if self._config.max_draft_tokens and 0 < batch.num_rows < self._free_rows:
+        if self.drafters and batch.num_rows < self._free_rows:
             self._add_drafts(batch)
-        if self.drafter:
-            self.drafter.note_step(batch.num_rows)
+        for drafter in self.drafters:
+            drafter.note_step(batch.num_rows)
         return batch
 
     def _pace_wide_calls(
@@ -158,7 +153,7 @@ class Scheduler:
         budget = self._pacer.busy_budget(seconds_spent, self._pacer.least_rows // 2, share)
         _spend_on_decodes(budget, unpaced)
         chosen = set(unpaced)
-        for sequence in sorted(paced, key=_turn):
+        for sequence in sorted(paced, key=_urgency):
             start, sampling = sequence.num_computed, sequence.request.prepared.sampling
             if not budget.rows_for(start, 1, sampling):
                 break
@@ -197,28 +192,18 @@ class Scheduler:
         batch.is_paced |= bool(batch.pinned) and batch.num_rows >= pacer.least_rows
 
     def _add_drafts(self, batch: Batch) -> None:
-        """A drafted row must be likelier to pay as the step comes nearer to being full."""
-        least_chance = max(_LEAST_DRAFT_CHANCE, batch.num_rows / self._free_rows)
-        num_left, undrafted = len(batch.chunks), []
-        for sequence in batch.chunks:
-            fair_share = -(-(self._free_rows - batch.num_rows) // num_left)
-            num_left -= 1
-            if (most := min(self._most_drafted(sequence), fair_share)) <= 0:
-                continue
-            if draft := self._draft(sequence, most, least_chance):
-                self._add_draft(sequence, draft, batch)
-            else:
-                undrafted.append(sequence)
-        share = (self._free_rows - batch.num_rows) // len(undrafted) if undrafted else 0
-        if self.drafter and share and 2 * len(batch.chunks) <= self._free_rows:
-            limits = {each: min(self._most_drafted(each), share) for each in undrafted}
-            for sequence, draft in self.drafter.propose(limits, len(batch.chunks)).items():
-                self._add_draft(sequence, draft, batch)
+        limits = {each: most for each in batch.chunks if (most := self._most_drafted(each)) > 0}
+        for drafter in self.drafters:
+            if limits:
+                for sequence, draft in drafter.propose(limits, batch).items():
+                    if draft:
+                        self._add_draft(sequence, draft, batch)
+                        del limits[sequence]
 
     def _add_draft(self, sequence: Sequence, draft: list[int], batch: Batch) -> None:
         chunk = batch.chunks[sequence]
         end = chunk.end + len(draft)
-        if draft and self.cache.reserve_drafts(sequence.lease, chunk.start, end, batch.copies):
+        if self.cache.reserve_drafts(sequence.lease, chunk.start, end, batch.copies):
             self.cache.commit(sequence.lease, chunk.start)
             chunk.tokens += draft
             chunk.end = end
@@ -233,22 +218,12 @@ class Scheduler:
         num_wanted = prepared.max_tokens - sequence.choice.num_generated - 1
         return min(self._config.max_draft_tokens, num_wanted)
 
-    def _draft(self, sequence: Sequence, most: int, least_chance: float) -> list[int]:
-        if sequence.drafter is None:
-            sequence.drafter = Drafter(sequence.choice.tokens, self._config.min_draft_match)
-        if not sequence.drafter.is_due():
-            return []
-        try:
-            return sequence.drafter.propose(most, least_chance)
-        except MemoryError:  # Its copy of the tokens did not fit, and no answer needs a draft.
-            return []
-
 
 def _spend_on_decodes(budget: TimeBudget, sequences: Iterable[Sequence]) -> None:
     for sequence in sequences:
         budget.charge(sequence.num_computed, 1, sequence.request.prepared.sampling)
 
 
-def _turn(sequence: Sequence) -> tuple[int, float | None]:
+def _urgency(sequence: Sequence) -> tuple[int, float | None]:
     """The most urgent first, and among equals the one that has waited longest."""
     return sequence.call_id[0], sequence.choice.last_token_time

@@ -2,7 +2,6 @@
 
 from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.choice import Choice
-from tokenmill.engine.drafts.ngram import Drafter
 from tokenmill.engine.request import Request
 from tokenmill.engine.step import Sampling
 
@@ -22,7 +21,6 @@ class Sequence:
         self.running = False  # It has a slot and blocks.
         self.decoding = False  # It is running, and only its latest token is not computed.
         self.blocked_since: int | None = None  # The step in which it first found too few blocks.
-        self.drafter: Drafter | None = None
         request.num_started += 1
 
     @property

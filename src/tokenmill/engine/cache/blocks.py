@@ -40,7 +40,7 @@ class BlockPool:
         self.index: dict[bytes, int] = {}  # The inverse.
         self._watched: dict[int, object] = {}  # A mark for each, until it is published again.
         self._counters = counters
-        self._keeps_released = keeps_released  # Else a block can be found only while it is held.
+        self.keeps_released = keeps_released  # Else a block can be found only while it is held.
 
     @property
     def num_held(self) -> int:
@@ -78,7 +78,7 @@ class BlockPool:
             self.holders[block] -= 1
             if self.holders[block]:
                 continue
-            if self._keeps_released and block in self.digests:
+            if self.keeps_released and block in self.digests:
                 self.cached[block] = None
                 if evict_first:
                     self.cached.move_to_end(block, last=False)

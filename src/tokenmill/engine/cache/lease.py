@@ -45,8 +45,8 @@ class Lease:
         "latest_snapshot",
         "marks",
         "num_committed",
+        "num_full_blocks",
         "num_prompt_tokens",
-        "num_settled",
         "num_writable",
         "saves",
         "state_from",
@@ -58,7 +58,7 @@ class Lease:
         self.tables: list[BlockTable] = []  # One for each group, while the sequence runs.
         self.num_prompt_tokens = len(owner.tokens)
         self.num_committed = 0  # Positions that have been offered to the prefix cache.
-        self.num_settled = 0  # Whole blocks of positions after which the groups have tidied up.
+        self.num_full_blocks = 0  # As of the end of its latest chunk.
         self.num_writable = 0  # Below this position, no group needs to be asked for room.
         self.digests = [root]  # Then one for each full block, made when it is first needed.
         self.marks: list[int] = []  # Ends of blocks from which others are likely to resume.

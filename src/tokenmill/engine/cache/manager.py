@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-import sys
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tokenmill.engine.cache.blocks import BlockPool, root_digest
 from tokenmill.engine.cache.full import FullAttention
+from tokenmill.engine.cache.group import CacheGroup
 from tokenmill.engine.cache.lease import (
     STORED,
     BlockTable,
@@ -21,10 +21,10 @@ from tokenmill.engine.cache.lease import (
     first_held,
 )
 from tokenmill.engine.cache.recurrent import Recurrent
-from tokenmill.engine.cache.tier import BlockStore, Group, Tier
+from tokenmill.engine.cache.tier import BlockStore, Tier
 from tokenmill.engine.cache.window import SlidingWindow
 from tokenmill.engine.records import Counters
-from tokenmill.engine.step import WINDOWED_CHUNK_ROWS, Runner
+from tokenmill.engine.step import Runner
 
 # A template may end a prompt with a few tokens that the next turn leaves out, such as "<think>\n".
 _UNSURE_TOKENS = 8
@@ -52,27 +52,14 @@ class CacheManager:
     ) -> None:
         pool = self.pool = BlockPool(runner.num_blocks, counters, keeps_released=caches_prefixes)
         size = self._block_size = runner.block_size
+        groups = self._groups = list(_groups_of(runner, pool))
         self._caches_prefixes = caches_prefixes
-        self._kv_groups: list[FullAttention] = []
-        self._state: Recurrent | None = None
         self._num_leases = 0  # That hold blocks.
-        self.max_chunk_rows = runner.max_rows
-        for index, shape in enumerate(runner.cache_groups):
-            tag = index.to_bytes(2) if index else b""
-            if shape.state_blocks:
-                self._state = Recurrent(pool, size, tag, shape.state_blocks)
-            elif shape.window is None:
-                self._kv_groups.append(FullAttention(pool, size, tag))
-            else:
-                most = shape.most_blocks(sys.maxsize, size, runner.max_rows)
-                self._kv_groups.append(SlidingWindow(pool, size, tag, shape.window, most))
-                self.max_chunk_rows = min(runner.max_rows, WINDOWED_CHUNK_ROWS)
-        self._groups: list[Group] = list(self._kv_groups)
-        self._groups += [self._state] if self._state else []
-        self.tier = Tier(store, pool, self._groups, size) if store and caches_prefixes else None
-        self.growth = len(self._kv_groups)  # The blocks that a sequence takes at a time.
-        self.state_blocks = 0 if self._state is None else self._state.state_blocks
-        self.must_settle = any(type(group) is not FullAttention for group in self._groups)
+        self.tier = Tier(store, pool, groups, size) if store and caches_prefixes else None
+        self.growth = sum(group.growth for group in groups)
+        self.state_blocks = sum(group.state_blocks for group in groups)
+        self.max_chunk_rows = min([runner.max_rows, *(group.max_chunk_rows for group in groups)])
+        self.sheds_blocks = any(group.sheds_blocks for group in groups)
 
     def new_lease(self, owner: HasTokens, request_key: int, *keys: str | None) -> Lease:
         """Leases share blocks only if their `keys`, such as a salt and an adapter, are equal."""
@@ -85,7 +72,7 @@ class CacheManager:
         It changes no block and no table, so it cannot spoil a hit that its caller has in hand.
         """
         find: Find = functools.partial(self.tier.find, lease) if self.tier else self.pool.index.get
-        tables: dict[object, BlockTable] = {}  # Of the groups that agree on `limit`.
+        tables: dict[CacheGroup, BlockTable] = {}  # Of the groups that agree on `limit`.
         groups, num_seen = itertools.cycle(self._groups), 0
         while len(tables) < len(self._groups):
             group = next(groups)
@@ -95,10 +82,10 @@ class CacheManager:
             limit, tables[group], num_seen = found, table, max(found, num_seen)
         return Hit(limit, [tables[group] for group in self._groups], num_seen)
 
-    def would_extend(self, lease: Lease, hit: Hit, limit: int, other: Lease, end: int) -> bool:
-        """Whether `other`, on its way to position `end`, is about to make the hit longer.
+    def meeting_point(self, lease: Lease, hit: Hit, limit: int, other: Lease, end: int) -> int:
+        """A position past the hit that `other`, on its way to `end`, is about to publish, or 0.
 
-        If that takes a snapshot where the two part, `other` gets a mark there.
+        With a recurrent state, `other` must then be given a mark there.
         """
         size, first = self._block_size, other.num_committed // self._block_size
         ahead = range(first, min(limit, end) // size)  # The blocks that they may yet share.
@@ -106,15 +93,20 @@ class CacheManager:
         def differs(index: int) -> bool:
             return lease.digest_of(index) != other.digest_of(index)
 
-        if self._state is None:
-            return bool(ahead) and first == hit.num_positions // size and not differs(first)
-        if not (ahead and self._caches_prefixes) or differs(first):
-            return False
+        if not ahead or differs(first):
+            return 0
+        if not self.state_blocks:
+            return (first + 1) * size if first == hit.num_positions // size else 0
         parting = (first + bisect_left(ahead, True, key=differs)) * size
         nearest = max((mark for mark in other.marks if first * size < mark <= parting), default=0)
         if parting >= max(nearest, hit.num_positions) + _LEAST_MARK_GAIN * size:
-            insort(other.marks, nearest := parting)
-        return nearest > hit.num_positions
+            nearest = parting
+        return nearest if self._caches_prefixes and nearest > hit.num_positions else 0
+
+    def mark(self, lease: Lease, position: int) -> None:
+        """Has its prefill leave a snapshot there."""
+        if self.state_blocks and position not in lease.marks:
+            insort(lease.marks, position)
 
     def num_left(self, hit: Hit, end: int, leaving: Iterable[Lease] = ()) -> int:
         """The blocks left if `leaving` were released and a sequence ran from the hit to `end`."""
@@ -122,8 +114,9 @@ class CacheManager:
         tables = (table for lease in leaving for table in lease.held())
         released = Counter(itertools.chain.from_iterable(tables))
         num_freed = sum(count == holders[block] for block, count in released.items())
-        num_taken = self.state_blocks + self._num_kv_needed(hit.tables, hit.num_positions, end)
-        for table in hit.tables:
+        num_taken = 0
+        for group, table in zip(self._groups, hit.tables, strict=True):
+            num_taken += group.num_needed_to_resume(table, hit.num_positions, end)
             blocks = table[first_held(table) :]
             num_taken += sum(b == STORED or holders[b] == released.get(b, 0) for b in blocks)
         return self.num_available + num_freed - num_taken
@@ -139,8 +132,8 @@ class CacheManager:
             self.pool.hold(filter(STORED.__ne__, table))
         restores = self._place_stored(lease, hit.num_positions // self._block_size)
         lease.num_committed = hit.num_positions
-        lease.num_settled = hit.num_positions // self._block_size
-        if self.must_settle and self._caches_prefixes:
+        lease.num_full_blocks = hit.num_positions // self._block_size
+        if self.sheds_blocks and self._caches_prefixes:
             lease.marks = self._marks(lease, hit)
         self._num_leases += 1
         return restores
@@ -165,18 +158,12 @@ class CacheManager:
         """
         if end <= lease.num_writable:
             return True
-        num_needed = self._num_kv_needed(lease.tables, start, end)
-        if (state := self._state) is not None:
-            if not self._can_spare(num_needed + state.state_blocks) and not lease.state_from:
-                state.give_up_snapshot(lease)
-            num_needed += state.num_needed(lease)
-        if num_needed > self.num_available:
-            return False
-        if state is not None:
-            state.reserve(lease)
-        pairs = zip(self._kv_groups, lease.tables, strict=False)
-        ends = [group.reserve(table, start, end, copies) for group, table in pairs]
-        lease.num_writable = min(ends, default=sys.maxsize)
+        if not self._can_spare(self._num_needed(lease, start, end)):
+            for group in self._groups:
+                group.economize(lease)
+            if self._num_needed(lease, start, end) > self.num_available:
+                return False
+        lease.num_writable = min(group.reserve(lease, start, end, copies) for group in self._groups)
         return True
 
     def reserve_drafts(self, lease: Lease, start: int, end: int, copies: Copies) -> bool:
@@ -184,20 +171,17 @@ class CacheManager:
         num_needed = self.state_blocks * (end - start - 1)
         if not self.reserve(lease, start, end, copies) or num_needed > self.num_available:
             return False
-        if self._state is not None:
-            self._state.save(lease, range(start + 1, end))
+        for group in self._groups:
+            group.save(lease, range(start + 1, end))
         return True
 
     def snapshot(self, lease: Lease, start: int, end: int) -> None:
         """Publishes the state at each mark that a prefill chunk will reach, if there is room."""
-        if (state := self._state) is None:
-            return
         for mark in lease.marks:
-            if start < mark < end and self._can_spare(state.state_blocks):
-                state.save(lease, [mark])
-            elif mark != end:
-                continue
-            state.publish(lease, mark)
+            if mark == end or (start < mark < end and self._can_spare(self.state_blocks)):
+                for group in self._groups:
+                    group.save(lease, [mark] if mark < end else [])
+                    group.snapshot(lease, mark)
 
     def commit(self, lease: Lease, end: int) -> int:
         """Lets others find the positions before `end`. Returns how many are newly cached."""
@@ -205,41 +189,31 @@ class CacheManager:
         if end // self._block_size <= start // self._block_size:
             return 0
         lease.num_committed = end
-        pairs = zip(self._kv_groups, lease.tables, strict=False)
-        counts = [group.commit(table, lease.digest_of, start, end) for group, table in pairs]
-        return min(counts, default=0) if self._caches_prefixes else 0
+        counts = [group.commit(lease, start, end) for group in self._groups]
+        num_new = min((count for count in counts if count is not None), default=0)
+        return num_new * self._block_size if self._caches_prefixes else 0
 
-    def settle(self, lease: Lease, position: int) -> bool:
+    def end_chunk(self, lease: Lease, position: int) -> bool:
         """After its chunk has run and counts up to `position`. False if there was nothing to do."""
         num_blocks = position // self._block_size
-        has_crossed, lease.num_settled = num_blocks > lease.num_settled, num_blocks
-        if not (has_crossed or lease.state_from or lease.saves or lease.keeps_state):
+        has_new_block, lease.num_full_blocks = num_blocks > lease.num_full_blocks, num_blocks
+        if not (has_new_block or lease.state_from or lease.saves or lease.keeps_state):
             return False
         self.commit(lease, position)
-        for group, table in zip(self._kv_groups, lease.tables, strict=False):
-            if isinstance(group, SlidingWindow):
-                group.slide(table, position, lease.marks)
-        if (state := self._state) is not None:
-            state.roll_back(lease, position)
-            edge = num_blocks * self._block_size
-            is_at_hand = edge == position or edge in dict(lease.saves)
-            if has_crossed and is_at_hand and self._caches_prefixes:
-                state.renew_snapshot(lease, edge)
-            state.end_step(lease)
+        for group in self._groups:
+            group.end_chunk(lease, position, has_new_block)
         return True
 
     def retract(self, lease: Lease, start: int) -> None:
         """Takes back what was committed from `start` on, because it was never computed."""
-        for group, table in zip(self._kv_groups, lease.tables, strict=False):
-            group.retract(table, start)
-        if self._state is not None:
-            self._state.retract(lease)
+        for group in self._groups:
+            group.retract(lease, start)
 
     def fork(self, parent: Lease, child: Lease) -> None:
         """Shares all the parent's tables. Whoever writes to a shared block takes another first."""
         self.resume(child, Hit(parent.num_committed, [table[:] for table in parent.tables], 0))
         child.digests, child.marks = parent.digests.copy(), parent.marks
-        child.num_settled = parent.num_settled
+        child.num_full_blocks = parent.num_full_blocks
         parent.num_writable = 0
 
     def release(self, lease: Lease) -> None:
@@ -264,9 +238,8 @@ class CacheManager:
                         restores.append(Restore(key, table[index]))
         return restores
 
-    def _num_kv_needed(self, tables: list[BlockTable], start: int, end: int) -> int:
-        pairs = zip(self._kv_groups, tables, strict=False)
-        return sum(group.num_needed(table, start, end) for group, table in pairs)
+    def _num_needed(self, lease: Lease, start: int, end: int) -> int:
+        return sum(group.num_needed(lease, start, end) for group in self._groups)
 
     def _can_spare(self, num_blocks: int) -> bool:
         """Whether every running sequence could still grow without these."""
@@ -282,3 +255,13 @@ class CacheManager:
         if interval := self.state_blocks * _BLOCKS_PER_SNAPSHOT_BLOCK * size:
             marks.update(range(interval, last, interval))
         return sorted(marks)
+
+
+def _groups_of(runner: Runner, pool: BlockPool) -> Iterator[CacheGroup]:
+    for index, shape in enumerate(runner.cache_groups):
+        if shape.state_blocks:
+            yield Recurrent(pool, runner.block_size, index, shape.state_blocks)
+        elif shape.window is None:
+            yield FullAttention(pool, runner.block_size, index)
+        else:
+            yield SlidingWindow(pool, runner.block_size, index, shape.window, runner.max_rows)

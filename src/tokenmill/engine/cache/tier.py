@@ -1,15 +1,11 @@
 """A slower and larger place for the prefix cache's blocks, such as a disk."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from tokenmill.engine.cache.blocks import BlockPool
-from tokenmill.engine.cache.full import FullAttention
+from tokenmill.engine.cache.group import CacheGroup
 from tokenmill.engine.cache.lease import STORED, Lease, Restore
-from tokenmill.engine.cache.recurrent import Recurrent
-from tokenmill.engine.cache.window import SlidingWindow
-
-Group: TypeAlias = FullAttention | Recurrent
 
 
 class Write(NamedTuple):
@@ -34,7 +30,7 @@ class BlockStore(Protocol):
 
 class Tier:
     def __init__(
-        self, store: BlockStore, pool: BlockPool, groups: Sequence[Group], block_size: int
+        self, store: BlockStore, pool: BlockPool, groups: Sequence[CacheGroup], block_size: int
     ) -> None:
         self.store = store
         self._pool, self._groups, self._block_size = pool, groups, block_size
@@ -59,8 +55,7 @@ class Tier:
             for group in self._groups
             for key in group.keys(lease.digest_of, end)
         )
-        for group in self._groups:  # With what a window has shed, a prompt may part anywhere.
-            if isinstance(group, SlidingWindow):
-                keys |= dict.fromkeys(group.all_keys(lease.digest_of, count))
+        for group in self._groups:
+            keys |= dict.fromkeys(group.spare_keys(lease.digest_of, count))
         blocks = ((key, pool.index[key]) for key in keys if key in pool.index)
         self.store.write([Write(key, block, pool.watch(block)) for key, block in blocks])

@@ -10,8 +10,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tokenmill.engine.batch import Batch
 from tokenmill.engine.cache.lease import Lease
 from tokenmill.engine.cache.manager import CacheManager
+from tokenmill.engine.drafts.drafter import Drafter
 from tokenmill.engine.records import Counters
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.step import NOT_FINITE, Chunk, Draw, Drawn, Runner, Step
@@ -51,9 +53,10 @@ class _Follower:
         self.reach = 1.0  # The chance that every guess is right.
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     def __init__(self, model: DraftModel, free_rows: int, caches_prefixes: bool) -> None:
         self.cache = CacheManager(model.runner, caches_prefixes, Counters())
+        self.pool = self.cache.pool
         self._model = model
         self._free_rows = free_rows
         self._row_cost = _ROW_COST / free_rows
@@ -73,8 +76,12 @@ class ModelDrafter:
         if (follower := self._followers.pop(sequence, None)) is not None:
             self.cache.release(follower.lease)
 
-    def propose(self, limits: Mapping[Sequence, int], batch_size: int) -> dict[Sequence, list[int]]:
-        """Up to each sequence's limit. A step is saved only when the whole batch gains a token."""
+    def propose(self, limits: Mapping[Sequence, int], batch: Batch) -> dict[Sequence, list[int]]:
+        """A step is saved only when the whole batch gains a token."""
+        batch_size, share = len(batch.chunks), (self._free_rows - batch.num_rows) // len(limits)
+        if not share or 2 * batch_size > self._free_rows:
+            return {}
+        limits = {sequence: min(limit, share) for sequence, limit in limits.items()}
         for sequence in limits.keys() & self._followers.keys():
             self._score(self._followers[sequence], batch_size)
         try:
@@ -151,7 +158,7 @@ class ModelDrafter:
             follower.num_computed = chunk.end
             certain = min(chunk.end, follower.num_known - 1)
             self.cache.commit(follower.lease, certain)
-            self.cache.settle(follower.lease, certain)
+            self.cache.end_chunk(follower.lease, certain)
             if chunk.draws and self._keep(follower, next(results)):
                 gained.append(follower)
         return gained

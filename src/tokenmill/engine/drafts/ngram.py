@@ -1,9 +1,13 @@
-"""Guesses a sequence's next tokens from where its latest ones occurred before.
+"""Guesses a sequence's next tokens from where its latest ones occurred before."""
 
-A guess costs rows, never correctness: each position is drawn as if there were no draft, and the
-draft is kept only as far as it equals what was drawn.
-"""
+import contextlib
+from collections.abc import Mapping
 
+from tokenmill.engine.batch import Batch
+from tokenmill.engine.drafts.drafter import Drafter
+from tokenmill.engine.sequence import Sequence
+
+_LEAST_CHANCE = 0.45  # Even a free row costs its attention, logits and draw.
 _WINDOW = 32_768  # Tokens searched. The scan is C code, far cheaper than attention over them.
 _LONGER_MATCHES = (6, 16)  # Where text repeats itself, a longer match picks the right place.
 _LONGEST_PAUSE = 3  # Tokens between searches, once they keep finding nothing.
@@ -11,7 +15,31 @@ _FIRST_CHANCE = 0.4
 _LEARNING_RATE = 0.2
 
 
-class Drafter:
+class NgramDrafter(Drafter):
+    def __init__(self, free_rows: int, min_match: int) -> None:
+        self._free_rows, self._min_match = free_rows, min_match
+        self._lookups: dict[Sequence, PromptLookup] = {}
+
+    def propose(self, limits: Mapping[Sequence, int], batch: Batch) -> dict[Sequence, list[int]]:
+        """A drafted row must be likelier to pay as the step comes nearer to being full."""
+        least_chance = max(_LEAST_CHANCE, batch.num_rows / self._free_rows)
+        drafts, num_rows = {}, self._free_rows - batch.num_rows
+        for index, (sequence, limit) in enumerate(limits.items()):
+            if (lookup := self._lookups.get(sequence)) is None:
+                lookup = PromptLookup(sequence.choice.tokens, self._min_match)
+                self._lookups[sequence] = lookup
+            if num_rows and lookup.is_due():
+                fair_share = -(-num_rows // (len(limits) - index))
+                with contextlib.suppress(MemoryError):  # No answer needs a draft.
+                    drafts[sequence] = lookup.propose(min(limit, fair_share), least_chance)
+                    num_rows -= len(drafts[sequence])
+        return drafts
+
+    def forget(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence, None)
+
+
+class PromptLookup:
     """Follows one earlier passage for as long as the output repeats it.
 
     Every guess is scored, whether or not it was worth a row. So drafting stops when guesses miss,
