@@ -13,7 +13,7 @@ from tests.support.refusal import refused
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models import open_model, ops
-from tokenmill.models.families import FAMILIES, define
+from tokenmill.models.families import define, published_names
 from tokenmill.models.rope import Unscaled, Yarn
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -39,8 +39,10 @@ def open_config(tmp_path):
     ],
 )
 def test_another_architecture_is_refused_with_the_supported_ones(open_config, config, name):
-    stems = (family.architecture.partition("For")[0].removesuffix("Model") for family in FAMILIES)
-    with refused(name, "{Llama, Mistral, ", "}ForCausalLM, {", *stems):
+    stems = (
+        each.architecture.partition("For")[0].removesuffix("Model") for each in published_names()
+    )
+    with refused(name, "{Llama, Gemma2, ", "}ForCausalLM, {", *stems):
         open_config(config)
 
 

@@ -14,10 +14,13 @@ from tests.support.tiny_model import SMALLEST_CONFIG, llama_tensors, write_llama
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import open_model
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.families import FAMILIES, define
+from tokenmill.models.encoder import Encoder
+from tokenmill.models.families import FAMILIES, define, published_names
 
 # The logits have a spread of about 1. transformers' own float32 rounding moves them by up to 2e-5.
 TOLERANCE = 1e-4
+
+GENERATORS = [each for each in published_names() if not issubclass(each.family, Encoder)]
 
 
 def assert_matches(saved):
@@ -38,21 +41,26 @@ def test_logits_match_with_the_older_form_and_omitted_keys(saved, case, tmp_path
 
 
 def test_the_cases_cover_every_family_and_shards(saved):
-    opened = {open_model(ModelSource(saved(case).folder)).architecture for case in CASES}
-    assert opened == {family.architecture for family in FAMILIES}
+    stated = {ModelSource(saved(case).folder).config()["architectures"][0] for case in CASES}
+    assert stated == {each.architecture for each in GENERATORS}
     assert len(list(saved("phi3").folder.glob("*.safetensors"))) > 1
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
-def test_omitted_keys_have_the_defaults_of_transformers(family):
+def test_no_family_is_more_than_three_classes_deep():
+    for family in FAMILIES:
+        assert sum(each.__module__.startswith("tokenmill") for each in family.__mro__) <= 3, family
+
+
+@pytest.mark.parametrize("name", GENERATORS, ids=lambda name: name.model_type)
+def test_omitted_keys_have_the_defaults_of_transformers(name):
     import transformers
 
     # Granite 4's defaults are a hybrid with experts, which is refused.
     dense = {"layer_types": ["attention"] * 32, "num_local_experts": 0}
-    given = dense if family.model_type == "granitemoehybrid" else {}
-    stated = transformers.AutoConfig.for_model(family.model_type, **given).to_dict()
-    bare, full = define({"model_type": family.model_type} | given, {}), define(stated, {})
-    assert type(bare) is type(full) is family
+    given = dense if name.model_type == "granitemoehybrid" else {}
+    stated = transformers.AutoConfig.for_model(name.model_type, **given).to_dict()
+    bare, full = define({"model_type": name.model_type} | given, {}), define(stated, {})
+    assert type(bare) is type(full) is name.family
     assert _meaning(bare) == _meaning(full)
 
 

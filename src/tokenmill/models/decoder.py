@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable, Sized
 from typing import ClassVar
 
+import msgspec
+
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.definition import (
+    Aliases,
     Config,
     Count,
-    Definition,
     Epsilon,
+    GGUFArchitectures,
     Length,
     Width,
     activation_named,
@@ -30,9 +33,13 @@ _UNREAD_NAMES = (
 )
 
 
-class Decoder(Definition, frozen=True, kw_only=True):
+class Decoder(msgspec.Struct, frozen=True, kw_only=True):
     """Settings alone, with Llama's defaults. Each family adds its own forward pass."""
 
+    architecture: ClassVar[str]
+    model_type: ClassVar[str]
+    aliases: ClassVar[Aliases] = ()
+    gguf: ClassVar[GGUFArchitectures] = ()
     supports_partial_rope: ClassVar[bool] = False
 
     vocab_size: Width = 32000

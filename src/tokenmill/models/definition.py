@@ -1,6 +1,6 @@
 """What every model family provides, and the kinds of value that its config.json may hold."""
 
-from typing import Annotated, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, TypeAlias
 
 import msgspec
 
@@ -8,6 +8,11 @@ from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.builder import Builder
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Activation
+
+if TYPE_CHECKING:
+    from tokenmill.models.gguf.architecture import Architecture
+else:  # That module imports this one, and msgspec evaluates annotations.
+    Architecture = object
 
 # The bounds lie far above any real model. They also shut out NaN and infinity.
 MAX_COUNT = 1024
@@ -20,6 +25,8 @@ Positive: TypeAlias = Annotated[float, msgspec.Meta(ge=1e-6, le=1e12)]
 Epsilon: TypeAlias = Annotated[float, msgspec.Meta(ge=1e-30, le=1)]
 
 Config: TypeAlias = dict[str, Any]
+Aliases: TypeAlias = tuple[tuple[str, str], ...]
+GGUFArchitectures: TypeAlias = tuple[Architecture, ...]
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -31,8 +38,9 @@ _ACTIVATIONS = {
 }
 
 
-class Definition(msgspec.Struct, frozen=True, kw_only=True):
-    """A model family. Its fields are keys of config.json, with the defaults of transformers.
+class Definition(Protocol):
+    """A model family: a frozen msgspec Struct whose fields are keys of config.json, with the
+    defaults of transformers.
 
     `__post_init__` raises ValueError for settings that cannot run, so that they are refused
     before any weights are downloaded.
@@ -40,27 +48,27 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True):
 
     architecture: ClassVar[str]
     model_type: ClassVar[str]
-
-    vocab_size: Width
+    # Each other architecture and model_type that it is published as, perhaps in `text_config`.
+    aliases: ClassVar[Aliases]
+    gguf: ClassVar[GGUFArchitectures]  # What llama.cpp's converter may turn it into.
 
     @classmethod
     def respell(cls, config: Config) -> Config:
         """Renames and reshapes keys to match the fields. It also gets hf_overrides, alone."""
-        return config
+
+    @property
+    def vocab_size(self) -> int: ...
 
     @property
     def max_positions(self) -> int:
         """The longest context that the model was made for."""
-        raise NotImplementedError
 
     @property
     def width(self) -> int:
         """Of its hidden states."""
-        raise NotImplementedError
 
     def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
         """The forward pass. It runs once, at load, and each call on `builder` records an op."""
-        raise NotImplementedError
 
 
 def text_settings(config: Config) -> Config:

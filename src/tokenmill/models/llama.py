@@ -1,9 +1,14 @@
 """Llama 2 and 3."""
 
+from typing import ClassVar
+
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.definition import text_modules
+from tokenmill.models.definition import Config, GGUFArchitectures, Length, text_modules
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import Settings, decoder_config
 from tokenmill.models.module import Module
 
 
@@ -20,8 +25,35 @@ def llama_pass(config: Decoder, builder: Builder, root: Module, max_model_len: i
     m.logits(m.norm(x, model.norm), head, model.embed_tokens)
 
 
+# Mistral 7B v0.1 and its fine-tunes have a window, which the converter does not write. The later
+# versions, which have none, and Llama 3 8B have this shape with a larger theta.
+_MISTRAL_V01 = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "rope_theta": 10000,
+}
+_MISTRAL_V01_WINDOW = 4096
+
+
+def llama_settings(settings: Settings) -> Config:
+    config = decoder_config(settings)
+    is_stretched = config["rope_scaling"]["rope_type"] != "default"
+    has_experts = "blk.0.ffn_gate_inp.weight" in settings.tensors
+    if _MISTRAL_V01.items() <= config.items() and not (is_stretched or has_experts):
+        settings.set_default("attention.sliding_window", _MISTRAL_V01_WINDOW)
+    if window := settings.take_unless_off("attention.sliding_window", Length):
+        return config | {"model_type": "mistral", "sliding_window": window}
+    return config
+
+
+LLAMA_GGUF = Architecture("llama", "llama", llama_settings, names.LLAMA, interleaves_heads=True)
+
+
 class Llama(Decoder, frozen=True, kw_only=True):
     architecture = "LlamaForCausalLM"
     model_type = "llama"
+    gguf: ClassVar[GGUFArchitectures] = (LLAMA_GGUF,)
 
     record = llama_pass

@@ -16,12 +16,12 @@ from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Definition
-from tokenmill.models.families import ENCODERS, define
-from tokenmill.models.gguf.architectures import Architecture, architecture_of
+from tokenmill.models.encoder import Encoder
+from tokenmill.models.families import architecture_of, define, published_names
+from tokenmill.models.gguf.architecture import Architecture
 from tokenmill.models.gguf.checkpoint import GGUFCheckpoint, vocab_size
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Program
-from tokenmill.models.pooling.encoder import Encoder
 from tokenmill.models.pooling.head import Head, choose_head
 from tokenmill.models.pooling.pooler import HeadSettings, PoolingOptions
 
@@ -101,7 +101,10 @@ def open_model(
         settings = msgspec.convert(config | overrides, HeadSettings, str_keys=True)
         pools = pooling.pools
         if pools is None:
-            is_encoder = any(each.model_type == settings.model_type for each in ENCODERS)
+            is_encoder = any(
+                each.model_type == settings.model_type and issubclass(each.family, Encoder)
+                for each in published_names()
+            )
             pools = bool(pooling.task or is_encoder or settings.pools or source.has_file(MODULES))
         # The head says which way attention sees. A family that generates would refuse this key.
         definition = define(
@@ -133,7 +136,7 @@ def gguf_facts(file: GGUFFile) -> Config:
 def gguf_opener(
     name: str, config_name: str, file: GGUFFile, architecture: Architecture, definition: Definition
 ) -> Callable[[], Checkpoint]:
-    if definition.model_type not in architecture.model_types:
+    if architecture not in definition.gguf:
         raise ValueError(
             f"the model is a {definition.architecture}, "
             f"but the file's architecture is {architecture.name}"

@@ -20,8 +20,7 @@ from tokenmill.checkpoint.gguf.container import GGUFFile
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models import open_model, ops
-from tokenmill.models.families import ENCODERS, FAMILIES
-from tokenmill.models.gguf.architectures import ARCHITECTURES, architecture_of
+from tokenmill.models.families import FAMILIES, architecture_of, gguf_architectures
 
 TOLERANCE = 1e-4  # A file's settings and RoPE factors are rounded to float32.
 
@@ -123,9 +122,8 @@ def test_the_drafter_in_a_files_last_block_is_left_out(saved, converted):
 
 
 def test_every_family_has_an_architecture():
-    covered = {model_type for each in ARCHITECTURES for model_type in each.model_types}
     as_bert = {"roberta", "xlm-roberta"}
-    assert covered | as_bert == {family.model_type for family in FAMILIES + ENCODERS}
+    assert {family.model_type for family in FAMILIES if not family.gguf} == as_bert
 
 
 def test_gemmas_norms_come_back_to_the_bit(saved, converted):
@@ -143,7 +141,7 @@ def test_the_largest_gemmas_scale_scores_by_width_per_head(tmp_path, name, layer
     settings |= sizes | {"attention.key_length": 128, "rope.dimension_count": None}
     metadata = {f"{name}.{key}": value for key, value in settings.items()}
     file = GGUFFile(write_gguf(tmp_path / "model.gguf", name, metadata, {}))
-    [architecture] = (each for each in ARCHITECTURES if each.name == name)
+    [architecture] = (each for each in gguf_architectures() if each.name == name)
     assert architecture.config(file)["query_pre_attn_scalar"] == scalar
 
 
@@ -252,7 +250,7 @@ def test_any_settings_give_a_program_or_a_clear_error(tmp_path):
     values += [[], [4, 4], [True], ["a"], [float("nan")], 4, 512, 8.0, "linear", "none"]
     for seed in range(examples(1500)):
         randomness = random.Random(seed)
-        name = randomness.choice(["llama", randomness.choice(ARCHITECTURES).name])
+        name = randomness.choice(["llama", randomness.choice(gguf_architectures()).name])
         metadata.clear()
         metadata |= {key.replace("llama.", f"{name}."): value for key, value in sound.items()}
         metadata["general.architecture"] = name

@@ -34,15 +34,18 @@ class CacheGroup(Protocol):
 
     def economize(self, lease: Lease) -> None:
         """Lowers `num_needed` at the expense of the prefix cache."""
+        return
 
     def reserve(self, lease: Lease, start: int, end: int, copies: Copies) -> int:
         """Makes positions from `start` toward `end` writable. Returns the first one that is not."""
 
     def save(self, lease: Lease, positions: Iterable[int]) -> None:
         """Lets it go back to these positions of its next chunk. Each takes `state_blocks`."""
+        return
 
     def snapshot(self, lease: Lease, position: int) -> None:
         """Lets others resume from a saved position, or from the end of the next chunk."""
+        return
 
     def commit(self, lease: Lease, start: int, end: int) -> int | None:
         """Publishes the blocks that these positions complete, and counts the new ones."""
@@ -50,6 +53,7 @@ class CacheGroup(Protocol):
 
     def end_chunk(self, lease: Lease, position: int, has_new_block: bool) -> None:
         """Releases what only the latest chunk needed. That chunk counts up to `position`."""
+        return
 
     def retract(self, lease: Lease, start: int) -> None:
         """Unpublishes whatever depends on position `start` or a later one."""

@@ -26,6 +26,7 @@ class Drafter(Protocol):
 
     def note_step(self, num_rows: int) -> None:
         """Every step is noted, with or without drafts."""
+        return
 
     def leases(self) -> Mapping[Sequence, Lease]:
         """What it holds of `pool`."""

@@ -11,7 +11,7 @@ from tokenmill.checkpoint.stored import StoredTensor
 from tokenmill.checkpoint.tensors import Matrix, Vector
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.definition import MAX_COUNT
-from tokenmill.models.gguf.architectures import Architecture
+from tokenmill.models.gguf.architecture import Architecture
 
 _DRAFTER_KEYS = ("block_count", "nextn_predict_layers")
 _ROTATED = (".q_proj.weight", ".k_proj.weight", ".q_proj.bias", ".k_proj.bias")

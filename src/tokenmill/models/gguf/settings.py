@@ -7,6 +7,7 @@ import msgspec
 
 from tokenmill.checkpoint.gguf.container import GGUFFile
 from tokenmill.checkpoint.messages import quoted
+from tokenmill.models.decoder import FULL, SLIDING
 from tokenmill.models.definition import Config, Count, Epsilon, Length, Positive, Width, unsupported
 from tokenmill.models.rope import Theta
 
@@ -14,6 +15,8 @@ DEFAULT_THETA = 10000.0  # llama.cpp's, whatever the architecture.
 
 _MAX_ROPE_FACTORS = 256
 _REQUIRED = object()
+_POOLING_TYPES = {0: None, 1: "MEAN", 2: "CLS", 3: "LAST", 4: None}
+_RANK = 4
 
 # Converters write these, and they change nothing in the architectures that are supported.
 _IGNORED = (
@@ -173,3 +176,60 @@ def rope_factors(settings: Settings, name: str) -> list[float] | None:
     if math.prod(tensor.shape) > _MAX_ROPE_FACTORS:
         raise tensor.error(f"has shape {list(tensor.shape)}, which no head is wide enough for")
     return [float(factor) for factor in tensor.floats()]
+
+
+def layer_types(settings: Settings, layers: int, window: int | None, period: int) -> list[str]:
+    sliding = settings.take("attention.sliding_window_pattern", Count | list[bool], period)
+    if isinstance(sliding, int):
+        sliding = [(layer + 1) % sliding != 0 for layer in range(layers)]
+    return [SLIDING if slides and window else FULL for slides in sliding]
+
+
+def take_experts(settings: Settings) -> Config:
+    """Call it before `decoder_config`, which refuses experts."""
+    return {
+        "num_local_experts": settings.take("expert_count", Count),
+        "num_experts_per_tok": settings.take("expert_used_count", Count),
+    }
+
+
+def take_narrow_experts(settings: Settings) -> Config:
+    """The same, where experts have a width of their own, and perhaps no layer has an MLP."""
+    width = settings.take("expert_feed_forward_length", Width)
+    settings.set_default("feed_forward_length", width)
+    return take_experts(settings) | {"moe_intermediate_size": width}
+
+
+def encoder_config(settings: Settings) -> Config:
+    """The keys that BERT and its relatives share."""
+    types = settings.tensors.get("token_types.weight")
+    epsilon = settings.take("attention.layer_norm_epsilon", Epsilon)
+    heads = settings.take("attention.head_count", Count)
+    if settings.take("attention.head_count_kv", Count, heads) != heads:
+        raise ValueError("attention.head_count_kv differs from attention.head_count")
+    return {
+        "hidden_size": settings.take("embedding_length", Width),
+        "intermediate_size": settings.take("feed_forward_length", Width),
+        "num_hidden_layers": settings.take("block_count", Count),
+        "num_attention_heads": heads,
+        "max_position_embeddings": settings.take("context_length", Length),
+        "type_vocab_size": types.shape[0] if types and len(types.shape) == 2 else 1,
+        "layer_norm_eps": epsilon,
+        "norm_eps": epsilon,
+    }
+
+
+def head_config(settings: Settings) -> Config:
+    """The keys of `HeadSettings`, which a file of any architecture may have."""
+    kind = settings.take("pooling_type", int, 0)
+    if kind not in _POOLING_TYPES:
+        raise ValueError(f"pooling_type {kind} is not supported")
+    labels = settings.take("classifier.output_labels", list[str], [])
+    output = settings.tensors.get("cls.output.weight")
+    return {
+        "pooling_type": _POOLING_TYPES[kind],
+        "has_classifier": kind == _RANK or output is not None,
+        "id2label": dict(enumerate(labels)),
+        "num_labels": output.shape[0] if output and len(output.shape) == 2 else 1,
+        "is_causal": settings.take("attention.causal", bool, True),
+    }

@@ -13,9 +13,9 @@ from tokenmill.checkpoint.source import ModelSource
 from tokenmill.checkpoint.tensors import Vector
 from tokenmill.models.builder import Builder, Sight
 from tokenmill.models.definition import Definition, unsupported
+from tokenmill.models.encoder import Encoder
 from tokenmill.models.module import Module, Projection
 from tokenmill.models.ops import Activation, Columns
-from tokenmill.models.pooling.encoder import Encoder
 from tokenmill.models.pooling.pooler import (
     HeadSettings,
     Pooler,

@@ -4,20 +4,23 @@ import numpy as np
 
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder, columns
-from tokenmill.models.decoder import Decoder
+from tokenmill.models.decoder import FULL, Decoder
 from tokenmill.models.definition import (
     Config,
     Count,
+    Index,
     Length,
     Taps,
     Width,
     activation_named,
     check_head_size,
     text_modules,
-    text_settings,
     unsupported,
 )
 from tokenmill.models.experts import Mixture, respell_expert_count
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import Settings, decoder_config, take_narrow_experts
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Activation, Columns, Rope
 from tokenmill.models.rope import Fraction
@@ -26,9 +29,61 @@ LINEAR = "linear_attention"
 _LENGTH_EPSILON = 1e-6
 
 
+def _gguf_settings(settings: Settings) -> Config:
+    config = decoder_config(settings)
+    layers = config["num_hidden_layers"] - settings.take("nextn_predict_layers", Index, 0)
+    heads = settings.take("ssm.time_step_rank", Count)
+    settings.take("rope.dimension_sections", list[int], None)  # For text, all axes are equal.
+    # The tensors show each layer's type.
+    settings.take("full_attention_interval", Count, None)
+    settings.take("attention.recurrent_layers", list[bool], None)
+    is_linear = [f"blk.{layer}.ssm_conv1d.weight" in settings.tensors for layer in range(layers)]
+    return config | {
+        "num_hidden_layers": layers,
+        "layer_types": [LINEAR if each else FULL for each in is_linear],
+        "linear_conv_kernel_dim": settings.take("ssm.conv_kernel", Taps),
+        "linear_key_head_dim": settings.take("ssm.state_size", Width),
+        "linear_value_head_dim": settings.take("ssm.inner_size", Width) // heads,
+        "linear_num_key_heads": settings.take("ssm.group_count", Count),
+        "linear_num_value_heads": heads,
+    }
+
+
+def _moe_settings(settings: Settings) -> Config:
+    config = take_narrow_experts(settings) | _gguf_settings(settings)
+    shared = settings.take("expert_shared_feed_forward_length", Width)
+    return config | {"shared_expert_intermediate_size": shared}
+
+
+_NAMES = (
+    names.without(names.LLAMA | names.HEAD_NORMS, "ffn_norm")
+    | names.POST_ATTENTION_NORM
+    | names.in_layers(
+        names.weights(
+            attn_qkv="linear_attn.in_proj_qkv",
+            attn_gate="linear_attn.in_proj_z",
+            ssm_in="linear_attn.in_proj_qkvz",
+            ssm_beta="linear_attn.in_proj_b",
+            ssm_alpha="linear_attn.in_proj_a",
+            ssm_ba="linear_attn.in_proj_ba",
+            ssm_conv1d="linear_attn.conv1d",
+            ssm_norm="linear_attn.norm",
+            ssm_out="linear_attn.out_proj",
+        )
+        | {"ssm_a": "linear_attn.A", "ssm_dt.bias": "linear_attn.dt_bias"}
+    )
+)
+_MOE_NAMES = _NAMES | names.experts("mlp", "mlp.gate", shared=True)
+_TILED: Config = {"norms_include_one": True, "facts": {"tiles_value_heads": True}}
+
+
 class Qwen35(Decoder, frozen=True, kw_only=True):
+    """For text, the multimodal model's RoPE of three axes equals the plain one."""
+
     architecture = "Qwen3_5ForCausalLM"
     model_type = "qwen3_5_text"
+    aliases = (("Qwen3_5ForConditionalGeneration", "qwen3_5"),)
+    gguf = (Architecture("qwen35", model_type, _gguf_settings, _NAMES, **_TILED),)
     supports_partial_rope = True
 
     vocab_size: Width = 248320
@@ -138,6 +193,8 @@ class Qwen35(Decoder, frozen=True, kw_only=True):
 class Qwen35Moe(Qwen35, frozen=True, kw_only=True):
     architecture = "Qwen3_5MoeForCausalLM"
     model_type = "qwen3_5_moe_text"
+    aliases = (("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe"),)
+    gguf = (Architecture("qwen35moe", model_type, _moe_settings, _MOE_NAMES, **_TILED),)
 
     hidden_size: Width = 2048
     num_hidden_layers: Count = 40
@@ -148,31 +205,29 @@ class Qwen35Moe(Qwen35, frozen=True, kw_only=True):
     shared_expert_intermediate_size: Width = 512
 
     def mixture_in(self, layer: int) -> Mixture | None:
-        return self._mixture(normalize=True)
-
-    def _mixture(self, normalize: bool) -> Mixture:
-        return Mixture(
-            self.num_local_experts,
-            self.num_experts_per_tok,
-            self.moe_intermediate_size,
-            normalize=normalize,
-            shared_width=self.shared_expert_intermediate_size,
-        )
+        return _mixture(self, normalize=True)
 
     @classmethod
     def respell(cls, config: Config) -> Config:
         return respell_expert_count(super().respell(config))
 
 
-class Qwen3Next(Qwen35Moe, frozen=True, kw_only=True):
+class Qwen3Next(Qwen35, frozen=True, kw_only=True):
     architecture = "Qwen3NextForCausalLM"
     model_type = "qwen3_next"
+    gguf = (
+        Architecture("qwen3next", model_type, _moe_settings, _MOE_NAMES, norms_include_one=True),
+    )
 
     vocab_size: Width = 151936
+    hidden_size: Width = 2048
     intermediate_size: Width = 5632
     num_hidden_layers: Count = 48
+    num_key_value_heads: Count | None = 2
     num_local_experts: Count = 512
     num_experts_per_tok: Count = 10
+    moe_intermediate_size: Width = 512
+    shared_expert_intermediate_size: Width = 512
     norm_topk_prob: bool = True
     decoder_sparse_step: Count = 1
     mlp_only_layers: tuple[int, ...] | None = ()
@@ -180,24 +235,18 @@ class Qwen3Next(Qwen35Moe, frozen=True, kw_only=True):
     def mixture_in(self, layer: int) -> Mixture | None:
         if layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:
             return None
-        return self._mixture(self.norm_topk_prob)
-
-
-class Qwen35WithVision(Qwen35, frozen=True, kw_only=True):
-    """Runs the text model alone. For text, its RoPE of three axes equals the plain one."""
-
-    architecture = "Qwen3_5ForConditionalGeneration"
-    model_type = "qwen3_5"
+        return _mixture(self, self.norm_topk_prob)
 
     @classmethod
     def respell(cls, config: Config) -> Config:
-        return super().respell(text_settings(config))
+        return respell_expert_count(super().respell(config))
 
 
-class Qwen35MoeWithVision(Qwen35Moe, frozen=True, kw_only=True):
-    architecture = "Qwen3_5MoeForConditionalGeneration"
-    model_type = "qwen3_5_moe"
-
-    @classmethod
-    def respell(cls, config: Config) -> Config:
-        return super().respell(text_settings(config))
+def _mixture(config: Qwen35Moe | Qwen3Next, normalize: bool) -> Mixture:
+    return Mixture(
+        config.num_local_experts,
+        config.num_experts_per_tok,
+        config.moe_intermediate_size,
+        normalize=normalize,
+        shared_width=config.shared_expert_intermediate_size,
+    )

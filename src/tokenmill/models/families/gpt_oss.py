@@ -9,6 +9,14 @@ from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Count, Epsilon, Length, Positive, Width
 from tokenmill.models.experts import Mixture, respell_expert_count
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import (
+    Settings,
+    decoder_config,
+    layer_types,
+    take_narrow_experts,
+)
 from tokenmill.models.module import ExpertWeights, Module
 from tokenmill.models.ops import Clamp
 from tokenmill.models.rope import Scaling, Theta, Yarn
@@ -16,9 +24,29 @@ from tokenmill.models.rope import Scaling, Theta, Yarn
 _YARN = Yarn(factor=32.0, truncate=False, original_max_position_embeddings=4096)
 
 
+def _gguf_settings(settings: Settings) -> Config:
+    config = take_narrow_experts(settings) | decoder_config(settings)
+    window = settings.take("attention.sliding_window", Length)
+    return config | {
+        "intermediate_size": config["moe_intermediate_size"],
+        "sliding_window": window,
+        "layer_types": layer_types(settings, config["num_hidden_layers"], window, period=2),
+        "rope_scaling": config["rope_scaling"] | {"truncate": False},  # No file says so.
+    }
+
+
+_NAMES = (
+    names.without(names.NO_MLP, "ffn_norm")
+    | names.POST_ATTENTION_NORM
+    | names.experts("mlp", "mlp.router", bias=True)
+    | names.in_layers({"attn_sinks.weight": "self_attn.sinks"})
+)
+
+
 class GptOss(Decoder, frozen=True, kw_only=True):
     architecture = "GptOssForCausalLM"
     model_type = "gpt_oss"
+    gguf = (Architecture("gpt-oss", model_type, _gguf_settings, _NAMES),)
 
     vocab_size: Width = 201088
     hidden_size: Width = 2880

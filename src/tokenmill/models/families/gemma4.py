@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder, columns
-from tokenmill.models.decoder import Decoder
+from tokenmill.models.decoder import FULL, Decoder
 from tokenmill.models.definition import (
     Config,
     Count,
@@ -18,15 +18,115 @@ from tokenmill.models.definition import (
     Width,
     activation_named,
     text_modules,
-    text_settings,
 )
 from tokenmill.models.experts import Mixture
-from tokenmill.models.gemma import rename_activation
+from tokenmill.models.families.gemma import rename_activation
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import (
+    DEFAULT_THETA,
+    Settings,
+    decoder_config,
+    layer_types,
+    take_narrow_experts,
+)
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Columns, Rope
 from tokenmill.models.rope import Proportional, Scaling, Theta, normalize_rope_by_type
 
 _PROPORTIONAL = Proportional(partial_rotary_factor=0.25)
+_STOPPED = 1e30  # The divisor of a frequency that is zero, to within float32.
+
+
+def _gguf_settings(settings: Settings) -> Config:
+    experts = _gguf_experts(settings)
+    kv_heads = settings.take_for_each_layer("attention.head_count_kv", Count)
+    widths = settings.take_for_each_layer("feed_forward_length", Width)
+    config = decoder_config(settings)
+    window = settings.take("attention.sliding_window", Length)
+    types = layer_types(settings, len(widths), window, period=6)
+
+    local_size = settings.take("attention.key_length_swa", Width)
+    for key in "attention.value_length_swa", "rope.dimension_count_swa":
+        if settings.take(key, Width, local_size) != local_size:
+            raise ValueError(f"{key} differs from attention.key_length_swa")
+    shared = settings.take("attention.shared_kv_layers", Index, 0)
+    own = len(widths) - shared
+    is_doubled = len(set(widths)) > 1
+    if is_doubled and widths != [widths[0]] * own + [2 * widths[0]] * shared:
+        raise ValueError("feed_forward_length differs between layers in an unknown way")
+
+    sizes = [config["head_dim"] if kind == FULL else local_size for kind in types]
+    first_full = types.index(FULL) if FULL in types else 0
+    table = settings.tensors.get("per_layer_token_embd.weight")
+    config |= experts
+    return config | {
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": is_doubled,
+        "num_kv_shared_layers": shared,
+        "sliding_window": window,
+        "layer_types": types,
+        "per_layer_config": {
+            str(layer): {"head_dim": size, "num_key_value_heads": heads}
+            for layer, (size, heads) in enumerate(zip(sizes, kv_heads, strict=False))
+        },
+        "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in settings.tensors,
+        "rope_scaling": _proportional(config["rope_scaling"]),
+        "rope_local_base_freq": settings.take("rope.freq_base_swa", Theta, DEFAULT_THETA),
+        "final_logit_softcapping": settings.take_unless_off("final_logit_softcapping", Positive),
+        "hidden_size_per_layer_input": settings.take("embedding_length_per_layer_input", int, 0),
+        "vocab_size_per_layer_input": table.shape[0] if table and table.shape else 1,
+    }
+
+
+def _gguf_experts(settings: Settings) -> Config:
+    if "blk.0.ffn_gate_inp.weight" not in settings.tensors:
+        settings.take("expert_feed_forward_length", int, None)
+        return {}
+    experts = take_narrow_experts(settings)
+    return {
+        "enable_moe_block": True,
+        "num_experts": experts["num_local_experts"],
+        "top_k_experts": experts["num_experts_per_tok"],
+        "moe_intermediate_size": experts["moe_intermediate_size"],
+    }
+
+
+def _proportional(scaling: Config) -> Config:
+    divisors = scaling.get("short_factor") or []
+    turning = divisors.count(1)
+    if not turning or not all(each > _STOPPED / 2 for each in divisors[turning:]):
+        raise ValueError("rope_freqs does not describe a proportional RoPE")
+    # The half keeps a rounding from costing a pair.
+    share = min(1, (turning + 0.5) / len(divisors))
+    return {"rope_type": "proportional", "partial_rotary_factor": share}
+
+
+_NAMES = (
+    names.SANDWICH
+    | names.HEAD_NORMS
+    | names.experts("", "router.proj")
+    | names.weights(
+        per_layer_token_embd="model.embed_tokens_per_layer",
+        per_layer_model_proj="model.per_layer_model_projection",
+        per_layer_proj_norm="model.per_layer_projection_norm",
+    )
+    | names.in_layers(
+        names.weights(
+            inp_gate="per_layer_input_gate",
+            proj="per_layer_projection",
+            post_norm="post_per_layer_input_norm",
+            pre_ffw_norm_2="pre_feedforward_layernorm_2",
+            post_ffw_norm_1="post_feedforward_layernorm_1",
+            post_ffw_norm_2="post_feedforward_layernorm_2",
+        )
+        | {
+            "layer_output_scale.weight": "layer_scalar",
+            "ffn_gate_inp.scale": "router.scale",
+            "ffn_down_exps.scale": "router.per_expert_scale",
+        }
+    )
+)
 
 
 class _Heads(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,6 +142,8 @@ class Gemma4(Decoder, frozen=True, kw_only=True):
 
     architecture = "Gemma4ForCausalLM"
     model_type = "gemma4_text"
+    aliases = (("Gemma4ForConditionalGeneration", "gemma4"),)
+    gguf = (Architecture("gemma4", model_type, _gguf_settings, _NAMES),)
 
     vocab_size: Width = 262144
     hidden_size: Width = 2304
@@ -218,26 +320,9 @@ class Gemma4(Decoder, frozen=True, kw_only=True):
 class Gemma4Unified(Gemma4, frozen=True, kw_only=True):
     architecture = "Gemma4UnifiedForCausalLM"
     model_type = "gemma4_unified_text"
+    aliases = (("Gemma4UnifiedForConditionalGeneration", "gemma4_unified"),)
 
     max_position_embeddings: Length = 262144
     sliding_window: Length = 1024
     use_bidirectional_attention: Literal["vision"] | None = "vision"
     hidden_size_per_layer_input: Literal[0] = 0
-
-
-class Gemma4WithVision(Gemma4, frozen=True, kw_only=True):
-    architecture = "Gemma4ForConditionalGeneration"
-    model_type = "gemma4"
-
-    @classmethod
-    def respell(cls, config: Config) -> Config:
-        return super().respell(text_settings(config))
-
-
-class Gemma4UnifiedWithVision(Gemma4Unified, frozen=True, kw_only=True):
-    architecture = "Gemma4UnifiedForConditionalGeneration"
-    model_type = "gemma4_unified"
-
-    @classmethod
-    def respell(cls, config: Config) -> Config:
-        return super().respell(text_settings(config))

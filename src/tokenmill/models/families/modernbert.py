@@ -6,17 +6,48 @@ from typing import Literal
 from tokenmill.models.builder import Builder, columns
 from tokenmill.models.decoder import FULL
 from tokenmill.models.definition import Config, Count, Epsilon, Length, Width, activation_named
+from tokenmill.models.encoder import Encoder
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import Settings, encoder_config
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Columns
-from tokenmill.models.pooling.encoder import Encoder
 from tokenmill.models.rope import Theta, Unscaled, normalize_rope_by_type
 
 _RENAMED = {"global_rope_theta": "rope_theta", "local_rope_theta": "rope_local_base_freq"}
 
 
+def _gguf_settings(settings: Settings) -> Config:
+    settings.take("attention.layer_norm_rms_epsilon", Epsilon, None)  # The same value again.
+    if settings.take("rope.scaling.type", str, "none") != "none":
+        raise ValueError("rope.scaling.type is not 'none'")
+    return encoder_config(settings) | {
+        "hidden_activation": settings.take("hidden_activation", str, "gelu"),
+        "local_attention": settings.take("attention.sliding_window", Length),
+        "global_attn_every_n_layers": settings.take("attention.sliding_window_pattern", Count, 3),
+        "rope_theta": settings.take("rope.freq_base", Theta),
+        "rope_local_base_freq": settings.take("rope.freq_base_swa", Theta, 10000.0),
+        "classifier_pooling": "mean",  # As llama.cpp has it.
+    }
+
+
+_NAMES = (
+    names.weights(
+        token_embd="model.embeddings.tok_embeddings", token_embd_norm="model.embeddings.norm"
+    )
+    | names.weights(output_norm="model.final_norm", cls="head.dense", **{"cls.norm": "head.norm"})
+    | names.weights_and_biases(**{"cls.output": "classifier"})
+    | names.in_layers(
+        names.weights(attn_norm="attn_norm", attn_qkv="attn.Wqkv", attn_output="attn.Wo")
+        | names.weights(ffn_norm="mlp_norm", ffn_up="mlp.Wi", ffn_down="mlp.Wo")
+    )
+)
+
+
 class ModernBert(Encoder, frozen=True, kw_only=True):
     architecture = "ModernBertModel"
     model_type = "modernbert"
+    gguf = (Architecture("modern-bert", model_type, _gguf_settings, _NAMES),)
 
     vocab_size: Width = 50368
     intermediate_size: Width = 1152
@@ -84,10 +115,6 @@ class ModernBert(Encoder, frozen=True, kw_only=True):
 
     def pooling_type(self, classifies: bool) -> str:
         return self.classifier_pooling.upper() if classifies else "CLS"
-
-    @property
-    def max_positions(self) -> int:
-        return self.max_position_embeddings
 
     @classmethod
     def respell(cls, config: Config) -> Config:

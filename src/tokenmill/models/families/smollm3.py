@@ -4,6 +4,9 @@ from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Count, Length, Width
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import decoder_config
 from tokenmill.models.module import Module
 from tokenmill.models.rope import Theta
 
@@ -11,6 +14,9 @@ from tokenmill.models.rope import Theta
 class SmolLM3(Decoder, frozen=True, kw_only=True):
     architecture = "SmolLM3ForCausalLM"
     model_type = "smollm3"
+    gguf = (
+        Architecture("smollm3", model_type, decoder_config, names.LLAMA, interleaves_heads=True),
+    )
 
     vocab_size: Width = 128256
     hidden_size: Width = 2048

@@ -5,9 +5,12 @@ from typing import Literal
 
 from tokenmill.models.builder import Builder, columns
 from tokenmill.models.definition import Config, Count, Epsilon, Length, Width, activation_named
+from tokenmill.models.encoder import Encoder
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import Settings, encoder_config
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Columns
-from tokenmill.models.pooling.encoder import Encoder
 from tokenmill.models.rope import Theta, Unscaled, normalize_rope
 
 # The published configs use GPT-2's keys.
@@ -22,9 +25,26 @@ _RENAMED = {
 }
 
 
+def _gguf_settings(settings: Settings) -> Config:
+    return encoder_config(settings) | {"rope_theta": settings.take("rope.freq_base", Theta)}
+
+
+_NAMES = (
+    names.EMBEDDINGS
+    | names.weights_and_biases(token_embd_norm="emb_ln")
+    | names.in_layers(
+        names.weights(attn_qkv="attn.Wqkv", attn_output="attn.out_proj")
+        | names.weights(ffn_up="mlp.fc11", ffn_gate="mlp.fc12", ffn_down="mlp.fc2")
+        | names.weights_and_biases(attn_output_norm="norm1", layer_output_norm="norm2"),
+        layers="encoder.layers",
+    )
+)
+
+
 class NomicBert(Encoder, frozen=True, kw_only=True):
     architecture = "NomicBertModel"
     model_type = "nomic_bert"
+    gguf = (Architecture("nomic-bert", model_type, _gguf_settings, _NAMES),)
 
     vocab_size: Width = 30528
     intermediate_size: Width = 3072
@@ -74,10 +94,6 @@ class NomicBert(Encoder, frozen=True, kw_only=True):
 
     def pooling_type(self, classifies: bool) -> str:
         return "MEAN"
-
-    @property
-    def max_positions(self) -> int:
-        return self.max_position_embeddings
 
     @classmethod
     def respell(cls, config: Config) -> Config:

@@ -1,19 +1,26 @@
 """GPT-2: learned positions, layer norms, biases everywhere, and matrices stored transposed."""
 
 import math
+from typing import ClassVar
+
+import msgspec
 
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.builder import Builder, columns
 from tokenmill.models.definition import (
+    Aliases,
     Config,
     Count,
-    Definition,
     Epsilon,
+    GGUFArchitectures,
     Length,
     Width,
     activation_named,
     check_head_size,
 )
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import Settings
 from tokenmill.models.module import Module, Projection
 from tokenmill.models.ops import Columns
 
@@ -25,9 +32,39 @@ _ALIASES = {
 }
 
 
-class GPT2(Definition, frozen=True, kw_only=True):
+def _gguf_settings(settings: Settings) -> Config:
+    return {
+        "n_positions": settings.take("context_length", Length),
+        "n_embd": settings.take("embedding_length", Width),
+        "n_inner": settings.take("feed_forward_length", Width),
+        "n_layer": settings.take("block_count", Count),
+        "n_head": settings.take("attention.head_count", Count),
+        "layer_norm_epsilon": settings.take("attention.layer_norm_epsilon", Epsilon),
+    }
+
+
+_NAMES = (
+    names.weights(token_embd="wte", position_embd="wpe", output="lm_head")
+    | names.weights_and_biases(output_norm="ln_f")
+    | names.in_layers(
+        names.weights_and_biases(
+            attn_norm="ln_1",
+            attn_qkv="attn.c_attn",
+            attn_output="attn.c_proj",
+            ffn_norm="ln_2",
+            ffn_up="mlp.c_fc",
+            ffn_down="mlp.c_proj",
+        ),
+        layers="h",
+    )
+)
+
+
+class GPT2(msgspec.Struct, frozen=True, kw_only=True):
     architecture = "GPT2LMHeadModel"
     model_type = "gpt2"
+    aliases: ClassVar[Aliases] = ()
+    gguf: ClassVar[GGUFArchitectures] = (Architecture("gpt2", model_type, _gguf_settings, _NAMES),)
 
     vocab_size: Width = 50257
     n_positions: Length = 1024

@@ -1,10 +1,15 @@
 """LFM2 and LFM2.5, with or without experts: most layers have a short convolution, not attention."""
 
+from typing import Literal
+
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder, columns
-from tokenmill.models.decoder import Decoder
+from tokenmill.models.decoder import FULL, Decoder
 from tokenmill.models.definition import Config, Count, Epsilon, Index, Length, Positive, Taps, Width
 from tokenmill.models.experts import Mixture, respell_expert_count
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import Settings, decoder_config, take_narrow_experts
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Columns
 from tokenmill.models.rope import Theta
@@ -17,9 +22,55 @@ _RENAMED = {
 }
 
 
+def _gguf_settings(settings: Settings) -> Config:
+    kv_heads = settings.take_for_each_layer("attention.head_count_kv", Index)
+    return decoder_config(settings) | {
+        "layer_types": [FULL if count else CONV for count in kv_heads],
+        "conv_L_cache": settings.take("shortconv.l_cache", Taps),
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+def _moe_settings(settings: Settings) -> Config:
+    settings.take("expert_gating_func", Literal[2])  # The sigmoid.
+    config = take_narrow_experts(settings) | _gguf_settings(settings)
+    return config | {
+        "num_dense_layers": settings.take("leading_dense_block_count", Index),
+        "routed_scaling_factor": settings.take_unless_off("expert_weights_scale", Positive) or 1.0,
+    }
+
+
+_NAMES = names.weights(
+    token_embd="model.embed_tokens", token_embd_norm="model.embedding_norm", output="lm_head"
+) | names.in_layers(
+    names.weights(
+        attn_norm="operator_norm",
+        attn_q="self_attn.q_proj",
+        attn_k="self_attn.k_proj",
+        attn_v="self_attn.v_proj",
+        attn_q_norm="self_attn.q_layernorm",
+        attn_k_norm="self_attn.k_layernorm",
+        attn_output="self_attn.out_proj",
+        ffn_norm="ffn_norm",
+        ffn_gate="feed_forward.w1",
+        ffn_up="feed_forward.w3",
+        ffn_down="feed_forward.w2",
+    )
+    | names.weights(
+        **{f"shortconv.{part}": f"conv.{part}" for part in ("conv", "in_proj", "out_proj")}
+    )
+)
+_MOE_NAMES = (
+    _NAMES
+    | names.experts("feed_forward", "feed_forward.gate")
+    | names.in_layers({"exp_probs_b.bias": "feed_forward.expert_bias"})
+)
+
+
 class Lfm2(Decoder, frozen=True, kw_only=True):
     architecture = "Lfm2ForCausalLM"
     model_type = "lfm2"
+    gguf = (Architecture("lfm2", model_type, _gguf_settings, _NAMES),)
 
     vocab_size: Width = 65536
     hidden_size: Width = 2560
@@ -99,6 +150,7 @@ class Lfm2(Decoder, frozen=True, kw_only=True):
 class Lfm2Moe(Lfm2, frozen=True, kw_only=True):
     architecture = "Lfm2MoeForCausalLM"
     model_type = "lfm2_moe"
+    gguf = (Architecture("lfm2moe", model_type, _moe_settings, _MOE_NAMES),)
 
     hidden_size: Width = 2048
     intermediate_size: Width = 7168

@@ -4,13 +4,29 @@ from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Epsilon, Length, Width
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import Settings, decoder_config
 from tokenmill.models.module import Module
 from tokenmill.models.rope import normalize_rope
+
+
+def _gguf_settings(settings: Settings) -> Config:
+    return decoder_config(settings) | {
+        "sliding_window": settings.take_unless_off("attention.sliding_window", Length),
+        "original_max_position_embeddings": None,  # The default would outrank the file's.
+    }
+
+
+_NAMES = names.EVERY_DECODER | names.in_layers(
+    names.weights(attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj")
+)
 
 
 class Phi3(Decoder, frozen=True, kw_only=True):
     architecture = "Phi3ForCausalLM"
     model_type = "phi3"
+    gguf = (Architecture("phi3", model_type, _gguf_settings, _NAMES),)
     supports_partial_rope = True
 
     vocab_size: Width = 32064

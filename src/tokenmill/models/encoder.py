@@ -1,16 +1,34 @@
 """What the families share whose positions see both ways, and which can therefore only pool."""
 
+from typing import ClassVar
+
+import msgspec
+
 from tokenmill.models.builder import Builder
-from tokenmill.models.definition import Count, Definition, Width, check_head_size, unsupported
+from tokenmill.models.definition import (
+    Aliases,
+    Config,
+    Count,
+    GGUFArchitectures,
+    Length,
+    Width,
+    check_head_size,
+    unsupported,
+)
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Columns
 from tokenmill.models.rope import RopeSettings, Unscaled
 
 
-class Encoder(Definition, frozen=True, kw_only=True):
+class Encoder(msgspec.Struct, frozen=True, kw_only=True):
     """Its `record` ends with `builder.end_with`."""
 
+    architecture: ClassVar[str]
+    aliases: ClassVar[Aliases] = ()
+    gguf: ClassVar[GGUFArchitectures] = ()
+
     hidden_size: Width = 768
+    max_position_embeddings: Length = 512
     num_hidden_layers: Count = 12
     num_attention_heads: Count = 12
 
@@ -21,6 +39,14 @@ class Encoder(Definition, frozen=True, kw_only=True):
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
+
+    @property
+    def max_positions(self) -> int:
+        return self.max_position_embeddings
+
+    @classmethod
+    def respell(cls, config: Config) -> Config:
+        return config
 
     def pooling_type(self, classifies: bool) -> str:
         """For a model whose files do not say."""

@@ -6,8 +6,24 @@ from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Epsilon, Length, Width
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import Settings, decoder_config, layer_types
 from tokenmill.models.module import Module
 from tokenmill.models.rope import RopeSettings, Scaling, Theta, Unscaled, normalize_rope_by_type
+
+
+def _gguf_settings(settings: Settings) -> Config:
+    config = decoder_config(settings)
+    window = settings.take_unless_off("attention.sliding_window", Length)
+    return config | {
+        "sliding_window": window,
+        "layer_types": layer_types(settings, config["num_hidden_layers"], window, period=4),
+        "rope_local_base_freq": settings.take("rope.freq_base_swa", Theta, None),
+    }
+
+
+_NAMES = names.without(names.SANDWICH | names.HEAD_NORMS, "attn_norm", "ffn_norm")
 
 
 class Olmo3(Decoder, frozen=True, kw_only=True):
@@ -18,6 +34,7 @@ class Olmo3(Decoder, frozen=True, kw_only=True):
 
     architecture = "Olmo3ForCausalLM"
     model_type = "olmo3"
+    gguf = (Architecture("olmo2", model_type, _gguf_settings, _NAMES),)
 
     vocab_size: Width = 50304
     rms_norm_eps: Epsilon = 1e-5

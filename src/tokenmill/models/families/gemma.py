@@ -1,20 +1,16 @@
 """Gemma 2 and Gemma 3, and the text model inside a Gemma 3 that also reads images."""
 
 import dataclasses
+import functools
 import math
 
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.definition import (
-    Config,
-    Count,
-    Length,
-    Positive,
-    Width,
-    text_modules,
-    text_settings,
-)
+from tokenmill.models.definition import Config, Count, Length, Positive, Width, text_modules
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import DEFAULT_THETA, Settings, decoder_config, layer_types
 from tokenmill.models.module import Module
 from tokenmill.models.rope import RopeSettings, Scaling, Theta, Unscaled, normalize_rope_by_type
 
@@ -25,6 +21,53 @@ def rename_activation(config: Config) -> Config:
     if config.get("hidden_activation") is not None:
         config["hidden_act"] = config["hidden_activation"]
     return config
+
+
+def _gemma2_settings(settings: Settings) -> Config:
+    window = settings.take("attention.sliding_window", Length, 4096)
+    return _gguf_settings(settings, window, period=2, layers_of_27b=46) | {
+        "attn_logit_softcapping": settings.take("attn_logit_softcapping", Positive, 50.0),
+        "final_logit_softcapping": settings.take("final_logit_softcapping", Positive, 30.0),
+    }
+
+
+def _gemma3_settings(settings: Settings) -> Config:
+    window = settings.take_unless_off("attention.sliding_window", Length)
+    return _gguf_settings(settings, window, period=6, layers_of_27b=62) | {
+        "rope_local_base_freq": settings.take("rope.freq_base_swa", Theta, DEFAULT_THETA),
+        "final_logit_softcapping": settings.take_unless_off("final_logit_softcapping", Positive),
+    }
+
+
+def _embedding_settings(settings: Settings) -> Config:
+    if not {"dense_2.weight", "dense_3.weight"} <= settings.tensors.keys():
+        raise ValueError(
+            "EmbeddingGemma's layers dense_2 and dense_3 are missing, so its vectors would be "
+            "wrong. Take them from the original model with --hf-config-path, or use a file that "
+            "was converted with --sentence-transformers-dense-modules"
+        )
+    for key in ("dense_2_feat_in", "dense_2_feat_out", "dense_3_feat_in", "dense_3_feat_out"):
+        settings.take(key, Width, None)  # The tensors have these sizes.
+    return _gemma3_settings(settings) | {"is_causal": False}
+
+
+def _gguf_settings(
+    settings: Settings, window: int | None, period: int, layers_of_27b: int
+) -> Config:
+    config = decoder_config(settings)
+    layers = config["num_hidden_layers"]
+    # No file stores the scale of scores. llama.cpp knows the one exception by its depth.
+    width_per_head = config["hidden_size"] // config["num_attention_heads"]
+    return config | {
+        "query_pre_attn_scalar": width_per_head if layers == layers_of_27b else config["head_dim"],
+        "sliding_window": window,
+        "layer_types": layer_types(settings, layers, window, period),
+    }
+
+
+_NAMES = names.SANDWICH | names.HEAD_NORMS
+_EMBEDDING_NAMES = _NAMES | names.weights(dense_2="dense_2", dense_3="dense_3")
+_gguf = functools.partial(Architecture, norms_include_one=True)
 
 
 class _GemmaSettings(Decoder, frozen=True, kw_only=True):
@@ -56,6 +99,7 @@ class Gemma2(_GemmaSettings, frozen=True, kw_only=True):
 
     architecture = "Gemma2ForCausalLM"
     model_type = "gemma2"
+    gguf = (_gguf("gemma2", model_type, _gemma2_settings, names.SANDWICH),)
 
     vocab_size: Width = 256000
     max_position_embeddings: Length = 8192
@@ -88,6 +132,11 @@ class Gemma3(_GemmaSettings, frozen=True, kw_only=True):
 
     architecture = "Gemma3ForCausalLM"
     model_type = "gemma3_text"
+    aliases = (("Gemma3ForConditionalGeneration", "gemma3"),)
+    gguf = (
+        _gguf("gemma3", model_type, _gemma3_settings, _NAMES),
+        _gguf("gemma-embedding", model_type, _embedding_settings, _EMBEDDING_NAMES),
+    )
 
     vocab_size: Width = 262208
     max_position_embeddings: Length = 131072
@@ -144,14 +193,3 @@ class Gemma3(_GemmaSettings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.local_rotation.check()
-
-
-class Gemma3WithVision(Gemma3, frozen=True, kw_only=True):
-    """Runs the text model alone. The vision tower is never read."""
-
-    architecture = "Gemma3ForConditionalGeneration"
-    model_type = "gemma3"
-
-    @classmethod
-    def respell(cls, config: Config) -> Config:
-        return super().respell(text_settings(config))

@@ -5,13 +5,30 @@ from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Count, Epsilon, Length, Width, activation_named
 from tokenmill.models.experts import Mixture, respell_expert_count
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import Settings, take_experts
+from tokenmill.models.llama import llama_settings
 from tokenmill.models.module import Module
 from tokenmill.models.rope import Theta
+
+
+def _gguf_settings(settings: Settings) -> Config:
+    return take_experts(settings) | llama_settings(settings) | {"model_type": "mixtral"}
+
+
+_NAMES = names.NO_MLP | names.experts("mlp", "mlp.gate")
+
+
+_GGUF = Architecture(
+    "llama", "mixtral", _gguf_settings, _NAMES, interleaves_heads=True, sign="expert_count"
+)
 
 
 class Mixtral(Decoder, frozen=True, kw_only=True):
     architecture = "MixtralForCausalLM"
     model_type = "mixtral"
+    gguf = (_GGUF,)
 
     intermediate_size: Width = 14336
     num_key_value_heads: Count | None = 8

@@ -1,24 +1,55 @@
 """BERT, RoBERTa and XLM-R: a layer norm follows each residual sum."""
 
 import math
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tokenmill.models.builder import Builder, columns
-from tokenmill.models.definition import Count, Epsilon, Index, Length, Width, activation_named
+from tokenmill.models.definition import (
+    Count,
+    Epsilon,
+    GGUFArchitectures,
+    Index,
+    Width,
+    activation_named,
+)
+from tokenmill.models.encoder import Encoder
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import encoder_config
 from tokenmill.models.module import Module
 from tokenmill.models.ops import Activation, Columns
-from tokenmill.models.pooling.encoder import Encoder
+
+_NAMES = (
+    names.EMBEDDINGS
+    | names.weights(position_embd="embeddings.position_embeddings")
+    | names.weights_and_biases(token_embd_norm="embeddings.LayerNorm", cls="pooler.dense")
+    | names.weights_and_biases(**{"cls.output": "classifier"})
+    | names.in_layers(
+        names.weights_and_biases(
+            attn_q="attention.self.query",
+            attn_k="attention.self.key",
+            attn_v="attention.self.value",
+            attn_output="attention.output.dense",
+            attn_output_norm="attention.output.LayerNorm",
+            ffn_up="intermediate.dense",
+            ffn_down="output.dense",
+            layer_output_norm="output.LayerNorm",
+        ),
+        layers="encoder.layer",
+    )
+)
 
 
 class Bert(Encoder, frozen=True, kw_only=True):
     architecture = "BertModel"
     model_type = "bert"
+    # RoBERTa and XLM-R are converted to this too, without the positions that they skip.
+    gguf: ClassVar[GGUFArchitectures] = (Architecture("bert", model_type, encoder_config, _NAMES),)
 
     vocab_size: Width = 30522
     intermediate_size: Width = 3072
     hidden_act: str = "gelu"
     layer_norm_eps: Epsilon = 1e-12
-    max_position_embeddings: Length = 512
     type_vocab_size: Count = 2
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: Literal[False] = False
@@ -83,6 +114,7 @@ class Bert(Encoder, frozen=True, kw_only=True):
 class Roberta(Bert, frozen=True, kw_only=True):
     architecture = "RobertaModel"
     model_type = "roberta"
+    gguf = ()
 
     vocab_size: Width = 50265
     pad_token_id: Index = 1
@@ -92,8 +124,13 @@ class Roberta(Bert, frozen=True, kw_only=True):
         return self.pad_token_id
 
 
-class XlmRoberta(Roberta, frozen=True, kw_only=True):
+class XlmRoberta(Bert, frozen=True, kw_only=True):
     architecture = "XLMRobertaModel"
     model_type = "xlm-roberta"
+    gguf = ()
 
-    vocab_size: Width = 30522
+    pad_token_id: Index = 1
+
+    @property
+    def padding(self) -> int:
+        return self.pad_token_id

@@ -1,5 +1,7 @@
 """Granite 3 and 4: Llama with multipliers on embeddings, scores, branches and logits."""
 
+import math
+
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
@@ -13,12 +15,43 @@ from tokenmill.models.definition import (
     unsupported,
 )
 from tokenmill.models.experts import Mixture
+from tokenmill.models.gguf import tensor_names as names
+from tokenmill.models.gguf.architecture import Architecture
+from tokenmill.models.gguf.settings import Settings, decoder_config, take_experts
 from tokenmill.models.module import Module
+
+
+def _gguf_settings(settings: Settings) -> Config:
+    config = decoder_config(settings)
+    if not settings.take("rope.scaling.finetuned", bool, True):  # Granite's switch for RoPE.
+        config |= {
+            "model_type": "granitemoehybrid",
+            "layer_types": [FULL] * config["num_hidden_layers"],
+            "num_local_experts": 0,
+            "shared_intermediate_size": config["intermediate_size"],
+        }
+    usual = 1 / math.sqrt(config["head_dim"])
+    return config | {
+        "embedding_multiplier": settings.take_unless_off("embedding_scale", Positive) or 1.0,
+        "attention_multiplier": settings.take_unless_off("attention.scale", Positive) or usual,
+        "residual_multiplier": settings.take_unless_off("residual_scale", Positive) or 1.0,
+        "logits_scaling": settings.take("logit_scale", Positive),
+    }
+
+
+def _moe_settings(settings: Settings) -> Config:
+    return take_experts(settings) | _gguf_settings(settings)
+
+
+_MOE_NAMES = names.NO_MLP | names.experts("block_sparse_moe", "block_sparse_moe.router")
 
 
 class Granite(Decoder, frozen=True, kw_only=True):
     architecture = "GraniteForCausalLM"
     model_type = "granite"
+    gguf = (
+        Architecture("granite", model_type, _gguf_settings, names.LLAMA, interleaves_heads=True),
+    )
 
     embedding_multiplier: Positive = 1.0
     attention_multiplier: Positive = 1.0
@@ -55,6 +88,9 @@ class Granite(Decoder, frozen=True, kw_only=True):
 class GraniteMoe(Granite, frozen=True, kw_only=True):
     architecture = "GraniteMoeForCausalLM"
     model_type = "granitemoe"
+    gguf = (
+        Architecture("granitemoe", model_type, _moe_settings, _MOE_NAMES, interleaves_heads=True),
+    )
 
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
