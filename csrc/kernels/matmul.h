@@ -20,16 +20,16 @@ INLINE void multiply_row(const MatmulTask& task, const uint8_t* strip, int count
 template <Format kFormat>
 NOINLINE void gemv_as(const MatmulTask& task) {
   constexpr int kStrips = kIsFloat<kFormat> ? 1 : kGemvStrips;
-  const int turns = task.num_strips / kStrips;
+  const int num_sets = task.num_strips / kStrips;
   alignas(64) float sums[kStrips * kStripWidth];
-  for (int turn = 0; turn < turns; ++turn) {
-    multiply_row<kFormat>(task, task.strips + turn * task.strip_bytes, kStrips,
-                          turns * task.strip_bytes, sums);
+  for (int set = 0; set < num_sets; ++set) {
+    multiply_row<kFormat>(task, task.strips + set * task.strip_bytes, kStrips,
+                          num_sets * task.strip_bytes, sums);
     for (int s = 0; s < kStrips; ++s) {
-      finish_tile(task, 0, 1, task.first_strip + s * turns + turn, sums + s * kStripWidth);
+      finish_tile(task, 0, 1, task.first_strip + s * num_sets + set, sums + s * kStripWidth);
     }
   }
-  if (const int last = kStrips * turns; last < task.num_strips) {
+  if (const int last = kStrips * num_sets; last < task.num_strips) {
     multiply_row<kFormat>(task, task.strips + last * task.strip_bytes, 1, 0, sums);
     finish_tile(task, 0, 1, task.first_strip + last, sums);
   }

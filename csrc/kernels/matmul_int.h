@@ -63,60 +63,78 @@ INLINE Floats fold_group(Floats sum, Words dots, const RowGroup<kKind>& row, Flo
   return sum;
 }
 
+template <Format kFormat>
+INLINE void prefetch_weights(const uint8_t* from, int bytes, bool bypass_cache) {
+  // Two int16 streams lose a fifth of their speed to it.
+  if (kGemvStrips > 1 && kKindOf<kFormat>.dot == Dot::kShorts) return;
+  const uintptr_t ahead = uintptr_t(from) + kLookaheadBytes / kGemvStrips;
+  if (bypass_cache) {
+    UNROLL for (int at = 0; at < bytes; at += 64) prefetch_once(ahead + at);
+  } else {
+    UNROLL for (int at = 0; at < bytes; at += 64) prefetch(ahead + at);
+  }
+}
+
+// Adds a row's group times a strip's two panels. The group is the g-th of those at `codes`.
+template <Format kFormat, typename Group>
+INLINE void add_group_dots(Words (&dots)[1][2], const Group& row, const uint8_t* codes, int g,
+                           bool bypass_cache) {
+  constexpr Dot kDot = kKindOf<kFormat>.dot;
+  constexpr int kWords = sizeof(row.codes) / 4, kCount = kWords < kUnitQuads ? kWords : kUnitQuads;
+  constexpr int kBytes = kDot == Dot::kShorts ? kCount * kLineBytes : kUnitBytes<kFormat>;
+  KEEP_LOOP for (int first = 0; first < kWords; first += kUnitQuads) {
+    const uint8_t* unit = codes + first / kUnitQuads * kBytes;
+    if (g == 0) prefetch_weights<kFormat>(unit, kBytes, bypass_cache);
+    UNROLL for (int q = 0; q < kCount; ++q) {
+      const Words weights[] = {load_operand<kFormat>(unit, 0, g * kWords + q),
+                               load_operand<kFormat>(unit, 1, g * kWords + q)};
+      add_dots<kDot>(dots, reinterpret_cast<const uint8_t*>(row.codes) + 4 * (first + q), 0,
+                     weights);
+    }
+  }
+}
+
+// Scales a group's dots, and adds them to the sums of a strip's two panels.
+template <Format kFormat, typename Group>
+INLINE void fold_strip(float* sums, const Words (&dots)[2], const Group& row,
+                       const BlockScales<kFormat>& block, int group) {
+  UNROLL for (int p = 0; p < 2; ++p) {
+    const Floats scale = load(block.scales[group][p]);
+    const Floats offset = offset_of<kFormat>(scale, load(block.minimums[group][p]));
+    float* sum = sums + p * kLanes;
+    store(sum, fold_group<kKindOf<kFormat>>(load(sum), dots[p], row, scale, offset));
+  }
+}
+
 // GEMV: one row times `count` strips, `apart` bytes from each other. It unpacks in registers.
+// A block is read in slices, each a whole number of groups and of packed units. The strips
+// alternate slice by slice, so that memory serves them at once.
 template <Format kFormat>
 NOINLINE void int_row(const uint8_t* strip, int count, size_t apart, const MatmulTask& task,
                       float* out) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
   constexpr GroupKind kKind = kKindOf<kFormat>;
-  constexpr int kTurnSize = kKind.size > kUnitSize ? kKind.size : kUnitSize;
-  constexpr int kTurnGroups = kTurnSize / kKind.size, kWords = sizeof(RowGroup<kKind>::codes) / 4;
-  constexpr int kTurnBytes = kTurnSize / kUnitSize * kUnitBytes<kFormat>;
+  constexpr int kSliceSize = kKind.size > kUnitSize ? kKind.size : kUnitSize;
+  constexpr int kSliceGroups = kSliceSize / kKind.size;
+  constexpr int kSliceBytes = kSliceSize / kUnitSize * kUnitBytes<kFormat>;
   if (kGemvStrips == 1) count = 1;
   const bool bypass_cache = task.bypass_cache;
-  const auto prefetch_bytes = [&](const uint8_t* from, int bytes) {
-    if (kGemvStrips > 1 && kKind.dot == Dot::kShorts) return;  // Two int16 streams lose a fifth.
-    const uintptr_t ahead = uintptr_t(from) + kLookaheadBytes / kGemvStrips;
-    if (bypass_cache) {
-      UNROLL for (int at = 0; at < bytes; at += 64) prefetch_once(ahead + at);
-    } else {
-      UNROLL for (int at = 0; at < bytes; at += 64) prefetch(ahead + at);
-    }
-  };
   UNROLL for (int p = 0; p < 2 * kGemvStrips; ++p) store(out + p * kLanes, splat(0));
   const auto* row = reinterpret_cast<const RowGroup<kKind>*>(task.tiles);
   for (const auto* end = row + task.depth / kKind.size; row < end; strip += kThis.block_bytes) {
     BlockScales<kFormat> blocks[kGemvStrips];
     KEEP_LOOP for (int s = 0; s < count; ++s) {
-      prefetch_bytes(strip + s * apart, kThis.header_bytes);
+      prefetch_weights<kFormat>(strip + s * apart, kThis.header_bytes, bypass_cache);
       load_scales(strip + s * apart, blocks[s]);
     }
-    KEEP_LOOP for (int turn = 0; turn < kThis.block_size / kTurnSize; ++turn, row += kTurnGroups) {
+    KEEP_LOOP for (int slice = 0; slice < kThis.block_size / kSliceSize;
+                   ++slice, row += kSliceGroups) {
       KEEP_LOOP for (int s = 0; s < count; ++s) {
-        const uint8_t* codes = strip + s * apart + kThis.header_bytes + turn * kTurnBytes;
-        UNROLL for (int g = 0; g < kTurnGroups; ++g) {
+        const uint8_t* codes = strip + s * apart + kThis.header_bytes + slice * kSliceBytes;
+        UNROLL for (int g = 0; g < kSliceGroups; ++g) {
           Words dots[1][2] = {{start_of(row[g]), start_of(row[g])}};
-          KEEP_LOOP for (int first = 0; first < kWords; first += kUnitQuads) {
-            constexpr int kCount = kWords < kUnitQuads ? kWords : kUnitQuads;
-            constexpr int kBytes =
-                kKind.dot == Dot::kShorts ? kCount * kLineBytes : kUnitBytes<kFormat>;
-            const uint8_t* unit = codes + first / kUnitQuads * kBytes;
-            if (g == 0) prefetch_bytes(unit, kBytes);
-            UNROLL for (int q = 0; q < kCount; ++q) {
-              const Words weights[] = {load_operand<kFormat>(unit, 0, g * kWords + q),
-                                       load_operand<kFormat>(unit, 1, g * kWords + q)};
-              add_dots<kKind.dot>(dots,
-                                  reinterpret_cast<const uint8_t*>(row[g].codes) + 4 * (first + q),
-                                  0, weights);
-            }
-          }
-          UNROLL for (int p = 0; p < 2; ++p) {
-            const int group = turn * kTurnGroups + g;
-            const Floats scale = load(blocks[s].scales[group][p]);
-            const Floats offset = offset_of<kFormat>(scale, load(blocks[s].minimums[group][p]));
-            float* sum = out + (2 * s + p) * kLanes;
-            store(sum, fold_group<kKind>(load(sum), dots[0][p], row[g], scale, offset));
-          }
+          add_group_dots<kFormat>(dots, row[g], codes, g, bypass_cache);
+          fold_strip(out + 2 * s * kLanes, dots[0], row[g], blocks[s], slice * kSliceGroups + g);
         }
       }
     }
@@ -124,17 +142,17 @@ NOINLINE void int_row(const uint8_t* strip, int count, size_t apart, const Matmu
 }
 
 // A tile reads its weights in one of two layouts. In both, a block is a header and then the codes
-// of kGroups groups, and a turn takes two words of each column.
+// of kGroups groups, and a slice takes two words of each column.
 
 // As they are packed, for formats whose codes lie in one plane.
 template <Format kFormat>
 struct Packed {
   static constexpr GroupKind kKind = kKindOf<kFormat>;
   static constexpr int kGroups = kBlockGroups<kFormat>, kHeaderBytes = kInfo<kFormat>.header_bytes;
-  static constexpr int kTurnBytes = kInfo<kFormat>.bits == 4 ? kLineBytes : 2 * kLineBytes;
+  static constexpr int kSliceBytes = kInfo<kFormat>.bits == 4 ? kLineBytes : 2 * kLineBytes;
 
-  static INLINE Words operand(const uint8_t* turn, int panel, int word) {
-    return load_operand<kFormat>(turn, panel, word);
+  static INLINE Words operand(const uint8_t* slice, int panel, int word) {
+    return load_operand<kFormat>(slice, panel, word);
   }
   static INLINE Floats scale(const uint8_t* header, int panel) {
     return load_scale<kFormat>(header, panel);
@@ -146,13 +164,13 @@ template <GroupKind kOf>
 struct alignas(64) Unpacked {
   static constexpr GroupKind kKind = kOf;
   static constexpr int kGroups = 1, kHeaderBytes = (1 + kKind.has_offset) * kLineBytes;
-  static constexpr int kTurnBytes = 2 * kLineBytes;
+  static constexpr int kSliceBytes = 2 * kLineBytes;
 
   float scales[1 + kKind.has_offset][2][kLanes];  // The scales, then the offsets.
   uint8_t quads[kKind.size / 4][2][sizeof(Words)];
 
-  static INLINE Words operand(const uint8_t* turn, int panel, int word) {
-    return load_words(turn + word * kLineBytes + panel * sizeof(Words));
+  static INLINE Words operand(const uint8_t* slice, int panel, int word) {
+    return load_words(slice + word * kLineBytes + panel * sizeof(Words));
   }
   static INLINE Floats scale(const uint8_t* header, int panel) {
     return from_bits(load_words(header + panel * sizeof(Words)));
@@ -164,16 +182,16 @@ template <Format kFormat, bool kSigned = false>
 NOINLINE void unpack_piece(const uint8_t* block, int depth, uint8_t* piece) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
   constexpr int kQuads = kThis.group_size / 4;
-  constexpr int kTurnSize = kThis.group_size > kUnitSize ? kThis.group_size : kUnitSize;
-  constexpr int kTurnGroups = kTurnSize / kThis.group_size;
+  constexpr int kSliceSize = kThis.group_size > kUnitSize ? kThis.group_size : kUnitSize;
+  constexpr int kSliceGroups = kSliceSize / kThis.group_size;
   auto* out = reinterpret_cast<Unpacked<kKindOf<kFormat>>*>(piece);
   for (; depth > 0; depth -= kThis.block_size, block += kThis.block_bytes) {
     BlockScales<kFormat> scales;
     load_scales(block, scales);
-    KEEP_LOOP for (int turn = 0; turn < kThis.block_size / kTurnSize; ++turn) {
+    KEEP_LOOP for (int slice = 0; slice < kThis.block_size / kSliceSize; ++slice) {
       const uint8_t* codes =
-          block + kThis.header_bytes + turn * (kTurnSize / kUnitSize) * kUnitBytes<kFormat>;
-      UNROLL for (int g = 0; g < kTurnGroups; ++g, ++out) {
+          block + kThis.header_bytes + slice * (kSliceSize / kUnitSize) * kUnitBytes<kFormat>;
+      UNROLL for (int g = 0; g < kSliceGroups; ++g, ++out) {
         UNROLL for (int p = 0; p < 2; ++p) {
           UNROLL for (int first = 0; first < kQuads; first += kUnitQuads) {
             constexpr int kCount = kQuads < kUnitQuads ? kQuads : kUnitQuads;
@@ -185,7 +203,7 @@ NOINLINE void unpack_piece(const uint8_t* block, int depth, uint8_t* piece) {
             }
             UNROLL for (int q = 0; q < kCount; ++q) store(out->quads[first + q][p], quads[q]);
           }
-          const int group = turn * kTurnGroups + g;
+          const int group = slice * kSliceGroups + g;
           const Floats scale = load(scales.scales[group][p]);
           store(out->scales[0][p], scale);
           if constexpr (kThis.has_minimum) {
@@ -241,7 +259,7 @@ NOINLINE void int_panels(TileTask& task, int first_panel) {
       }
       const auto* codes = reinterpret_cast<const uint8_t*>(tile->codes);
       KEEP_LOOP for (const uint8_t* stop = codes + sizeof(tile->codes); codes < stop;) {
-        UNROLL for (int i = 0; i < Layout::kTurnBytes * kPanels / kLineBytes; ++i)
+        UNROLL for (int i = 0; i < Layout::kSliceBytes * kPanels / kLineBytes; ++i)
             prefetch(ahead + 64 * i);
         ahead += ahead_step;
         UNROLL for (int word = 0; word < 2; ++word, codes += 4) {
@@ -251,7 +269,7 @@ NOINLINE void int_panels(TileTask& task, int first_panel) {
           }
           add_dots<kKind.dot>(dots, codes, sizeof(*tile), operands);
         }
-        weights += Layout::kTurnBytes;
+        weights += Layout::kSliceBytes;
       }
       Floats scales[kPanels];
       UNROLL for (int p = 0; p < kPanels; ++p) scales[p] = Layout::scale(header, first_panel + p);
@@ -302,7 +320,7 @@ NOINLINE void int_gemm(const MatmulTask& task, void (*multiply_tile)(TileTask&, 
   const int piece_depth = (task.depth + num_pieces * unit - 1) / (num_pieces * unit) * unit;
   const int height = task.tile_height, num_tiles = (task.num_rows + height - 1) / height;
   const bool is_halved = height > kTwoPanelHeight && height <= kIntTileHeight;
-  const int turns = num_tiles * (is_halved ? 2 : 1) * piece_depth / (2 * word_inputs);
+  const int slices = num_tiles * (is_halved ? 2 : 1) * piece_depth / (2 * word_inputs);
   const size_t piece_bytes = piece_depth / format.block_size * format.block_bytes;
   const size_t group_bytes = task.row_bytes / (task.depth / format.group_size);
   const int sharing = task.num_rows * task.row_bytes > kCachedRowBytes ? kMaxSharingStrips : 1;
@@ -334,7 +352,7 @@ NOINLINE void int_gemm(const MatmulTask& task, void (*multiply_tile)(TileTask&, 
                       .is_first = first == 0,
                       .sums = nullptr,
                       .ahead = uintptr_t(next),
-                      .ahead_step = (piece_bytes + turns - 1) / turns,
+                      .ahead_step = (piece_bytes + slices - 1) / slices,
                       .next_rows = 0};
         const int strip = task.first_strip + done + s;
         const uint8_t* rows = rows_at(0, first);

@@ -7,9 +7,9 @@ namespace tokenmill {
 namespace {
 
 // Order: a text's rows join by ascending position.
-class Pool : public Op {
+class PoolRows : public Op {
  public:
-  Pool(const Record& record, OpContext& context)
+  PoolRows(const Record& record, OpContext& context)
       : kernels_(context.kernels),
         x_(context.buffer(record, "x")),
         takes_maximum_(record.flag("maximum")) {
@@ -56,7 +56,7 @@ class Vectors : public Op {
   View x_;
 };
 
-const RegisterOp<Pool> kPoolOp("Pool");
+const RegisterOp<PoolRows> kPoolRowsOp("PoolRows");
 const RegisterOp<Vectors> kVectorsOp("Vectors");
 
 }  // namespace

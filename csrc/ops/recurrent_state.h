@@ -7,7 +7,7 @@ namespace tokenmill {
 
 class RecurrentState {
  public:
-  // Declares the record's field `state`, a tokenmill.models.ops.State.
+  // Declares the record's field `state`, a tokenmill.models.ops.StateShape.
   RecurrentState(const Record& record, OpContext& context)
       : cache_(context.cache),
         shape_{record.integer("state.num_pieces"), record.integer("state.piece_size")},

@@ -99,7 +99,8 @@ class Model {
 
   nb::object run(nb::handle from) {
     const Step step = read_step(from);
-    return write_results(in_turn([&](ThreadPool& pool) { return executor().run(pool, step); }));
+    return write_results(
+        on_reserved_cores([&](ThreadPool& pool) { return executor().run(pool, step); }));
   }
 
   void compute_logits(nb::handle from,
@@ -107,7 +108,7 @@ class Model {
     const Step step = read_step(from);
     size_t num_draws = 0;
     for (const Chunk& chunk : step.chunks) num_draws += chunk.draws.size();
-    in_turn([&](ThreadPool& pool) {
+    on_reserved_cores([&](ThreadPool& pool) {
       require(out.shape(0) == num_draws && out.shape(1) == size_t(executor().vocab_size()),
               "the array needs a row per draw and a column per token");
       executor().run(pool, step, out.data());
@@ -144,7 +145,7 @@ class Model {
 
   ThreadPool::TaskSeconds time_tasks(nb::handle from) {
     const Step step = read_step(from);
-    return in_turn([&](ThreadPool& shared) {
+    return on_reserved_cores([&](ThreadPool& shared) {
       ThreadPool::TaskSeconds jobs;
       const auto stop = [](ThreadPool* timed) { timed->time_tasks(nullptr); };
       const std::unique_ptr<ThreadPool, decltype(stop)> pool(&shared, stop);
@@ -177,10 +178,10 @@ class Model {
   }
 
   template <class Work>
-  std::invoke_result_t<Work, ThreadPool&> in_turn(const Work& work) {
+  std::invoke_result_t<Work, ThreadPool&> on_reserved_cores(const Work& work) {
     return alone([&] {
       const auto asked = std::chrono::steady_clock::now();
-      const Runtime::Turn turn(*runtime_, num_threads_, num_cores_);
+      const Runtime::Reservation cores(*runtime_, num_threads_, num_cores_);
       waited_ = std::chrono::steady_clock::now() - asked;
       Runtime::Workers workers(*runtime_, num_threads_);
       return work(workers.pool());

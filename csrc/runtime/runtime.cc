@@ -16,7 +16,7 @@ Runtime::~Runtime() {
   if (is_inherited()) (void)state_.release();
 }
 
-Runtime::Turn::Turn(Runtime& runtime, int num_threads, int num_cores)
+Runtime::Reservation::Reservation(Runtime& runtime, int num_threads, int num_cores)
     : runtime_(runtime), num_threads_(num_threads) {
   State& state = *runtime.state_;
   std::unique_lock lock(state.mutex);
@@ -30,7 +30,7 @@ Runtime::Turn::Turn(Runtime& runtime, int num_threads, int num_cores)
   state.changed.notify_all();
 }
 
-Runtime::Turn::~Turn() {
+Runtime::Reservation::~Reservation() {
   State& state = *runtime_.state_;
   const std::lock_guard lock(state.mutex);
   state.busy_threads -= num_threads_;

@@ -22,12 +22,12 @@ class Runtime {
 
   ~Runtime();
 
-  // Some of the cores, for one step. Turns begin in the order in which they were asked for, and
-  // overlap only while all their threads fit in `num_cores`.
-  class Turn {
+  // Some of the cores, for one step. Reservations begin in the order in which they were asked for,
+  // and overlap only while all their threads fit in `num_cores`.
+  class Reservation {
    public:
-    Turn(Runtime& runtime, int num_threads, int num_cores);
-    ~Turn();
+    Reservation(Runtime& runtime, int num_threads, int num_cores);
+    ~Reservation();
 
    private:
     Runtime& runtime_;

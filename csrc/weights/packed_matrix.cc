@@ -87,10 +87,10 @@ void widen(Format format, const uint8_t* stored, int count, uint8_t* out) {
   }
 }
 
-// Tells weights apart, at the speed of memory; it is no defence against a forger. Each turn is
+// Tells weights apart, at the speed of memory; it is no defence against a forger. Each mix is
 // invertible, so a change to one word always shows. `bytes` is a multiple of 64.
 uint64_t hash_bytes(const uint8_t* data, size_t bytes, uint64_t seed) {
-  const auto turn = [](uint64_t state, uint64_t word) {
+  const auto mix = [](uint64_t state, uint64_t word) {
     return std::rotl((state ^ word) * 0x9e3779b97f4a7c15, 29);
   };
   uint64_t chains[8] = {};
@@ -98,11 +98,11 @@ uint64_t hash_bytes(const uint8_t* data, size_t bytes, uint64_t seed) {
     for (int i = 0; i < 8; ++i) {
       uint64_t word;
       std::memcpy(&word, data + at + 8 * i, 8);
-      chains[i] = turn(chains[i], word);
+      chains[i] = mix(chains[i], word);
       asm("" : "+r"(chains[i]));  // SSE2 has no such multiply, and GCC's stand-in for it is slow.
     }
   }
-  for (const uint64_t chain : chains) seed = turn(turn(seed, chain), bytes);
+  for (const uint64_t chain : chains) seed = mix(mix(seed, chain), bytes);
   return seed;
 }
 

@@ -101,12 +101,12 @@ def test_a_step_reports_a_bounded_number_of_logprobs():
     assert 200_000 < runner.most_logprobs <= 300_000
 
 
-class TakingTurns(Timed):
+class WithNeighbors(Timed):
     """Waits for a step of each other model, as the native runtime makes it."""
 
     def run(self, step):
-        self.turns.waited_seconds = sum(self.turns.others)
-        self.clock.now += self.turns.waited_seconds
+        self.neighbors.waited_seconds = sum(self.neighbors.others)
+        self.clock.now += self.neighbors.waited_seconds
         return super().run(step)
 
 
@@ -116,8 +116,8 @@ class TakingTurns(Timed):
     [([0.001], 0.02), ([0.015], 0.03), ([0.08], 0.0875), ([0.5, 0.05], 0.0583), ([0.5, 0], 0.02)],
 )
 def test_beside_other_busy_models_a_step_takes_its_share(has_stream, others, expected):
-    runner = TakingTurns(0.0002)
-    runner.turns.others = others
+    runner = WithNeighbors(0.0002)
+    runner.neighbors.others = others
     engine = start_stream(runner)[0] if has_stream else make_engine(runner)
     request = submit(engine, prepared(tokens(6000)))
     run_until(engine, lambda: is_done(request))

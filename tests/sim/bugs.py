@@ -255,7 +255,7 @@ def keep_the_positions_of_a_wrong_guess(score, self, follower, batch_size):
 
 @bug(TextPlanner, "plan", "liveness: a call had two turns", POOLING_BUGS)
 def forget_whose_turn_it_is(plan, self, batch, budget):
-    self._turns.clear()
+    self._places.clear()
     self._tickets = itertools.count(1)
     plan(self, batch, budget)
 

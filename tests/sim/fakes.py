@@ -25,7 +25,7 @@ def fake_adapter(content):
     return Adapter(f"digest {content}", weights=content)
 
 
-class FakeTurns:
+class FakeNeighbors:
     """`others` has the seconds of each other busy model's step."""
 
     def __init__(self):
@@ -58,7 +58,7 @@ class FakeRunner:
         self.max_rows, self.free_rows = max_rows, free_rows
         self.row_seconds = row_seconds
         self.clock = Clock()
-        self.turns = FakeTurns()
+        self.neighbors = FakeNeighbors()
         self.rows_per_step = []
         self._blocks = defaultdict(lambda: array("q", bytes(8 * block_size)))
 

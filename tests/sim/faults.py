@@ -1,6 +1,6 @@
 """A runner that runs out of memory, and whose logits overflow."""
 
-from tests.sim.fakes import FakeTurns
+from tests.sim.fakes import FakeNeighbors
 from tokenmill.engine.step import NOT_FINITE, Step
 
 
@@ -11,7 +11,7 @@ class FaultyRunner:
         self.vocab_size, self.block_size = runner.vocab_size, runner.block_size
         self.num_blocks = min(scenario.num_blocks, runner.num_blocks)
         self.max_rows = min(scenario.max_rows, runner.max_rows)
-        self.free_rows, self.turns = scenario.free_rows, FakeTurns()  # On the fake clock.
+        self.free_rows, self.neighbors = scenario.free_rows, FakeNeighbors()  # On the fake clock.
         self.cache_groups, self.view = runner.cache_groups, runner.view
         self.disk = None
         self.has_lost_restores = False  # In the latest step.

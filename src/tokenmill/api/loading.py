@@ -22,7 +22,7 @@ from tokenmill.engine.drafts.model import DraftModel
 from tokenmill.engine.step import Runner, pool_width
 from tokenmill.exceptions import ModelLoadError, UnsupportedError
 from tokenmill.models import Model, open_model
-from tokenmill.models.builder import Sight
+from tokenmill.models.builder import AttentionScope
 from tokenmill.models.pooling.pooler import Pooler, PoolingOptions
 from tokenmill.runner import fit
 from tokenmill.runner.disk import DiskStore
@@ -276,7 +276,7 @@ def _runner_options(args: EngineArgs, model: Model) -> RunnerOptions:
         usual = min(
             usual,
             head.modules.max_length or usual,
-            usual if head.sight is Sight.CACHED else _LONGEST_TEXT,
+            usual if head.scope is AttentionScope.CACHED else _LONGEST_TEXT,
         )
     max_model_len = int(args.max_model_len or usual)
     if max_model_len > model.max_positions:

@@ -185,7 +185,7 @@ class Engine:
             self.scheduler.undo(left_out, batch)
             batch.is_paced = False
         ended = self._clock()
-        started += self._runner.turns.waited_seconds
+        started += self._runner.neighbors.waited_seconds
 
         self.reporter.step_began(batch.num_rows, started, ended)
         offset = 0

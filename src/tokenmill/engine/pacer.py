@@ -80,7 +80,7 @@ class Pacer:
         self.least_rows = max(runner.free_rows, _LEAST_ROWS)  # Fewer would be little quicker.
         self._config = config
         self._max_rows = runner.max_rows
-        self._turns = runner.turns
+        self._neighbors = runner.neighbors
         self._speeds = [1 / _FIRST_ROW_SECONDS] * len(_EXTREMES)  # Cost per second.
 
     def busy_budget(self, seconds_spent: float, least_rows: int, share: float = 1.0) -> TimeBudget:
@@ -106,7 +106,7 @@ class Pacer:
         A step also takes at most twice the shortest of theirs. A quick stream thus keeps much of
         its rate, while models that all have prompts to read soon double their way to the limit.
         """
-        others = self._turns.steps_of_others()
+        others = self._neighbors.steps_of_others()
         if not others:
             return math.inf
         share = _AIM * self._config.busy_step_seconds / (1 + len(others))

@@ -118,7 +118,7 @@ class Drawn(NamedTuple):
     vector: bytes = b""  # A pooling model's output, in fp32. Its `token` is 0 or NOT_FINITE.
 
 
-class Turns(Protocol):
+class Neighbors(Protocol):
     """A runner's view of the other models of the process, with which it takes turns by step."""
 
     @property
@@ -153,7 +153,7 @@ class Runner(Protocol):
         """About how many positions a step computes in the time it takes to read the weights."""
 
     @property
-    def turns(self) -> Turns: ...
+    def neighbors(self) -> Neighbors: ...
 
     def run(self, step: Step) -> list[Drawn]:
         """One result per draw, in the order of the chunks and their draws.

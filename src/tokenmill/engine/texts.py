@@ -16,14 +16,14 @@ class TextPlanner:
     def __init__(self, queue: FairQueue) -> None:
         self._queue = queue
         self._tickets = itertools.count(1)
-        self._turns: dict[CallId, int] = {}  # Each call's ticket, as of the latest step.
+        self._places: dict[CallId, int] = {}  # Each call's ticket, as of the latest step.
 
     def plan(self, batch: Batch, budget: TimeBudget) -> None:
         """The first text runs however long it is."""
         queue = self._queue
         calls = {call.id: call for call in queue.line()}
-        turns = self._turns = {id_: self._turns.get(id_) or next(self._tickets) for id_ in calls}
-        line = sorted((id_[0], ticket, id_) for id_, ticket in turns.items())
+        places = self._places = {id_: self._places.get(id_) or next(self._tickets) for id_ in calls}
+        line = sorted((id_[0], ticket, id_) for id_, ticket in places.items())
         while line and queue.num_free_slots:
             priority, _, id_ = heapq.heappop(line)
             waiting = calls[id_].waiting
@@ -35,6 +35,6 @@ class TextPlanner:
             budget.spend(0, length, None)
             queue.start(sequence)
             batch.add(sequence, length)
-            turns[id_] = next(self._tickets)
+            places[id_] = next(self._tickets)
             if waiting:
-                heapq.heappush(line, (priority, turns[id_], id_))
+                heapq.heappush(line, (priority, places[id_], id_))

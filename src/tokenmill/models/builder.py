@@ -17,7 +17,7 @@ from tokenmill.models.ops import Activation, Clamp, Columns, Op, Program, Rope, 
 _CHANNELS_PER_PIECE = 512
 
 
-class Sight(Enum):
+class AttentionScope(Enum):
     """How the attention of a pooling model works. Only the first takes a text in chunks."""
 
     CACHED = 0
@@ -28,10 +28,10 @@ class Sight(Enum):
 class Builder:
     """Each call records ops and returns their result: a new value, or `add_to` with it added."""
 
-    def __init__(self, sight: Sight | None = None, max_model_len: int = 0) -> None:
-        """With a `sight` it records a pooling model, whose head follows the family's ops."""
-        self._sight, self._max_model_len = sight, max_model_len
-        self._has_cache = sight in (None, Sight.CACHED)
+    def __init__(self, scope: AttentionScope | None = None, max_model_len: int = 0) -> None:
+        """With a `scope` it records a pooling model, whose head follows the family's ops."""
+        self._scope, self._max_model_len = scope, max_model_len
+        self._has_cache = scope in (None, AttentionScope.CACHED)
         self._output_layer: tuple[Callable[[], Matrix], float] | None = None
         self.last_hidden = Columns(-1, 0)
         self._ops: list[Op] = []
@@ -133,7 +133,7 @@ class Builder:
         if not self._has_cache:
             if sinks is not None:
                 self._require_cache("sinks")
-            length, sees_ahead = self._max_model_len, self._sight is Sight.BOTH_WAYS
+            length, sees_ahead = self._max_model_len, self._scope is AttentionScope.BOTH_WAYS
             before = length if window is None else window // 2 if sees_ahead else window - 1
             self._ops.append(
                 ops.TextAttention(
@@ -161,7 +161,7 @@ class Builder:
         """`taps` is [columns, taps], as checkpoints have it."""
         self._require_cache("a recurrent state")
         out, channels = self._new(x.width), math.gcd(x.width, _CHANNELS_PER_PIECE)
-        state = ops.State(x.width // channels, channels * (taps.shape[1] - 1))
+        state = ops.StateShape(x.width // channels, channels * (taps.shape[1] - 1))
         self._ops.append(ops.Convolve(x, out, taps.T.ravel(), state, bias, silu))
         return out
 
@@ -178,7 +178,7 @@ class Builder:
     ) -> Columns:
         out, state = (
             self._new(len(rates) * value_size),
-            ops.State(len(rates), key_size * value_size),
+            ops.StateShape(len(rates), key_size * value_size),
         )
         self._ops.append(
             ops.DeltaRule(qkv, gates, out, rates, step_bias, key_size, gate_run, tiled, state)
@@ -194,7 +194,7 @@ class Builder:
     ) -> None:
         """A pooling model stops before them. Its checkpoint may have no `head` to find."""
         find = head if callable(head) else lambda: head
-        if self._sight is None:
+        if self._scope is None:
             self._ops.append(ops.Logits(x, find(), soft_cap, scale))
         else:
             self.end_with(x)
@@ -205,7 +205,7 @@ class Builder:
         self.last_hidden = x
 
     def pool(self, x: Columns, maximum: bool) -> None:
-        self._ops.append(ops.Pool(x, maximum))
+        self._ops.append(ops.PoolRows(x, maximum))
 
     def logits_of(self, x: Columns, tokens: Sequence[int]) -> Columns:
         """What `logits` would have given these tokens."""

@@ -51,7 +51,7 @@ class Model:
     def record(self, max_model_len: int) -> Program:
         """Fetches and indexes the weights, and checks their names and shapes."""
         head, root = self.head, Module(self._checkpoint)
-        builder = Builder(head.sight if head else None, max_model_len)
+        builder = Builder(head.scope if head else None, max_model_len)
         with refusing(self._checkpoint.model_name, self._checkpoint.config_name):
             self._definition.record(builder, root, max_model_len)
             if head:
@@ -69,7 +69,7 @@ class Model:
             if len(tensor.shape) < 2:
                 digest.update(tensor.read(0, tensor.size))
         if head := self.head:
-            digest.update(ascii((head.pooler, head.sight, head.modules)).encode())
+            digest.update(ascii((head.pooler, head.scope, head.modules)).encode())
             for vector in head.vectors:
                 digest.update(vector.tobytes())
         return digest.hexdigest()

@@ -236,7 +236,7 @@ class TextAttention:
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
+class PoolRows:
     """The first row of a text that has one draw becomes the mean, or maximum, of all its rows."""
 
     x: Columns
@@ -251,7 +251,7 @@ class Vectors:
 
 
 @dataclass(frozen=True)
-class State:
+class StateShape:
     """The floats that an op keeps for each sequence, in pieces that threads advance apart."""
 
     num_pieces: int
@@ -268,7 +268,7 @@ class Convolve:
     x: Columns
     out: Columns
     taps: Vector  # [taps][columns]
-    state: State
+    state: StateShape
     bias: Vector | None = None
     silu: bool = False
 
@@ -291,7 +291,7 @@ class DeltaRule:
     key_size: int
     gate_run: int
     tiled: bool
-    state: State
+    state: StateShape
 
 
 @dataclass(frozen=True, eq=False)
@@ -319,7 +319,7 @@ Op: TypeAlias = (
     | CacheKv
     | Attention
     | TextAttention
-    | Pool
+    | PoolRows
     | Vectors
     | Convolve
     | DeltaRule
@@ -329,7 +329,7 @@ Op: TypeAlias = (
 
 Recurrent: TypeAlias = Convolve | DeltaRule
 # The ops through which a position reaches others, and which must therefore see every row.
-Mixing: TypeAlias = CacheKv | Recurrent | TextAttention | Pool
+Mixing: TypeAlias = CacheKv | Recurrent | TextAttention | PoolRows
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class Unscaled(msgspec.Struct, frozen=True, kw_only=True, tag_field="rope_type",
         return settings.max_position_embeddings
 
 
-class Linear(Unscaled, frozen=True, kw_only=True, tag="linear"):
+class LinearScaling(Unscaled, frozen=True, kw_only=True, tag="linear"):
     """Slows every frequency by the factor."""
 
     factor: _Factor
@@ -97,7 +97,7 @@ class Linear(Unscaled, frozen=True, kw_only=True, tag="linear"):
         return settings.original_length * self.factor
 
 
-class Dynamic(Linear, frozen=True, kw_only=True, tag="dynamic"):
+class Dynamic(LinearScaling, frozen=True, kw_only=True, tag="dynamic"):
     """Raises theta as far as the context exceeds the trained one."""
 
     def frequencies(self, settings: RopeSettings, max_model_len: int) -> _Frequencies:
@@ -196,7 +196,7 @@ class Proportional(Unscaled, frozen=True, kw_only=True, tag="proportional"):
         return frequencies
 
 
-Scaling: TypeAlias = Unscaled | Linear | Dynamic | Llama3 | Yarn | LongRope | Proportional
+Scaling: TypeAlias = Unscaled | LinearScaling | Dynamic | Llama3 | Yarn | LongRope | Proportional
 _ROPE_TYPES = [scaling.__struct_config__.tag for scaling in get_args(Scaling)]
 
 

@@ -12,7 +12,7 @@ from tokenmill.checkpoint.adapter import Change
 from tokenmill.engine.step import Chunk, Draw, Drawn, GroupShape, Sampling, Step, pool_width
 from tokenmill.exceptions import EngineDeadError
 from tokenmill.runner.adapters import Site, match_changes
-from tokenmill.runner.turns import NativeTurns
+from tokenmill.runner.neighbors import NativeNeighbors
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,7 +33,7 @@ class NativeRunner:
     block_bytes: int
     adapter_sites: Mapping[str, list[Site]]
     block_size: int = _native.BLOCK_SIZE
-    turns: NativeTurns = field(default_factory=NativeTurns)
+    neighbors: NativeNeighbors = field(default_factory=NativeNeighbors)
 
     @property
     def model(self) -> _native.Model:
@@ -44,10 +44,10 @@ class NativeRunner:
     def run(self, step: Step) -> list[Drawn]:
         model = self.model
         try:
-            self.turns.step_asked()
+            self.neighbors.step_asked()
             return list(itertools.starmap(Drawn, model.run(step)))
         finally:
-            self.turns.step_ended(model.waited_seconds())
+            self.neighbors.step_ended(model.waited_seconds())
 
     def make_adapter(self, changes: Mapping[str, Change]) -> object:
         """The `weights` of an `Adapter`. Raises ValueError if the changes do not fit this model."""

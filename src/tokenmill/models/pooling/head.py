@@ -11,7 +11,7 @@ from tokenmill.checkpoint.safetensors_checkpoint import SafetensorsCheckpoint
 from tokenmill.checkpoint.sentence_transformers.modules import LayerNorm, Modules, read_modules
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.checkpoint.tensors import Vector
-from tokenmill.models.builder import Builder, Sight
+from tokenmill.models.builder import AttentionScope, Builder
 from tokenmill.models.definition import Definition, unsupported
 from tokenmill.models.encoder import Encoder
 from tokenmill.models.module import Module, Projection
@@ -49,7 +49,7 @@ class _Norm(NamedTuple):
 class Head:
     pooler: Pooler
     modules: Modules
-    sight: Sight
+    scope: AttentionScope
     layers: tuple[_Dense | _Norm, ...]
     score_tokens: tuple[int, ...]  # Whose logits are the output, if it is those of some tokens.
 
@@ -110,7 +110,7 @@ def choose_head(
     pooling_type = options.pooling_type or pooling_type_of(modules) or settings.pooling_type
     pooling_type = pooling_type or usual_type
     # Only the last position's vector can come from a cache.
-    sight = Sight.CACHED if pooling_type == "LAST" else Sight.BACKWARD
+    scope = AttentionScope.CACHED if pooling_type == "LAST" else AttentionScope.BACKWARD
     pooler = Pooler(
         tasks=("token_embed", "embed")
         if options.task == "token_embed"
@@ -171,8 +171,8 @@ def choose_head(
         pooler = dataclasses.replace(pooler, use_activation=options.use_activation)
     if pooler.dimensions and (fault := pooler.dimensions_fault(pooler.dimensions)):
         raise ValueError(f"dimensions must be {fault}")
-    sight = Sight.BOTH_WAYS if sees_both_ways else sight
-    return Head(pooler, modules, sight, layers, tokens if classifies else ())
+    scope = AttentionScope.BOTH_WAYS if sees_both_ways else scope
+    return Head(pooler, modules, scope, layers, tokens if classifies else ())
 
 
 def _score_tokens(

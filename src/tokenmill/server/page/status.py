@@ -11,7 +11,7 @@ from tokenmill.server.page.pool_map import PoolMap, PoolMapper
 from tokenmill.server.service import Service
 
 
-class Pool(Struct):
+class PoolStatus(Struct):
     block_size: int  # In tokens. The next three are in blocks.
     held: int
     cached: int
@@ -36,7 +36,7 @@ class Status(Struct):
     generation_tokens: int
     prefix_cache_queries: int
     prefix_cache_hits: int
-    pool: Pool
+    pool: PoolStatus
 
 
 class Monitor:
@@ -78,7 +78,7 @@ class _Gauge:
             generation_tokens=stats.counters.generation_tokens,
             prefix_cache_queries=stats.counters.prefix_cache_queries,
             prefix_cache_hits=stats.counters.prefix_cache_hits,
-            pool=Pool(
+            pool=PoolStatus(
                 block_size=info.block_size,
                 held=stats.held_blocks,
                 cached=stats.cached_blocks,

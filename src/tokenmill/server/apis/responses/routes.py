@@ -6,7 +6,7 @@ from tokenmill.exceptions import UnsupportedError
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.responses.replies import Deletion, InputTokens, Response, ResponseEvent
 from tokenmill.server.apis.responses.requests import InputTokensRequest, ResponsesRequest
-from tokenmill.server.apis.responses.state import State, find
+from tokenmill.server.apis.responses.state import FullInput, find
 from tokenmill.server.apis.responses.translate import as_chat
 from tokenmill.server.apis.responses.truncation import truncated
 from tokenmill.server.apis.responses.writer import ResponsesWriter
@@ -20,7 +20,7 @@ from tokenmill.server.store import StoredResponse
 
 def _job(service: Service, wire: ResponsesRequest, head: RequestHead) -> Job:
     model = service.generator(wire.model)
-    state = State(service, wire, head.key_index)
+    state = FullInput(service, wire, head.key_index)
     request, tools = as_chat(wire, state, head)
     if wire.truncation == "auto":
         request = truncated(model, request)
@@ -33,7 +33,7 @@ def _job(service: Service, wire: ResponsesRequest, head: RequestHead) -> Job:
 def _count(service: Service, wire: InputTokensRequest, head: RequestHead) -> Content:
     """Also counts a prompt that is too long to answer."""
     model = service.generator(wire.model)
-    request, _ = as_chat(wire, State(service, wire, head.key_index), head)
+    request, _ = as_chat(wire, FullInput(service, wire, head.key_index), head)
     if wire.truncation == "auto":
         request = truncated(model, request)
     tokens = tokenize_whole(model, chat_turn(model, request).prompt, "input")

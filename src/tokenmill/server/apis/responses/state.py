@@ -20,7 +20,7 @@ _INDEX_DIGITS = 4
 _encode = msgspec.json.Encoder().encode
 
 
-class State:
+class FullInput:
     """One request's whole input, with what it refers to filled in."""
 
     def __init__(self, service: Service, wire: InputTokensRequest, owner: int | None) -> None:

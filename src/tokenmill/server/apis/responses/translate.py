@@ -5,7 +5,7 @@ from tokenmill.server.apis.custom_tools import ask_for_input
 from tokenmill.server.apis.fields import given, read_options, refuse_if_set
 from tokenmill.server.apis.responses import requests
 from tokenmill.server.apis.responses.history import History
-from tokenmill.server.apis.responses.state import State
+from tokenmill.server.apis.responses.state import FullInput
 from tokenmill.server.apis.responses.tools import Tools
 from tokenmill.server.http.endpoint import RequestHead
 from tokenmill.server.jobs.request import ChatRequest, JsonObject, Options
@@ -24,7 +24,7 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 def as_chat(
-    wire: requests.InputTokensRequest, state: State, head: RequestHead
+    wire: requests.InputTokensRequest, state: FullInput, head: RequestHead
 ) -> tuple[ChatRequest, Tools]:
     history = _read_history(wire, state)
     tools, tool_choice = history.tools.offer(wire.tool_choice)
@@ -50,7 +50,7 @@ def as_chat(
     return request, history.tools
 
 
-def _read_history(wire: requests.InputTokensRequest, state: State) -> History:
+def _read_history(wire: requests.InputTokensRequest, state: FullInput) -> History:
     refuse_if_set(wire, _PROMPT_REFUSALS)
     reasoning = wire.reasoning or requests.ReasoningOptions()
     if reasoning.experimental:

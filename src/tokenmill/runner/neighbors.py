@@ -8,11 +8,11 @@ import weakref
 
 _BUSY_SECONDS = 0.05  # A model with work begins its next step well within this time.
 
-_all: "weakref.WeakSet[NativeTurns]" = weakref.WeakSet()
+_all: "weakref.WeakSet[NativeNeighbors]" = weakref.WeakSet()
 _lock = threading.Lock()
 
 
-class NativeTurns:
+class NativeNeighbors:
     """Written by its own model's thread, and read by the others'."""
 
     def __init__(self) -> None:
