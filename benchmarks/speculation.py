@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass, replace
 
 from tokenmill import EngineArgs, LLMEngine, SamplingParams
-from tokenmill.api.loading import LoadedModel, load_model
+from tokenmill.loading import LoadedModel, load_model
 from tokenmill.sampling_params import RequestOutputKind
 
 CODE = '''def restock(shelves, orders, minimum=10):

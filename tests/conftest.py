@@ -37,8 +37,8 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_loaded(tiny_folder):
     """The tiny model, ready to pass to `AsyncLLM` or `LLMEngine`: to one of them at a time."""
-    from tokenmill.api.loading import load_model
     from tokenmill.config import EngineArgs
+    from tokenmill.loading import load_model
 
     model = load_model(EngineArgs(tiny_folder, max_model_len=2048, num_gpu_blocks_override=2048))
     yield model

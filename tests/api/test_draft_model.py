@@ -14,7 +14,7 @@ from tests.support.real_models import MINILM
 from tests.support.refusal import refused
 from tests.support.tiny_model import TINY_CONFIG, llama_tensors, write_llama
 from tokenmill import LLM, EngineArgs, SamplingParams
-from tokenmill.api.loading import load_model, memory_need
+from tokenmill.loading.load import load_model, memory_need
 
 PROMPTS = [{"prompt_token_ids": random_ids(length, seed=length)} for length in (5, 40, 150)]
 PARAMS = [

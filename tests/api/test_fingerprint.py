@@ -7,9 +7,9 @@ import pytest
 from tests.models.cases import CASES
 from tests.models.conftest import save_random_model
 from tokenmill import EngineArgs
-from tokenmill.api.fingerprint import cache_fingerprint
-from tokenmill.api.loading import load_model
 from tokenmill.checkpoint.source import ModelSource
+from tokenmill.loading import load_model
+from tokenmill.loading.fingerprint import cache_fingerprint
 
 
 def fingerprints(folder):

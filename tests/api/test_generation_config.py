@@ -8,8 +8,8 @@ from tests.api.helpers import generate_one, greedy, invalid
 from tests.support.refusal import refused
 from tests.support.tiny_model import SMALLEST_CONFIG, write_llama
 from tokenmill import LLM, SamplingParams
-from tokenmill.api.defaults import APPLIED
-from tokenmill.api.generation_keys import HARMLESS, UNSUPPORTED
+from tokenmill.loading.defaults import APPLIED
+from tokenmill.loading.generation_keys import HARMLESS, UNSUPPORTED
 from tokenmill.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 EOS = 28  # The model draws it early after the second prompt.

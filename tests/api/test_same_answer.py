@@ -8,7 +8,7 @@ import pytest
 from tests.api.helpers import Wrapped, answer, generate_one, greedy, random_ids
 from tests.support.real_models import SMOLLM2_135M
 from tokenmill import LLM, EngineArgs, SamplingParams
-from tokenmill.api.loading import load_model
+from tokenmill.loading import load_model
 from tokenmill.sampling_params import StructuredOutputsParams
 
 STEM = random_ids(110)

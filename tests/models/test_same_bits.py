@@ -13,8 +13,8 @@ import tokenizers
 from tests.api.helpers import Wrapped, answer, generate_one, greedy
 from tests.models.cases import CASES, LENGTH
 from tokenmill import LLM, EngineArgs, SamplingParams
-from tokenmill.api.loading import load_model
 from tokenmill.engine.step import pool_width
+from tokenmill.loading import load_model
 from tokenmill.sampling_params import StructuredOutputsParams
 
 # The last case of each family and arrangement of layers.

@@ -27,8 +27,8 @@ from tests.replicas.fleet import (
 from tests.server.replies import GREEDY, answer
 from tests.support.http_client import COMPLETIONS, RESPONSES, Client, wait_until
 from tests.support.live_server import live_server
-from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
+from tokenmill.loading import load_model
 from tokenmill.runner.host import usable_cores
 
 MAX_BODY_BYTES = 300_000

@@ -17,9 +17,9 @@ from tests.models.conftest import save_random_model
 from tests.support.disk_crowd import run_crowd
 from tests.support.refusal import refused
 from tokenmill import LLM, EngineArgs
-from tokenmill.api.loading import load_model
 from tokenmill.engine.cache.blocks import BlockPool
 from tokenmill.engine.records import Counters
+from tokenmill.loading import load_model
 from tokenmill.runner import disk
 from tokenmill.runner.disk import FOLDER, DiskStore
 

@@ -5,8 +5,8 @@ import pytest
 from tests.server.scripts import REVEALING_TEMPLATE
 from tests.support.live_server import live_server
 from tests.support.small_models import load_small
-from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
+from tokenmill.loading import load_model
 
 
 @pytest.fixture(scope="package")

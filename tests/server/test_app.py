@@ -8,9 +8,9 @@ import pytest
 from tests.server.replies import answer
 from tests.support.http_client import CHAT, COMPLETIONS, Call
 from tests.support.live_server import live_server
-from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
 from tokenmill.exceptions import TokenmillError
+from tokenmill.loading import load_model
 from tokenmill.server.limits import MAX_DETOKENIZE_BYTES
 from tokenmill.server.settings import ServerSettings
 from tokenmill.version import __version__

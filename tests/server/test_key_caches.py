@@ -8,8 +8,8 @@ import pytest
 from tests.server.replies import GREEDY, answer
 from tests.support.http_client import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.support.live_server import live_server
-from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
+from tokenmill.loading import load_model
 from tokenmill.runner.disk import DiskStore
 from tokenmill.utils.caller import caller_scope, calling_with, scoped_salt
 

@@ -60,8 +60,8 @@ def _report(results, count):
 
 def _real_runner():
     from tests.support.tiny_model import make_tiny_llama
-    from tokenmill.api.loading import load_model
     from tokenmill.config import EngineArgs
+    from tokenmill.loading import load_model
 
     with tempfile.TemporaryDirectory() as folder:
         return load_model(EngineArgs(make_tiny_llama(Path(folder)))).runner

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenmill import EngineArgs, LLMEngine, SamplingParams
-from tokenmill.api.loading import load_model
 from tokenmill.engine.step import pool_width
+from tokenmill.loading import load_model
 from tokenmill.sampling_params import RequestOutputKind
 
 _CONTEXT = 96

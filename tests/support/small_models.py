@@ -2,8 +2,8 @@
 
 from tests.support.gguf_model import write_tiny_llama
 from tests.support.tiny_encoder import write_encoder
-from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
+from tokenmill.loading import load_model
 
 LABELS = ["sad", "calm", "glad"]
 

@@ -26,7 +26,6 @@ from tokenmill.api.budget import TOKEN_BYTES
 from tokenmill.api.collector import Collector
 from tokenmill.api.engine_thread import EngineThread
 from tokenmill.api.failures import about_prompt
-from tokenmill.api.loading import LoadedModel, load_model
 from tokenmill.api.memory import Account, MemoryBound, call_account
 from tokenmill.api.pooling.prepare import pooling_submissions, prepare_pooling
 from tokenmill.api.pooling.scoring import Scoring
@@ -44,6 +43,7 @@ from tokenmill.exceptions import (
     UnsupportedError,
 )
 from tokenmill.inputs import PromptType
+from tokenmill.loading import LoadedModel, load_model
 from tokenmill.outputs import (
     PoolingOutput,
     PoolingRequestOutput,

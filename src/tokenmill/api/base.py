@@ -4,7 +4,6 @@ import dataclasses
 import os
 import time
 
-from tokenmill.api.loading import LoadedModel
 from tokenmill.api.prepare import Preparer
 from tokenmill.api.prompts import require_tokenizer
 from tokenmill.api.renderer import Renderer
@@ -13,6 +12,7 @@ from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.records import Ledger, Observer, Stats
 from tokenmill.exceptions import EngineDeadError
+from tokenmill.loading import LoadedModel
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.grammar.compiler import compute_masks
 from tokenmill.text.tokenizer.tokenizer import Tokenizer

@@ -11,7 +11,6 @@ from tokenmill.api.arguments import as_prompts, one_each
 from tokenmill.api.beam_search import beam_search
 from tokenmill.api.failures import about_prompt
 from tokenmill.api.llm_engine import LLMEngine
-from tokenmill.api.loading import LoadedModel
 from tokenmill.api.pooling.prepare import pooling_submissions
 from tokenmill.api.pooling.scoring import Scoring
 from tokenmill.api.prepare import RequestOptions, Submission
@@ -22,6 +21,7 @@ from tokenmill.config import EngineArgs
 from tokenmill.engine.records import Ledger
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.inputs import PromptType, TextPrompt
+from tokenmill.loading import LoadedModel
 from tokenmill.outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,

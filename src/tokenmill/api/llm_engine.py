@@ -14,7 +14,6 @@ from tokenmill.api.arguments import (
 )
 from tokenmill.api.base import EngineClient
 from tokenmill.api.failures import report_failure
-from tokenmill.api.loading import LoadedModel, load_model
 from tokenmill.api.pooling.prepare import PoolingSubmission, pooling_submissions, prepare_pooling
 from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.api.prompts import Tokenization
@@ -23,6 +22,7 @@ from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.request import PreparedRequest, Request
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.inputs import PromptType
+from tokenmill.loading import LoadedModel, load_model
 from tokenmill.logprobs import Logprob
 from tokenmill.lora.request import LoRARequest
 from tokenmill.outputs import RequestOutput

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from tokenmill.api.budget import TOKEN_BYTES, Budget, logprob_bytes
 from tokenmill.api.collector import Collector
 from tokenmill.api.failures import naming_prompt
-from tokenmill.api.loading import LoadedModel
 from tokenmill.api.prompts import Tokenization, TokenizedPrompt, read_prompt, require_tokenizer
 from tokenmill.config import EngineArgs
 from tokenmill.engine.request import Matcher, PreparedRequest
 from tokenmill.engine.step import Sampling
 from tokenmill.engine.token_rules import Bans, Phrases, TokenRules
 from tokenmill.inputs import PromptType
+from tokenmill.loading import LoadedModel
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from tokenmill.text.tokenizer.detokenizer import Detokenizer, StopFinder
 from tokenmill.text.tokenizer.stops import StopCutter, StopStrings

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from tokenmill.api.loading import LoadedModel
 from tokenmill.exceptions import PromptTooLongError, UnsupportedError, VLLMValidationError
+from tokenmill.loading import LoadedModel
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils import checks
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from tokenmill.api.loading import LoadedModel
 from tokenmill.api.prompts import Tokenization, read_prompt
 from tokenmill.inputs import PromptType, TokensPrompt
+from tokenmill.loading import LoadedModel
 
 
 class Renderer:

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 
-from tokenmill.api.environment import listed_cores
 from tokenmill.cli.model_flags import add_more_models, model_options, with_models
 from tokenmill.cli.parser import add_config_flag
 from tokenmill.cli.server_flags import (
@@ -19,6 +18,7 @@ from tokenmill.cli.server_flags import (
 from tokenmill.cli.unused_flags import IN_SERVE, flag_for
 from tokenmill.config.flags import add_engine_flags
 from tokenmill.exceptions import TokenmillError
+from tokenmill.loading.environment import listed_cores
 from tokenmill.replicas.launch import serve_replicas
 from tokenmill.replicas.options import Fleet
 from tokenmill.server.http.listener import claim_path, claim_port

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from tokenmill.api.loading import model_source
+from tokenmill.loading.load import model_source
 from tokenmill.models import open_model
 from tokenmill.replicas import cluster
 from tokenmill.replicas.options import Fleet

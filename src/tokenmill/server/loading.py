@@ -6,11 +6,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tokenmill.api import environment
 from tokenmill.api.async_llm import AsyncLLM
-from tokenmill.api.loading import memory_need
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.exceptions import TokenmillError
+from tokenmill.loading import environment
+from tokenmill.loading.load import memory_need
 from tokenmill.runner.runtime import memory_budget
 from tokenmill.runner.sharing import cache_room, divide_caches
 from tokenmill.server.model import ServedModel

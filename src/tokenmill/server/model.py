@@ -8,10 +8,10 @@ import hashlib
 import json
 from typing import Literal, Self, TypeVar
 
-from tokenmill.api.adapters import LoadedAdapter
 from tokenmill.api.async_llm import AsyncLLM
-from tokenmill.api.loading import ModelConfig
 from tokenmill.api.prepare import RequestOptions
+from tokenmill.loading import ModelConfig
+from tokenmill.loading.adapters import LoadedAdapter
 from tokenmill.lora.request import LoRARequest
 from tokenmill.server.settings import ANSWER_SETTINGS, ServerSettings
 from tokenmill.text.dialect import Dialect

@@ -19,8 +19,8 @@ from tests.support.refusal import refused
 from tests.support.tiny_encoder import write_encoder, write_files, write_modules
 from tests.text.vocabularies import SMOLLM2, hub_folder
 from tokenmill import LLM, EngineArgs, PoolingParams
-from tokenmill.api.loading import load_model
 from tokenmill.checkpoint.source import ModelSource
+from tokenmill.loading import load_model
 from tokenmill.lora.request import LoRARequest
 
 _SIZES = {

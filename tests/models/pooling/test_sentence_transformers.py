@@ -14,7 +14,7 @@ from tests.support.refusal import refused
 from tests.support.tiny_encoder import write_encoder, write_files, write_modules
 from tests.text.vocabularies import SMOLLM2, hub_folder
 from tokenmill import LLM, EngineArgs, PoolingParams
-from tokenmill.api.loading import load_model
+from tokenmill.loading import load_model
 
 QUERY = "What drives a mill?"
 DOCUMENTS = ["The river turns the wheel.", "Ein Mühlrad 🙂 dreht sich, " * 30, "no"]

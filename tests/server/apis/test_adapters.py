@@ -6,8 +6,8 @@ from tests.server.replies import GREEDY, answer
 from tests.support.http_client import COMPLETIONS
 from tests.support.live_server import live_server
 from tests.support.tiny_model import write_adapter
-from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
+from tokenmill.loading import load_model
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from tokenmill.api.arguments import one_each
 from tokenmill.api.budget import TOKEN_BYTES
 from tokenmill.api.failures import naming_prompt, naming_query
-from tokenmill.api.loading import LoadedModel
 from tokenmill.api.pooling.collector import Finishing, PoolingCollector
 from tokenmill.api.pooling.texts import Limited, Pair, TextReader, TokenizedText
 from tokenmill.api.prepare import RequestOptions
@@ -15,6 +14,7 @@ from tokenmill.api.prompts import Tokenization, checked_prompt
 from tokenmill.config import EngineArgs
 from tokenmill.engine.request import PreparedRequest
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.loading import LoadedModel
 from tokenmill.models.pooling.pooler import Pooler
 from tokenmill.pooling_params import PoolingParams, merged_use_activation
 from tokenmill.utils import checks

@@ -6,12 +6,12 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenmill.api.failures import naming_prompt
-from tokenmill.api.loading import ModelConfig
 from tokenmill.api.pooling.collector import normalized
 from tokenmill.api.pooling.prepare import own_params
 from tokenmill.api.pooling.texts import Limited, Pair
 from tokenmill.api.prompts import checked_prompt
 from tokenmill.exceptions import UnsupportedError
+from tokenmill.loading import ModelConfig
 from tokenmill.outputs import (
     PoolingOutput,
     PoolingRequestOutput,

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenmill.api.loading import LoadedModel
 from tokenmill.api.pooling.templates import PAIR_ROLES, Template, common_end
 from tokenmill.api.prompts import (
     Tokenization,
@@ -15,6 +14,7 @@ from tokenmill.api.prompts import (
     require_tokenizer,
 )
 from tokenmill.exceptions import PromptTooLongError, VLLMValidationError
+from tokenmill.loading import LoadedModel
 from tokenmill.text.tokenizer.frames import Frame, shares_of_pair
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils import checks

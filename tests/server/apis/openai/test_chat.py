@@ -5,8 +5,8 @@ import tokenizers
 
 from tests.server.replies import GREEDY, WITH_USAGE, answer, joined
 from tests.support.live_server import live_server
-from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
+from tokenmill.loading import load_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

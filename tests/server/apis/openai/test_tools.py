@@ -9,8 +9,8 @@ import pytest
 from tests.server.replies import answer, answers, hermes
 from tests.support.live_server import live_server
 from tests.support.real_models import SMOLLM2_135M
-from tokenmill.api.loading import load_model
 from tokenmill.config import EngineArgs
+from tokenmill.loading import load_model
 
 either_way = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 

@@ -3,8 +3,8 @@
 import hashlib
 import json
 
-from tokenmill.api.defaults import GenerationDefaults
 from tokenmill.config import EngineArgs
+from tokenmill.loading.defaults import GenerationDefaults
 from tokenmill.runner.runner import NativeRunner
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.version import __version__

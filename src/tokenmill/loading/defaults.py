@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.api.generation_keys import HARMLESS, UNCHOSEN_IN_CONFIG, UNSUPPORTED
 from tokenmill.checkpoint.gguf.generation import SAMPLING_PREFIX
 from tokenmill.checkpoint.layout import GENERATION_CONFIG
 from tokenmill.checkpoint.messages import quoted
@@ -18,6 +17,7 @@ from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs
 from tokenmill.engine.token_rules import Phrases, TokenRules
 from tokenmill.exceptions import ModelLoadError, VLLMValidationError
+from tokenmill.loading.generation_keys import HARMLESS, UNCHOSEN_IN_CONFIG, UNSUPPORTED
 from tokenmill.models import Model
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.utils import checks

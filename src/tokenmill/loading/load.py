@@ -7,12 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokenmill.api import environment
-from tokenmill.api.adapters import Adapters
-from tokenmill.api.defaults import GenerationDefaults, GenerationRules, generation_defaults
-from tokenmill.api.drafting import drafter_bytes, load_drafter
-from tokenmill.api.fingerprint import cache_fingerprint, fingerprint
-from tokenmill.api.progress import LoadProgress
 from tokenmill.checkpoint.layout import GENERATION_CONFIG
 from tokenmill.checkpoint.sentence_transformers import MODULES
 from tokenmill.checkpoint.source import ModelSource
@@ -21,6 +15,12 @@ from tokenmill.engine.cache.tier import BlockStore
 from tokenmill.engine.drafts.model import DraftModel
 from tokenmill.engine.step import Runner, pool_width
 from tokenmill.exceptions import ModelLoadError, UnsupportedError
+from tokenmill.loading import environment
+from tokenmill.loading.adapters import Adapters
+from tokenmill.loading.defaults import GenerationDefaults, GenerationRules, generation_defaults
+from tokenmill.loading.drafting import drafter_bytes, load_drafter
+from tokenmill.loading.fingerprint import cache_fingerprint, fingerprint
+from tokenmill.loading.progress import LoadProgress
 from tokenmill.models import Model, open_model
 from tokenmill.models.builder import AttentionScope
 from tokenmill.models.pooling.pooler import Pooler, PoolingOptions

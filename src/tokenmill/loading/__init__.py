@@ -1,0 +1,5 @@
+"""From options to a model that is ready to run."""
+
+from tokenmill.loading.load import EngineInfo, LoadedModel, ModelConfig, load_model
+
+__all__ = ["EngineInfo", "LoadedModel", "ModelConfig", "load_model"]
