@@ -1,13 +1,13 @@
 """What each model knows of the others' steps."""
 
-from tokenmill.runner import turns
+from tokenmill.runner import neighbors
 from tokenmill.runner.neighbors import NativeNeighbors
 
 
 def test_a_model_counts_as_busy_in_a_step_and_just_after_it(monkeypatch):
     now = 1000.0
-    monkeypatch.setattr(turns, "_all", set())
-    monkeypatch.setattr(turns, "time", type("Time", (), {"monotonic": lambda: now}))
+    monkeypatch.setattr(neighbors, "_all", set())
+    monkeypatch.setattr(neighbors, "time", type("Time", (), {"monotonic": lambda: now}))
     mine, other = NativeNeighbors(), NativeNeighbors()
     assert mine.steps_of_others() == []
     other.step_asked()
