@@ -3,7 +3,7 @@
     python -m benchmarks.beside_embedding
 
 Run it from the repository's root, with the test extras installed. The exit status is 1 if the
-stream ever waits 250 ms. docs/limits.md has the method and the figures.
+stream ever waits 250 ms. docs/measurements.md has the method and the figures.
 """
 
 import argparse

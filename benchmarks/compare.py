@@ -5,7 +5,7 @@
 
 A format in capitals is a GGUF file, which every side then runs. `int4:Q4_K_M` sets one of
 tokenmill's own formats against a file.
-Run it from the repository's root with nothing else running. docs/performance.md has the method.
+Run it from the repository's root with nothing else running. docs/measurements.md has the method.
 """
 
 import argparse

@@ -5,7 +5,7 @@
 Run it from the repository's root, on Linux, with the test extras installed. A case is a limit, a
 combination such as `echo+choices`, `scaling:LIMIT` or `crowd:NAME`. The default is each limit alone
 and in pairs, then every scaling, and then every crowd. The exit status is 1 if a case misses its
-target. docs/limits.md has the method and the figures.
+target. docs/measurements.md has the method and the figures.
 """
 
 import argparse

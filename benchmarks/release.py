@@ -22,7 +22,10 @@ from typing import Any
 from benchmarks import workloads
 from tests.models.cases import CASES, LENGTH
 from tests.models.conftest import save_random_model
-from tests.support.real_models import SMOLLM2_135M
+from tests.models.gguf.converter import convert
+from tests.models.gguf.test_translation import SELF_CONTAINED
+from tests.support.gguf_model import write_tiny_llama
+from tests.support.real_models import MINILM, MS_MARCO_MINILM, SMOLLM2_135M
 
 FORMATS = {
     "16-bit": {},
@@ -66,9 +69,13 @@ def bits(args: argparse.Namespace) -> None:
             folder.mkdir()
             save_random_model(folder, settings, dtype)
             models.append(str(folder))
+            if case in SELF_CONTAINED:
+                file = Path(scratch, f"{case}.gguf")
+                models.append(str(convert(folder, file, settings=SELF_CONTAINED[case])))
+        models += [str(write_tiny_llama(Path(scratch, "every-type.gguf"))), MINILM, MS_MARCO_MINILM]
         compared, differing, old_targets = 0, [], theirs("targets")
         for model, name, target in itertools.product(models, FORMATS, ours("targets")):
-            if model == args.model and target == "portable":  # That would take minutes.
+            if not model.startswith(scratch) and target == "portable":  # That would take minutes.
                 continue
             options = FORMATS[name] | {"max_model_len": LENGTH, "skip_tokenizer_init": True}
             # Targets agree with each other, so a new one is compared with the release's best.
@@ -103,7 +110,8 @@ def launch(args: argparse.Namespace) -> None:
     def seconds(python: str, flags: list[str]) -> float:
         command = [python, "-m", "tokenmill", "run", args.model, "Hi", "--max-tokens=1", *flags]
         start = time.perf_counter()
-        subprocess.run(command, env=environment(python), check=True, capture_output=True)
+        quiet = {"stdin": subprocess.DEVNULL, "capture_output": True}
+        subprocess.run(command, env=environment(python), check=True, **quiet)
         return time.perf_counter() - start
 
     for name in args.formats:

@@ -3,7 +3,7 @@
     python -m benchmarks.soak [PART ...] [--model MODEL]
 
 Run it from the repository's root, on Linux, with the test extras installed. The exit status is 1
-if a part misses its target. docs/limits.md has the figures.
+if a part misses its target. docs/measurements.md has the figures.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/clients/retrieval.py [URL]
 
-It imports nothing of tokenmill's. docs/clients.md has the server's command and the packages. The
+It imports nothing of tokenmill's. docs/retrieval.md has the server's command and the packages. The
 exit status is 1 if a question does not find its passage.
 """
 

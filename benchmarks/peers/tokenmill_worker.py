@@ -28,10 +28,14 @@ class Worker:
 
     def answers(self) -> str:
         """A greedy request and a sampled one, in one batch. Python prints floats exactly."""
+        prompts = [{"prompt_token_ids": [7 * i % 200 for i in range(count)]} for count in (50, 9)]
+        if "generate" not in self.llm.supported_tasks:
+            outputs = self.llm.encode(prompts, use_tqdm=False)
+            return repr([output.outputs.data.tolist() for output in outputs])
         common = {"max_tokens": 12, "ignore_eos": True, "logprobs": 5, "prompt_logprobs": 2}
         rules = {"top_p": 0.9, "top_k": 50, "repetition_penalty": 1.2}
         outputs = self.llm.generate(
-            [{"prompt_token_ids": [7 * i % 200 for i in range(count)]} for count in (50, 9)],
+            prompts,
             [
                 SamplingParams(temperature=0, **common),
                 SamplingParams(n=2, seed=5, **rules, **common),
@@ -43,8 +47,8 @@ class Worker:
             return [[(k, v.logprob, v.rank) for k, v in (top or {}).items()] for top in positions]
 
         choices = [choice for output in outputs for choice in output.outputs]
-        prompts = [plain(output.prompt_logprobs) for output in outputs]
-        return repr((prompts, [(list(c.token_ids), plain(c.logprobs)) for c in choices]))
+        scored = [plain(output.prompt_logprobs) for output in outputs]
+        return repr((scored, [(list(c.token_ids), plain(c.logprobs)) for c in choices]))
 
     def measure(self, name: str) -> float:
         def complete(prompts: list[list[int]], w: workloads.Workload) -> None:

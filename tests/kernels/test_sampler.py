@@ -1,4 +1,4 @@
-"""The sampler against the rules of docs/sampling.md, on logits that the tests choose."""
+"""The sampler against the rules of docs/reference/sampling.md, on logits that the tests choose."""
 
 from dataclasses import replace
 

@@ -41,7 +41,9 @@ def run_crowd(model, seed):
 
         with tempfile.TemporaryDirectory() as folder:
             for _ in range(_LIVES):
-                num_blocks = -(-least // pool_width(groups)) + rng.choice([0, 1, 3, least // 2])
+                num_blocks = -(-least // pool_width(groups)) + rng.choice(
+                    [0, 1, 3, least // 2, 2 * least]
+                )
                 crowded = replace(args, kv_cache_dir=folder, num_gpu_blocks_override=num_blocks)
                 with _engine(crowded) as (engine, _):
                     for prompt, max_tokens, first_seed, output in _live(engine, rng, stems):
