@@ -1,4 +1,4 @@
-# docs/scaling.md shows how to build and run this. Add --build-arg EXTRAS=[ray] for --replicas.
+# docs/operating.md shows how to build and run this. Add --build-arg EXTRAS=[ray] for --replicas.
 ARG PYTHON_IMAGE=python:3.12-slim-bookworm
 
 FROM ${PYTHON_IMAGE} AS build
