@@ -1,8 +1,10 @@
 """A program written against the release keeps working.
 
-released_surface.json lists what the release's docs name. Entries are added, and never changed.
+released_surface.json lists what the release's docs show, and no more, with the release's defaults.
 """
 
+import importlib
+import inspect
 import json
 import operator
 import pkgutil
@@ -14,8 +16,9 @@ from starlette.routing import Match
 
 from tests.support import surface
 from tokenmill import AsyncEngineArgs, AsyncLLM
-from tokenmill.api.metrics import EngineMetrics
 from tokenmill.server.app import build_app
+from tokenmill.server.model import ServedModel
+from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
 
 RELEASED = json.loads(Path(__file__).with_name("released_surface.json").read_text())
@@ -42,8 +45,15 @@ def engine(tiny_loaded):
 
 def test_import_paths():
     for module, names in RELEASED["imports"].items():
-        for name in names.split():
-            assert pkgutil.resolve_name(f"{module}:{name}") is not None
+        found = importlib.import_module(module)
+        assert [name for name in names.split() if not hasattr(found, name)] == [], module
+
+
+def test_results_keep_their_fields():
+    for path, names in RELEASED["fields"].items():
+        kind = pkgutil.resolve_name(path)
+        now = {*dir(kind), *inspect.signature(kind).parameters}
+        assert [name for name in names.split() if name not in now] == [], path
 
 
 def test_arguments_keep_their_names_order_and_defaults(engine):
@@ -87,5 +97,6 @@ def test_routes(engine):
 
 
 def test_metrics(engine):
-    now = surface.metrics(EngineMetrics(engine, "name").registry)
+    settings = ServerSettings()
+    now = surface.metrics(Service([ServedModel(engine, settings)], settings).metrics)
     assert {name: now.get(name) for name in RELEASED["metrics"]} == RELEASED["metrics"]
