@@ -46,14 +46,21 @@ class Page:
     def examples(self, *languages):
         return [b.content for b in self._blocks if b.type == "fence" and b.info in languages]
 
+    def fences(self):
+        """The language and the text of every example, in order."""
+        return [(b.info, b.content) for b in self._blocks if b.type == "fence"]
+
+    def code_spans(self):
+        return [span.content for span in self._spans if span.type == "code_inline"]
+
     def commands(self):
         """The arguments of each `tokenmill` command in a shell example."""
         return [words for script in self.examples(*_SHELLS) for words in _commands_in(script)]
 
     def mentions(self):
         """The same for code in running text, where arguments may be left out."""
-        spans = (span.content for span in self._spans if span.type == "code_inline")
-        return [words for span in spans for words in _commands_in(span.replace(" ...", ""))]
+        spans = (span.replace(" ...", "") for span in self.code_spans())
+        return [words for span in spans for words in _commands_in(span)]
 
     def _resolves(self, link):
         if link.scheme or link.netloc:
