@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenmill.text.grammar.lark import literal
 from tokenmill.text.grammar.schema.rules import JsonRules
-from tokenmill.text.grammar.schema.scalars import Scalar
 from tokenmill.text.grammar.schema.shapes import Other
+from tokenmill.text.grammar.schema.strings import String
 from tokenmill.text.grammar.schema.watch import needs_watch
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
@@ -58,8 +58,8 @@ class _Rules(JsonRules):
         options += [f"{self._quote} {self._quote}"] * ("" in texts)
         return self.lark.rule(" | ".join(options))
 
-    def string(self, string: Scalar) -> str:
-        if not string.is_any_string:
+    def string(self, string: String) -> str:
+        if not string.is_plain:
             self._grammar.allow_more()
         return self.any_string
 

@@ -136,8 +136,8 @@ def _member(grammar: CallGrammar, arguments: Arguments, key: str, shape: Shape) 
     is_held = (
         "string" in types
         and not (shape.needs_check or shape.arrays or shape.objects)
-        and all(string.is_any_string for string in shape.strings)
-        and all(shape.strings and len(number.schema) == 1 for number in shape.numbers)
+        and all(string.is_plain for string in shape.strings)
+        and all(shape.strings and number.is_plain for number in shape.numbers)
         and all(_PARAMETER_END not in it and _as_json(it, types).startswith('"') for it in texts)
     )
     if not is_held:

@@ -105,6 +105,7 @@ CASES = {
     "no dots": (text(r"^(?!\.)(?!.*\.\.)[a-z.]+@x$"), ["a.b@x"], [".a@x", "a..b@x"]),
     "password": (text(r"^(?=.*[A-Z])(?=.*\d)(?!.*\s).{3,}$"), ["1aB"], ["abC", "1 B"]),
     "reserved words": (text(r"^(?!no$|_)\w+$"), ["n", "now"], ["no", "_a"]),
+    "escaped angle brackets": (text(r"^\<a[\>]$"), ["<a>"], ["a"]),
     "few keys": (record(a=INTEGER, b=INTEGER) | {"maxProperties": 5}, [{"a": 1, "b": 1}], []),
     "set of integers": (of(set[int]), [[1042, 104, 10421]], [[1042, 7, 1042]]),
     "set of six": (of(set[Literal[*FRUITS]]), [["plum", "apple", "pear"]], [["fig", "fig"]]),

@@ -84,10 +84,10 @@ def _is_names(value: object) -> bool:
 _COUNTS = [
     end + kind for end in ("min", "max") for kind in ("Length", "Items", "Contains", "Properties")
 ]
-BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _WELL_FORMED: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(_COUNTS, _is_count),
-    **dict.fromkeys(BOUNDS, _is_number),
+    **dict.fromkeys(_BOUNDS, _is_number),
     **dict.fromkeys(_OF_ONE, lambda value: isinstance(value, dict | bool)),
     **dict.fromkeys(_OF_LIST, lambda value: isinstance(value, list)),
     **dict.fromkeys(_BY_NAME, lambda value: isinstance(value, dict)),

@@ -16,19 +16,23 @@ _LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
 _BOUNDARIES = (r"\b", r"\B")
 _BACK_REFERENCE = re.compile(r"\\(?:[1-9]|k<.*)")
 _ANYTHING = r"[\s\S]*"
-_ESCAPE = re.compile(r"(\\[wdsWDS])-|\\.")
+_ESCAPE = re.compile(r"(\\[wdsWDS])-|\\([<>])|\\.|([&~])(?=\3)")
 _MAX_NESTING = 32
 
 
 def respelt(pattern: str) -> str:
-    """The same, without two of JavaScript's spellings that the validator refuses."""
+    """The same, without those of JavaScript's spellings that Rust refuses or reads otherwise."""
 
     def respell(token: re.Match[str]) -> str:
-        if token[0] == "[^]":
-            return r"[\s\S]"
-        return _ESCAPE.sub(lambda it: rf"{it[1]}\-" if it[1] else it[0], token[0])
+        return r"[\s\S]" if token[0] == "[^]" else _ESCAPE.sub(escape, token[0])
 
-    return _TOKEN.sub(respell, pattern) if "[" in pattern else pattern
+    def escape(found: re.Match[str]) -> str:
+        before_dash, angle_bracket, doubled = found.groups()  # `&&` would be an intersection.
+        if before_dash:
+            return rf"{before_dash}\-"
+        return rf"\x{ord(doubled):x}" if doubled else angle_bracket or found[0]
+
+    return _TOKEN.sub(respell, pattern)
 
 
 def has_assertions(pattern: str) -> bool:

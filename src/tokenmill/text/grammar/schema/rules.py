@@ -8,9 +8,10 @@ from typing import Any
 
 from tokenmill.text.grammar.lark import Lark, as_regex, literal
 from tokenmill.text.grammar.schema.nodes import SchemaProblem, identity
+from tokenmill.text.grammar.schema.numbers import Number
 from tokenmill.text.grammar.schema.patterns import as_whole
-from tokenmill.text.grammar.schema.scalars import Scalar
 from tokenmill.text.grammar.schema.shapes import MAX_TRACKED, Array, Object, Other, Shape, spelt
+from tokenmill.text.grammar.schema.strings import String
 from tokenmill.utils.cancellation import check_cancelled
 
 MAX_KINDS_OF_MEMBER = 480  # In one object. Each takes some of the parser's items at one position.
@@ -18,10 +19,6 @@ MAX_KINDS_OF_MEMBER = 480  # In one object. Each takes some of the parser's item
 WHITESPACE = r" |\n[ \t]{0,40}"
 _CHARACTER = r'[^"\\\x00-\x1F\x7F]'
 _STRING = rf'/"(?:{_CHARACTER}|\\["\\bfnrt]|\\u00(?:[01][0-9a-fA-F]|7[fF]))*"/'
-_PLAIN_NUMBERS = {
-    "integer": "/-?(?:0|[1-9][0-9]*)/",
-    "number": r"/-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?/",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,8 +62,8 @@ class JsonRules:
         """One terminal, since the parser limits how many rules may be alive at once."""
         return self.lark.terminal(" | ".join(dict.fromkeys(literal(spelt(it)) for it in values)))
 
-    def string(self, string: Scalar) -> str:
-        return self.lark.terminal(_STRING) if string.is_any_string else self._lexeme(string)
+    def string(self, string: String) -> str:
+        return self.lark.terminal(_STRING) if string.is_plain else self._lexeme(string.schema)
 
     def keys(self, keys: Sequence[str]) -> str:
         """Any one of them, and what comes between it and its value."""
@@ -74,7 +71,7 @@ class JsonRules:
         return f"{written} {self._spaced(':')}"
 
     def other_keys(self, other: Other, listed: list[str]) -> str:
-        if other.key.literals or not all(it.is_any_string for it in other.key.strings):
+        if other.key.literals or not all(it.is_plain for it in other.key.strings):
             return f"{self._name(other.key)} {self._spaced(':')}"
         excluded = [self.literals(listed)] if listed else []
         for whole in filter(None, map(as_whole, other.but_not)):
@@ -129,13 +126,12 @@ class JsonRules:
                 self._names[shape] = self.lark.rule(" | ".join(self.scalars(shape)))
         return self._names[shape]
 
-    def _number(self, number: Scalar) -> str:
-        is_plain = len(number.schema) == 1
-        plain = _PLAIN_NUMBERS[number.schema["type"]]
-        return self.lark.terminal(plain) if is_plain else self._lexeme(number)
+    def _number(self, number: Number) -> str:
+        schema = number.as_schema()
+        return self._lexeme(schema) if schema else self.lark.terminal(number.as_terminal())
 
-    def _lexeme(self, scalar: Scalar) -> str:
-        schema = scalar.schema | {"x-guidance": {"whitespace_flexible": False}}
+    def _lexeme(self, schema: dict[str, Any]) -> str:
+        schema = schema | {"x-guidance": {"whitespace_flexible": False}}
         return self.lark.rule(f"%json {json.dumps(schema)}")
 
     def _spaced(self, mark: str) -> str:

@@ -5,7 +5,6 @@ A shape never leaves out a valid value, except that an object that lists propert
 
 import functools
 import json
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.text.grammar.schema.formats import has_fixed_end
 from tokenmill.text.grammar.schema.nodes import NOTHING, Node, SchemaProblem, identity, read_schema
+from tokenmill.text.grammar.schema.numbers import Number, number_of
 from tokenmill.text.grammar.schema.parts import (
     Parts,
     Splitter,
@@ -22,7 +22,7 @@ from tokenmill.text.grammar.schema.parts import (
     types_of,
 )
 from tokenmill.text.grammar.schema.patterns import spelt_out
-from tokenmill.text.grammar.schema.scalars import Scalar, number_of, string_of
+from tokenmill.text.grammar.schema.strings import String, string_of
 from tokenmill.text.grammar.schema.work import MAX_WORK, Work
 
 if TYPE_CHECKING:  # Most schemas need no validator, and its import takes time.
@@ -42,8 +42,8 @@ class Shape:
 
     nodes: Parts
     literals: list[Any] = field(default_factory=list)  # Scalars.
-    strings: list[Scalar] = field(default_factory=list)
-    numbers: list[Scalar] = field(default_factory=list)
+    strings: list[String] = field(default_factory=list)
+    numbers: list[Number] = field(default_factory=list)
     arrays: list["Array"] = field(default_factory=list)
     objects: list["Object"] = field(default_factory=list)
     needs_check: bool = False  # It allows too much, so the validator must see the value.
@@ -59,15 +59,8 @@ class Shape:
             return None
         values = list(self.literals)
         for number in self.numbers:
-            schema = number.schema
-            least = max(
-                schema.get("minimum", -math.inf), schema.get("exclusiveMinimum", -math.inf) + 1
-            )
-            most = min(
-                schema.get("maximum", math.inf), schema.get("exclusiveMaximum", math.inf) - 1
-            )
-            is_plain = schema["type"] == "integer" and "multipleOf" not in schema
-            if not is_plain or not most - least < _MAX_RANGE or least % 1 or most % 1:
+            least, most = number.least, number.most
+            if number.step != 1 or least is None or most is None or most - least >= _MAX_RANGE:
                 return None
             values += range(int(least), int(most) + 1)
         return values
