@@ -330,3 +330,19 @@ def test_llguidance_is_not_imported_before_it_is_needed():
     script = "import sys, tokenmill.text.grammar.compiler, tokenmill.text.dialect; "
     script += "assert 'llguidance' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_json_within_lark_means_what_a_json_constraint_does(compiler, tagged):
+    schema = {"properties": {"age": {"maximum": 0.95}, "day": {"format": "date", "title": '"/'}}}
+    matcher = compiler.compile(
+        grammar=f'start: "%json " one <think>\none: %json {json.dumps(schema)}'
+    )
+    for day, is_valid in (("2024-02-29", True), ("2026-02-29", False)):
+        text = f'%json {{"day": "{day}", "age": 0.9}}<think>'
+        assert can_write(tagged, matcher, text) == is_valid
+
+
+@pytest.mark.parametrize("schema", ['{"uniqueItems": true}', '{"type": 7}', "{"])
+def test_json_within_lark_is_refused_if_no_grammar_can_hold_it(compiler, schema):
+    with pytest.raises(VLLMValidationError, match="grammar"):
+        compiler.compile(grammar=f"start: %json {schema}")

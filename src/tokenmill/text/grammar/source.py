@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.grammar.lark import Lark, Mark, as_regex, literal, split_marks
+from tokenmill.text.grammar.lark import (
+    MAX_GRAMMAR_BYTES,
+    Lark,
+    Mark,
+    TooLarge,
+    as_regex,
+    literal,
+    split_marks,
+)
+from tokenmill.text.grammar.schema.nodes import SchemaProblem
 from tokenmill.text.grammar.schema.rules import JsonRules
 from tokenmill.text.grammar.schema.shapes import Compilation, Document
 from tokenmill.text.grammar.schema.watch import Watch, needs_watch
@@ -26,9 +35,11 @@ _SIGN_OF_LARK = re.compile(r"^[^\S\n]*+(?:%llguidance\b|start\s*+:)", re.MULTILI
 # and a short regex can force gigabytes. With this, a mask looks no further than one token.
 # An inner grammar cannot turn it off.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
-# A string, a comment, a regex or the name of a token. Only the last is of interest, but the others
-# may hold what looks like one.
-_LARK_LEXEME = re.compile(r'"(?:\\.|[^"\\])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?|<[^<>\s]++>')
+# A string, a comment, a regex, the name of a token or `%json`. Only the last two are of interest,
+# but the others may hold what looks like them.
+_LARK_LEXEME = re.compile(
+    r'"(?:\\.|[^"\\])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?|<[^<>\s]++>|%json\s*+'
+)
 
 
 class Source(NamedTuple):
@@ -46,6 +57,8 @@ class GrammarWriter:
         self._whitespace = whitespace
         self._compilation = Compilation()
         self._marks: dict[str, Mark] = {}  # Their schemas are documents.
+        self._parts: dict[str, str] = {}  # Inner grammars, by name.
+        self._embedded_bytes = 0
 
     def write(
         self, kind: str, value: object, thought: Thought | None, prefix: str, tool_calls: str | None
@@ -54,23 +67,22 @@ class GrammarWriter:
         if kind in ("json", "json_object"):
             document = self._document(value if kind == "json" else {"type": "object"}, kind)
             watched = document if needs_watch(document) else None
-            lark = Lark("answer", self._added_ids)
-            parts = {"answer": lark.finish(JsonRules(lark, self._whitespace).value(document.root))}
+            self._parts["answer"] = self._json(document)
         else:
-            parts = {"answer": self._answer(kind, value)}
+            self._parts["answer"] = self._answer(kind, value)
         lark, reply = Lark("reply", self._added_ids), "@answer"
         if prefix:
             head = lark.marker(prefix)
             reply = f"{lark.mark(head, lark.head_of(prefix), watched) if watched else head} {reply}"
             watched = None
         if tool_calls is not None:
-            parts["calls"] = self._lark(tool_calls, "tool_calls")
+            self._parts["calls"] = self._lark(tool_calls, "tool_calls")
             reply = f"({reply} | @calls)"
         if thought is not None:
             reply = f"{self._thought(lark, thought, watched)} {reply}"
             watched = None if thought.reasoning == "started" else watched
         grammars = [{"lark_grammar": f"{_NO_FORCING}\n{lark.finish(reply)}"}]
-        grammars += ({"lark_grammar": text, "name": name} for name, text in parts.items())
+        grammars += ({"lark_grammar": text, "name": name} for name, text in self._parts.items())
         marks = self._marks | lark.marks
         return Source(
             json.dumps({"grammars": grammars}),
@@ -99,7 +111,7 @@ class GrammarWriter:
             if id(mark.schema) not in documents:
                 documents[id(mark.schema)] = self._document(mark.schema, parameter)
             self._marks[name] = mark._replace(schema=documents[id(mark.schema)])
-        return self._with_token_ids(text if _SIGN_OF_LARK.search(text) else _from_gbnf(text))
+        return self._resolved(text if _SIGN_OF_LARK.search(text) else _from_gbnf(text), parameter)
 
     def _document(self, value: object, parameter: str) -> Document:
         schema = load_json(value, parameter)
@@ -108,14 +120,41 @@ class GrammarWriter:
         measure(schema, parameter, max_characters=MAX_JSON_CHARACTERS)
         return Document(schema, self._compilation)
 
-    def _with_token_ids(self, lark: str) -> str:
-        """llguidance knows only special tokens by name, and `<tool_call>` is seldom one."""
+    def _json(self, document: Document) -> str:
+        lark = Lark("json", self._added_ids)
+        return lark.finish(JsonRules(lark, self._whitespace).value(document.root))
 
-        def by_id(lexeme: re.Match[str]) -> str:
-            is_added = lexeme[0][0] == "<" and lexeme[0] in self._added_ids
-            return f"<[{self._added_ids[lexeme[0]]}]>" if is_added else lexeme[0]
+    def _resolved(self, lark: str, parameter: str) -> str:
+        """With ids for added tokens, since llguidance knows only special ones by name, and with
+        our own rules for each `%json`, since llguidance's leave out valid values."""
+        pieces, done, position = [], 0, 0
+        while lexeme := _LARK_LEXEME.search(lark, position):
+            text, position = lexeme[0], lexeme.end()
+            if text[0] == "<" and text in self._added_ids:
+                text = f"<[{self._added_ids[text]}]>"
+            elif text[0] == "%":
+                try:
+                    schema, position = json.JSONDecoder().raw_decode(lark, position)
+                except (ValueError, RecursionError):
+                    raise _invalid(parameter, "has a %json that is not valid JSON") from None
+                if isinstance(schema, dict) and "x-guidance" in schema:  # It asks for llguidance's.
+                    continue
+                text = self._embedded(self._document(schema, parameter))
+            pieces += [lark[done : lexeme.start()], text]
+            done = position
+        return "".join(pieces) + lark[done:]
 
-        return _LARK_LEXEME.sub(by_id, lark)
+    def _embedded(self, document: Document) -> str:
+        if not document.is_exact:  # Nothing tells a watch where the value begins.
+            raise SchemaProblem(
+                "a %json says more than a grammar can; give it as a json constraint"
+            )
+        name = f"json_{len(self._parts)}"
+        self._parts[name] = self._json(document)
+        self._embedded_bytes += len(self._parts[name])
+        if self._embedded_bytes > MAX_GRAMMAR_BYTES:
+            raise TooLarge
+        return f"@{name}"
 
     def _structural_tag(self, value: object) -> str:
         match load_json(value, "structural_tag"):
