@@ -202,6 +202,26 @@ def test_damaged_replies_parse_alike_wherever_they_are_split(prepare):
         assert streamed(turns[name], text) == streamed(turns[name], [text]), seed
 
 
+@pytest.mark.parametrize(
+    "value",
+    ["Close it with </parameter>, then stop.", "<a>\n <parameter>1</parameter>\n</a>", ""],
+)
+def test_a_text_argument_may_have_its_own_end_tag(prepare, compiler, tokenizer, value):
+    arguments = {"text": value, "urgent": True}
+    text = "</think>" + written("qwen3_coder", "note", arguments)
+    for choice in ("auto", "required"):
+        turn = prepare("qwen3_coder", tools=[strict(NOTE)], tool_choice=choice)
+        assert is_a_success(turn, compiler, tokenizer, text)
+        assert summary(turn, text)[2] == [("note", arguments)]
+
+
+def test_a_bare_value_has_the_type_that_a_deep_reference_gives(prepare):
+    address = {"type": "object", "properties": {"zip": {"type": "string"}}}
+    tools = [tool("f", home=address, zip={"$ref": "#/properties/home/properties/zip"})]
+    text = "</think>" + written("qwen3_coder", "f", {"zip": "12345"})
+    assert summary(prepare("qwen3_coder", tools=tools), text)[2] == [("f", {"zip": "12345"})]
+
+
 def test_a_text_argument_streams(prepare):
     parser = prepare("qwen3_coder").new_parser()
     parser.feed("</think><tool_call>\n<function=note>\n<parameter=text>\nlo")
@@ -229,7 +249,7 @@ def test_any_forced_reply_is_valid_calls(prepare, compiler, tokenizer, name, cho
     turn = prepare(name, tool_choice=choice)
     assert not turn.forces_plain_json
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
-    ends = tokenizer.encode("</parameter>", add_special_tokens=False)
+    ends = tokenizer.encode("</parameter>\n", add_special_tokens=False)
     for seed in range(3):
         rng, matcher, output = random.Random(seed), compiler.compile(**turn.constraint), []
         while EOS_IDS[0] not in (ids := allowed(matcher)):

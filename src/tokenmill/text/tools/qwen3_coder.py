@@ -16,7 +16,7 @@ from tokenmill.text.grammar.lark import literal
 from tokenmill.text.grammar.schema.rules import Brackets
 from tokenmill.text.grammar.schema.shapes import Shape
 from tokenmill.text.reply.parser import ReplyWriter
-from tokenmill.text.reply.reader import Reader, Reading
+from tokenmill.text.reply.reader import Emit, Reader, Reading
 from tokenmill.text.tools.call_grammar import CallGrammar, Inexpressible, Schema
 from tokenmill.text.tools.calls import Functions, ToolFormat, read_marked_calls
 from tokenmill.text.tools.held import Arguments
@@ -26,7 +26,14 @@ from tokenmill.text.tools.literals import bare_value, escaping
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _VALUE_ENDS = (f"\n{_PARAMETER_END}", _PARAMETER_END)
+_AFTER_VALUE = (_PARAMETER, _FUNCTION_END, CALL_END)
 _NEWLINE = json.dumps("\n")
+# In a grammar, the end tag counts only at the end of a line. Once the value has had an opening tag
+# of its own, it must have the line to itself. The call's next tag never follows on the same line.
+_TEXT_VALUE = (
+    r"((/(?s:.*\n)/ | /(?s:.*)/ & ~/(?s:.*<parameter.*)/)"
+    r' & ~/(?s:.*<\/parameter><(?:parameter=|\/function).*)/) "</parameter>\n"'
+)
 _LABEL = re.compile(r"[^<>\n]*")
 _TYPES = {str: "string", dict: "object", list: "array", bool: "boolean", type(None): "null"}
 _MAX_SCHEMAS = 64  # That are read for one parameter's types. References can form a loop.
@@ -69,13 +76,24 @@ def _read_value(reader: Reader, reply: ReplyWriter, types: set[str]) -> Reading[
         yield from reader.accept("\n")
     if types == {"string"}:
         reply.arguments('"')
-        end = yield from reader.copy_up_to(_VALUE_ENDS, escaping(reply.arguments))
-        reply.arguments('"' if end else "")
+        is_whole = yield from _copy_value(reader, escaping(reply.arguments))
+        reply.arguments('"' if is_whole else "")
     else:
         parts: list[str] = []
-        end = yield from reader.copy_up_to(_VALUE_ENDS, parts.append)
+        is_whole = yield from _copy_value(reader, parts.append)
         reply.arguments(_as_json("".join(parts), types))
-    return bool(end) and (yield from reader.accept(end))
+    return is_whole
+
+
+def _copy_value(reader: Reader, emit: Emit) -> Reading[bool]:
+    """A value may have its own end tag in it, so that counts only before the call's next tag."""
+    while end := (yield from reader.copy_up_to(_VALUE_ENDS, emit)):
+        yield from reader.accept(end)
+        space = yield from reader.read_space()
+        if (yield from reader.next_of(_AFTER_VALUE)) or not (yield from reader.peek()):
+            return True
+        emit(end + space)
+    return False
 
 
 def _as_json(text: str, types: set[str]) -> str:
@@ -109,8 +127,10 @@ def _types_of(root: Schema, key: str) -> set[str]:
             case {"anyOf": list(parts)} | {"oneOf": list(parts)} | {"allOf": list(parts)}:
                 pending += parts
             case {"$ref": str(path)}:
-                group, _, name = path.removeprefix("#/").partition("/")
-                pending += [root[group].get(name)] if isinstance(root.get(group), dict) else []
+                target: object = root
+                for step in path.split("/")[1:]:
+                    target = target.get(step) if isinstance(target, dict) else None
+                pending.append(target)
     return {"number" if kind == "integer" else kind for kind in types}
 
 
@@ -143,7 +163,7 @@ def _member(grammar: CallGrammar, arguments: Arguments, key: str, shape: Shape) 
     if not is_held:
         grammar.allow_more()
     if shape.strings or not is_held:
-        return f"{head} {grammar.text_up_to(_PARAMETER_END)} {_NEWLINE}"
+        return f"{head} {grammar.rule(_TEXT_VALUE, '[lazy]')}"
     values = [
         literal((it if isinstance(it, str) else json.dumps(it)) + end) for it in shape.literals
     ]
