@@ -16,7 +16,7 @@ from tests.text.tokenizer.test_from_gguf import build, keys, sentencepiece, with
 from tests.text.vocabularies import GRANITE4, SMOLLM3, hub_folder, load, random_text, template
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.text.dialect import Dialect
-from tokenmill.text.tokenizer.gguf_vocabulary import USER_DEFINED
+from tokenmill.text.tokenizer.gguf_vocabulary import CONTROL, USER_DEFINED
 
 PLAIN = "{% for m in messages %}{{ m.content }}{% endfor %}"
 TURNS = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content | trim }}</s>{% endfor %}"
@@ -164,6 +164,15 @@ def test_added_tokens_that_are_ordinary_text_stay_whole():
         "<|im_end|>",
     ]
     assert controls_in(tokenizer, prompt).count("<|im_end|>") == 1
+
+
+def test_a_control_token_of_one_character_is_refused():
+    tokenizer = build(with_tokens({"\ue000": CONTROL}))
+    assert controls_in(tokenizer, prompt_of(tokenizer, "\ue000" + PLAIN, [user("\ue001")])) == [
+        "\ue000"
+    ]
+    with pytest.raises(VLLMValidationError, match="ue000"):
+        prompt_of(tokenizer, None, [user("a\ue000b")])
 
 
 def test_slicing_adding_and_pickling_keep_text_as_text(smollm2):

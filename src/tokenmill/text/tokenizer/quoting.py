@@ -44,7 +44,8 @@ def control_tokens(
         if _TAG.fullmatch(token)
         and (token.replace("</", "<") in written or _USUAL_TAG.fullmatch(token))
     )
-    return frozenset(token for token in (*special, *tags) if len(token.strip()) > 1)
+    # One character of ASCII, such as a newline that is the EOS, is ordinary text too.
+    return frozenset(it for it in (*special, *tags) if len(it.strip()) > 1 or not it.isascii())
 
 
 class Quoting:
@@ -57,6 +58,7 @@ class Quoting:
         self, controls: frozenset[str], literals: Collection[str], cuts: Collection[str]
     ) -> None:
         self.controls = controls
+        self._unbreakable = [token.strip() for token in controls if len(token.strip()) == 1]
         self._longest = max(map(len, controls), default=0)
         self._whole = re.compile(f"(?=({_any_of(controls, may_end=False)}))")
         self._starts = _starts_of(controls)
@@ -101,6 +103,12 @@ class Quoting:
 
     def break_up(self, text: str, is_reply: bool) -> str:
         """It may stop once it has made `MAX_BREAKS`."""
+        for character in self._unbreakable:
+            if character in text:
+                raise VLLMValidationError(
+                    f"The text has {character!a}, which to this model is always a control token.",
+                    parameter="messages",
+                )
         starts = self._starts_in_reply if is_reply else self._starts
         if len(text) <= _PIECE_CHARACTERS:
             text = starts.sub(_then_break, text)
