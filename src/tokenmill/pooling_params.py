@@ -15,7 +15,7 @@ _ACTIVATION_NAMES = ("use_activation", "normalize", "activation", "softmax")
 
 @dataclass(kw_only=True)
 class PoolingParams:
-    """None leaves a setting to the model. docs/pooling.md describes each."""
+    """None leaves a setting to the model. docs/reference/pooling.md describes each."""
 
     task: str | None = None
     dimensions: int | None = None

@@ -1,4 +1,4 @@
-"""How a request is sampled and when it ends. docs/sampling.md states the rules."""
+"""How a request is sampled and when it ends. docs/reference/sampling.md states the rules."""
 
 import copy
 import dataclasses

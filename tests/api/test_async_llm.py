@@ -265,7 +265,7 @@ async def test_ended_requests_are_freed_without_the_garbage_collector(llm):
     gc.disable()
     try:
         streams = [await llm.open("Hi", params, "a") for params in (greedy(), endless(n=3))]
-        references = [weakref.ref(stream._request) for stream in streams]
+        references = [weakref.ref(stream._collector.request) for stream in streams]
         await read(streams[0])
         streams.clear()
         await until(lambda: not any(reference() for reference in references))

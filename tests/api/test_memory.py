@@ -21,9 +21,9 @@ from tests.api.helpers import (
     read,
 )
 from tokenmill import AsyncLLM, EngineArgs, SamplingParams
-from tokenmill.api.budget import TOKEN_BYTES, logprob_bytes
-from tokenmill.api.collector import Collector
 from tokenmill.api.prepare import RequestOptions, Submission
+from tokenmill.api.size_limit import TOKEN_BYTES, logprob_bytes
+from tokenmill.api.tasks.generate import ChoiceCollector, Generate
 from tokenmill.exceptions import GenerationError, PromptTooLongError, RequestFailedError
 from tokenmill.logprobs import FlatLogprobs
 from tokenmill.sampling_params import RequestOutputKind
@@ -102,8 +102,8 @@ async def test_the_prompts_of_one_submit_share_the_limit(make_async_llm):
     scoring = greedy(1, prompt_logprobs=1, logprobs=1, output_kind=FINAL_ONLY)
     submissions = [Submission(random_ids(50), scoring, RequestOptions())] * 3
     with invalid("prompt_logprobs", "max_request_bytes"):
-        await llm.submit(submissions)
-    streams = await llm.submit(submissions[:2]) + await llm.open_many(
+        await llm.submit(Generate, submissions)
+    streams = await llm.submit(Generate, submissions[:2]) + await llm.open_many(
         [random_ids(50)] * 3, scoring, "id"
     )
     assert [len((await last(stream)).prompt_logprobs) for stream in streams] == [50] * 5
@@ -135,7 +135,7 @@ def no_memory_for_logprobs(monkeypatch):
     def fail(*arguments):
         raise MemoryError("secret")
 
-    monkeypatch.setattr(Collector, "_add_position", fail)
+    monkeypatch.setattr(ChoiceCollector, "_add_position", fail)
 
 
 def test_no_memory_for_one_output_spares_the_rest_of_a_batch(llm, no_memory_for_logprobs, caplog):

@@ -3,7 +3,7 @@
 import random
 
 from tests.sim.fakes import VOCAB_SIZE
-from tokenmill.engine.request import PreparedRequest
+from tokenmill.engine.request import PreparedRequest, Prompt
 from tokenmill.engine.step import Sampling
 
 
@@ -13,7 +13,7 @@ def tokens(count, seed=0):
 
 def prepared(prompt, max_tokens=1, **fields):
     fields.setdefault("sampling", Sampling(temperature=1.0))
-    return PreparedRequest("label", prompt, max_tokens, **fields)
+    return PreparedRequest("label", Prompt(prompt), max_tokens, **fields)
 
 
 def lengths(request):

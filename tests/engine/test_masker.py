@@ -4,7 +4,7 @@ import itertools
 
 from tests.sim.answers import deliver, drain, make_engine, run_until, submit
 from tests.sim.fakes import EOS, FakeMatcher, FakeRunner
-from tokenmill.engine.request import PreparedRequest
+from tokenmill.engine.request import PreparedRequest, Prompt
 from tokenmill.engine.step import Sampling
 
 SLOW = 0.5
@@ -13,7 +13,7 @@ SLOW = 0.5
 def prepared(max_tokens, seconds=None, n=1):
     return PreparedRequest(
         "label",
-        [2, 3, 4],
+        Prompt([2, 3, 4]),
         max_tokens,
         n=n,
         sampling=Sampling(temperature=1.0),

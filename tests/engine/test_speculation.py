@@ -6,7 +6,7 @@ import tracemalloc
 from tests.sim.answers import drain, make_engine, submit
 from tests.sim.fakes import FakeRunner
 from tokenmill.engine.drafts.ngram import PromptLookup
-from tokenmill.engine.request import PreparedRequest
+from tokenmill.engine.request import PreparedRequest, Prompt
 from tokenmill.engine.step import Drawn
 
 PASSAGE = random.Random(0).sample(range(5000), 300)
@@ -27,7 +27,8 @@ def recite(script, num_requests=1):
     runner = Reciter(script)
     engine = make_engine(runner, max_draft_tokens=15)
     requests = [
-        submit(engine, PreparedRequest("", PASSAGE, len(script))) for _ in range(num_requests)
+        submit(engine, PreparedRequest("", Prompt(PASSAGE), len(script)))
+        for _ in range(num_requests)
     ]
     drain(engine)
     assert all(request.recipient[0].token_ids == script for request in requests)

@@ -13,7 +13,6 @@ from tokenmill.replicas.messages import HttpRequest, WholeReply
 from tokenmill.replicas.relay import Relay, unavailable
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.errors import ApiError
-from tokenmill.server.jobs import generation
 from tokenmill.server.settings import ServerSettings
 
 
@@ -98,7 +97,7 @@ def test_a_disconnect_that_cancels_the_read_of_the_body_is_no_failure(monkeypatc
 
 @pytest.mark.parametrize("media_type", [b"application/json", b"text/event-stream"])
 def test_a_reply_too_large_for_ray_to_buffer_ends_in_an_error(monkeypatch, media_type):
-    monkeypatch.setattr(generation, "MAX_HELD_REPLY_BYTES", 25)
+    monkeypatch.setattr("tokenmill.server.jobs.run.MAX_HELD_REPLY_BYTES", 25)
 
     async def batches():
         headers = [(b"content-type", media_type)]

@@ -36,9 +36,14 @@ def make_engine(runner, draft_model=None, store=None, **settings):
     return Engine(runner, EngineConfig(**settings), clock, masks, draft_model, store)
 
 
+class AnsweredRequest(Request):
+    """Its updates go to `recipient`, which has an answer for each choice."""
+
+
 def new_request(prepared, **fields):
-    """A request whose recipient is the list of its answers."""
-    return Request(prepared, [Answer() for _ in range(prepared.n)], **fields)
+    request = AnsweredRequest(prepared, **fields)
+    request.recipient = [Answer() for _ in range(prepared.n)]
+    return request
 
 
 def submit(engine, prepared):
@@ -90,11 +95,15 @@ def answer_alone(runner, prepared, seed, most_tokens):
     return answer
 
 
+def vectors_alone(runner, prepared):
+    if prepared.pooled_positions is None:
+        return []
+    draws = [Draw(position, prepared.sampling) for position in prepared.pooled_positions]
+    return [each.vector for each in _run(runner, prepared, prepared.prompt.token_ids, 0, draws)]
+
+
 def prompt_scores_alone(runner, prepared):
-    prompt, scoring = prepared.prompt_token_ids, prepared.prompt_scoring
-    if prepared.pooled_positions is not None:
-        draws = [Draw(position, prepared.sampling) for position in prepared.pooled_positions]
-        return _run(runner, prepared, prompt, 0, draws)
+    prompt, scoring = prepared.prompt.token_ids, prepared.prompt_scoring
     if scoring is None:
         return []
     draws = [Draw(position, scoring, given=token) for position, token in enumerate(prompt[1:])]
@@ -103,6 +112,6 @@ def prompt_scores_alone(runner, prepared):
 
 def _run(runner, prepared, tokens, start, draws):
     tables = runner.tables_for(range(-(-len(tokens) // runner.block_size)))
-    chunk = Chunk(tokens, len(prepared.prompt_token_ids), start, len(tokens), tables, draws)
-    chunk.adapter, chunk.pair_start = prepared.adapter, prepared.pair_start
+    chunk = Chunk(tokens, len(prepared.prompt), start, len(tokens), tables, draws)
+    chunk.adapter, chunk.pair_start = prepared.adapter, prepared.prompt.pair_start
     return runner.run(Step([chunk]))

@@ -133,7 +133,7 @@ class FakeRunner:
         if token is None:
             seed = draw.seed if draw.sampling.temperature else 0
             token = _pick(chunk.tokens[draw.position :: -1], draw, hash((state, seed)))
-        return Drawn(token, -(hash((state, token)) % 2**40) / 2**36, 1, [])
+        return Drawn(token, -(hash((state, token)) % 2**40) / 2**36, 1, [], b"%d" % state)
 
 
 class FakeDraftRunner(FakeRunner):

@@ -13,16 +13,17 @@ def as_pooling(scenario, seed):
     is_encoder = rng.random() < 0.5
 
     def pooled(prepared):
-        length = len(prepared.prompt_token_ids)
+        length = len(prepared.prompt)
+        positions = rng.choice([range(1), range(length - 1, length), range(length)])
+        pair_start = rng.choice([None, length // 2]) if is_encoder else None
         return PreparedRequest(
             prepared.label,
-            prepared.prompt_token_ids,
+            replace(prepared.prompt, pair_start=pair_start),
             max_tokens=0,
             priority=prepared.priority,
             cache_salt=prepared.cache_salt,
             reads_cache=prepared.reads_cache,
-            pooled_positions=rng.choice([range(1), range(length - 1, length), range(length)]),
-            pair_start=rng.choice([None, length // 2]) if is_encoder else None,
+            pooled_positions=positions,
         )
 
     calls = [[(pooled(each), memory) for each, memory in call] for call in scenario.calls]

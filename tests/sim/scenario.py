@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tests.sim.disk import DiskFaults
 from tests.sim.fakes import EOS, SECOND_EOS, VOCAB_SIZE, Allowance, FakeDetokenizer, FakeMatcher
 from tokenmill.engine.config import EngineConfig
-from tokenmill.engine.request import Bans, PreparedRequest
+from tokenmill.engine.request import Bans, PreparedRequest, Prompt
 from tokenmill.engine.step import GroupShape, Sampling
 
 # The share of the seeds in which requests may have each feature.
@@ -64,7 +64,7 @@ def make_scenario(seed, real_runner=None, make_adapter=None):
         memory = Allowance(rng.randint(0, rng.choice([3, 40])) if runs_out else math.inf)
         prepared = _request(rng, stems, labels, features, memory)
         calls[-1].append((prepared, memory))
-        longest = max(longest, len(prepared.prompt_token_ids) + prepared.max_tokens)
+        longest = max(longest, len(prepared.prompt) + prepared.max_tokens)
     if make_adapter:
         _give_adapters(random.Random(f"adapters {seed}"), calls, make_adapter)
     is_wide = "wide" in features
@@ -111,14 +111,13 @@ def make_disk_scenario(seed, real_runner=None, make_adapter=None):
         prepared = _request(rng, stems, ["label-0"], features, memory)
         prepared = replace(
             prepared,
-            prompt_token_ids=rng.choice(stems)
-            + _tokens(rng, rng.choice([1, 1, 2, block_size + 1])),
+            prompt=Prompt(rng.choice(stems) + _tokens(rng, rng.choice([1, 1, 2, block_size + 1]))),
             max_tokens=min(prepared.max_tokens, rng.choice([1, 2, 2, 4])),
             n=rng.choice([1, 1, 2, 3]),
             priority=rng.choice([0, 0, -1]),
         )
         calls[-1].append((prepared, memory))
-        longest = max(longest, len(prepared.prompt_token_ids) + prepared.max_tokens)
+        longest = max(longest, len(prepared.prompt) + prepared.max_tokens)
     if make_adapter and rng.random() < 0.4:
         _give_adapters(rng, calls, make_adapter)
     groups = real_runner.cache_groups if real_runner else _cache_groups(rng, block_size)
@@ -210,7 +209,7 @@ def _request(rng, stems, labels, features, memory):
         matcher = FakeMatcher(rng.randint(0, 20), *failures, seconds, memory)
     return PreparedRequest(
         label=rng.choice(labels),
-        prompt_token_ids=prompt,
+        prompt=Prompt(prompt),
         max_tokens=0 if scored and rng.random() < 0.3 else max_tokens,
         n=n,
         priority=rng.randint(-1, 1) if "priority" in features else 0,

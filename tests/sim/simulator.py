@@ -16,6 +16,7 @@ from tests.sim.answers import (
     new_request,
     prompt_scores_alone,
     submit,
+    vectors_alone,
 )
 from tests.sim.disk import FakeDisk
 from tests.sim.fakes import FakeDraftRunner, FakeRunner, FakeScores, fake_adapter
@@ -26,7 +27,7 @@ from tests.sim.scenario import make_disk_scenario, make_scenario
 from tokenmill.engine.audit import audit
 from tokenmill.engine.drafts.model import DraftModel
 from tokenmill.engine.records import Counters, Ledger
-from tokenmill.engine.request import PreparedRequest
+from tokenmill.engine.request import PreparedRequest, Prompt
 from tokenmill.engine.step import NO_BLOCK
 from tokenmill.utils.token_ids import packed
 
@@ -90,7 +91,7 @@ class _Simulation:
     def _fill_the_disk(self, runner):
         engine = make_engine(runner, store=self.disk)
         for prompt in self.scenario.earlier_prompts:
-            submit(engine, PreparedRequest("earlier", prompt, max_tokens=1))
+            submit(engine, PreparedRequest("earlier", Prompt(prompt), max_tokens=1))
             drain(engine)
             self.disk.stop_writer(finishes=True)
         self.runner.lose_memory()
@@ -147,7 +148,10 @@ class _Simulation:
 
     def _submit(self, call):
         call = [(_with_packed_ids(prepared), memory) for prepared, memory in call]
-        requests = {new_request(p, prompt_scores=FakeScores(memory)): memory for p, memory in call}
+        requests = {
+            new_request(p, prompt_scores=FakeScores(memory), vectors=FakeScores(memory)): memory
+            for p, memory in call
+        }
         self.engine.add(*requests)
         self.requests |= requests
         self.open += requests
@@ -269,9 +273,9 @@ class _Simulation:
         for request in self.requests:
             if not request.num_cached_tokens:
                 continue
-            prompt = request.prepared.prompt_token_ids
+            prompt = request.prepared.prompt.token_ids
             shared = [
-                _num_shared(prompt, [*other.prepared.prompt_token_ids, *self._output(other, index)])
+                _num_shared(prompt, [*other.prepared.prompt.token_ids, *self._output(other, index)])
                 for other in self.requests
                 if other is not request and _cache_keys(other) == _cache_keys(request)
                 for index in range(other.prepared.n)
@@ -304,6 +308,9 @@ class _Simulation:
             if request.prompt_done:
                 scores = prompt_scores_alone(self.oracle, prepared)
                 assert request.prompt_scores == scores, "same answer: the prompt"
+                assert request.vectors == vectors_alone(self.oracle, prepared), (
+                    "same answer: vectors"
+                )
             self.marks["constrained"] += (
                 request.prepared.matcher is not None and request.prompt_done
             )
@@ -322,7 +329,8 @@ class _Simulation:
 
 
 def _with_packed_ids(prepared):
-    return dataclasses.replace(prepared, prompt_token_ids=packed(prepared.prompt_token_ids))
+    prompt = dataclasses.replace(prepared.prompt, token_ids=packed(prepared.prompt.token_ids))
+    return dataclasses.replace(prepared, prompt=prompt)
 
 
 def _cache_keys(request):

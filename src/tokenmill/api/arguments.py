@@ -4,20 +4,22 @@ import array
 import copy
 import dataclasses
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tokenmill.api.failures import naming_prompt
-from tokenmill.api.prepare import Submission
+from tokenmill.api.prepare import Params, Submission, Task
 from tokenmill.api.prompts import prompt_fields
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.inputs import PromptType
-from tokenmill.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from tokenmill.sampling_params import SamplingParams, StructuredOutputsParams
 from tokenmill.utils import checks
 
 PAUSE_MODES = ("abort", "wait", "keep")  # What becomes of the requests that are open.
+
+_Result = TypeVar("_Result")
 
 
 def refuse_stat_loggers(stat_loggers: object) -> None:
@@ -71,33 +73,34 @@ def snapshot(given: Any) -> Any:
     return copy.copy(given) if is_mutable else given
 
 
+def each_once(function: Callable[[Any], _Result], items: Sequence[object]) -> list[_Result]:
+    """Items that are one object share one result, and so the work that is done on it."""
+    results = {key: function(item) for key, item in {id(each): each for each in items}.items()}
+    return [results[id(item)] for item in items]
+
+
 def checked(
-    submissions: Sequence[Submission], output_kind: RequestOutputKind | None = None
-) -> list[Submission]:
+    task: type[Task[Params, Any]], submissions: Sequence[Submission[Params]], **changes: Any
+) -> list[Submission[Params]]:
     """With their own params, checked again since a caller may change fields at any time.
 
     Submissions that shared their params still do.
     """
-    copies: dict[int, SamplingParams] = {}
+    copies: dict[int, Params] = {}
     params_differ = any(each.params is not submissions[0].params for each in submissions)
     result = []
-    for index, given in enumerate(submissions):
-        if id(given.params) not in copies:
-            with naming_prompt(index, params_differ):
-                copies[id(given.params)] = _own_copy(given.params, output_kind)
+    for index, each in enumerate(submissions):
+        given, options = each.params, each.options
         with naming_prompt(index, len(submissions) > 1):
-            label = checks.text("request_id", given.options.label)
-            priority = checks.integer("priority", given.options.priority)
-        params = copies[id(given.params)]
-        options = dataclasses.replace(given.options, label=label, priority=priority)
-        if (length := params.truncate_prompt_tokens) is not None:
-            with naming_prompt(index, params_differ):
-                options.tokenization = options.tokenization.cut_to(length)
-        result.append(dataclasses.replace(given, params=params, options=options))
+            checks.text("request_id", options.label)
+            options.priority = checks.integer("priority", options.priority)
+        with naming_prompt(index, params_differ):
+            if not isinstance(given, task.params_type):
+                checks.refuse(task.params_name, f"a {task.params_type.__name__}", given)
+            if id(given) not in copies:
+                copies[id(given)] = dataclasses.replace(given, **changes)
+            if (length := given.truncate_prompt_tokens) is not None:
+                tokenization = options.tokenization.cut_to(length)
+                options = dataclasses.replace(options, tokenization=tokenization)
+        result.append(Submission(each.prompt, copies[id(given)], options))
     return result
-
-
-def _own_copy(params: object, output_kind: RequestOutputKind | None) -> SamplingParams:
-    if not isinstance(params, SamplingParams):
-        checks.refuse("sampling_params", "a SamplingParams", params)
-    return dataclasses.replace(params, output_kind=output_kind or params.output_kind)

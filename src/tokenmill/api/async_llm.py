@@ -9,12 +9,13 @@ import os
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from tokenmill.api import footprint
 from tokenmill.api.arguments import (
     PAUSE_MODES,
     checked,
+    each_once,
     labels_of,
     one_each,
     refuse_stat_loggers,
@@ -22,39 +23,27 @@ from tokenmill.api.arguments import (
     with_text,
 )
 from tokenmill.api.base import EngineClient
-from tokenmill.api.budget import TOKEN_BYTES
-from tokenmill.api.collector import Collector
+from tokenmill.api.collector import Collector, Output
 from tokenmill.api.engine_thread import EngineThread
-from tokenmill.api.failures import about_prompt
 from tokenmill.api.memory import Account, MemoryBound, call_account
-from tokenmill.api.pooling.prepare import pooling_submissions, prepare_pooling
 from tokenmill.api.pooling.scoring import Scoring
-from tokenmill.api.prepare import RequestOptions, Submission
+from tokenmill.api.prepare import Params, RequestOptions, Submission, Task
 from tokenmill.api.prompts import Tokenization
-from tokenmill.api.stream import Mailbox, RequestStream
-from tokenmill.api.workers import BULK_SIZE, Lane, Workers
+from tokenmill.api.stream import Mailbox, MergedStreams, RequestStream
+from tokenmill.api.tasks.generate import Generate
+from tokenmill.api.tasks.pool import Pool, Pooled, params_for_task
+from tokenmill.api.workers import Lane, Workers
 from tokenmill.config import EngineArgs
 from tokenmill.engine.records import Ledger, Stats
 from tokenmill.engine.request import Request
-from tokenmill.exceptions import (
-    EngineDeadError,
-    GenerationError,
-    RequestAbortedError,
-    UnsupportedError,
-)
+from tokenmill.exceptions import EngineDeadError, UnsupportedError
 from tokenmill.inputs import PromptType
 from tokenmill.loading import LoadedModel, load_model
-from tokenmill.outputs import (
-    PoolingOutput,
-    PoolingRequestOutput,
-    RequestOutput,
-    ScoringRequestOutput,
-)
+from tokenmill.outputs import RequestOutput, ScoringRequestOutput
 from tokenmill.pooling_params import PoolingParams
 from tokenmill.runner.disk import DiskStore
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.utils import checks
-from tokenmill.utils.caller import scoped_salt
 
 logger = logging.getLogger(__name__)
 
@@ -150,7 +139,7 @@ class AsyncLLM(EngineClient):
         label: str,
         priority: int = 0,
         **options: Any,
-    ) -> RequestStream:
+    ) -> RequestStream[RequestOutput]:
         """Like `generate`, but the request is checked and queued when this returns."""
         (stream,) = await self.open_many([prompt], params, label, priority, **options)
         return stream
@@ -166,41 +155,20 @@ class AsyncLLM(EngineClient):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         arrival_time: float | None = None,
         lora_request: object = None,
-    ) -> list[RequestStream]:
+    ) -> list[RequestStream[RequestOutput]]:
         """Queues all the prompts or none. With `score_only`, no token is generated.
 
         Raises VLLMValidationError, QueueFullError or EngineDeadError.
         """
-        checks.text("request_id", label)  # Now, since any `abort` looks at it from here on.
-        tokenization = Tokenization.of(tokenization_kwargs)
         options = RequestOptions(
-            label=label, priority=priority, tokenization=tokenization, lora=lora_request
+            label=label,
+            priority=priority,
+            tokenization=Tokenization.of(tokenization_kwargs),
+            lora=lora_request,
+            score_only=score_only,
         )
-        # The caller may reuse its objects for the next request before a worker has read them.
-        batch = list(map(snapshot, checks.items("prompts", prompts)))
-        given = params if isinstance(params, list | tuple) else [params]
-        copies = {id(one): snapshot(one) for one in given}
-        each = one_each("sampling_params", params, len(batch))
-        submissions = [
-            Submission(prompt, copies[id(one)], options, score_only)
-            for prompt, one in zip(batch, each, strict=True)
-        ]
-        arrival = time.monotonic() if arrival_time is None else arrival_time
-        return await self._start(
-            submissions, lambda: self._preparer.prepare(checked(submissions), arrival)
-        )
-
-    async def submit(
-        self, submissions: Sequence[Submission], arrival_time: float | None = None
-    ) -> list[RequestStream]:
-        """The server's `open_many`: it copies nothing, and trusts the params and labels.
-
-        The submissions are one request, and together stay within `max_request_bytes`.
-        """
-        arrival = time.monotonic() if arrival_time is None else arrival_time
-        return await self._start(
-            submissions, lambda: self._preparer.prepare(submissions, arrival, as_one=True)
-        )
+        submissions = _copied_submissions(Generate, prompts, params, snapshot, options)
+        return await self.submit(Generate, submissions, arrival_time, as_one=False, checks_all=True)
 
     async def encode(
         self,
@@ -212,7 +180,7 @@ class AsyncLLM(EngineClient):
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         reasoning_ended: bool | None = None,
-    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+    ) -> AsyncGenerator[Pooled, None]:
         """Yields a pooling model's one output. The request starts with the iteration."""
         (output,) = await self.encode_many(
             [prompt],
@@ -226,7 +194,7 @@ class AsyncLLM(EngineClient):
 
     async def encode_many(
         self,
-        prompts: Sequence[PromptType],
+        prompts: Sequence[object],
         params: PoolingParams | Sequence[PoolingParams] | None,
         label: str,
         priority: int = 0,
@@ -234,31 +202,20 @@ class AsyncLLM(EngineClient):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         arrival_time: float | None = None,
         lora_request: object = None,
-    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        cache_salt: str | None = None,
+    ) -> list[Pooled]:
         """The outputs of all the prompts, or an error. Cancelling the call aborts them all."""
         options = RequestOptions(
-            label=checks.text("request_id", label),
-            priority=checks.integer("priority", priority),
+            label=label,
+            priority=priority,
             tokenization=Tokenization.of(tokenization_kwargs),
             lora=lora_request,
+            cache_salt=cache_salt,
         )
-        batch = list(map(snapshot, checks.items("prompts", prompts)))
-        submissions = pooling_submissions(batch, params, None, [options] * len(batch))
-        arrival = time.monotonic() if arrival_time is None else arrival_time
-        with call_account(self.memory) as account:
-            requests = await self._queue(
-                account,
-                [label] * len(batch),
-                batch,
-                lambda: prepare_pooling(self.args, self._model, submissions, arrival, as_one=True),
-            )
-            await self._wait_for_all(requests)
-            num_tokens = sum(len(request.prepared.prompt_token_ids) for request in requests)
-            account.overdraw(num_tokens * TOKEN_BYTES)  # The outputs have their ids in lists.
-            take_all = functools.partial(_take_outputs, requests)
-            if num_tokens <= BULK_SIZE:
-                return take_all()
-            return await self.workers.run(Lane.REPLY, take_all)
+        own_copy = functools.partial(params_for_task, task=None)
+        submissions = _copied_submissions(Pool, prompts, params, own_copy, options)
+        streams = await self.submit(Pool, submissions, arrival_time, checks_all=True)
+        return await MergedStreams(streams).only_outputs()
 
     async def score(
         self,
@@ -271,23 +228,15 @@ class AsyncLLM(EngineClient):
         max_tokens_per_query: int | None = None,
         max_tokens_per_doc: int | None = None,
         chat_template: str | None = None,
-        cache_salt: str | None = None,
         **options: Any,
     ) -> list[ScoringRequestOutput]:
         """Scores each document against its query, or the one query. See `encode_many`."""
-        limits = max_tokens_per_query, max_tokens_per_doc
-        scoring = Scoring(
-            self.model_config,
-            queries,
-            documents,
-            pooling_params,
-            *limits,
-            chat_template,
-            cache_salt,
+        pairing = max_tokens_per_query, max_tokens_per_doc, chat_template
+        scoring = Scoring(self.model_config, queries, documents, pooling_params, *pairing)
+        outputs = await self.encode_many(
+            scoring.prompts, scoring.params, label, priority, **options
         )
-        prompts = cast(list[PromptType], scoring.prompts)
-        outputs = await self.encode_many(prompts, scoring.params, label, priority, **options)
-        return await self.workers.run(Lane.REPLY, scoring.scores, outputs, size=len(outputs))
+        return await self.workers.run(Lane.REPLY, list, scoring.scores(outputs))
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
         return self.model_config.supported_tasks
@@ -370,86 +319,80 @@ class AsyncLLM(EngineClient):
         stats, preparing = self._thread.stats(), self.workers.num_preparing
         return dataclasses.replace(stats, waiting=stats.waiting + preparing, preparing=preparing)
 
-    async def _start(
-        self, submissions: Sequence[Submission], prepare: Callable[[], list[Collector]]
-    ) -> list[RequestStream]:
-        labels = [each.options.label for each in submissions]
-        params = {id(each.params): each.params for each in submissions}.values()
-        prompts = [each.prompt for each in submissions]
-        with call_account(self.memory) as account:
-            requests = await self._queue(account, labels, [*prompts, *params], prepare)
-            account.refund(footprint.unprepared_id_bytes(prompts))
-            return [RequestStream(request, self._abort_request, account) for request in requests]
-
-    async def _queue(
+    async def submit(
         self,
-        account: Account,
-        labels: list[str],
-        given: Sequence[object],
-        prepare: Callable[[], list[Any]],
-    ) -> list[Request]:
-        """The one way into the engine. `prepare` makes a collector for each label from the prompts
-        and params that were `given`."""
+        task: type[Task[Params, Output]],
+        submissions: Sequence[Submission[Params]],
+        arrival_time: float | None = None,
+        *,
+        as_one: bool = True,
+        checks_all: bool = False,
+    ) -> list[RequestStream[Output]]:
+        """The one way into the engine. It queues all the submissions or none, and copies nothing.
+
+        With `as_one`, together they stay within `max_request_bytes`. Without `checks_all` their
+        params and options are trusted, as the server's are.
+        """
         self.refuse_after_fork()
-        if len(labels) > self._max_open:
-            checks.refuse("prompt", f"at most {self._max_open} prompts at once", len(labels))
-        self._thread.check_room(len(labels), len(self._preparations))  # And again below.
-        account.charge(footprint.input_bytes(given))
-        size, grammar_size = footprint.input_size(given), sum(map(footprint.grammar_size, given))
+        arrival = time.monotonic() if arrival_time is None else arrival_time
+        if (count := len(submissions)) > self._max_open:
+            checks.refuse("prompt", f"at most {self._max_open} prompts at once", count)
+        self._thread.check_room(count, len(self._preparations))  # And again below.
+        prompts = [each.prompt for each in submissions]
+        all_params = {id(each.params): each.params for each in submissions}.values()
+        size = footprint.input_size([*prompts, *all_params])
+        grammar_size = sum(map(footprint.grammar_size, all_params))
         lane = Lane.GRAMMAR if grammar_size else Lane.for_size(size)
-        preparation = _Preparation(frozenset(labels))
-        self._preparations.add(preparation)
-        try:
-            collectors = await self.workers.run(
-                lane, lambda: self._admit(account, given, prepare()), size=size + grammar_size
-            )
-        finally:
-            self._preparations.remove(preparation)
 
-        # Nothing waits from here on, so a cancellation cannot leave a request without its stream.
-        requests = [collector.new_request(Mailbox(collector)) for collector in collectors]
-        self._thread.submit(requests, preparation.aborted)
-        if self._logs_requests and requests:
-            sizes = [len(request.prepared.prompt_token_ids) for request in requests]
-            logger.info("Request %r has prompts of %s tokens.", requests[0].prepared.label, sizes)
-        return requests
+        def prepare(account: Account) -> list[Collector[Output]]:
+            sound = checked(task, submissions) if checks_all else submissions
+            collectors = self._preparer.prepare(task, sound, arrival, as_one=as_one)
+            num_bytes = sum(map(footprint.compiled_bytes, all_params))
+            for each in collectors:
+                num_bytes += (
+                    footprint.queued_bytes(each.request.prepared) + each.prompt_output_bytes
+                )
+                each.limit.account = account
+            account.charge(num_bytes)
+            return collectors
 
-    def _admit(self, account: Account, given: Sequence[object], collectors: list[Any]) -> list[Any]:
-        """Gives the requests their caller's own cache, and charges what they hold as they wait."""
-        num_bytes = sum(map(footprint.compiled_bytes, given))
-        for collector in collectors:
-            prepared = collector.prepared
-            if (salt := scoped_salt(prepared.cache_salt)) != prepared.cache_salt:
-                collector.prepared = dataclasses.replace(prepared, cache_salt=salt)
-            num_bytes += footprint.queued_bytes(collector.prepared, self.model_config.pooling)
-            if isinstance(collector, Collector):
-                collector.budget.account = account
-        account.charge(num_bytes)
-        return collectors
-
-    async def _wait_for_all(self, requests: list[Request]) -> None:
-        """For the outputs of pooling requests. If one fails, or the caller leaves, all end."""
-        num_done = 0
-        try:
-            for request in requests:
-                await request.recipient.wait()
-                if not request.prompt_done:
-                    raise RequestAbortedError("The request was aborted.")
-                num_done += 1
-        except GenerationError as error:
-            about_prompt(error, num_done)
-            raise
-        finally:
-            for request in reversed(requests[num_done:]):
-                self._thread.abort(request)
+        with call_account(self.memory) as account:
+            account.charge(footprint.input_bytes([*prompts, *all_params]))
+            preparation = _Preparation(frozenset(each.options.label for each in submissions))
+            self._preparations.add(preparation)
+            try:
+                collectors = await self.workers.run(
+                    lane, prepare, account, size=size + grammar_size
+                )
+            finally:
+                self._preparations.remove(preparation)
+            # Nothing waits from here on, so a cancellation cannot leave a request without a stream.
+            mailboxes = list(map(Mailbox, collectors))
+            self._thread.submit(mailboxes, preparation.aborted)
+            streams = [RequestStream(each, self._abort_request, account) for each in mailboxes]
+            account.refund(footprint.unprepared_id_bytes(prompts))
+        if self._logs_requests and streams:
+            sizes = [len(stream.prompt) for stream in streams]
+            logger.info("Request %r has prompts of %s tokens.", submissions[0].options.label, sizes)
+        return streams
 
     def _abort_request(self, request: Request) -> None:
         """A stream holds this method, and through it keeps the engine from being collected."""
         self._thread.abort(request)
 
 
-def _take_outputs(requests: list[Request]) -> list[PoolingRequestOutput[PoolingOutput]]:
-    return [request.recipient.collector.take(request) for request in requests]
+def _copied_submissions(
+    task: type[Task[Params, Any]],
+    prompts: object,
+    params: object,
+    copy_params: Callable[[Any], Params],
+    options: RequestOptions,
+) -> list[Submission[Params]]:
+    """The caller may reuse its objects for the next request before a worker has read them."""
+    checks.text("request_id", options.label)  # Now, since any `abort` looks at it from here on.
+    batch = list(map(snapshot, checks.items("prompts", prompts)))
+    copies = each_once(copy_params, one_each(task.params_name, params, len(batch)))
+    return [Submission(prompt, own, options) for prompt, own in zip(batch, copies, strict=True)]
 
 
 def _stop_unless_forked(thread: EngineThread, pid: int, timeout: float | None = None) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.prepare import RequestOptions, Submission
+from tokenmill.api.tasks.generate import Generate
 from tokenmill.beam_search import BeamSearchOutput, BeamSearchSequence
 from tokenmill.engine.request import Matcher, PreparedRequest
 from tokenmill.engine.step import Sampling
@@ -42,11 +43,11 @@ class _Search:
 
     def __init__(self, root: PreparedRequest, params: BeamSearchParams) -> None:
         self.root = root
-        self.beams = [_Beam(BeamSearchSequence(list(root.prompt_token_ids), []), root.matcher)]
+        self.beams = [_Beam(BeamSearchSequence(list(root.prompt.token_ids), []), root.matcher)]
         self.ended: list[BeamSearchSequence] = []  # The best so far, and best first.
         self._width = params.beam_width
         self._length_penalty = params.length_penalty
-        self._length = len(root.prompt_token_ids)
+        self._length = len(root.prompt)
         self._max_length = self._length + root.max_tokens
 
     def advance(self, tops: Sequence[_TopLogprobs]) -> None:
@@ -118,8 +119,9 @@ def beam_search(
         structured_outputs=params.structured_outputs,
         output_kind=RequestOutputKind.DELTA,  # Only one token is held at a time.
     )
-    roots = engine.prepare(list(map(Submission, prompts, itertools.repeat(stopping), options)))
-    searches = [_Search(root.prepared, params) for root in roots]
+    submissions = list(map(Submission, prompts, itertools.repeat(stopping), options))
+    roots = engine.prepare(Generate, submissions)
+    searches = [_Search(root.request.prepared, params) for root in roots]
     # Twice the width, so that enough candidates remain after those that end.
     num_logprobs = min(2 * params.beam_width, engine.model_config.vocab_size)
     # Processed, so that the model's own bans and biases count.
@@ -131,7 +133,7 @@ def beam_search(
         for search in running:
             if not search.beams:
                 num_generated = sum(len(each.logprobs) for each in search.ended)
-                on_prompt_done(len(search.root.prompt_token_ids), num_generated)
+                on_prompt_done(len(search.root.prompt), num_generated)
         running = [search for search in running if search.beams]
 
     if not engine.args.skip_tokenizer_init:
@@ -144,7 +146,7 @@ def _run_round(engine: LLMEngine, searches: list[_Search], sampling: Sampling) -
     requests = [
         dataclasses.replace(
             search.root,
-            prompt_token_ids=beam.sequence.tokens,
+            prompt=dataclasses.replace(search.root.prompt, token_ids=beam.sequence.tokens),
             matcher=beam.matcher,
             max_tokens=1,
             sampling=sampling,

@@ -1,4 +1,4 @@
-"""Conversations from Python, which take the server's path to their prompts."""
+"""Between a `Dialect` and the engine: the params of a turn, and conversations from Python."""
 
 import dataclasses
 import logging
@@ -38,6 +38,13 @@ def chat_turns(
     return turns
 
 
+def params_under(turn: Turn, params: SamplingParams) -> SamplingParams:
+    """A checked copy, with the turn's constraint and the tokens that its parser looks for."""
+    constraint = StructuredOutputsParams(**turn.constraint) if turn.constraint else None
+    skips = params.skip_special_tokens and not turn.keep_special_tokens
+    return dataclasses.replace(params, structured_outputs=constraint, skip_special_tokens=skips)
+
+
 def params_for(turns: Sequence[Turn], params: object) -> list[Any]:
     """Each turn's params, with the constraint of its strict tools unless they have their own."""
     made: dict[tuple[int, object], SamplingParams] = {}  # Equal params share one compilation.
@@ -45,11 +52,7 @@ def params_for(turns: Sequence[Turn], params: object) -> list[Any]:
     for turn, own in zip(turns, one_each("sampling_params", params, len(turns)), strict=True):
         if turn.constraint and isinstance(own, SamplingParams) and not own.structured_outputs:
             if (key := (id(own), turn.reasoning)) not in made:
-                made[key] = dataclasses.replace(
-                    own,
-                    structured_outputs=StructuredOutputsParams(**turn.constraint),
-                    skip_special_tokens=own.skip_special_tokens and not turn.keep_special_tokens,
-                )
+                made[key] = params_under(turn, own)
             own = made[key]
         result.append(own)
     return result

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from tokenmill.api.failures import report_failure
+from tokenmill.api.stream import Mailbox
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.records import Ledger, Stats
 from tokenmill.engine.request import ChoiceUpdate, Request
@@ -23,10 +24,11 @@ _RESERVE_BYTES = 4 * 2**20  # Never touched, and freed for the way out in case n
 
 _Result = TypeVar("_Result")
 _Command = tuple[Callable[[], object], Future[Any] | None]
+_Delivery = tuple[Mailbox[Any], ChoiceUpdate]
 
 
 class EngineThread:
-    """The recipient of each request is a `Mailbox`. Every method may be called from any thread."""
+    """It puts each request's updates in its mailbox. Every method may be called from any thread."""
 
     def __init__(
         self,
@@ -45,12 +47,11 @@ class EngineThread:
         self._max_open = max_open
         self._on_stop, self._on_exit = on_stop, on_exit
         self._inbox: queue.SimpleQueue[_Command] = queue.SimpleQueue()  # Safe inside `__del__`.
-        self._lock = threading.Lock()  # Guards the next three fields. Never held during a step.
+        self._lock = threading.Lock()  # Guards the next four fields. Never held during a step.
         self._accepting = True
         self._num_submitted = 0
         self._arriving: set[Request] = set()  # Submitted, and still in the inbox.
-        # If delivering fails, these may be the last word of requests that the engine has forgotten.
-        self._in_transit: Sequence[ChoiceUpdate] = ()
+        self._mailboxes: dict[Request, Mailbox[Any]] = {}  # Until the last update is on its way.
         self._thread = threading.Thread(target=self._main, name="tokenmill-engine", daemon=True)
         self._thread.start()
 
@@ -72,15 +73,19 @@ class EngineThread:
         if num_open + num_requests > self._max_open:
             raise QueueFullError(f"The queue is full: {num_open} requests are open. Retry later.")
 
-    def submit(self, requests: list[Request], aborted: Collection[str]) -> None:
+    def submit(self, mailboxes: Sequence[Mailbox[Any]], aborted: Collection[str]) -> None:
         """Requests whose labels were `aborted` meanwhile are added, and then ended at once."""
+        requests = [mailbox.collector.request for mailbox in mailboxes]
         with self._lock:
             self.check_room(len(requests))
             try:
                 self._arriving.update(requests)
+                self._mailboxes.update(zip(requests, mailboxes, strict=True))
                 self._inbox.put((functools.partial(self._add, requests, aborted), None))
             except MemoryError:
                 self._arriving.difference_update(requests)
+                for request in requests:
+                    self._mailboxes.pop(request, None)
                 raise
             self._num_submitted += len(requests)
 
@@ -148,8 +153,7 @@ class EngineThread:
             if self.failure is not None:
                 _attempt(self.on_failure)
                 _attempt(self._log_failure)
-            if not self._in_transit:
-                _attempt(self._deliver)
+            _attempt(self._deliver)
             if self.failure is None:
                 _attempt(self._on_stop)
             _attempt(self._fail_open_requests)
@@ -202,22 +206,25 @@ class EngineThread:
 
     def _deliver(self) -> None:
         """Wakes each event loop once, however many of its requests advanced."""
-        by_loop: dict[asyncio.AbstractEventLoop, list[ChoiceUpdate]] = {}
-        self._in_transit = self._engine.take_updates()
-        for update in self._in_transit:
-            by_loop.setdefault(update.request.recipient.loop, []).append(update)
-        for loop, updates in by_loop.items():
-            try:
-                loop.call_soon_threadsafe(self._put_all, updates)
-            except RuntimeError:  # The loop is closed, so nobody will read them.
-                for update in updates:
-                    self.abort(update.request)
-        self._in_transit = ()
-
-    def _put_all(self, updates: list[ChoiceUpdate]) -> None:
-        """Runs on the readers' event loop."""
+        by_loop: dict[asyncio.AbstractEventLoop, list[_Delivery]] = {}
+        updates = self._engine.take_updates()
         for update in updates:
-            mailbox = update.request.recipient
+            mailbox = self._mailboxes[update.request]
+            by_loop.setdefault(mailbox.loop, []).append((mailbox, update))
+        for loop, deliveries in by_loop.items():
+            try:
+                loop.call_soon_threadsafe(self._put_all, deliveries)
+            except RuntimeError:  # The loop is closed, so nobody will read them.
+                for _, update in deliveries:
+                    self.abort(update.request)
+        for update in updates:
+            if update.finish_reason is not None and update.request.key not in self._engine.requests:
+                with self._lock:
+                    self._mailboxes.pop(update.request, None)
+
+    def _put_all(self, deliveries: list[_Delivery]) -> None:
+        """Runs on the readers' event loop."""
+        for mailbox, update in deliveries:
             try:
                 goes_on = mailbox.put(update)
             except MemoryError as error:  # The other updates must still arrive.
@@ -229,13 +236,10 @@ class EngineThread:
     def _fail_open_requests(self) -> None:
         with self._lock:  # Nothing is accepted after this.
             self._accepting = False
-            requests = {*self._engine.requests.values(), *self._arriving}
-            requests.update(update.request for update in self._in_transit)
+            mailboxes, self._mailboxes = self._mailboxes, {}
             _attempt(self._engine.clear)
             self._arriving.clear()
-            self._in_transit = ()
-        for request in requests:
-            mailbox = request.recipient
+        for mailbox in mailboxes.values():
             with contextlib.suppress(RuntimeError, MemoryError):  # The first: its loop is closed.
                 mailbox.loop.call_soon_threadsafe(mailbox.fail, self.dead_error())
 

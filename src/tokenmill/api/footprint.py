@@ -6,13 +6,11 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tokenmill.api.budget import logprob_bytes
 from tokenmill.api.pooling.texts import Limited, Pair
 from tokenmill.engine.request import PreparedRequest
-from tokenmill.models.pooling.pooler import Pooler
 from tokenmill.sampling_params import MAX_BAD_WORDS, SamplingParams
 
-_ID_BYTES = _FLOAT_BYTES = 4
+_ID_BYTES = 4
 _PROMPT_BYTES = 6 * 1024  # Its request, collector, mailbox and first sequence.
 _CHOICE_BYTES = 512  # Its output, which waits for the other choices'.
 _GRAMMAR_BYTES = 128 * 1024  # llguidance's parser and lexer, for the smallest grammar.
@@ -48,15 +46,9 @@ def compiled_bytes(params: object) -> int:
     return (size and _GRAMMAR_BYTES) + (size + word_size) * _COMPILED_BYTES_PER_CHARACTER
 
 
-def queued_bytes(prepared: PreparedRequest, pooler: Pooler | None) -> int:
-    """With the scores or vectors that its prompt is sure to get."""
-    token_bytes = _ID_BYTES
-    if prepared.prompt_scoring is not None:
-        token_bytes += logprob_bytes(prepared.prompt_scoring.num_logprobs)
-    num_bytes = _PROMPT_BYTES + len(prepared.cache_salt or "") + prepared.n * _CHOICE_BYTES
-    if pooler is not None:
-        num_bytes += len(prepared.pooled_positions or ()) * pooler.size * _FLOAT_BYTES
-    return num_bytes + len(prepared.prompt_token_ids) * token_bytes
+def queued_bytes(prepared: PreparedRequest) -> int:
+    num_bytes = _PROMPT_BYTES + len(prepared.cache_salt or "") + len(prepared.prompt) * _ID_BYTES
+    return num_bytes + prepared.n * _CHOICE_BYTES
 
 
 def _parts(given: object) -> list[Any]:

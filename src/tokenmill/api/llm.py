@@ -7,15 +7,16 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
-from tokenmill.api.arguments import as_prompts, one_each
+from tokenmill.api.arguments import as_prompts, each_once, one_each
 from tokenmill.api.beam_search import beam_search
 from tokenmill.api.failures import about_prompt
 from tokenmill.api.llm_engine import LLMEngine
-from tokenmill.api.pooling.prepare import pooling_submissions
 from tokenmill.api.pooling.scoring import Scoring
 from tokenmill.api.prepare import RequestOptions, Submission
 from tokenmill.api.progress import BatchProgress, UseTqdm
 from tokenmill.api.prompts import Tokenization
+from tokenmill.api.tasks.generate import Generate
+from tokenmill.api.tasks.pool import Pool, Pooled, params_for_task
 from tokenmill.beam_search import BeamSearchOutput
 from tokenmill.config import EngineArgs
 from tokenmill.engine.records import Ledger
@@ -25,8 +26,6 @@ from tokenmill.loading import LoadedModel
 from tokenmill.outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
-    PoolingOutput,
-    PoolingRequestOutput,
     RequestOutput,
     ScoringRequestOutput,
 )
@@ -56,7 +55,7 @@ def _refusal(message: str) -> Callable[..., NoReturn]:
 
 
 class LLM:
-    """Runs on the caller's thread. Calls from several threads take turns.
+    """Runs on the caller's thread. Calls from several threads run one at a time.
 
     `mm_processor_kwargs` is never read, since a prompt with an image or a sound is refused.
     """
@@ -100,9 +99,9 @@ class LLM:
         batch = self._submissions(
             prompts, sampling_params, priority, tokenization_kwargs, lora_request
         )
-        with self._turn() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
-            requests = engine.prepare(batch, RequestOutputKind.FINAL_ONLY)
-            return engine.run_all(requests, progress.add_output)
+        with self._locked() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
+            collectors = engine.prepare(Generate, batch, output_kind=RequestOutputKind.FINAL_ONLY)
+            return engine.run_all(collectors, progress.add_output)
 
     def enqueue(
         self,
@@ -118,8 +117,10 @@ class LLM:
         batch = self._submissions(
             prompts, sampling_params, priority, tokenization_kwargs, lora_request
         )
-        with self._turn() as engine:
-            engine.add_all(engine.prepare(batch, RequestOutputKind.FINAL_ONLY))
+        with self._locked() as engine:
+            engine.add_all(
+                engine.prepare(Generate, batch, output_kind=RequestOutputKind.FINAL_ONLY)
+            )
         return [submission.options.label for submission in batch]
 
     def wait_for_completion(
@@ -128,7 +129,7 @@ class LLM:
         """Runs every queued request, and returns the outputs in the order of queueing."""
         if output_type is not None and not issubclass(RequestOutput, output_type):
             checks.refuse("output_type", "RequestOutput", output_type)
-        with self._turn() as engine:
+        with self._locked() as engine:
             total = engine.get_num_unfinished_requests()
             turns, self._strict_turns = self._strict_turns, {}
             with BatchProgress(use_tqdm, total) as progress:
@@ -204,7 +205,7 @@ class LLM:
         )
         tokenization = _for_chat(tokenization_kwargs)
         prompts = [turn.prompt for turn in turns]
-        with self._turn():
+        with self._locked():
             ids = self.enqueue(prompts, params, lora_request, priority, use_tqdm, tokenization)
             queued = zip(ids, turns, strict=True)
             self._strict_turns |= {id_: turn for id_, turn in queued if turn.constraint}
@@ -227,7 +228,7 @@ class LLM:
         num_at_once = checks.integer("concurrency_limit", concurrency_limit, 1)
         batch = as_prompts(prompts)
         options = self._options(len(batch), lora_request)
-        with self._turn() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
+        with self._locked() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
             return beam_search(engine, batch, options, params, num_at_once, progress.add_prompt)
 
     def encode(
@@ -240,20 +241,21 @@ class LLM:
         lora_request: object = None,
         tokenization_kwargs: _Kwargs = None,
         truncate_prompt_tokens: int | None = None,
-    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+    ) -> list[Pooled]:
         """A pooling model's array for each prompt. Every prompt is checked before any is run."""
         batch = as_prompts(prompts)
         if truncate_prompt_tokens is not None:
             cut = Tokenization.of(tokenization_kwargs).cut_to(truncate_prompt_tokens)
             tokenization_kwargs = dataclasses.asdict(cut)
         options = self._options(len(batch), lora_request, tokenization_kwargs)
-        submissions = pooling_submissions(batch, pooling_params, pooling_task, options)
-        with self._turn() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
-            requests = engine.prepare_pooling(submissions)
-            outputs = engine.run_all(requests, progress.add_output)
-        for index, request in enumerate(requests):
-            if (error := request.recipient.error) is not None:
-                raise about_prompt(error, index)
+        given = one_each("pooling_params", pooling_params, len(batch))
+        params = each_once(lambda each: params_for_task(each, pooling_task), given)
+        with self._locked() as engine, BatchProgress(use_tqdm, len(batch)) as progress:
+            collectors = engine.prepare(Pool, list(map(Submission, batch, params, options)))
+            outputs = engine.run_all(collectors, progress.add_output)
+        for index, collector in enumerate(collectors):
+            if collector.error is not None:
+                raise about_prompt(collector.error, index)
         return outputs
 
     def embed(
@@ -325,7 +327,7 @@ class LLM:
             tokenization_kwargs=tokenization_kwargs,
             truncate_prompt_tokens=truncate_prompt_tokens,
         )
-        return scoring.scores(outputs)
+        return list(scoring.scores(outputs))
 
     @property
     def supported_tasks(self) -> tuple[str, ...]:
@@ -340,15 +342,15 @@ class LLM:
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
-        with self._turn() as engine:
+        with self._locked() as engine:
             return engine.reset_prefix_cache(reset_running_requests, reset_connector)
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
-        with self._turn() as engine:
+        with self._locked() as engine:
             engine.sleep(level, mode)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        with self._turn() as engine:
+        with self._locked() as engine:
             engine.wake_up(tags)
 
     def ledger(self) -> Ledger:
@@ -366,7 +368,7 @@ class LLM:
     )
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[LLMEngine]:
+    def _locked(self) -> Iterator[LLMEngine]:
         # After a fork, the lock may be held for good by a thread that did not come along.
         self.llm_engine.refuse_after_fork()
         with self._lock:
@@ -394,7 +396,7 @@ class LLM:
         priority: object,
         tokenization_kwargs: _Kwargs,
         lora: object,
-    ) -> list[Submission]:
+    ) -> list[Submission[SamplingParams]]:
         batch = as_prompts(prompts)
         if params is None:
             params = self.get_default_sampling_params()

@@ -13,27 +13,28 @@ from tokenmill.api.arguments import (
     with_text,
 )
 from tokenmill.api.base import EngineClient
+from tokenmill.api.collector import Collector, Output
 from tokenmill.api.failures import report_failure
-from tokenmill.api.pooling.prepare import PoolingSubmission, pooling_submissions, prepare_pooling
-from tokenmill.api.prepare import RequestOptions, Submission
+from tokenmill.api.prepare import Params, RequestOptions, Submission, Task
 from tokenmill.api.prompts import Tokenization
+from tokenmill.api.tasks.generate import ChoiceCollector, Generate
+from tokenmill.api.tasks.pool import Pool
 from tokenmill.config import EngineArgs
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.request import PreparedRequest, Request
-from tokenmill.exceptions import VLLMValidationError
+from tokenmill.exceptions import RequestAbortedError, VLLMValidationError
 from tokenmill.inputs import PromptType
 from tokenmill.loading import LoadedModel, load_model
 from tokenmill.logprobs import Logprob
 from tokenmill.lora.request import LoRARequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.pooling_params import PoolingParams
-from tokenmill.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.sampling_params import SamplingParams
 from tokenmill.utils import checks
 
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
-_OnOutput = Callable[[RequestOutput], None]
 
 _WAKE_TAGS = ("weights", "kv_cache", "scheduling")
 
@@ -46,7 +47,8 @@ class LLMEngine(EngineClient):
         super().__init__(args, model or load_model(args), EngineConfig().idle_step_seconds)
         self._changing = False
         self._asleep = False
-        self._unread: dict[Request, None] = {}  # An ordered set. Aborts leave outputs here.
+        self._open: dict[Request, Collector[Any]] = {}  # Until their last output is taken.
+        self._unread: dict[Collector[Any], None] = {}  # An ordered set of those with updates.
 
     @classmethod
     def from_engine_args(
@@ -80,13 +82,8 @@ class LLMEngine(EngineClient):
         options = RequestOptions(
             label=request_id, priority=priority, tokenization=tokenization, lora=lora_request
         )
-        if isinstance(params, PoolingParams):
-            checks.text("request_id", request_id)
-            checks.integer("priority", priority)
-            texts = pooling_submissions([prompt], params, None, [options])
-            self.add_all(self.prepare_pooling(texts, waited))
-        else:
-            self.add_all(self.prepare([Submission(prompt, params, options)], seconds_waited=waited))
+        task: type[Task[Any, Any]] = Pool if isinstance(params, PoolingParams) else Generate
+        self.add_all(self.prepare(task, [Submission(prompt, params, options)], waited))
         return request_id
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
@@ -115,8 +112,7 @@ class LLMEngine(EngineClient):
 
     def get_num_unfinished_requests(self) -> int:
         """Those whose last output `step` has not returned yet."""
-        live = self._engine.requests
-        return len(live) + sum(request.key not in live for request in self._unread)
+        return len(self._open)
 
     def has_unfinished_requests(self) -> bool:
         return self.get_num_unfinished_requests() > 0
@@ -157,48 +153,40 @@ class LLMEngine(EngineClient):
 
     def prepare(
         self,
-        submissions: list[Submission],
-        output_kind: RequestOutputKind | None = None,
+        task: type[Task[Params, Output]],
+        submissions: list[Submission[Params]],
         seconds_waited: float = 0.0,
-    ) -> list[Request]:
+        **changes: Any,
+    ) -> list[Collector[Output]]:
+        """`changes` are to the fields of their params."""
         self.refuse_after_fork()
         arrival_time = time.monotonic() - seconds_waited
         try:
-            collectors = self._preparer.prepare(checked(submissions, output_kind), arrival_time)
+            return self._preparer.prepare(task, checked(task, submissions, **changes), arrival_time)
         except MemoryError as error:
             raise report_failure(error) from error
-        return [collector.new_request(collector) for collector in collectors]
 
-    def prepare_pooling(
-        self, submissions: list[PoolingSubmission], seconds_waited: float = 0.0
-    ) -> list[Request]:
-        self.refuse_after_fork()
-        arrival_time = time.monotonic() - seconds_waited
-        try:
-            collectors = prepare_pooling(self.args, self._model, submissions, arrival_time)
-        except MemoryError as error:
-            raise report_failure(error) from error
-        return [collector.new_request(collector) for collector in collectors]
+    def add_all(self, batch: Sequence[Collector[Any]]) -> None:
+        self._change(self._add, batch)
 
-    def add_all(self, requests: list[Request]) -> None:
-        self._change(self._add, requests)
-
-    def run_all(self, requests: list[Request], on_output: _OnOutput) -> list[Any]:
+    def run_all(
+        self, batch: Sequence[Collector[Output]], on_output: Callable[[Output], None]
+    ) -> list[Output]:
         """The whole outputs of a batch, in its order. However this ends, none of it is left."""
         self._refuse_if_asleep()
-        return self._change(self._add_and_finish, requests, on_output)
+        return self._change(self._finish, batch, on_output, batch)
 
-    def finish_all(self, on_output: _OnOutput) -> list[RequestOutput]:
+    def finish_all(self, on_output: Callable[[RequestOutput], None]) -> list[RequestOutput]:
         """The last output of every unfinished request, in the order in which they were added."""
         self._refuse_if_asleep()
-        requests = sorted({*self._engine.requests.values(), *self._unread}, key=lambda it: it.key)
-        return self._change(self._finish, requests, on_output)
+        return self._change(self._finish, list(self._open.values()), on_output, ())
 
     def next_token_logprobs(self, batch: list[PreparedRequest]) -> list[dict[int, Logprob]]:
         """Runs requests for one token each. One whose grammar fails has no logprobs."""
-        params, preparer = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY), self._preparer
-        collectors = [preparer.collector(one, None, params, preparer.new_budget()) for one in batch]
-        outputs = self.run_all([each.new_request(each) for each in collectors], lambda _: None)
+        params, tokenizer = SamplingParams(), self._model.tokenizer
+        text = None if tokenizer is None else tokenizer.token_text
+        collectors = [ChoiceCollector(it, params, self._preparer.new_limit(), text) for it in batch]
+        outputs = self.run_all(collectors, lambda _: None)
         for collector in collectors:
             if collector.error is not None:
                 raise collector.error
@@ -224,29 +212,38 @@ class LLMEngine(EngineClient):
 
     def _clear(self) -> None:
         self._engine.clear()
+        self._open.clear()
         self._unread.clear()
         self._changing = False
 
-    def _add(self, requests: list[Request]) -> None:
-        self._engine.add(*requests)
+    def _add(self, batch: Sequence[Collector[Any]]) -> None:
+        self._open |= {each.request: each for each in batch}
+        self._engine.add(*(each.request for each in batch))
         self._collect()  # A request that could not be queued has ended already.
 
-    def _add_and_finish(self, requests: list[Request], on_output: _OnOutput) -> list[RequestOutput]:
-        self._add(requests)
-        return self._finish(requests, on_output)
-
-    def _finish(self, requests: list[Request], on_output: _OnOutput) -> list[RequestOutput]:
-        outputs: dict[Request, RequestOutput] = {}
-        own = set(requests)  # The others advance too, and keep their outputs for later.
+    def _finish(
+        self,
+        batch: Sequence[Collector[Output]],
+        on_output: Callable[[Output], None],
+        to_add: Sequence[Collector[Output]],
+    ) -> list[Output]:
+        self._add(to_add)
+        outputs: dict[Collector[Output], Output] = {}
+        own = set(batch)  # The others advance too, and keep their outputs for later.
         while True:
-            for request in [each for each in self._unread if each in own]:
-                del self._unread[request]
-                if request.recipient.finished:
-                    outputs[request] = request.recipient.take(request)
-                    on_output(outputs[request])
-            if len(outputs) == len(requests):
-                return [outputs[request] for request in requests]
+            for collector in [each for each in self._unread if each in own]:
+                del self._unread[collector]
+                if collector.finished:
+                    outputs[collector] = self._take(collector)
+                    on_output(outputs[collector])
+            if len(outputs) == len(batch):
+                return [outputs[collector] for collector in batch]
             self._step()
+
+    def _take(self, collector: Collector[Output]) -> Output:
+        if collector.finished:
+            del self._open[collector.request]
+        return collector.take()
 
     def _abort(self, labels: frozenset[str]) -> None:
         self._engine.abort_labelled(labels)
@@ -256,7 +253,7 @@ class LLMEngine(EngineClient):
         if self._engine.requests and not self._asleep:
             self._step()
         unread, self._unread = self._unread, {}
-        return [each.recipient.take(each) for each in unread if each.recipient.has_output]
+        return [self._take(each) for each in unread if each.has_output]
 
     def _step(self) -> None:
         self._engine.step()
@@ -265,11 +262,11 @@ class LLMEngine(EngineClient):
     def _collect(self) -> None:
         while updates := self._engine.take_updates():  # An abort below makes more.
             for update in updates:
-                request, collector = update.request, update.request.recipient
+                request, collector = update.request, self._open[update.request]
                 was_sound = collector.error is None
                 collector.add(update)
-                self._unread[request] = None
-                if was_sound and collector.error is not None:
-                    # An output has no field for the reason.
-                    logger.warning("Request %r ends: %s", request.prepared.label, collector.error)
+                self._unread[collector] = None
+                if was_sound and (error := collector.error) is not None:
+                    if not isinstance(error, RequestAbortedError):  # An output cannot say why.
+                        logger.warning("Request %r ends: %s", request.prepared.label, error)
                     self._engine.abort(request)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenmill.api.heap import trim_soon
 from tokenmill.exceptions import QueueFullError
-from tokenmill.runner.runtime import memory_budget
+from tokenmill.loading import memory_budget
 from tokenmill.utils.caller import caller_scope
 
 _LEAST_DEFAULT = 128 * 2**20

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from tokenmill.engine.request import Prompt
 from tokenmill.exceptions import PromptTooLongError, UnsupportedError, VLLMValidationError
 from tokenmill.loading import LoadedModel
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils import checks
+from tokenmill.utils.token_ids import packed
 
 MAX_CHARACTERS_PER_TOKEN = 64  # On average over a whole context. Prose has about four.
 MAX_SALT_LENGTH = 4096  # Every choice hashes it, on the engine's thread.
@@ -19,13 +21,6 @@ _TRUNCATIONS = (True, False, "longest_first", "do_not_truncate")
 _PROMPT_KEYS = frozenset(["prompt", "prompt_token_ids", "cache_salt", "token_type_ids"])
 # vLLM's labels, and its options for the media that are refused.
 _IGNORED_KEYS = frozenset(["type", "arrival_time", "mm_processor_kwargs", "multi_modal_uuids"])
-
-
-@dataclass(frozen=True, slots=True)
-class TokenizedPrompt:
-    text: str | None
-    token_ids: list[int]
-    cache_salt: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,23 +87,29 @@ def require_tokenizer(model: LoadedModel, parameter: str) -> Tokenizer:
     return model.tokenizer
 
 
-def checked_prompt(prompt: object) -> tuple[str | None, list[Any] | None, str | None]:
-    """Its text, its ids, which are not checked yet, and its salt. It has a text or ids."""
+def checked_prompt(prompt: object) -> tuple[str | None, list[Any] | None]:
+    """Its text, and its ids, which are not checked yet. It has at least one of them."""
     fields = prompt_fields(prompt)
-    text, ids, salt = (fields.get(key) for key in ("prompt", "prompt_token_ids", "cache_salt"))
+    text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
     if text is not None:
         text = checks.text("prompt", text)
-    if salt is not None and len(checks.text("cache_salt", salt)) > MAX_SALT_LENGTH:
-        checks.refuse("cache_salt", f"at most {MAX_SALT_LENGTH} characters long", len(salt))
     if ids is not None:
         ids = checks.items("prompt", ids)
     elif text is None:
         checks.refuse("prompt", "a dict with 'prompt' or 'prompt_token_ids'", prompt)
-    return text, ids, salt
+    return text, ids
 
 
-def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) -> TokenizedPrompt:
-    text, ids, salt = checked_prompt(prompt)
+def salt_of(prompt: object, default: str | None = None) -> str | None:
+    own: str | None = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    salt = default if own is None else own
+    if salt is not None and len(checks.text("cache_salt", salt)) > MAX_SALT_LENGTH:
+        checks.refuse("cache_salt", f"at most {MAX_SALT_LENGTH} characters long", len(salt))
+    return salt
+
+
+def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) -> Prompt:
+    text, ids = checked_prompt(prompt)
     context, length = model.config.max_model_len, tokenization.truncate_prompt_tokens
     if ids is None:
         side = None if length is None else tokenization.truncation_side or "left"
@@ -122,7 +123,7 @@ def read_prompt(model: LoadedModel, prompt: object, tokenization: Tokenization) 
     if len(ids) >= context:
         raise _too_long(context, f"{len(ids)} tokens", len(ids))
     text = text and str(text)  # Outputs hold a plain string, not a `ChatText`.
-    return TokenizedPrompt(text, checks.token_ids("prompt", ids, model.config.vocab_size), salt)
+    return Prompt(packed(checks.token_ids("prompt", ids, model.config.vocab_size)), text)
 
 
 def encode_text(

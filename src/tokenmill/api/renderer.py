@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tokenmill.api.prompts import Tokenization, read_prompt
+from tokenmill.api.prompts import Tokenization, read_prompt, salt_of
 from tokenmill.inputs import PromptType, TokensPrompt
 from tokenmill.loading import LoadedModel
 
@@ -12,9 +12,9 @@ class Renderer:
         self._model = model
 
     def render_cmpl(self, prompts: Iterable[PromptType]) -> list[TokensPrompt]:
-        return [
-            TokensPrompt(
-                prompt_token_ids=each.token_ids, prompt=each.text, cache_salt=each.cache_salt
-            )
-            for each in (read_prompt(self._model, prompt, Tokenization()) for prompt in prompts)
-        ]
+        return list(map(self._render, prompts))
+
+    def _render(self, given: PromptType) -> TokensPrompt:
+        prompt, salt = read_prompt(self._model, given, Tokenization()), salt_of(given)
+        ids = list(prompt.token_ids)
+        return TokensPrompt(prompt_token_ids=ids, prompt=prompt.text, cache_salt=salt)

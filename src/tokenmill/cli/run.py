@@ -51,8 +51,7 @@ def run(args: argparse.Namespace) -> int:
     prompt = args.prompt
     if args.model and prompt is None:  # With --model, the one positional is the prompt.
         prompt, args.model_tag = args.model_tag, None
-    given = {name: value for name in _SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
-    SamplingParams(**given)  # A bad flag should not wait for the model.
+    _params(args)  # A bad flag should not wait for the model.
     engine_args = dataclasses.replace(engine_args_from(args), disable_log_stats=False)
     adapters = [LoRARequest(name, 1, path) for name, path in engine_args.named_adapters]
     if len(adapters) > 1:
@@ -70,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
             is_pipe_unread = stdin.is_pipe()
     prompt = "\n\n".join(filter(None, [*texts, prompt]))
 
-    session = _Session(LLMEngine(engine_args), given, args.system, args.raw, *adapters)
+    session = _Session(LLMEngine(engine_args), args, *adapters)
     if not prompt:
         _chat(session)
     elif not session.answer(prompt):
@@ -81,6 +80,12 @@ def run(args: argparse.Namespace) -> int:
             "later. --file - waits for it, and </dev/null leaves it out."
         )
     return 0
+
+
+def _params(flags: argparse.Namespace, **defaults: Any) -> SamplingParams:
+    given = {name: value for name in _SAMPLING_FLAGS if (value := getattr(flags, name)) is not None}
+    fields = {"max_tokens": None, **defaults, **given}
+    return SamplingParams(**fields, output_kind=RequestOutputKind.DELTA)
 
 
 def _file_text(path: str, may_be_empty: bool = False) -> str:
@@ -100,30 +105,24 @@ def _file_text(path: str, may_be_empty: bool = False) -> str:
 
 class _Session:
     def __init__(
-        self,
-        engine: LLMEngine,
-        sampling: dict[str, Any],
-        system: str | None,
-        raw: bool,
-        lora: LoRARequest | None = None,
+        self, engine: LLMEngine, flags: argparse.Namespace, lora: LoRARequest | None = None
     ) -> None:
-        self._engine, self._lora = engine, lora
-        fields = {"max_tokens": None, **engine.model_config.default_sampling, **sampling}
-        self._params = SamplingParams(**fields, output_kind=RequestOutputKind.DELTA)
-        self._raw = raw or engine.get_tokenizer().chat_template is None
+        self._engine, self._lora, system = engine, lora, flags.system
+        self._params = _params(flags, **engine.model_config.default_sampling)
+        self._raw = flags.raw or engine.get_tokenizer().chat_template is None
         if self._raw and system is not None:
             raise TokenmillError("--system needs a model with a chat template, and no --raw.")
         self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[dict[str, str]] = []
+        self._history: list[dict[str, str]] = []
 
     def forget(self) -> None:
-        self._turns.clear()
+        self._history.clear()
 
     def answer(self, text: str) -> bool:
         """Streams the answer to `text`. False if Ctrl-C cut it short."""
         question = {"role": "user", "content": text}
         if not self._raw:
-            messages = [*self._opening, *self._turns, question]
+            messages = [*self._opening, *self._history, question]
             text = Dialect(self._engine.get_tokenizer()).prepare(messages).prompt
         self._engine.add_request(
             _LABEL,
@@ -139,7 +138,7 @@ class _Session:
             print(shown, end="", flush=True)
         print(flush=True)
         print(_summary(output), file=sys.stderr)
-        self._turns += [question, {"role": "assistant", "content": "".join(pieces)}]
+        self._history += [question, {"role": "assistant", "content": "".join(pieces)}]
         return output.outputs[0].finish_reason != "abort"
 
     def _outputs(self) -> Iterator[RequestOutput]:

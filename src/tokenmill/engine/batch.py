@@ -20,10 +20,10 @@ class Batch:
 
     def add(self, sequence: Sequence, num_rows: int) -> Chunk:
         prepared, lease = sequence.request.prepared, sequence.lease
-        start, num_prompt = sequence.num_computed, len(prepared.prompt_token_ids)
+        start, num_prompt = sequence.num_computed, len(prepared.prompt.token_ids)
         chunk = Chunk(sequence.choice.tokens, num_prompt, start, start + num_rows, lease.tables)
         chunk.state_from, chunk.saves = lease.state_from, lease.saves
-        chunk.adapter, chunk.pair_start = prepared.adapter, prepared.pair_start
+        chunk.adapter, chunk.pair_start = prepared.adapter, prepared.prompt.pair_start
         self.chunks[sequence] = chunk
         self.num_rows += num_rows
         return chunk

@@ -21,7 +21,7 @@ class Choice:
         self.request = request
         self.index = index
         # Then the output. It is only read until the first token, which makes a list of it.
-        self.tokens = cast(list[int], prepared.prompt_token_ids)
+        self.tokens = cast(list[int], prepared.prompt.token_ids)
         self.num_generated = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
@@ -116,7 +116,7 @@ class Choice:
         return self.num_generated - self._num_sent >= interval or not self._num_sent
 
     def take_update(self) -> ChoiceUpdate:
-        token_ids = self.tokens[len(self._prepared.prompt_token_ids) + self._num_sent :]
+        token_ids = self.tokens[len(self._prepared.prompt.token_ids) + self._num_sent :]
         self._num_sent = self.num_generated
         scores, self._unsent_scores = self._unsent_scores, []
         text = "" if self._detokenizer is None else self._detokenizer.take()
@@ -160,7 +160,7 @@ class Choice:
         prepared = self._prepared
         if prepared.matcher is None:
             return True
-        kept = prepared.cut_at_stop(self.tokens[len(prepared.prompt_token_ids) :], stop)
+        kept = prepared.cut_at_stop(self.tokens[len(prepared.prompt) :], stop)
         matcher = prepared.matcher.copy()
         return kept is not None and all(map(matcher.accept, kept)) and matcher.is_complete()
 
@@ -191,6 +191,6 @@ class Choice:
         prepared = self._prepared
         banned = {} if prepared.rules is None else prepared.rules.banned(self.tokens, end)
         if prepared.bans is not None:
-            prompt_length = len(prepared.prompt_token_ids)
+            prompt_length = len(prepared.prompt)
             banned |= prepared.bans.banned(self.tokens, end, prompt_length, prepared.min_tokens)
         return banned

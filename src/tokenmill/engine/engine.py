@@ -159,7 +159,7 @@ class Engine:
             if chunk.end == len(choice.tokens) and request.prepared.max_tokens:
                 choices = [choice, *(each.choice for each in batch.siblings.get(sequence, ()))]
             draws = [each.draw_after(chunk.end - 1) for each in choices]
-            chunk.draws = _prompt_draws(request, chunk) + draws
+            chunk.draws = _vector_draws(request, chunk) + _scoring_draws(request, chunk) + draws
         if request.prepared.matcher is not None and choices:
             self._constrain(choices, draws)
 
@@ -198,8 +198,10 @@ class Engine:
                 if sequence.decoding:
                     self._absorb_decode(sequence, own, ended)
                 else:
+                    if sequence.request.scheduled_time is None:
+                        self._note_first_chunk(sequence.request, chunk, started)
                     family = [sequence, *batch.siblings.get(sequence, ())]
-                    self._absorb_prefill(family, chunk, own, started, ended)
+                    self._absorb_prefill(family, chunk, own, ended)
             except MemoryError as cause:
                 self._failures.out_of_memory(sequence.request, cause)
         if batch.is_paced:
@@ -239,49 +241,60 @@ class Engine:
         self.counters.accepted_draft_tokens += num_accepted
         self._advanced(sequence, len(choice.tokens) - num_known, now)
 
+    def _note_first_chunk(self, request: Request, chunk: Chunk, started: float) -> None:
+        """All that lies before it came from the cache."""
+        request.scheduled_time, request.num_cached_tokens = started, chunk.start
+        if self._config.enable_prefix_caching:
+            self.counters.prefix_cache_queries += len(chunk.tokens)
+            self.counters.prefix_cache_hits += chunk.start
+
     def _absorb_prefill(
-        self, family: list[Sequence], chunk: Chunk, results: list[Drawn], started: float, now: float
+        self, family: list[Sequence], chunk: Chunk, results: list[Drawn], now: float
     ) -> None:
         """`family` is the chunk's sequence and the siblings that fork from it."""
         parent, request = family[0], family[0].request
-        if request.scheduled_time is None:
-            request.scheduled_time = started
-            request.num_cached_tokens = chunk.start
-            if self._config.enable_prefix_caching:
-                self.counters.prefix_cache_queries += len(chunk.tokens)
-                self.counters.prefix_cache_hits += chunk.start
         if any(drawn.token == NOT_FINITE for drawn in results):
             self._failures[request] = NotFiniteError()
             return
         for sequence in family:
             sequence.num_computed = chunk.end
-        pools = request.prepared.pooled_positions is not None
-        num_scored = len(results) if pools else sum(draw.given is not None for draw in chunk.draws)
-        if not request.prompt_done:
-            request.prompt_scores.extend(results[:num_scored])
-            self.reporter.prompt_advanced(chunk.end - chunk.start)
-        if chunk.end < len(chunk.tokens):
-            if self.scheduler.cache.sheds_blocks:
-                self.scheduler.end_chunk(parent)
-            return
+        if not request.prompt_done:  # Else a later choice, or a preempted one, computed it again.
+            self._absorb_prompt(parent, chunk, results)
+        if chunk.end == len(chunk.tokens):
+            self._end_prefill(family, results, now)
+        elif self.scheduler.cache.sheds_blocks:
+            self.scheduler.end_chunk(parent)
 
-        if not request.prompt_done:
+    def _absorb_prompt(self, sequence: Sequence, chunk: Chunk, results: list[Drawn]) -> None:
+        """Keeps the vectors or the scores of a part of the prompt."""
+        request = sequence.request
+        if request.prepared.pooled_positions is not None:
+            request.vectors.extend([drawn.vector for drawn in results])
+        else:
+            num_scores = sum(draw.given is not None for draw in chunk.draws)
+            request.prompt_scores.extend(results[:num_scores])
+        self.reporter.prompt_advanced(chunk.end - chunk.start)
+        if chunk.end == len(chunk.tokens):
             request.prompt_done = True
             self.counters.prompt_tokens += chunk.end
             if tier := self.scheduler.cache.tier:
                 with contextlib.suppress(MemoryError):
-                    tier.save(parent.lease)
+                    tier.save(sequence.lease)
+
+    def _end_prefill(self, family: list[Sequence], results: list[Drawn], now: float) -> None:
+        """The last results are the next token of each sequence, if the request generates any."""
+        parent, prepared = family[0], family[0].request.prepared
         self.counters.forks += len(family) - 1
         if parent.can_fork:
-            self.scheduler.queue_next_choice(request)
-        for sequence, drawn in itertools.zip_longest(family, results[num_scored:]):
+            self.scheduler.queue_next_choice(parent.request)
+        for from_end, sequence in enumerate(family, -len(family)):
             choice = sequence.choice
-            if drawn is None:  # The prompt was only to be scored or pooled.
-                choice.finish("stop" if pools else "length")
+            if not prepared.max_tokens:
+                choice.finish("length" if prepared.pooled_positions is None else "stop")
             elif choice.finish_reason is None:
-                choice.accept(drawn)
+                choice.accept(results[from_end])
             sequence.decoding = True
-            self._advanced(sequence, len(choice.tokens) - chunk.end, now)
+            self._advanced(sequence, len(choice.tokens) - sequence.num_computed, now)
 
     def _advanced(self, sequence: Sequence, num_tokens: int, now: float) -> None:
         choice = sequence.choice
@@ -335,16 +348,18 @@ class Engine:
                 self.reporter.went_idle()
 
 
-def _prompt_draws(request: Request, chunk: Chunk) -> list[Draw]:
-    """Scores the prompt tokens that follow the chunk's positions, unless that has been done.
+def _vector_draws(request: Request, chunk: Chunk) -> list[Draw]:
+    """For the chunk's pooled positions that have no vector yet."""
+    if (pooled := request.prepared.pooled_positions) is None:
+        return []
+    positions = range(pooled.start + len(request.vectors), min(chunk.end, pooled.stop))
+    return [Draw(position, request.prepared.sampling) for position in positions]
 
-    A pooling request has its vectors drawn in the same way.
-    """
-    if (pooled := request.prepared.pooled_positions) is not None:
-        positions = range(pooled.start + len(request.prompt_scores), min(chunk.end, pooled.stop))
-        return [Draw(position, request.prepared.sampling) for position in positions]
-    scoring, prompt = request.prepared.prompt_scoring, request.prepared.prompt_token_ids
+
+def _scoring_draws(request: Request, chunk: Chunk) -> list[Draw]:
+    """For the prompt tokens that follow the chunk's positions, and have no score yet."""
+    scoring, token_ids = request.prepared.prompt_scoring, request.prepared.prompt.token_ids
     if scoring is None:
         return []
-    positions = range(len(request.prompt_scores), min(chunk.end, len(prompt) - 1))
-    return [Draw(position, scoring, given=prompt[position + 1]) for position in positions]
+    positions = range(len(request.prompt_scores), min(chunk.end, len(token_ids) - 1))
+    return [Draw(position, scoring, given=token_ids[position + 1]) for position in positions]

@@ -58,7 +58,7 @@ class Reporter:
             index=last.index,
             n=prepared.n,
             finish_reason=last.finish_reason,
-            num_prompt_tokens=len(prepared.prompt_token_ids),
+            num_prompt_tokens=len(prepared.prompt),
             num_generation_tokens=num_generated,
             max_tokens=prepared.max_tokens,
             max_num_generation_tokens=request.longest_output if is_last else None,

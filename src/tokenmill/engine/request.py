@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 from tokenmill.engine.step import Adapter, Drawn, Sampling
 from tokenmill.engine.token_rules import Bans, TokenRules
@@ -38,12 +38,25 @@ class Scores(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Prompt:
+    """What the model reads. This one value goes from tokenising to the engine."""
+
+    token_ids: Sequence[int]  # An array, so that a long queue is small.
+    text: str | None = None  # Only for outputs to repeat.
+    pair_start: int | None = None  # As in `Chunk`.
+    pooling_start: int = 0  # The tokens before it are a model's own prompt that is not pooled.
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
+@dataclass(frozen=True, slots=True)
 class PreparedRequest:
     """A request that has been checked, so that nothing in it can make a step fail."""
 
     label: str  # The caller's id. It is never a key.
-    prompt_token_ids: Sequence[int]  # An array, so that a long queue is small.
-    max_tokens: int  # Fits the context. With 0, the prompt is only scored.
+    prompt: Prompt
+    max_tokens: int  # Fits the context. With 0, the prompt is only scored or pooled.
     arrival_time: float = 0.0
     n: int = 1
     priority: int = 0  # Lower goes first.
@@ -53,10 +66,7 @@ class PreparedRequest:
     cache_salt: str | None = None
     reads_cache: bool = True
     adapter: Adapter | None = None
-
-    # For a pooling model: the positions whose vectors go to `prompt_scores`, and as in `Chunk`.
-    pooled_positions: range | None = None
-    pair_start: int | None = None
+    pooled_positions: range | None = None  # Those whose vectors are wanted, from a pooling model.
 
     min_tokens: int = 0
     bans: Bans | None = None
@@ -76,7 +86,6 @@ class PreparedRequest:
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Request:
     prepared: PreparedRequest
-    recipient: Any = None  # Whatever the driver needs to deliver this request's updates.
 
     key: int = -1  # The engine's own name for it, given when it is added.
     call_key: int = -1  # The key of the first request that was added with it.
@@ -87,6 +96,7 @@ class Request:
     prompt_done: bool = False
     unpacked_prompt: list[int] | None = None  # Its choices copy this, and so share the ints.
     prompt_scores: Scores = field(default_factory=list[Drawn])  # From the second token on.
+    vectors: list[bytes] = field(default_factory=list)  # Of `pooled_positions`, in fp32.
     num_cached_tokens: int = 0
     num_cache_creation_tokens: int = 0
     longest_output: int = 0

@@ -36,7 +36,7 @@ class Sequence:
         if not request.prepared.reads_cache and request.scheduled_time is None:
             return 0
         if (pooled := request.prepared.pooled_positions) is not None:
-            return pooled.start + len(request.prompt_scores)
+            return pooled.start + len(request.vectors)
         return len(self.choice.tokens) - 1 if self.scoring is None else len(request.prompt_scores)
 
     @property

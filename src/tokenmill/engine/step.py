@@ -33,7 +33,7 @@ def pool_width(groups: Sequence[GroupShape]) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How one request turns logits into a token. The order of the rules is in docs/sampling.md."""
+    """How logits become a token. docs/reference/sampling.md gives the order of the rules."""
 
     temperature: float = 0.0  # 0 is greedy.
     top_k: int = 0  # 0 is off.

@@ -17,7 +17,7 @@ from tests.support.steered_runner import PATIENCE_SECONDS
 from tokenmill.engine.records import Ledger
 from tokenmill.engine.request import Request
 from tokenmill.server.http.exchange import Exchange
-from tokenmill.server.jobs.job import Job
+from tokenmill.server.jobs.generation import GenerationJob
 
 ENDLESS = {"n": 3, "seed": 0, "max_tokens": 1000, "ignore_eos": True}
 either_way = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
@@ -168,7 +168,7 @@ def test_abort_by_label_ends_every_namesake_with_a_reply(server, stream):
 def test_two_hundred_dropped_streams_leave_no_object_behind(server):
     def num_alive():
         gc.collect()
-        return sum(type(each) in (Request, Job, Exchange) for each in gc.get_objects())
+        return sum(type(each) in (Request, GenerationJob, Exchange) for each in gc.get_objects())
 
     before = num_alive()
     for _ in range(200):

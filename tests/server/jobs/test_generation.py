@@ -12,7 +12,7 @@ from tests.support.http_client import COMPLETIONS, Call, wait_until
 from tokenmill.server.apis.openai import completions
 from tokenmill.server.errors import ApiError
 from tokenmill.server.http.endpoint import RequestHead
-from tokenmill.server.jobs import chunks, generation
+from tokenmill.server.jobs import chunks, run
 from tokenmill.server.model import ServedModel
 from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerSettings
@@ -34,7 +34,7 @@ def test_a_reply_of_many_chunks_equals_one_sent_whole(server, monkeypatch):
 def test_choices_that_nobody_reads_are_never_serialized(start_server, monkeypatch, stream):
     server = start_server()
     monkeypatch.setattr(chunks, "_CHUNK_BYTES", 1000)
-    monkeypatch.setattr(chunks, "_TURN_SECONDS", math.inf)  # So that no clock decides the count.
+    monkeypatch.setattr(chunks, "_SLICE_SECONDS", math.inf)  # So that no clock decides the count.
     writer = completions._CompletionWriter
     connection = server.connect()
     connection.sock = socket.socket()
@@ -54,13 +54,13 @@ def test_choices_that_nobody_reads_are_never_serialized(start_server, monkeypatc
 
 
 def test_a_reply_that_must_be_held_is_refused_past_a_limit(server, monkeypatch):
-    monkeypatch.setattr(generation, "MAX_HELD_REPLY_BYTES", 1000)
+    monkeypatch.setattr(run, "MAX_HELD_REPLY_BYTES", 1000)
     service = Service([ServedModel(server.llm, ServerSettings())], ServerSettings())
 
     async def complete(n):
         body = b'{"prompt": "Hi", "max_tokens": 1, "n": %d}' % n
         job = await completions.COMPLETIONS.answer(service, body, RequestHead())
-        return await generation.complete(job)
+        return await run.complete(job)
 
     assert asyncio.run(complete(1))
     with pytest.raises(ApiError, match="larger than 1,000 bytes"):

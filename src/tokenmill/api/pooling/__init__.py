@@ -1,1 +1,1 @@
-"""Requests to a pooling model: texts and pairs in, vectors and scores out."""
+"""How a pooling model reads texts and pairs, and how pairs are scored."""

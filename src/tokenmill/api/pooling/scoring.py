@@ -1,23 +1,16 @@
 """Scores pairs of texts: by a classifier that reads both, or by comparing their vectors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import numpy.typing as npt
 
 from tokenmill.api.failures import naming_prompt
-from tokenmill.api.pooling.collector import normalized
-from tokenmill.api.pooling.prepare import own_params
 from tokenmill.api.pooling.texts import Limited, Pair
-from tokenmill.api.prompts import checked_prompt
+from tokenmill.api.tasks.pool import Pooled, normalized, params_for_task
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.loading import ModelConfig
-from tokenmill.outputs import (
-    PoolingOutput,
-    PoolingRequestOutput,
-    ScoringOutput,
-    ScoringRequestOutput,
-)
+from tokenmill.outputs import ScoringOutput, ScoringRequestOutput
 from tokenmill.utils import checks
 
 _PARAMETERS = {
@@ -46,16 +39,14 @@ class Scoring:
         max_tokens_per_query: int | None = None,
         max_tokens_per_doc: int | None = None,
         chat_template: str | None = None,
-        cache_salt: str | None = None,
     ) -> None:
         pooler = config.pooling
         if pooler is None or not pooler.can_score:
             raise config.wrong_kind("score pairs")
         self._compares, self._similarity = "embed" in pooler.tasks, pooler.similarity
-        self.params = own_params(params, "embed" if self._compares else "classify")
-        *_, salt = checked_prompt({"prompt": "", "cache_salt": cache_salt})
-        firsts = _texts("query", queries, max_tokens_per_query, salt)
-        seconds = _texts("document", documents, max_tokens_per_doc, salt)
+        self.params = params_for_task(params, "embed" if self._compares else "classify")
+        firsts = _texts("query", queries, max_tokens_per_query)
+        seconds = _texts("document", documents, max_tokens_per_doc)
         if not firsts or len(firsts) not in (1, len(seconds)):
             checks.refuse(
                 "queries", f"one text, or one for each document ({len(seconds)})", queries
@@ -75,17 +66,15 @@ class Scoring:
             firsts *= len(seconds) // len(firsts)
             self.prompts = [Pair(*texts, template) for texts in zip(firsts, seconds, strict=True)]
 
-    def scores(
-        self, outputs: list[PoolingRequestOutput[PoolingOutput]]
-    ) -> list[ScoringRequestOutput]:
+    def scores(self, outputs: list[Pooled]) -> Iterator[ScoringRequestOutput]:
         if not self._compares:
-            return list(map(ScoringRequestOutput.from_base, outputs))
+            return map(ScoringRequestOutput.from_base, outputs)
         documents, queries = outputs[: self._num_pairs], outputs[self._num_pairs :]
         queries *= len(documents) // len(queries)
-        return [_compare(self._similarity, *pair) for pair in zip(queries, documents, strict=True)]
+        return (_compare(self._similarity, *pair) for pair in zip(queries, documents, strict=True))
 
 
-def _texts(role: str, given: object, limit: int | None, salt: str | None) -> list[Limited]:
+def _texts(role: str, given: object, limit: int | None) -> list[Limited]:
     name, limit_name = _PARAMETERS[role]
     if limit is not None:
         limit = checks.integer(limit_name, limit, 0) or None  # 0 is vLLM's "no limit".
@@ -95,15 +84,11 @@ def _texts(role: str, given: object, limit: int | None, salt: str | None) -> lis
         with naming_prompt(index, len(items) > 1):
             is_text_prompt = isinstance(item, dict) and item.keys() == {"prompt"}
             text = item["prompt"] if isinstance(item, dict) and is_text_prompt else item
-            texts.append(Limited(checks.text(name, text), limit, salt, role, index))
+            texts.append(Limited(checks.text(name, text), limit, role, index))
     return texts
 
 
-def _compare(
-    similarity: str,
-    query: PoolingRequestOutput[PoolingOutput],
-    document: PoolingRequestOutput[PoolingOutput],
-) -> ScoringRequestOutput:
+def _compare(similarity: str, query: Pooled, document: Pooled) -> ScoringRequestOutput:
     first, second = (each.outputs.data.astype(np.float64) for each in (query, document))
     return ScoringRequestOutput(
         document.request_id,

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tokenmill.api.pooling.templates import PAIR_ROLES, Template, common_end
 from tokenmill.api.prompts import (
@@ -13,11 +12,15 @@ from tokenmill.api.prompts import (
     prompt_fields,
     require_tokenizer,
 )
-from tokenmill.exceptions import PromptTooLongError, VLLMValidationError
+from tokenmill.engine.request import Prompt
+from tokenmill.exceptions import PromptTooLongError, UnsupportedError, VLLMValidationError
 from tokenmill.loading import LoadedModel
+from tokenmill.models.pooling.pooler import Pooler
+from tokenmill.pooling_params import PoolingParams
 from tokenmill.text.tokenizer.frames import Frame, shares_of_pair
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils import checks
+from tokenmill.utils.token_ids import packed
 
 _MAX_CUTS = 8
 
@@ -28,7 +31,6 @@ class Limited:
 
     text: str
     max_tokens: int | None = None
-    cache_salt: str | None = None
     role: str | None = None  # "query" or "document", if it is one of a pair.
     index: int = 0  # Among the texts of its role.
 
@@ -45,24 +47,21 @@ class Conversation(Limited):
     """Messages that a template has already written, so no prompt or template is added."""
 
 
-class TokenizedText(NamedTuple):
-    token_ids: list[int]
-    pair_start: int | None = None
-    cache_salt: str | None = None
-    prompt_length: int = 0  # The tokens of the model's prompt, if they are left out of the pooling.
-
-
 class TextReader:
     """For the texts of one call that share their settings and their role."""
 
     def __init__(
-        self, model: LoadedModel, tokenization: Tokenization, prompt: str, role: str | None
+        self,
+        model: LoadedModel,
+        params: PoolingParams,
+        tokenization: Tokenization,
+        role: str | None,
     ) -> None:
-        """`prompt` is the model's own, which goes before each text."""
         assert model.config.pooling is not None
         self._model, self._pooler = model, model.config.pooling
         self._settings = settings = self._pooler.text
-        self._prompt, self._role = prompt, role
+        self._prompt = model_prompt(self._pooler, params, role)  # It goes before each text.
+        self._prompt_name, self._role = (params.extra_kwargs or {}).get("prompt_name"), role
         self._adds_special_tokens = tokenization.add_special_tokens
         self._keeps_end = (tokenization.truncation_side or settings.truncation_side) == "left"
         context = model.config.max_model_len
@@ -74,28 +73,33 @@ class TextReader:
         self._templates: dict[tuple[str | None, tuple[str, ...]], Template] = {}
         self._query: tuple[Limited, list[int]] | None = None  # The latest, which often comes again.
 
-    def read(self, prompt: object) -> TokenizedText:
+    def read(self, prompt: object) -> Prompt:
         match prompt:
             case Pair():
-                read = self._read_pair(prompt)._replace(cache_salt=prompt.document.cache_salt)
+                return self._read_pair(prompt)
             case Conversation():
-                read = TokenizedText(self._read_conversation(prompt.text), None, prompt.cache_salt)
+                return self._packed(self._read_conversation(prompt.text))
             case Limited():
-                read = self._read_text(prompt)
-            case _:
-                text, ids, salt = checked_prompt(prompt)
-                if ids is None:
-                    read = self._read_text(Limited(text or "", None, salt))
-                else:
-                    types = prompt_fields(prompt).get("token_type_ids")
-                    read = self._read_ids(checks.token_ids("prompt", ids), types)
-                    read = read._replace(cache_salt=salt)
-        if len(read.token_ids) <= read.prompt_length:
+                return self._read_text(prompt)
+        text, ids = checked_prompt(prompt)
+        if ids is None:
+            return self._read_text(Limited(text or ""))
+        if self._prompt_name is not None:
+            expected = "left out for token ids, which are taken as they are"
+            checks.refuse("prompt_name", expected, self._prompt_name)
+        types = prompt_fields(prompt).get("token_type_ids")
+        return self._read_ids(checks.token_ids("prompt", ids), types)
+
+    def _packed(
+        self, ids: list[int], pair_start: int | None = None, pooling_start: int = 0
+    ) -> Prompt:
+        """Refuses what the model cannot take."""
+        if len(ids) <= pooling_start:
             raise VLLMValidationError("The prompt is empty: it has no tokens.", parameter="prompt")
-        if (length := len(read.token_ids)) > self._context:
-            raise self._too_long(f"{length} tokens", length)
-        checks.token_ids("prompt", [max(read.token_ids)], self._model.config.vocab_size)
-        return read
+        if len(ids) > self._context:
+            raise self._too_long(f"{len(ids)} tokens", len(ids))
+        checks.token_ids("prompt", [max(ids)], self._model.config.vocab_size)
+        return Prompt(packed(ids), None, pair_start, pooling_start)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -113,27 +117,25 @@ class TextReader:
             )
         return self._templates[key]
 
-    def _read_ids(self, ids: list[int], types: object) -> TokenizedText:
+    def _read_ids(self, ids: list[int], types: object) -> Prompt:
         pair_start = None if types is None else _pair_start(types, len(ids))
         if self._limit is None or len(ids) <= self._limit:
-            return TokenizedText(ids, pair_start)
+            return self._packed(ids, pair_start)
         if pair_start is not None:
             checks.refuse("token_type_ids", "left out of a prompt that is to be cut", types)
         # Like a text, they keep the special tokens at their ends.
         frame = self._tokenizer.frame if self._model.tokenizer else Frame()
         frame = frame if is_framed(ids, frame) else Frame()
         own = ids[len(frame.before) : len(ids) - len(frame.after)]
-        return TokenizedText([*frame.before, *self._cut(own, len(frame)), *frame.after])
+        return self._packed([*frame.before, *self._cut(own, len(frame)), *frame.after])
 
-    def _read_text(self, text: Limited) -> TokenizedText:
+    def _read_text(self, text: Limited) -> Prompt:
         if self._settings.chat and self._adds_special_tokens:
-            ids = self._fill(self._template(None, ("user",)), text)
-            return TokenizedText(ids, None, text.cache_salt)
+            return self._packed(self._fill(self._template(None, ("user",)), text))
         frame, ids = self._frame(), self._encode(text, self._prompt)
         if self._limit is not None:
             ids = self._keep_with_prompt(ids, self._room(len(frame)))
-        skipped = 0 if self._pooler.pools_prompt else self._prompt_length
-        return TokenizedText([*frame.before, *ids, *frame.after], None, text.cache_salt, skipped)
+        return self._packed([*frame.before, *ids, *frame.after], None, self._pooling_start)
 
     def _read_conversation(self, text: str) -> list[int]:
         frame, ids = self._frame(), self._encode(Limited(text))
@@ -144,11 +146,11 @@ class TextReader:
             ids = self._cut(ids, len(frame) + len(suffix)) + suffix
         return [*frame.before, *ids, *frame.after]
 
-    def _read_pair(self, pair: Pair) -> TokenizedText:
+    def _read_pair(self, pair: Pair) -> Prompt:
         pooler, given = self._pooler, pair.chat_template or self._model.given_template
         if not pooler.frames_pairs or (given and pooler.templates_pairs):
             template = self._template(given, PAIR_ROLES)
-            return TokenizedText(self._fill(template, pair.query, pair.document))
+            return self._packed(self._fill(template, pair.query, pair.document))
         if self._query is None or self._query[0] != pair.query:
             self._query = pair.query, self._encode(pair.query, self._prompt)
         frame, query, document = self._frame(pair=True), self._query[1], self._encode(pair.document)
@@ -158,9 +160,8 @@ class TextReader:
             document = self._keep(document, shares[1])
         first = [*frame.before, *query]
         pair_start = None if frame.type_change is None else len(first) + frame.type_change
-        skipped = 0 if pooler.pools_prompt else self._prompt_length
         ids = [*first, *frame.between, *document, *frame.after]
-        return TokenizedText(ids, pair_start, None, skipped)
+        return self._packed(ids, pair_start, self._pooling_start)
 
     def _fill(self, template: Template, *texts: Limited) -> list[int]:
         """Only the texts are cut, since the model answers at the template's end."""
@@ -218,9 +219,9 @@ class TextReader:
         return self._tokenizer.encode(self._prompt.rstrip(" "), False)
 
     @functools.cached_property
-    def _prompt_length(self) -> int:
-        """As sentence-transformers counts it."""
-        if not self._prompt:
+    def _pooling_start(self) -> int:
+        """After the model's prompt if that is left out, as sentence-transformers counts it."""
+        if self._pooler.pools_prompt or not self._prompt:
             return 0
         frame = self._frame()
         ids = [*frame.before, *self._tokenizer.encode(self._prompt, False), *frame.after]
@@ -270,6 +271,26 @@ class TextReader:
         )
         error.max_tokens, error.num_tokens = self._context, num_tokens
         return error
+
+
+def model_prompt(pooler: Pooler, params: PoolingParams, role: str | None = None) -> str:
+    """The one that the request names, but never for a document; else the model's choice."""
+    name = None if role == "document" else (params.extra_kwargs or {}).get("prompt_name")
+    if name is None:
+        name = pooler.prompt_names_by_role[role] if role else pooler.default_prompt_name
+    if name is None:
+        return ""
+    if name not in pooler.prompts:
+        names = ", ".join(pooler.prompts) or "it has none"
+        checks.refuse("prompt_name", f"the name of one of the model's prompts ({names})", name)
+    leaves_out = pooler.prompts[name] and not pooler.pools_prompt
+    if leaves_out and pooler.has_layers and pooler.pooling_type != "CLS":
+        raise UnsupportedError(
+            "This model leaves its prompts out of the pooling (include_prompt is false), which "
+            "is not supported before a Dense or LayerNorm module.",
+            parameter="prompt_name",
+        )
+    return pooler.prompts[name]
 
 
 def is_framed(ids: list[int], frame: Frame) -> bool:

@@ -10,12 +10,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.sampling_params import SamplingParams
+from tokenmill.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.server.apis.other_fields import check_other_fields
 from tokenmill.server.http.endpoint import RequestHead
 from tokenmill.server.jobs.build import CONSTRAINT_KINDS
-from tokenmill.server.jobs.request import Constraint, JsonObject, Options
+from tokenmill.server.jobs.request import Constraint, JobOptions, JsonObject
 from tokenmill.server.limits import MAX_REQUEST_ID_CHARS
+from tokenmill.server.model import ServedModel
 from tokenmill.utils import checks
 
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -107,25 +108,38 @@ def _fields_under(wire_type: type[Struct]) -> frozenset[str]:
 
 
 def read_options(
-    wire: CommonFields, head: RequestHead, id_prefix: str, formats: Mapping[str, JsonObject]
-) -> Options:
+    model: ServedModel,
+    wire: CommonFields,
+    head: RequestHead,
+    id_prefix: str,
+    formats: Mapping[str, JsonObject],
+) -> JobOptions:
     """`formats` has what each of the API's own fields asks for as structured output, if any."""
-    sampling = {n: getattr(wire, n) for n in wire.__struct_fields__ if n in _SAMPLING_NAMES}
-    sampling["logit_bias"] = wire.logit_bias or None
     formats = {"response_format": _from_format(wire.response_format), **formats}
     for kind in _GUIDED_KINDS:
         formats[f"guided_{kind}"] = given({kind: getattr(wire, f"guided_{kind}")})
     constraint = _constraint(wire.structured_outputs, formats)
     if constraint and wire.guided_whitespace_pattern is not None:
-        constraint.options.setdefault("whitespace_pattern", wire.guided_whitespace_pattern)
-    return Options(
+        constraint.fields.setdefault("whitespace_pattern", wire.guided_whitespace_pattern)
+    return JobOptions(
         label=read_label(wire, head, id_prefix),
-        sampling=sampling,
+        params=_read_params(model, wire),
         constraint=constraint,
-        is_streamed=bool(wire.stream),
         priority=read_priority(wire, head),
         cache_salt=wire.cache_salt,
     )
+
+
+def _read_params(model: ServedModel, wire: CommonFields) -> SamplingParams:
+    """Sets the fields without their checks, since a route may still change them."""
+    kind = RequestOutputKind.DELTA if wire.stream else RequestOutputKind.FINAL_ONLY
+    params = SamplingParams(output_kind=kind, flat_logprobs=True)
+    vars(params).update(model.llm.model_config.default_sampling, max_tokens=None)
+    for name in _SAMPLING_NAMES.intersection(wire.__struct_fields__):
+        if (value := getattr(wire, name)) is not None:
+            setattr(params, name, value)
+    params.logit_bias = params.logit_bias or None
+    return params
 
 
 def as_prompts(

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import msgspec
 
+from tokenmill.engine.request import Prompt
 from tokenmill.server.errors import ApiError
 from tokenmill.server.jobs.job import Progress, TokenCounts, Writer
 from tokenmill.text.reply.parser import (
@@ -74,7 +75,7 @@ class SegmentWriter(Writer):
             pass
         yield _encode(self._reply(counts))
 
-    def start(self, prompts: Sequence[list[int]], counts: TokenCounts) -> Iterator[bytes]:
+    def start(self, prompts: Sequence[Prompt], counts: TokenCounts) -> Iterator[bytes]:
         yield _framed(self._on_start(counts))
 
     def events(self, progress: Progress, counts: TokenCounts) -> Iterator[bytes]:

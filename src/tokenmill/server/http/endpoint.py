@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -13,7 +13,6 @@ from tokenmill.api.workers import Lane
 from tokenmill.server.errors import ErrorFormat
 from tokenmill.server.http.decoding import decode_and_measure
 from tokenmill.server.jobs.job import Job
-from tokenmill.server.jobs.pooling import PoolingJob
 from tokenmill.server.service import Service
 
 T = TypeVar("T")
@@ -46,7 +45,7 @@ class Content(NamedTuple):
         return cls(msgspec.json.encode(reply))
 
 
-Answer = Content | Job | PoolingJob
+Answer = Content | Job[Any, Any]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,17 @@
 """Makes a job of a request, with the server's settings and the model's defaults."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, cast
 
-from tokenmill.api.prepare import Submission
+from tokenmill.api.chat import params_under
+from tokenmill.api.prepare import Params, RequestOptions, Submission
 from tokenmill.exceptions import VLLMValidationError
-from tokenmill.inputs import TextPrompt, TokensPrompt
-from tokenmill.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from tokenmill.sampling_params import SamplingParams, StructuredOutputsParams
 from tokenmill.server.errors import renaming
-from tokenmill.server.jobs.job import Job, Writer
-from tokenmill.server.jobs.request import ChatRequest, Options
+from tokenmill.server.jobs.generation import GenerationJob
+from tokenmill.server.jobs.job import Writer
+from tokenmill.server.jobs.request import ChatRequest, JobOptions
 from tokenmill.server.model import ServedModel
 from tokenmill.text.dialect import Turn
 from tokenmill.utils import checks
@@ -21,13 +23,13 @@ _TOKEN_COLLECTIONS = ("allowed_token_ids", "stop_token_ids", "logit_bias")
 NewWriter = Callable[[SamplingParams], Writer]
 
 
-def chat_job(model: ServedModel, request: ChatRequest, new_writer: NewWriter) -> Job:
+def chat_job(model: ServedModel, request: ChatRequest, new_writer: NewWriter) -> GenerationJob:
     return job_of_turns(model, [chat_turn(model, request)], request.options, new_writer)
 
 
 def job_of_turns(
-    model: ServedModel, turns: Sequence[Turn], options: Options, new_writer: NewWriter
-) -> Job:
+    model: ServedModel, turns: Sequence[Turn], options: JobOptions, new_writer: NewWriter
+) -> GenerationJob:
     """The turns come from requests that differ only in their messages."""
     wire_names = {"prompt": options.wire_names.get("messages", "messages"), **_wire_names(options)}
     # Then any constraint is the tools' schemas.
@@ -35,24 +37,24 @@ def job_of_turns(
         wire_names |= _blaming(options.wire_names.get("tools", "tools"))
     with renaming(wire_names):  # The messages decide only whether a thought may come first.
         kinds = {turn.reasoning: turn for turn in turns}
-        params = {kind: _sampling_params(model, options, turn) for kind, turn in kinds.items()}
-    options = model.with_adapter(options)
-    submissions = [_submission(turn.prompt, params[turn.reasoning], options) for turn in turns]
+        params = {kind: _checked_params(model, options, turn) for kind, turn in kinds.items()}
+    options = _completed(model, options)
+    submissions = [submission(turn.prompt, params[turn.reasoning], options) for turn in turns]
     writer = new_writer(submissions[0].params)
-    return Job(
+    return GenerationJob(
         model=model, submissions=submissions, writer=writer, turns=turns, wire_names=wire_names
     )
 
 
 def completion_job(
-    model: ServedModel, prompts: Sequence[str | list[int]], options: Options, writer: Writer
-) -> Job:
+    model: ServedModel, prompts: Sequence[str | list[int]], options: JobOptions, writer: Writer
+) -> GenerationJob:
     wire_names = _wire_names(options)
     with renaming(wire_names):
-        params = _sampling_params(model, options, None)
-    options = model.with_adapter(options)
-    submissions = [_submission(prompt, params, options) for prompt in prompts]
-    return Job(model=model, submissions=submissions, writer=writer, wire_names=wire_names)
+        params = _checked_params(model, options, None)
+    options = _completed(model, options)
+    submissions = [submission(prompt, params, options) for prompt in prompts]
+    return GenerationJob(model=model, submissions=submissions, writer=writer, wire_names=wire_names)
 
 
 def check_template(model: ServedModel, template: str | None) -> None:
@@ -81,7 +83,7 @@ def chat_turn(model: ServedModel, request: ChatRequest) -> Turn:
             tools=None if hides_tools else request.tools or None,
             tool_choice=request.tool_choice,
             parallel_tool_calls=request.parallel_tool_calls,
-            constraint=constraint.options if constraint else None,
+            constraint=constraint.fields if constraint else None,
             chat_template=request.chat_template,
             documents=request.documents,
             add_generation_prompt=add_generation_prompt,
@@ -90,50 +92,36 @@ def chat_turn(model: ServedModel, request: ChatRequest) -> Turn:
         )
 
 
-def salted(prompt: str | list[int], cache_salt: str | None) -> TextPrompt | TokensPrompt:
-    if isinstance(prompt, str):
-        return TextPrompt(prompt=prompt, cache_salt=cache_salt)
-    ids = cast(list[int], packed(prompt))  # The engine takes any sequence.
-    return TokensPrompt(prompt_token_ids=ids, cache_salt=cache_salt)
+def submission(prompt: object, params: Params, options: RequestOptions) -> Submission[Params]:
+    """Token ids are packed, since they may wait for a worker."""
+    return Submission(packed(prompt) if isinstance(prompt, list) else prompt, params, options)
 
 
-def _submission(prompt: str | list[int], params: SamplingParams, options: Options) -> Submission:
-    return Submission(
-        salted(prompt, options.cache_salt),
-        params,
-        options,
-        options.generates_nothing,
-    )
-
-
-def _sampling_params(model: ServedModel, options: Options, turn: Turn | None) -> SamplingParams:
+def _checked_params(model: ServedModel, options: JobOptions, turn: Turn | None) -> SamplingParams:
     """With no `max_tokens` from the request or the model, a reply may fill the context."""
-    config = model.llm.model_config
-    given = {name: value for name, value in options.sampling.items() if value is not None}
-    if given.get("max_tokens", 0) > config.max_model_len and not options.max_tokens_is_ceiling:
+    config, params = model.llm.model_config, copy.copy(options.params)
+    if params.max_tokens is None:
+        params.max_tokens = config.default_sampling.get("max_tokens")
+    elif params.max_tokens > config.max_model_len and not options.max_tokens_is_ceiling:
         expected = f"at most the model's context of {config.max_model_len} tokens"
-        checks.refuse("max_tokens", expected, given["max_tokens"])
+        checks.refuse("max_tokens", expected, params.max_tokens)
+    elif params.max_tokens == 0 and options.max_tokens_is_ceiling:
+        params.max_tokens = 1  # SamplingParams refuses 0, and `score_only` outranks this.
     for name in _TOKEN_COLLECTIONS:  # Checking a million entries one by one would take seconds.
-        if (size := len(given.get(name, ()))) > config.vocab_size:
+        if (size := len(getattr(params, name) or ())) > config.vocab_size:
             checks.refuse(name, f"at most {config.vocab_size} entries long", size)
-    chosen: dict[str, Any] = {"max_tokens": None, **config.default_sampling, **given}
-    if options.generates_nothing:
-        chosen["max_tokens"] = 1  # SamplingParams refuses 0, and the engine does not read this.
-    constraint = options.constraint.options if options.constraint else None
     if turn is not None:
-        constraint = turn.constraint
-        if turn.keep_special_tokens:
-            chosen["skip_special_tokens"] = False
-    kind = RequestOutputKind.DELTA if options.is_streamed else RequestOutputKind.FINAL_ONLY
-    return SamplingParams(
-        structured_outputs=StructuredOutputsParams(**constraint) if constraint else None,
-        output_kind=kind,
-        flat_logprobs=True,
-        **chosen,
-    )
+        return params_under(turn, params)
+    constraint = options.constraint and StructuredOutputsParams(**options.constraint.fields)
+    return dataclasses.replace(params, structured_outputs=constraint)
 
 
-def _wire_names(options: Options) -> dict[str, str]:
+def _completed(model: ServedModel, options: JobOptions) -> JobOptions:
+    score_only = options.max_tokens_is_ceiling and options.params.max_tokens == 0
+    return dataclasses.replace(options, lora=model.lora, score_only=score_only)
+
+
+def _wire_names(options: JobOptions) -> dict[str, str]:
     constraint = options.constraint
     return options.wire_names | (_blaming(constraint.wire_name) if constraint else {})
 

@@ -1,15 +1,16 @@
 """A request that is ready for the engine, and what its writer is told as the reply grows."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Generic, Protocol
 
-from tokenmill.api.prepare import Submission
+from tokenmill.api.collector import Output
+from tokenmill.api.prepare import Params, Submission, Task
+from tokenmill.engine.request import Prompt
 from tokenmill.logprobs import PromptLogprobs, SampleLogprobs
-from tokenmill.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.server.errors import ApiError
 from tokenmill.server.model import ServedModel
-from tokenmill.text.dialect import Turn
 from tokenmill.text.reply.parser import Delta
 
 SSE_COMMENT = b": keep-alive\n\n"  # Readers of server-sent events skip it.
@@ -71,7 +72,7 @@ class Writer(Protocol):
     def whole(self, choices: list[Progress], counts: TokenCounts) -> Iterable[bytes]:
         """The body of a reply that is not streamed."""
 
-    def start(self, prompts: Sequence[list[int]], counts: TokenCounts) -> Iterable[bytes]:
+    def start(self, prompts: Sequence[Prompt], counts: TokenCounts) -> Iterable[bytes]:
         """The events that open a stream, as soon as the engine has queued its prompts."""
         return ()
 
@@ -90,18 +91,16 @@ class Writer(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class Job(ABC, Generic[Params, Output]):
     model: ServedModel
-    submissions: list[Submission]  # One for each prompt.
-    writer: Writer
-    turns: Sequence[Turn] = ()  # For a chat, how to parse the reply to each prompt.
-    wire_names: Mapping[str, str] = field(default_factory=dict)  # As in `Options`.
-
-    @property
-    def params(self) -> SamplingParams:
-        """The first prompt's. Those of the others differ at most in how a thought is handled."""
-        return self.submissions[0].params
+    task: type[Task[Params, Output]]
+    submissions: list[Submission[Params]]  # One for each prompt.
+    wire_names: Mapping[str, str] = field(default_factory=dict)  # As in `JobOptions`.
 
     @property
     def is_streamed(self) -> bool:
-        return self.params.output_kind is RequestOutputKind.DELTA
+        return False
+
+    @abstractmethod
+    def write(self, outputs: list[Output], outcome: Outcome) -> Iterable[bytes]:
+        """The body of a reply that is not streamed, from the output for each prompt."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.api.prepare import RequestOptions
 from tokenmill.api.prompts import Tokenization
+from tokenmill.sampling_params import SamplingParams
 
 JsonObject = dict[str, Any]
 
@@ -12,28 +13,23 @@ JsonObject = dict[str, Any]
 class Constraint(NamedTuple):
     """Structured output."""
 
-    options: JsonObject  # Keyword arguments for StructuredOutputsParams.
+    fields: JsonObject  # Of StructuredOutputsParams.
     wire_name: str  # The field that held it, which is blamed if it does not compile.
 
 
 @dataclass(kw_only=True, slots=True)
-class Options(RequestOptions):
+class JobOptions(RequestOptions):
     """How to generate, from a conversation or from plain prompts."""
 
-    # Fields of SamplingParams. One that is missing or None takes the model's default.
-    sampling: JsonObject = field(default_factory=dict)
+    # The request's fields over the model's defaults, which are checked when the job is built.
+    # Only `max_tokens` is the request's alone, or None.
+    params: SamplingParams = field(default_factory=SamplingParams)
     # If set, `max_tokens` may exceed the context, and 0 reads the prompt and generates nothing.
     max_tokens_is_ceiling: bool = False
     constraint: Constraint | None = None
-    is_streamed: bool = False
-    cache_salt: str | None = None
     tokenization: Tokenization = field(default_factory=lambda: Tokenization(False))
     # The client's name for each field that the engine names otherwise, for use in errors.
     wire_names: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def generates_nothing(self) -> bool:
-        return self.max_tokens_is_ceiling and self.sampling.get("max_tokens") == 0
 
 
 @dataclass(kw_only=True, slots=True)
@@ -50,4 +46,4 @@ class ChatRequest:
     template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None  # By default, unless the last message is continued.
     continue_final_message: bool = False
-    options: Options = field(default_factory=Options)
+    options: JobOptions = field(default_factory=JobOptions)

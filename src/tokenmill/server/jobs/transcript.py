@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 
 from tokenmill.outputs import CompletionOutput, RequestOutput
+from tokenmill.sampling_params import SamplingParams
 from tokenmill.server.errors import ApiError
-from tokenmill.server.jobs.job import Job, Progress, ScoredPrompt, TokenCounts
+from tokenmill.server.jobs.job import Outcome, Progress, ScoredPrompt
 from tokenmill.text.dialect import Turn
 from tokenmill.text.reply.parser import Delta
 
@@ -14,21 +15,24 @@ from tokenmill.text.reply.parser import Delta
 class Transcript:
     """Keeps state only for the prompts and choices that are under way."""
 
-    def __init__(self, job: Job, prompts: Sequence[Sequence[int]], max_model_len: int) -> None:
-        self._turns = job.turns
-        self._n = job.params.n
-        self._max_tokens = job.params.max_tokens
+    def __init__(
+        self, params: SamplingParams, turns: Sequence[Turn], max_model_len: int, outcome: Outcome
+    ) -> None:
+        self._turns = turns
+        self._n = params.n
+        self._max_tokens = params.max_tokens
         self._max_model_len = max_model_len
         self._prompts: dict[int, ScoredPrompt] = {}
         self._lengths: Counter[int] = Counter()  # Tokens generated, by choice.
         self._parsers: dict[int, _ChoiceParser] = {}
-        self.counts = TokenCounts(
-            prompt_tokens=sum(map(len, prompts)),
-            reasoning_tokens=0 if any(turn.reasoning for turn in job.turns) else None,
-        )
+        self._outcome, self._counts = outcome, outcome.counts
+        self._counts.reasoning_tokens = 0 if any(turn.reasoning for turn in turns) else None
 
     def absorb(self, prompt_index: int, output: RequestOutput) -> Iterator[Progress]:
-        """`counts` is up to date with each item as it is yielded."""
+        """The outcome is up to date with each item as it is yielded."""
+        self._outcome.has_output = True
+        if output.metrics and (first := output.metrics.first_token_ts):
+            self._outcome.first_token_time = min(first, self._outcome.first_token_time or first)
         prompt = self._prompts.get(prompt_index) or self._add_prompt(prompt_index, output)
         for choice in output.outputs:
             yield self._progress(prompt_index * self._n + choice.index, prompt, choice)
@@ -36,10 +40,10 @@ class Transcript:
             del self._prompts[prompt_index]
 
     def _add_prompt(self, prompt_index: int, output: RequestOutput) -> ScoredPrompt:
-        self.counts.cached_tokens += output.num_cached_tokens
+        self._counts.cached_tokens += output.num_cached_tokens
         num_uncached = len(output.prompt_token_ids) - output.num_cached_tokens
         # A prompt that was preempted may have written some of its blocks twice.
-        self.counts.cache_creation_tokens += min(output.num_cache_creation_tokens, num_uncached)
+        self._counts.cache_creation_tokens += min(output.num_cache_creation_tokens, num_uncached)
         prompt = ScoredPrompt(output.prompt, output.prompt_token_ids, output.prompt_logprobs)
         self._prompts[prompt_index] = prompt
         return prompt
@@ -62,7 +66,7 @@ class Transcript:
             choice.finish_reason,
             choice.stop_reason,
         )
-        self.counts.completion_tokens += len(choice.token_ids)
+        self._counts.completion_tokens += len(choice.token_ids)
         self._lengths[index] += len(choice.token_ids)
         if self._turns:
             if progress.is_first:
@@ -79,8 +83,8 @@ class Transcript:
         if parser := self._parsers.pop(last.index, None):
             if last.finish_reason == "stop" and parser.has_chosen_tools:
                 last.finish_reason = "tool_calls"
-            if self.counts.reasoning_tokens is not None:
-                self.counts.reasoning_tokens += parser.count_reasoning_tokens()
+            if self._counts.reasoning_tokens is not None:
+                self._counts.reasoning_tokens += parser.count_reasoning_tokens()
 
 
 class _ChoiceParser:

@@ -35,7 +35,8 @@ TOOL_TYPES = words(  # Without the dates of their versions.
 )
 ROLES = words(assistant="thinking redacted_thinking tool_use", system="tool_addition tool_removal")
 
-# Fields that are accepted and not read. docs/apis.md lists the hints; the rest change no answer.
+# Fields that are accepted and not read. docs/reference/apis.md lists the hints;
+# the rest change no answer.
 UNREAD = {
     "request": words(
         accounts="""billing_policy inference_geo metadata service_tier speed user_profile_id

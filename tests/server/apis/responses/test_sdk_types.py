@@ -38,7 +38,8 @@ TOOL_TYPES = words(
     refused="apply_patch computer computer_use_preview local_shell shell video_read",
 )
 
-# Fields that are accepted and not read. docs/apis.md lists the hints; the rest change no answer.
+# Fields that are accepted and not read. docs/reference/apis.md lists the hints;
+# the rest change no answer.
 UNREAD = {
     "request": words(
         accounts="access_programs safety_identifier service_tier storage_routing user",

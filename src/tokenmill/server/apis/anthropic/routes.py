@@ -8,13 +8,13 @@ from tokenmill.server.apis.anthropic.writer import MessagesWriter
 from tokenmill.server.apis.tokenization import tokenize_whole
 from tokenmill.server.http.endpoint import Content, JsonEndpoint, RequestHead
 from tokenmill.server.jobs.build import chat_job, chat_turn
-from tokenmill.server.jobs.job import Job
+from tokenmill.server.jobs.generation import GenerationJob
 from tokenmill.server.service import Service
 
 
-def _job(service: Service, wire: MessagesRequest, head: RequestHead) -> Job:
+def _job(service: Service, wire: MessagesRequest, head: RequestHead) -> GenerationJob:
     model = service.generator(wire.model)
-    request = as_chat(wire, head)
+    request = as_chat(model, wire, head)
     writer = MessagesWriter(wire, request.options.label, model.name)
     return chat_job(model, request, lambda _: writer)
 
@@ -22,7 +22,7 @@ def _job(service: Service, wire: MessagesRequest, head: RequestHead) -> Job:
 def _count(service: Service, wire: CountRequest, head: RequestHead) -> Content:
     """Also counts a prompt that is too long to answer, which is how a client finds that out."""
     model = service.generator(wire.model)
-    prompt = chat_turn(model, as_chat(wire, head)).prompt
+    prompt = chat_turn(model, as_chat(model, wire, head)).prompt
     tokens = tokenize_whole(model, prompt, "messages")
     return Content.of(TokenCount(len(tokens)))
 

@@ -5,7 +5,8 @@ from tokenmill.server.apis.anthropic import requests
 from tokenmill.server.apis.anthropic.history import History
 from tokenmill.server.apis.fields import read_options, refuse_if_set
 from tokenmill.server.http.endpoint import RequestHead
-from tokenmill.server.jobs.request import ChatRequest, JsonObject, Options
+from tokenmill.server.jobs.request import ChatRequest, JobOptions, JsonObject
+from tokenmill.server.model import ServedModel
 
 _NO_STATE = "this server keeps no messages, so send the whole conversation"
 _REFUSALS = {
@@ -15,7 +16,7 @@ _REFUSALS = {
 }
 
 
-def as_chat(wire: requests.CountRequest, head: RequestHead) -> ChatRequest:
+def as_chat(model: ServedModel, wire: requests.CountRequest, head: RequestHead) -> ChatRequest:
     refuse_if_set(wire, _REFUSALS)
     history = History(wire)
     choice = wire.tool_choice or requests.ToolUseChoice("auto")
@@ -24,7 +25,7 @@ def as_chat(wire: requests.CountRequest, head: RequestHead) -> ChatRequest:
     messages, is_prefilled = _without_empty_prefill(history.conversation.messages)
     output_format = (wire.output_config or requests.OutputConfig()).format or wire.output_format
     formats = {"output_config.format": {"json": output_format.schema}} if output_format else {}
-    options = read_options(wire, head, "msg_", formats)
+    options = read_options(model, wire, head, "msg_", formats)
     if isinstance(wire, requests.MessagesRequest):
         _read_reply_fields(wire, options)
     thinking = {"enable_thinking": wire.thinking.type != "disabled"} if wire.thinking else {}
@@ -40,7 +41,7 @@ def as_chat(wire: requests.CountRequest, head: RequestHead) -> ChatRequest:
     )
 
 
-def _read_reply_fields(wire: requests.MessagesRequest, options: Options) -> None:
+def _read_reply_fields(wire: requests.MessagesRequest, options: JobOptions) -> None:
     refuse_if_set(wire, {"compaction": "ask the model for a summary instead"})
     if wire.resumption and wire.resumption.token:
         field = "resumption.token"
@@ -48,7 +49,7 @@ def _read_reply_fields(wire: requests.MessagesRequest, options: Options) -> None
     options.max_tokens_is_ceiling = True
     if wire.stop_sequences:
         others = [wire.stop] if isinstance(wire.stop, str) else wire.stop or []
-        options.sampling["stop"] = wire.stop_sequences + others
+        options.params.stop = wire.stop_sequences + others
         options.wire_names["stop"] = "stop_sequences"
 
 

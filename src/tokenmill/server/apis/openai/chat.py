@@ -19,8 +19,8 @@ from tokenmill.server.apis.openai.requests import (
 )
 from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
 from tokenmill.server.jobs.build import chat_turn, job_of_turns
-from tokenmill.server.jobs.job import Job
-from tokenmill.server.jobs.request import ChatRequest, Constraint, JsonObject, Options
+from tokenmill.server.jobs.generation import GenerationJob
+from tokenmill.server.jobs.request import ChatRequest, Constraint, JobOptions, JsonObject
 from tokenmill.server.model import ServedModel
 from tokenmill.server.service import Service
 from tokenmill.utils import checks
@@ -38,11 +38,11 @@ _BATCH_REFUSALS = {
 }
 
 
-def _chat_job(service: Service, wire: ChatCompletionRequest, head: RequestHead) -> Job:
+def _chat_job(service: Service, wire: ChatCompletionRequest, head: RequestHead) -> GenerationJob:
     return _job(service, wire, head, [wire.messages])
 
 
-def _batch_job(service: Service, wire: BatchChatRequest, head: RequestHead) -> Job:
+def _batch_job(service: Service, wire: BatchChatRequest, head: RequestHead) -> GenerationJob:
     refuse_if_set(wire, _BATCH_REFUSALS)
     if wire.n not in (None, 1):
         checks.refuse("n", "1 in a batch, where each conversation has one choice", wire.n)
@@ -51,9 +51,9 @@ def _batch_job(service: Service, wire: BatchChatRequest, head: RequestHead) -> J
 
 def _job(
     service: Service, wire: ChatFields, head: RequestHead, conversations: list[list[JsonObject]]
-) -> Job:
+) -> GenerationJob:
     model = service.generator(wire.model)
-    options = _options(wire, head)
+    options = _options(model, wire, head)
     tools = read_tools(wire)
     if tools.is_legacy:
         options.wire_names |= {"tools": "functions", "tool_choice": "function_call"}
@@ -87,8 +87,8 @@ def _job(
     return job_of_turns(model, turns, options, lambda _: writer)
 
 
-def _options(wire: ChatFields, head: RequestHead) -> Options:
-    options = translate.options_of(wire, head, "chatcmpl-", add_special_tokens=False)
+def _options(model: ServedModel, wire: ChatFields, head: RequestHead) -> JobOptions:
+    options = translate.options_of(model, wire, head, "chatcmpl-", add_special_tokens=False)
     refuse_if_set(wire, _REFUSALS)
     if wire.web_search_options is not None:  # Even an empty object asks for a search.
         message = "web_search_options is not supported: this server runs no tools itself."
@@ -98,7 +98,7 @@ def _options(wire: ChatFields, head: RequestHead) -> Options:
         raise UnsupportedError(message, parameter="modalities")
     if wire.top_logprobs and not wire.logprobs:
         raise VLLMValidationError("top_logprobs needs logprobs=true.", parameter="top_logprobs")
-    options.sampling["logprobs"] = (wire.top_logprobs or 0) if wire.logprobs else None
+    options.params.logprobs = (wire.top_logprobs or 0) if wire.logprobs else None
     options.wire_names["logprobs"] = "top_logprobs"
     if wire.max_completion_tokens is not None:
         translate.set_max_tokens(options, wire.max_completion_tokens, "max_completion_tokens")

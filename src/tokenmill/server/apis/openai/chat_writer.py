@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tokenmill.engine.request import Prompt
 from tokenmill.logprobs import Logprob
 from tokenmill.server.apis.custom_tools import custom_input
 from tokenmill.server.apis.openai import replies
@@ -87,14 +88,14 @@ class ChatWriter(OpenAIWriter):
             )
         )
 
-    def start(self, prompts: Sequence[list[int]], counts: TokenCounts) -> Iterator[bytes]:
+    def start(self, prompts: Sequence[Prompt], counts: TokenCounts) -> Iterator[bytes]:
         (opening,) = self._openings
         delta = replies.MessageDelta(role=opening.role, content=opening.echo)
         for index in range(self._n):
             choice = replies.ChatChunkChoice(index, delta, None, None, None, None)
             chunk = self._chunk([choice], self._running_usage(counts))
             if index == 0:
-                chunk.prompt_token_ids = prompts[0] if self._has_token_ids else None
+                chunk.prompt_token_ids = list(prompts[0].token_ids) if self._has_token_ids else None
                 chunk.prompt_text = self._prompt_text
             yield from event(chunk)
 

@@ -21,7 +21,8 @@ from tokenmill.server.apis.openai.writer import OpenAIWriter, event, finite, laz
 from tokenmill.server.apis.serializing import serialize
 from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
 from tokenmill.server.jobs.build import completion_job
-from tokenmill.server.jobs.job import Job, Progress, ScoredPrompt, TokenCounts
+from tokenmill.server.jobs.generation import GenerationJob
+from tokenmill.server.jobs.job import Progress, ScoredPrompt, TokenCounts
 from tokenmill.server.limits import MAX_CHOICES, MAX_ECHOING_N, MAX_PROMPTS
 from tokenmill.server.model import ServedModel
 from tokenmill.server.service import Service
@@ -34,24 +35,24 @@ _REFUSALS = {
 }
 
 
-def _job(service: Service, wire: CompletionRequest, head: RequestHead) -> Job:
+def _job(service: Service, wire: CompletionRequest, head: RequestHead) -> GenerationJob:
     model = service.generator(wire.model)
-    options = translate.options_of(wire, head, "cmpl-", add_special_tokens=True)
+    options = translate.options_of(model, wire, head, "cmpl-", add_special_tokens=True)
     refuse_if_set(wire, _REFUSALS)
     if (wire.best_of or 1) > (wire.n or 1):
         message = "best_of above n is not supported: ask for n choices with logprobs, and pick one."
         raise UnsupportedError(message, parameter="best_of")
     if isinstance(wire.logprobs, bool):  # As on the chat route.
-        wire.logprobs = options.sampling["logprobs"] = 1 if wire.logprobs else None
+        wire.logprobs = options.params.logprobs = 1 if wire.logprobs else None
     prompts = as_prompts(wire.prompt, "prompt", MAX_PROMPTS)
     _check_size(wire, len(prompts))
-    if options.sampling["max_tokens"] is None:
-        options.sampling["max_tokens"] = _DEFAULT_MAX_TOKENS
+    if options.params.max_tokens is None:
+        options.params.max_tokens = _DEFAULT_MAX_TOKENS
         options.max_tokens_is_ceiling = True  # The context may be smaller still.
     elif wire.echo and wire.max_tokens == 0:
         options.max_tokens_is_ceiling = True  # This scores the prompt.
     if wire.echo and wire.prompt_logprobs is None:
-        options.sampling["prompt_logprobs"] = wire.logprobs
+        options.params.prompt_logprobs = wire.logprobs
         options.wire_names["prompt_logprobs"] = "logprobs"
     writer = _CompletionWriter(model, wire, options.label)
     return completion_job(model, prompts, options, writer)

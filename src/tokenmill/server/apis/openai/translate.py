@@ -7,7 +7,8 @@ from tokenmill.exceptions import VLLMValidationError
 from tokenmill.server.apis.fields import given, read_options, refuse_if_set
 from tokenmill.server.apis.openai.requests import GenerationRequest
 from tokenmill.server.http.endpoint import RequestHead
-from tokenmill.server.jobs.request import JsonObject, Options
+from tokenmill.server.jobs.request import JobOptions, JsonObject
+from tokenmill.server.model import ServedModel
 from tokenmill.utils import checks
 
 _NO_LIMIT = (-1, -2)  # For llama.cpp and its clients, a `max_tokens` that fills the context.
@@ -29,21 +30,26 @@ _REFUSALS = {
 
 
 def options_of(
-    wire: GenerationRequest, head: RequestHead, id_prefix: str, *, add_special_tokens: bool
-) -> Options:
+    model: ServedModel,
+    wire: GenerationRequest,
+    head: RequestHead,
+    id_prefix: str,
+    *,
+    add_special_tokens: bool,
+) -> JobOptions:
     """`add_special_tokens` is the route's default."""
     _check(wire)
-    options = read_options(wire, head, id_prefix, _formats(wire))
+    options = read_options(model, wire, head, id_prefix, _formats(wire))
     options.tokenization = Tokenization(
         add_special_tokens if wire.add_special_tokens is None else wire.add_special_tokens,
         wire.truncate_prompt_tokens,
         wire.truncation_side,
     )
-    del options.sampling["watermarking"]  # False is as good as absent here.
+    options.params.watermarking = None  # False is as good as absent here.
     if wire.stop == "":
-        options.sampling["stop"] = None
+        options.params.stop = None
     if wire.repetition_penalty is None and wire.repeat_penalty is not None:
-        options.sampling["repetition_penalty"] = wire.repeat_penalty
+        options.params.repetition_penalty = wire.repeat_penalty
         options.wire_names["repetition_penalty"] = "repeat_penalty"
     if wire.max_tokens is not None:
         set_max_tokens(options, wire.max_tokens, "max_tokens")
@@ -52,9 +58,9 @@ def options_of(
     return options
 
 
-def set_max_tokens(options: Options, count: int, wire_name: str) -> None:
+def set_max_tokens(options: JobOptions, count: int, wire_name: str) -> None:
     has_no_limit = count in _NO_LIMIT
-    options.sampling["max_tokens"] = sys.maxsize if has_no_limit else count
+    options.params.max_tokens = sys.maxsize if has_no_limit else count
     options.max_tokens_is_ceiling = has_no_limit or wire_name == "n_predict"
     options.wire_names["max_tokens"] = wire_name
 

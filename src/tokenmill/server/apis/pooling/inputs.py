@@ -1,10 +1,10 @@
 """`input` or `messages`, as prompts for a pooling model."""
 
+from collections.abc import Sequence
+
 from tokenmill.api.failures import naming_prompt
-from tokenmill.api.pooling.prepare import model_prompt
 from tokenmill.api.pooling.templates import Template
-from tokenmill.api.pooling.texts import Conversation, is_framed
-from tokenmill.api.prompts import checked_prompt
+from tokenmill.api.pooling.texts import Conversation, is_framed, model_prompt
 from tokenmill.checkpoint.sentence_transformers.transformer import ChatSettings
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.models.pooling.pooler import Pooler
@@ -12,7 +12,7 @@ from tokenmill.pooling_params import PoolingParams
 from tokenmill.server.apis.fields import as_prompts, refuse_if_set
 from tokenmill.server.apis.openai.chat_tools import read_history
 from tokenmill.server.apis.pooling.requests import EmbeddingRequest, InputFields
-from tokenmill.server.jobs.build import check_template, salted
+from tokenmill.server.jobs.build import check_template
 from tokenmill.server.limits import MAX_TEXTS
 from tokenmill.server.model import ServedModel
 from tokenmill.text.tokenizer.frames import Frame
@@ -31,7 +31,7 @@ _CHAT_FIELDS = (
 _TIKTOKEN_SIZE = 100_277  # Of cl100k_base, which LangChain uses for a model that it does not know.
 
 
-def read_input(model: ServedModel, wire: InputFields, params: PoolingParams) -> list[object]:
+def read_input(model: ServedModel, wire: InputFields, params: PoolingParams) -> Sequence[object]:
     if (wire.input is None) == (wire.messages is None):
         raise VLLMValidationError("Give either input or messages.", parameter="input")
     pooler = model.llm.model_config.pooling
@@ -42,7 +42,7 @@ def read_input(model: ServedModel, wire: InputFields, params: PoolingParams) -> 
     prompts = as_prompts(wire.input, "input", MAX_TEXTS)
     if all_ids := [prompt for prompt in prompts if isinstance(prompt, list)]:
         _check_ids(model, pooler, wire, all_ids)
-    return [salted(prompt, wire.cache_salt) for prompt in prompts]
+    return prompts
 
 
 def _conversation(
@@ -66,8 +66,7 @@ def _conversation(
         add_generation_prompt=bool(endings[0]),
         continue_final_message=bool(endings[1]),
     )
-    *_, salt = checked_prompt({"prompt": "", "cache_salt": wire.cache_salt})
-    return Conversation(turn.prompt, cache_salt=salt)
+    return Conversation(turn.prompt)
 
 
 def _given_template(model: ServedModel) -> str | None:

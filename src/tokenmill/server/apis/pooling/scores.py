@@ -1,42 +1,44 @@
 """POST /score and /v1/rerank, with their aliases: a number for each query and document."""
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 
+from tokenmill.api.pooling.scoring import Scoring
+from tokenmill.api.prepare import RequestOptions
+from tokenmill.api.tasks.pool import Pooled
 from tokenmill.exceptions import VLLMValidationError
-from tokenmill.outputs import ScoringRequestOutput
-from tokenmill.server.apis.fields import read_label, read_priority, refuse_if_set
+from tokenmill.server.apis.fields import refuse_if_set
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.writer import lazily
 from tokenmill.server.apis.pooling import replies, requests, translate
 from tokenmill.server.apis.serializing import serialize
+from tokenmill.server.errors import renaming
 from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
-from tokenmill.server.jobs.build import check_template
-from tokenmill.server.jobs.pooling import PoolingJob, Write
+from tokenmill.server.jobs.build import check_template, submission
+from tokenmill.server.jobs.job import TokenCounts
+from tokenmill.server.jobs.pooling import PoolingJob
 from tokenmill.server.model import ServedModel, Task
 from tokenmill.server.service import Service
 from tokenmill.utils import checks
 
 
 def _score(service: Service, wire: requests.ScoreRequest, head: RequestHead) -> PoolingJob:
-    model, label = service.pick(wire.model, Task.SCORE), read_label(wire, head, "score-")
+    model = service.pick(wire.model, Task.SCORE)
+    options = translate.request_options(model, wire, head, "score-")
     own_score = "a pair's score is the model's own"
     refuse_if_set(wire, {"label_token_ids": own_score, "item_first": own_score})
-    names = {
-        "queries": translate.one_name_of(wire, "queries", "text_1", "data_1"),
-        "documents": translate.one_name_of(wire, "documents", "items", "text_2", "data_2"),
-    }
-    queries, documents = (_texts(wire, name) for name in names.values())
+    queries = translate.one_name_of(wire, "queries", "text_1", "data_1")
+    documents = translate.one_name_of(wire, "documents", "items", "text_2", "data_2")
 
-    def write(outputs: Sequence[ScoringRequestOutput], num_tokens: int) -> Iterator[bytes]:
-        entries = (replies.Score(i, "score", each.outputs.score) for i, each in enumerate(outputs))
-        return translate.listing(model, label, entries, num_tokens)
+    def write(scores: list[float], num_tokens: int) -> Iterator[bytes]:
+        entries = (replies.Score(index, "score", score) for index, score in enumerate(scores))
+        return translate.listing(model, options.label, entries, num_tokens)
 
-    return _job(model, wire, head, label, queries, documents, write, names)
+    return _job(model, wire, options, (queries, documents), write)
 
 
 def _rerank(service: Service, wire: requests.RerankRequest, head: RequestHead) -> PoolingJob:
-    model, label = service.pick(wire.model, Task.SCORE), read_label(wire, head, "rerank-")
+    model = service.pick(wire.model, Task.SCORE)
+    options = translate.request_options(model, wire, head, "rerank-")
     reasons = {
         "return_embeddings": "/v1/embeddings gives them",
         "max_doc_length": "use max_tokens_per_doc",
@@ -50,18 +52,16 @@ def _rerank(service: Service, wire: requests.RerankRequest, head: RequestHead) -
     top_n = getattr(wire, translate.one_name_of(wire, "top_n", "top_k")) or None
     documents, echoes = _texts(wire, "documents"), wire.return_documents is not False
 
-    def write(outputs: Sequence[ScoringRequestOutput], num_tokens: int) -> Iterator[bytes]:
-        scores = [output.outputs.score for output in outputs]
+    def write(scores: list[float], num_tokens: int) -> Iterator[bytes]:
         best = sorted(range(len(scores)), key=lambda index: -scores[index])[:top_n]
         results = lazily(
             replies.Ranked(i, scores[i], replies.Document(documents[i]) if echoes else None)
             for i in best
         )
-        usage = replies.RerankUsage(num_tokens, num_tokens)
+        label, usage = options.label, replies.RerankUsage(num_tokens, num_tokens)
         return serialize(replies.Ranking(label, model.name, model.fingerprint, usage, results))
 
-    names = {"queries": "query", "documents": "documents"}
-    return _job(model, wire, head, label, _texts(wire, "query"), documents, write, names)
+    return _job(model, wire, options, ("query", "documents"), write)
 
 
 def _texts(wire: requests.PairFields, name: str) -> list[str]:
@@ -77,32 +77,30 @@ def _texts(wire: requests.PairFields, name: str) -> list[str]:
 def _job(
     model: ServedModel,
     wire: requests.PairFields,
-    head: RequestHead,
-    label: str,
-    queries: list[str],
-    documents: list[str],
-    write: Write,
-    wire_names: Mapping[str, str],
+    options: RequestOptions,
+    fields: tuple[str, str],
+    write: Callable[[list[float], int], Iterator[bytes]],
 ) -> PoolingJob:
-    translate.check_common(wire)
+    """`fields` hold the queries and the documents. `write` gets the scores and their tokens."""
     refuse_if_set(wire, {"chat_template_kwargs": "a pair is written as the model was trained on"})
     check_template(model, wire.chat_template)
-    compute = functools.partial(
-        model.llm.score,
-        queries,
-        documents,
-        label,
-        read_priority(wire, head),
-        pooling_params=translate.pooling_params(wire),
-        tokenization_kwargs=translate.tokenization_kwargs(wire),
-        max_tokens_per_query=wire.max_tokens_per_query or None,
-        max_tokens_per_doc=wire.max_tokens_per_doc or None,
-        chat_template=wire.chat_template,
-        cache_salt=wire.cache_salt,
-        lora_request=model.lora,
-    )
-    names = {"prompt": wire_names["documents"], **wire_names}
-    return PoolingJob(model, len(queries) + len(documents), compute, write, names)
+    names = {"queries": fields[0], "documents": fields[1], "prompt": fields[1]}
+    queries, documents = (_texts(wire, name) for name in fields)
+    config, params = model.llm.model_config, translate.pooling_params(wire)
+    pairing = wire.max_tokens_per_query, wire.max_tokens_per_doc, wire.chat_template
+    with renaming(names):
+        scoring = Scoring(config, queries, documents, params, *pairing)
+
+    def write_scores(outputs: list[Pooled], counts: TokenCounts) -> Iterator[bytes]:
+        scores, counts.prompt_tokens = [], 0  # A query counts in each of its pairs.
+        for pair in scoring.scores(outputs):
+            scores.append(pair.outputs.score)
+            counts.prompt_tokens += len(pair.prompt_token_ids)
+            yield b""  # Comparing thousands of vectors takes a while, so the loop may run.
+        yield from write(scores, counts.prompt_tokens)
+
+    submissions = [submission(prompt, scoring.params, options) for prompt in scoring.prompts]
+    return PoolingJob(model=model, submissions=submissions, writer=write_scores, wire_names=names)
 
 
 SCORE = tuple(

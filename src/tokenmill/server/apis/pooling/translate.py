@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
 
+from tokenmill.api.prepare import RequestOptions
+from tokenmill.api.prompts import Tokenization
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.pooling_params import PoolingParams
-from tokenmill.server.apis.fields import refuse_if_set
+from tokenmill.server.apis.fields import read_label, read_priority, refuse_if_set
 from tokenmill.server.apis.openai.replies import Usage
 from tokenmill.server.apis.openai.writer import lazily
 from tokenmill.server.apis.pooling.replies import Listing
 from tokenmill.server.apis.pooling.requests import PoolingFields
 from tokenmill.server.apis.serializing import serialize
+from tokenmill.server.http.endpoint import RequestHead
 from tokenmill.server.model import ServedModel
 from tokenmill.utils import checks
 
@@ -23,12 +25,6 @@ _REFUSALS = {
     "truncation_direction": "use truncation_side",
 }
 _SIDE_OF_TRUNCATE: dict[object, str] = {"START": "left", "END": "right"}
-
-
-def check_common(wire: PoolingFields) -> None:
-    refuse_if_set(wire, _REFUSALS)
-    if wire.padding not in (None, "do_not_pad"):
-        checks.refuse("padding", "do_not_pad, since no text is ever padded", wire.padding)
 
 
 def one_name_of(wire: PoolingFields, *names: str) -> str:
@@ -51,7 +47,7 @@ def pooling_params(wire: PoolingFields, task: str | None = None) -> PoolingParam
     )
 
 
-def tokenization_kwargs(wire: PoolingFields, add_special_tokens: bool = True) -> dict[str, Any]:
+def _tokenization(wire: PoolingFields, add_special_tokens: bool) -> Tokenization:
     """`add_special_tokens` is the default."""
     length = wire.truncate_prompt_tokens
     for name in ("truncate", "truncation"):
@@ -66,11 +62,27 @@ def tokenization_kwargs(wire: PoolingFields, add_special_tokens: bool = True) ->
         checks.refuse("truncation_side", expected, wire.truncation_side)
     if wire.add_special_tokens is not None:
         add_special_tokens = wire.add_special_tokens
-    return {
-        "truncate_prompt_tokens": length,
-        "truncation_side": side,
-        "add_special_tokens": add_special_tokens,
-    }
+    return Tokenization(add_special_tokens, length, side)
+
+
+def request_options(
+    model: ServedModel,
+    wire: PoolingFields,
+    head: RequestHead,
+    id_prefix: str,
+    *,
+    is_chat: bool = False,
+) -> RequestOptions:
+    refuse_if_set(wire, _REFUSALS)
+    if wire.padding not in (None, "do_not_pad"):
+        checks.refuse("padding", "do_not_pad, since no text is ever padded", wire.padding)
+    return RequestOptions(
+        label=read_label(wire, head, id_prefix),
+        priority=read_priority(wire, head),
+        tokenization=_tokenization(wire, add_special_tokens=not is_chat),
+        lora=model.lora,
+        cache_salt=wire.cache_salt,
+    )
 
 
 def listing(

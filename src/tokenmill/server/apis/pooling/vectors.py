@@ -2,20 +2,21 @@
 
 import base64
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from tokenmill.inputs import PromptType
-from tokenmill.outputs import PoolingOutput, PoolingRequestOutput
-from tokenmill.server.apis.fields import read_label, read_priority, refuse_if_set
+from tokenmill.api.tasks.pool import Pooled
+from tokenmill.server.apis.fields import refuse_if_set
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.writer import lazily
 from tokenmill.server.apis.pooling import replies, requests, translate
 from tokenmill.server.apis.pooling.inputs import read_input
 from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
+from tokenmill.server.jobs.build import submission
+from tokenmill.server.jobs.job import TokenCounts
 from tokenmill.server.jobs.pooling import PoolingJob
 from tokenmill.server.model import ServedModel, Task
 from tokenmill.server.service import Service
@@ -80,31 +81,17 @@ def _job(
     task: str | None,
     entry: Callable[[int, Vector], object],
 ) -> PoolingJob:
-    translate.check_common(wire)
+    options = translate.request_options(model, wire, head, id_prefix, is_chat=bool(wire.messages))
     refuse_if_set(wire, _REFUSALS)
     params = translate.pooling_params(wire, task)
-    prompts = cast(list[PromptType], read_input(model, wire, params))
-    label = read_label(wire, head, id_prefix)
-    compute = functools.partial(
-        model.llm.encode_many,
-        prompts,
-        params,
-        label,
-        read_priority(wire, head),
-        lora_request=model.lora,
-        tokenization_kwargs=translate.tokenization_kwargs(
-            wire, add_special_tokens=not wire.messages
-        ),
-    )
+    submissions = [submission(each, params, options) for each in read_input(model, wire, params)]
 
-    def write(
-        outputs: Sequence[PoolingRequestOutput[PoolingOutput]], num_tokens: int
-    ) -> Iterator[bytes]:
+    def write(outputs: list[Pooled], counts: TokenCounts) -> Iterator[bytes]:
         entries = (entry(index, output.outputs.data) for index, output in enumerate(outputs))
-        return translate.listing(model, label, entries, num_tokens)
+        return translate.listing(model, options.label, entries, counts.prompt_tokens)
 
     names = {"prompt": "messages" if wire.messages else "input"}
-    return PoolingJob(model, len(prompts), compute, write, names)
+    return PoolingJob(model=model, submissions=submissions, writer=write, wire_names=names)
 
 
 def _encoder(wire: requests.VectorFields) -> Callable[[Vector], Any]:

@@ -13,15 +13,15 @@ from tokenmill.server.apis.responses.writer import ResponsesWriter
 from tokenmill.server.apis.tokenization import tokenize_whole
 from tokenmill.server.http.endpoint import Content, ItemEndpoint, JsonEndpoint, RequestHead
 from tokenmill.server.jobs.build import chat_job, chat_turn
-from tokenmill.server.jobs.job import Job
+from tokenmill.server.jobs.generation import GenerationJob
 from tokenmill.server.service import Service
 from tokenmill.server.store import StoredResponse
 
 
-def _job(service: Service, wire: ResponsesRequest, head: RequestHead) -> Job:
+def _job(service: Service, wire: ResponsesRequest, head: RequestHead) -> GenerationJob:
     model = service.generator(wire.model)
     state = FullInput(service, wire, head.key_index)
-    request, tools = as_chat(wire, state, head)
+    request, tools = as_chat(model, wire, state, head)
     if wire.truncation == "auto":
         request = truncated(model, request)
     keeper = state.keeper() if service.responses.max_bytes and wire.store is not False else None
@@ -33,7 +33,7 @@ def _job(service: Service, wire: ResponsesRequest, head: RequestHead) -> Job:
 def _count(service: Service, wire: InputTokensRequest, head: RequestHead) -> Content:
     """Also counts a prompt that is too long to answer."""
     model = service.generator(wire.model)
-    request, _ = as_chat(wire, FullInput(service, wire, head.key_index), head)
+    request, _ = as_chat(model, wire, FullInput(service, wire, head.key_index), head)
     if wire.truncation == "auto":
         request = truncated(model, request)
     tokens = tokenize_whole(model, chat_turn(model, request).prompt, "input")

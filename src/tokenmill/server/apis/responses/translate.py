@@ -8,7 +8,8 @@ from tokenmill.server.apis.responses.history import History
 from tokenmill.server.apis.responses.state import FullInput
 from tokenmill.server.apis.responses.tools import Tools
 from tokenmill.server.http.endpoint import RequestHead
-from tokenmill.server.jobs.request import ChatRequest, JsonObject, Options
+from tokenmill.server.jobs.request import ChatRequest, JobOptions, JsonObject
+from tokenmill.server.model import ServedModel
 
 _USE_CHAT = "/v1/chat/completions gives logprobs"
 _PROMPT_REFUSALS = {
@@ -24,7 +25,7 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 def as_chat(
-    wire: requests.InputTokensRequest, state: FullInput, head: RequestHead
+    model: ServedModel, wire: requests.InputTokensRequest, state: FullInput, head: RequestHead
 ) -> tuple[ChatRequest, Tools]:
     history = _read_history(wire, state)
     tools, tool_choice = history.tools.offer(wire.tool_choice)
@@ -34,7 +35,7 @@ def as_chat(
     if forced := history.tools.forced_grammar:
         formats = {"tools": forced.grammar or {}}
         history.conversation.add_texts("user", [ask_for_input(forced.name)])
-    options = read_options(wire, head, "resp_", formats)
+    options = read_options(model, wire, head, "resp_", formats)
     options.wire_names |= {"messages": "input", "max_tokens": "max_output_tokens"}
     if isinstance(wire, requests.ResponsesRequest):
         _read_reply_fields(wire, options)
@@ -64,12 +65,12 @@ def _read_history(wire: requests.InputTokensRequest, state: FullInput) -> Histor
     return history
 
 
-def _read_reply_fields(wire: requests.ResponsesRequest, options: Options) -> None:
+def _read_reply_fields(wire: requests.ResponsesRequest, options: JobOptions) -> None:
     refuse_if_set(wire, _REPLY_REFUSALS)
     if _LOGPROBS in (wire.include or ()):
         message = f"include: {_LOGPROBS} is not supported: {_USE_CHAT}."
         raise UnsupportedError(message, parameter="include")
-    options.sampling["max_tokens"] = 0 if wire.is_prewarming else wire.max_output_tokens
+    options.params.max_tokens = 0 if wire.is_prewarming else wire.max_output_tokens
     # Under a ceiling 0 only warms the cache, for which this API has a field of its own.
     options.max_tokens_is_ceiling = wire.is_prewarming or wire.max_output_tokens != 0
 

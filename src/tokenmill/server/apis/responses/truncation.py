@@ -30,7 +30,7 @@ def truncated(model: ServedModel, request: ChatRequest) -> ChatRequest:
     starts = [index for index, message in enumerate(messages) if message["role"] == "user"][1:]
     if not starts or fits(0, context - 1):
         return request
-    for_reply = min(request.options.sampling.get("max_tokens") or context, context // 4)
+    for_reply = min(request.options.params.max_tokens or context, context // 4)
     room = context - max(for_reply, 1)
     first = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=lambda it: fits(it, room))
     return cut_at(starts[first])

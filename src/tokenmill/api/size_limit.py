@@ -1,9 +1,10 @@
-"""Bounds the memory of a request's tokens and logprobs, whatever the product of its fields."""
+"""Bounds the memory of a request's tokens, logprobs and vectors, whatever its fields ask."""
 
 from tokenmill.api.memory import Account
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.logprobs import FlatLogprobs
 
+FLOAT_BYTES = 4
 TOKEN_BYTES = 48  # An int, its places in two lists, and a few characters of text.
 
 
@@ -14,8 +15,8 @@ def logprob_bytes(num_logprobs: int | None) -> int:
     return FlatLogprobs.POSITION_BYTES + FlatLogprobs.ENTRY_BYTES * (1 + num_logprobs)
 
 
-class Budget:
-    """May be shared by the prompts of one call. It is used by one thread at a time."""
+class SizeLimit:
+    """`max_request_bytes`. It may be shared by the prompts of one call, on one thread at a time."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -43,7 +44,7 @@ class Budget:
     def _check(self, num_bytes: int, parameter: str) -> None:
         if num_bytes > self._max_bytes:
             raise VLLMValidationError(
-                "The tokens and logprobs of this request take more than max_request_bytes "
+                "The tokens, logprobs and vectors of this request take more than max_request_bytes "
                 f"({self._max_bytes:,}). Ask for fewer prompts, choices, tokens or logprobs.",
                 parameter=parameter,
             )
