@@ -2,7 +2,8 @@
 
     python -m benchmarks.replicas [--model MODEL]
 
-Run it from the repository's root, with the test extras installed. docs/measurements.md has the figures.
+Run it from the repository's root, with the test extras installed.
+docs/measurements.md has the figures.
 """
 
 import argparse
