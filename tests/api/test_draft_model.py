@@ -14,7 +14,8 @@ from tests.support.real_models import MINILM
 from tests.support.refusal import refused
 from tests.support.tiny_model import TINY_CONFIG, llama_tensors, write_llama
 from tokenmill import LLM, EngineArgs, SamplingParams
-from tokenmill.loading.load import load_model, memory_need
+from tokenmill.loading.load import load_model
+from tokenmill.loading.plan import plan
 
 PROMPTS = [{"prompt_token_ids": random_ids(length, seed=length)} for length in (5, 40, 150)]
 PARAMS = [
@@ -98,6 +99,6 @@ def test_a_drafter_that_is_quantised_already_runs_as_it_is(tmp_path):
 
 def test_a_drafter_counts_towards_the_memory_that_models_share(tiny_folder):
     config = {"model": str(tiny_folder)}
-    alone = memory_need(EngineArgs(str(tiny_folder), quantization="int8"))
-    both = memory_need(EngineArgs(str(tiny_folder), quantization="int8", speculative_config=config))
-    assert both.weights == 2 * alone.weights + alone.least_cache
+    alone = plan(EngineArgs(str(tiny_folder), quantization="int8")).memory_need()
+    both = plan(EngineArgs(str(tiny_folder), quantization="int8", speculative_config=config))
+    assert both.memory_need().weights == 2 * alone.weights + alone.least_cache

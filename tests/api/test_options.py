@@ -147,11 +147,11 @@ def test_a_slow_load_shows_a_bar_on_a_terminal(tiny_folder, monkeypatch, capsys)
         LLM(tiny_folder, skip_tokenizer_init=True, **options)
         return "Loading weights" in capsys.readouterr().err
 
-    monkeypatch.setattr("tokenmill.api.progress._QUIET_LOAD_SECONDS", 0)
+    monkeypatch.setattr("tokenmill.runner.build._QUIET_LOAD_SECONDS", 0)
     assert not shows_a_bar()
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert shows_a_bar() and not shows_a_bar(use_tqdm_on_load=False)
-    monkeypatch.setattr("tokenmill.api.progress._QUIET_LOAD_SECONDS", 1000)
+    monkeypatch.setattr("tokenmill.runner.build._QUIET_LOAD_SECONDS", 1000)
     assert not shows_a_bar()
 
 

@@ -5,8 +5,8 @@ import pytest
 from tests.support.gguf_model import write_gguf, write_tiny_llama
 from tests.support.refusal import refused
 from tokenmill import LLM
-from tokenmill.runner import runtime
-from tokenmill.runner.sizing import WORKING_BYTES
+from tokenmill.loading.budget import WORKING_BYTES
+from tokenmill.runner import host
 
 
 @pytest.fixture
@@ -27,8 +27,8 @@ def test_an_unknown_architecture(publish, tmp_path):
 
 def test_a_model_that_is_too_large(publish, tmp_path, monkeypatch):
     file = write_tiny_llama(tmp_path / "model.gguf", ["Q8_0"])
-    budget = runtime.MemoryBudget(available=WORKING_BYTES + file.stat().st_size // 2, promised=0)
-    monkeypatch.setattr(runtime, "memory_budget", lambda: budget)
+    available = WORKING_BYTES + file.stat().st_size // 2
+    monkeypatch.setattr(host, "available_memory", lambda: available)
     load = publish(file)
     with refused("The model needs", "is available"):
         load()

@@ -14,8 +14,9 @@ from tests.support.safetensors_file import safetensors_bytes
 from tests.support.tiny_model import SMALLEST_CONFIG, llama_tensors, write_llama
 from tokenmill.checkpoint.quantization import check_quantization
 from tokenmill.checkpoint.source import ModelSource
+from tokenmill.loading.fit import RunnerOptions
+from tokenmill.loading.load import load_runner
 from tokenmill.models import open_model
-from tokenmill.runner.load import RunnerOptions, load_runner
 
 TOKENS = list(range(32))
 UP = "model.layers.0.mlp.up_proj.weight"

@@ -7,8 +7,9 @@ import numpy as np
 from tests.support.safetensors_file import stored_bytes
 from tokenmill.checkpoint.tensors import Matrix
 from tokenmill.engine.step import Chunk, Draw, Sampling, Step, pool_width
+from tokenmill.loading.fit import RunnerOptions
+from tokenmill.loading.load import load_runner
 from tokenmill.models import ops
-from tokenmill.runner.load import RunnerOptions, load_runner
 
 GREEDY = Sampling()
 

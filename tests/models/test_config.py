@@ -179,7 +179,7 @@ def test_rope_overrides_work_across_both_forms(stored, key):
 def test_overrides_reach_the_architecture_and_the_text_config(open_config):
     renamed = CASES["llama2"] | {"architectures": ["HouseLlama"]}
     overrides = {"architectures": ["LlamaForCausalLM"]}
-    assert open_config(renamed, overrides=overrides).architecture == "LlamaForCausalLM"
+    assert open_config(renamed, overrides=overrides).definition.architecture == "LlamaForCausalLM"
     overrides = {"text_config": {"max_position_embeddings": 99}}
     model = open_config(CASES["gemma3-with-vision"], overrides=overrides)
     assert (model.max_positions, model.vocab_size, model.eos_token_ids) == (99, 211, (2,))

@@ -9,8 +9,9 @@ import pytest
 from tests.models.cases import CASES, LENGTH
 from tests.models.reference import run_program
 from tokenmill import _native
+from tokenmill.loading.fit import RunnerOptions
+from tokenmill.loading.load import load_runner
 from tokenmill.models import ops
-from tokenmill.runner.load import RunnerOptions, load_runner
 
 # Attention rounds to int16, and on x86 so do the products of 16-bit checkpoints. One rounding errs
 # by about 2**-13, and the dozens in a pass add up to about four times that. This is eight times.

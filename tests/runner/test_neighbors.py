@@ -6,9 +6,8 @@ from tokenmill.runner.neighbors import NativeNeighbors
 
 def test_a_model_counts_as_busy_in_a_step_and_just_after_it(monkeypatch):
     now = 1000.0
-    monkeypatch.setattr(neighbors, "_all", set())
     monkeypatch.setattr(neighbors, "time", type("Time", (), {"monotonic": lambda: now}))
-    mine, other = NativeNeighbors(), NativeNeighbors()
+    mine, other = (NativeNeighbors(lambda: [mine, other]) for _ in range(2))
     assert mine.steps_of_others() == []
     other.step_asked()
     now += 3

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 from tests.kernels.programs import WeightFile, load, random_program
 from tests.models.reference import read_matrix
-from tokenmill.runner.load import RunnerOptions, load_runner
-from tokenmill.runner.runtime import memory_budget
+from tokenmill.loading.budget import memory_budget
+from tokenmill.runner import build
+from tokenmill.runner.runtime import plan_weights
 
 
 @pytest.fixture(scope="module")
@@ -66,13 +68,22 @@ def test_a_cache_counts_against_the_budget_until_it_is_touched_or_closed(program
     assert promised - memory_budget().promised == 97 * runner.block_bytes * len(runner.cache_groups)
 
 
-def test_progress_rises_to_the_size_of_the_weights(program):
-    calls = []
-    options = RunnerOptions(max_model_len=16, num_blocks=1)
-    runner = load_runner(program, 17, options, lambda *call: calls.append(call))
-    assert calls == sorted(set(calls))
-    assert len(calls) > 1
-    assert calls[-1] == (runner.weight_bytes, runner.weight_bytes)
+def test_progress_rises_to_the_size_of_the_weights(program, monkeypatch):
+    bars = []
+    monkeypatch.setattr(build, "_QUIET_LOAD_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(tqdm, "__enter__", lambda bar: bars.append(bar) or bar)
+    weights = plan_weights(program, "auto", None)
+    build.WeightStore(weights, threads=1, shows_progress=True)
+    (bar,) = bars
+    assert 0 < bar.initial < bar.n == bar.total == weights.num_bytes
+
+
+def test_each_model_sees_the_steps_of_the_others(program, monkeypatch):
+    monkeypatch.setattr("tokenmill.runner.runner._runners", set())
+    first, second = load(program), load(program)
+    second.neighbors.step_asked()
+    assert (first.neighbors.steps_of_others(), second.neighbors.steps_of_others()) == ([0], [])
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])

@@ -10,11 +10,10 @@ from tests.server.replies import GREEDY, answer, answers
 from tests.support.http_client import CHAT, COMPLETIONS, MESSAGES, RESPONSES, wait_until
 from tests.support.live_server import live_server, server_process
 from tests.support.small_models import load_small
-from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.runner import host, runtime
-from tokenmill.runner.sizing import WORKING_BYTES
+from tokenmill.loading.budget import WORKING_BYTES
+from tokenmill.runner import host, runner
 from tokenmill.server.loading import ModelOptions, load_models
 from tokenmill.server.page.routes import STATUS_PATH
 from tokenmill.server.settings import ServerSettings
@@ -157,7 +156,7 @@ def test_one_engines_failure_lets_the_others_finish_and_then_stops_the_server(sm
 
 
 def test_a_model_that_is_missing_is_named_before_any_is_loaded(small_models, monkeypatch):
-    monkeypatch.setattr(AsyncLLM, "from_engine_args", pytest.fail)
+    monkeypatch.setattr("tokenmill.server.loading.load", pytest.fail)
     args = [AsyncEngineArgs(small_models["tiny"]), AsyncEngineArgs("./x", served_model_name="lost")]
     with pytest.raises(ModelLoadError, match=r"^lost: .*\./x"):
         load_models([ModelOptions(each, ServerSettings()) for each in args])
@@ -167,7 +166,7 @@ def test_in_little_memory_the_first_model_leaves_the_second_its_share(small_mode
     def sizes(spare_bytes, **first):
         available = 3 * WORKING_BYTES + 2**22 + spare_bytes  # The weights take under 4 MiB.
         monkeypatch.setattr(host, "available_memory", lambda: available)
-        monkeypatch.setattr(runtime, "_runners", set())
+        monkeypatch.setattr(runner, "_runners", set())
         own = {"tiny": first, "embedder": {}, SECOND: {}}
         shared = {"threads": 1, "gpu_memory_utilization": 1}
         each = [AsyncEngineArgs(small_models[name], **shared, **own[name]) for name in own]

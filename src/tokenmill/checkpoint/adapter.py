@@ -19,6 +19,7 @@ from tokenmill.exceptions import ModelLoadError
 
 MAX_RANK = 512
 WEIGHTS = "adapter_model.safetensors"
+_REASON = "which an adapter needs"
 
 _TENSOR = re.compile(r"(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h)\.(\d+\..+)")
@@ -53,27 +54,22 @@ class Change(NamedTuple):
     up: Vector
 
 
-class AdapterWeights(NamedTuple):
-    changes: dict[str, Change]  # By `place_of` the matrix.
-    digest: str
-
-
 def place_of(module: str) -> str:
     """A module's name from its layer's number on, which no prefix of a checkpoint changes."""
     return found[1] if (found := _IN_LAYER.search(module)) else module
 
 
-def read_adapter(source: ModelSource) -> AdapterWeights:
+def read_adapter(source: ModelSource) -> tuple[dict[str, Change], str]:
+    """The changes, by `place_of` the matrix, and their digest."""
     settings = _read_settings(source)
     halves: dict[str, dict[str, StoredTensor]] = {}
-    for tensor in read_header(source.plain_file(WEIGHTS)):
+    for tensor in read_header(source.file(WEIGHTS, _REASON)):
         if _TOWER.search(tensor.name):  # No text passes through it.
             continue
         if not (named := _TENSOR.fullmatch(tensor.name)):
             raise _refusal(source, f"its tensor {quoted(tensor.name)} is not supported")
-        halves.setdefault(named["module"].removeprefix("base_model.model."), {})[named["half"]] = (
-            tensor
-        )
+        module = named["module"].removeprefix("base_model.model.")
+        halves.setdefault(module, {})[named["half"]] = tensor
     if not halves:
         raise _refusal(source, "it changes no layer of a text model")
 
@@ -93,21 +89,21 @@ def read_adapter(source: ModelSource) -> AdapterWeights:
             raise _refusal(source, f"it has {quoted(place_of(module))} twice")
         digest.update(ascii((place_of(module), shapes)).encode() + down.tobytes() + up.tobytes())
     source.check_unchanged()
-    return AdapterWeights(changes, digest.hexdigest())
+    return changes, digest.hexdigest()
 
 
 def _read_settings(source: ModelSource) -> _Settings:
-    config = read_json_object(source.plain_file(layout.ADAPTER_CONFIG))
+    config = read_json_object(source.file(layout.ADAPTER_CONFIG, _REASON))
     try:
         settings = msgspec.convert(config, _Settings)
     except msgspec.ValidationError as error:
         raise _refusal(source, f"in its {layout.ADAPTER_CONFIG}, {error}") from error
-    unsupported = [name for name in _UNSUPPORTED if config.get(name)]
-    unsupported += ["peft_type"] * (settings.peft_type != "LORA") + ["bias"] * (
-        settings.bias != "none"
-    )
-    unsupported += ["init_lora_weights"] * (settings.init_lora_weights not in _KEEP_THE_BASE)
-    for name in unsupported:
+    is_refused = {name: bool(config.get(name)) for name in _UNSUPPORTED} | {
+        "peft_type": settings.peft_type != "LORA",
+        "bias": settings.bias != "none",
+        "init_lora_weights": settings.init_lora_weights not in _KEEP_THE_BASE,
+    }
+    for name in filter(is_refused.get, is_refused):
         raise _refusal(source, f"{name} = {quoted(config[name])} is not supported")
     return settings
 

@@ -12,6 +12,7 @@ from tokenmill.exceptions import ModelLoadError
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+MODULES = "modules.json"  # Of sentence-transformers.
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SINGLE_FILE = "model.safetensors"

@@ -4,10 +4,12 @@ A stand-in has the real file's size and header, and a hole in place of the weigh
 readers check it, and it takes no room on disk.
 """
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 from tokenmill.checkpoint import safetensors
@@ -17,11 +19,37 @@ from tokenmill.checkpoint.gguf.names import is_gguf_name
 from tokenmill.checkpoint.repository import HubRepository, Repository
 from tokenmill.exceptions import ModelLoadError
 
+logger = logging.getLogger(__name__)
+
 _MAX_SETTING_BYTES = 2**16
 
 
 class NoPreviewError(Exception):
     """The Hub or the disk would not do its part. That says nothing about the model."""
+
+
+@contextmanager
+def preview_of(
+    real: Repository, shards: Sequence[str], above_bytes: int
+) -> Iterator[Repository | None]:
+    """None unless some of the shards are yet to be downloaded, and they are that large in all."""
+    with ExitStack() as held:
+        stand_ins = None
+        with suppress(ModelLoadError, OSError):  # The download will say why, or work.
+            if isinstance(real, HubRepository) and (missing := real.missing(shards)):
+                sizes = real.sizes(wanted=missing[0])
+                total = sum(sizes.get(shard, 0) for shard in shards)
+                if total > above_bytes and all(map(sizes.get, missing)):
+                    folder = Path(held.enter_context(TemporaryDirectory(prefix="tokenmill-")))
+                    stand_ins = PreviewRepository(real, folder, {n: sizes[n] for n in missing})
+        try:
+            yield stand_ins
+        except NoPreviewError as error:
+            logger.info("Cannot check %s before its download. %s", real.name, error)
+        except ModelLoadError as error:
+            if stand_ins is None:
+                raise
+            raise ModelLoadError(str(error).replace(str(stand_ins.folder), real.name)) from error
 
 
 class PreviewRepository(Repository):

@@ -15,13 +15,13 @@ class Checkpoint(Protocol):
     config_name: str  # What messages call the source of the model's settings.
     tensors: Mapping[str, StoredTensor]
 
-    def matrix(self, name: str, outputs: int, inputs: int, *, transposed: bool = False) -> Matrix:
-        """`transposed` says that transformers keeps this matrix as [inputs, outputs]."""
-
-    def stack(
-        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    def matrix(
+        self, name: str, outputs: int, inputs: int, transposed: bool = False, count: int = 0
     ) -> Matrix:
-        """The matrices of `count` experts, from one tensor of three dimensions."""
+        """`transposed` says that transformers keeps this matrix as [inputs, outputs].
+
+        With a `count`, it is the matrices of that many experts, in a tensor of three dimensions.
+        """
 
     def vector(self, name: str, length: int) -> Vector: ...
 

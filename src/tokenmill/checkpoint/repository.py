@@ -3,10 +3,13 @@
 import contextlib
 import logging
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from tokenmill.checkpoint.gguf.header import has_magic
+from tokenmill.checkpoint.gguf.names import is_gguf_name
 from tokenmill.checkpoint.hub_cache import CachedRepository
 from tokenmill.exceptions import ModelLoadError
 
@@ -15,6 +18,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_PART = r"\w[\w.-]{0,95}"
+_HUB_NAME = re.compile(rf"(?P<repository>({_PART}/)?{_PART})(:(?P<tag>[\w.+-]+))?", re.ASCII)
+_HUB_FILE = re.compile(rf"(?P<repository>{_PART}/{_PART})/(?P<tag>[\w.+/ -]+\.gguf)", re.ASCII)
+_REVISION = re.compile(r"\w[\w.+@-]*(/\w[\w.+@-]*)*")  # It becomes a path in the cache.
 # A large GGUF model has a folder for each type, and sentence-transformers one for each module.
 _NESTED = ("*/*.gguf", "*/config.json", "*/model.safetensors")
 
@@ -35,12 +42,12 @@ class Repository:
     def fetch(self, files: Sequence[str], *, optional: bool = False) -> None:
         """Brings the files into the folder. With no Hub, optional ones leave `files` instead."""
 
-    def may_lack(self, file: str) -> bool:
-        """Whether the model has this file, or may have it, though it is not in `files`."""
-        return False
+    def require_cached(self, file: str) -> None:
+        """Refuses if the model has this file, or may have it, and it cannot be fetched."""
 
-    def note_absence(self, file: str) -> None:
-        """Lets a later start with no Hub know that the model does not have this file."""
+    def sizes(self, wanted: str) -> dict[str, int]:
+        """Of every file on the Hub. `wanted` is what an error says that the cache lacks."""
+        return {}
 
     def update(self) -> None:
         """Looks for files that were published after the listing was made."""
@@ -92,22 +99,26 @@ class HubRepository(Repository):
                 self._hub().cache_listing(self._uncached_listing, files[0])
             self._uncached_listing = None
 
-    def may_lack(self, file: str) -> bool:
-        if self.hub_error is None or file in self.files:
-            return False
-        if listing := self._sizes or self._cache.listing(self._commit):
-            return file in listing
-        return not self._cache.is_known_absent(self._commit, file)
-
-    def note_absence(self, file: str) -> None:
+    def require_cached(self, file: str) -> None:
         cache, commit = self._cache, self._commit
-        if not (self.hub_error or cache.listing(commit) or cache.is_known_absent(commit, file)):
-            with contextlib.suppress(ModelLoadError):  # huggingface_hub caches the 404.
-                self._hub().download(commit, file)
+        if file in self.files or cache.is_known_absent(commit, file):
+            return
+        listing = cache.listing(commit)
+        if self.hub_error is None:
+            if not listing:
+                # huggingface_hub caches the 404, which a later start with no Hub will need.
+                with contextlib.suppress(ModelLoadError):
+                    self._hub().download(commit, file)
+        elif file in (self._sizes or listing or [file]):
+            raise ModelLoadError(
+                f"The cache has no {file} of {self.name}, and the Hugging Face Hub cannot be "
+                "asked for it. Answers may be wrong without it, so start once with a connection. "
+                f"To run on the cached files alone, name their folder: {self.folder}"
+            ) from self.hub_error
 
     def sizes(self, wanted: str) -> dict[str, int]:
-        """Of every file. `wanted` is what an error says that the cache lacks."""
-        return self._sizes or self._hub().list_files(self._commit, wanted)[1]
+        self._sizes = self._sizes or self._hub().list_files(self._commit, wanted)[1]
+        return self._sizes
 
     def read_range(self, file: str, start: int, count: int) -> bytes:
         return self._hub().read_range(self._commit, file, start, count)
@@ -126,6 +137,40 @@ class HubRepository(Repository):
         from tokenmill.checkpoint.hub import HubClient
 
         return HubClient(self.name, self._cache_folder, self._token)
+
+
+class Location(NamedTuple):
+    repository: Repository
+    tag: str | None = None  # Chooses among its GGUF files.
+    is_file: bool = False  # The tag is the name of a file on disk, which need not end in .gguf.
+
+
+def locate(name: str, revision: str, cache_folder: Path, token: str | bool | None) -> Location:
+    """What is on disk goes before what is on the Hub."""
+    path = Path(os.path.expanduser(name)).absolute()
+    if os.path.isfile(path):
+        if not (is_gguf_name(path.name) or has_magic(path)):
+            raise ModelLoadError(
+                f"{name} is a file, but not a GGUF file. A model is that, a Hugging "
+                "Face name, or a folder with config.json and safetensors weights."
+            )
+        return Location(Repository(name, path.parent, frozenset()), path.name, is_file=True)
+    folder_name, _, tag = name.rpartition(":")
+    for place, folder_tag in ((name, None), (folder_name, tag or None)):
+        if place and os.path.isdir(folder := Path(os.path.expanduser(place)).absolute()):
+            return Location(Repository(place, folder, files_in(folder)), folder_tag)
+
+    match = _HUB_NAME.fullmatch(name) or _HUB_FILE.fullmatch(name)
+    is_gguf = is_gguf_name(name)
+    if match is None or (is_gguf and not match["tag"] and os.path.isdir(path.parent)):
+        raise ModelLoadError(
+            f"There is no {'file' if is_gguf else 'folder'} {name!r}, and it is not a "
+            "Hugging Face name like 'owner/model' or 'owner/model:Q4_K_M'."
+        )
+    if not _REVISION.fullmatch(revision):
+        raise ModelLoadError(f"Revision {revision!r} is not a branch, tag or commit.")
+    hub = HubRepository(match["repository"], revision, cache_folder, token)
+    return Location(hub, match["tag"])
 
 
 def files_in(folder: Path) -> frozenset[str]:

@@ -1,6 +1,7 @@
 """A checkpoint in one or more safetensors files."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import cast
@@ -38,27 +39,18 @@ class SafetensorsCheckpoint:
                     )
         self.tensors: Mapping[str, StoredTensor] = tensors
 
-    def matrix(self, name: str, outputs: int, inputs: int, *, transposed: bool = False) -> Matrix:
-        return self._matrix(name, (), outputs, inputs, transposed)
-
-    def stack(
-        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
-    ) -> Matrix:
-        first = self._matrix(name, (count,), outputs, inputs, transposed)
-        return dataclasses.replace(first, count=count)
-
     def vector(self, name: str, length: int) -> Vector:
         return find_tensor(self, name, (length,)).floats()
 
-    def _matrix(
-        self, name: str, outer: tuple[int, ...], outputs: int, inputs: int, transposed: bool
+    def matrix(
+        self, name: str, outputs: int, inputs: int, transposed: bool = False, count: int = 0
     ) -> Matrix:
-        """`outer` is the start of the tensor's shape, and of its scales'."""
+        outer = (count,) if count else ()  # The start of the tensor's shape, and of its scales'.
         if name in self.tensors and self.tensors[name].name != name:
             return self._mxfp4_matrix(name, outer, outputs, inputs)  # It is never transposed.
         shape = (inputs, outputs) if transposed else (outputs, inputs)
         tensor = find_tensor(self, name, outer + shape)
-        matrix = Matrix(name, tensor.path, tensor.offset, tensor.dtype, outputs, inputs, transposed)
+        matrix = tensor.matrix(name, outputs, inputs, transposed=transposed, count=count or 1)
         if tensor.dtype in FLOAT_TYPES:
             return matrix
         if tensor.dtype != "F8_E4M3":
@@ -81,7 +73,8 @@ class SafetensorsCheckpoint:
         if table.dtype not in _E8M0_TYPES:
             raise table.error(f"has type {table.dtype}, but must be U8")
         scales = Scales(table.path, table.offset, "E8M0", rows=1, columns=block.weights)
-        return Matrix(name, codes.path, codes.offset, "MXFP4_SPLIT", outputs, inputs, scales=scales)
+        matrix = codes.matrix(name, outputs, inputs, scales=scales, count=math.prod(outer))
+        return dataclasses.replace(matrix, dtype="MXFP4_SPLIT")
 
     def _fp8_scales(self, name: str, outer: tuple[int, ...], outputs: int, inputs: int) -> Scales:
         # Despite its name, weight_scale_inv multiplies the weights too.

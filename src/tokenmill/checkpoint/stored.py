@@ -3,11 +3,12 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tokenmill.checkpoint.messages import unreadable_error
-from tokenmill.checkpoint.tensors import FLOAT_TYPES, Vector
+from tokenmill.checkpoint.tensors import FLOAT_TYPES, Matrix, Vector
 from tokenmill.exceptions import ModelLoadError
 
 _COMPARISON_BYTES = 2**20
@@ -35,6 +36,9 @@ class StoredTensor:
         if len(data) != count:
             raise ModelLoadError(f"{self.path} was cut short while it was being read.")
         return data
+
+    def matrix(self, name: str, outputs: int, inputs: int, **layout: Any) -> Matrix:
+        return Matrix(name, self.path, self.offset, self.dtype, outputs, inputs, **layout)
 
     def floats(self) -> Vector:
         """All of the values, which are checked to be finite."""

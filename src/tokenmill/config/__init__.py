@@ -45,7 +45,7 @@ _BACKEND_OPTIONS = ("backend", "disable_fallback")  # There is one backend.
 
 @dataclass(repr=False, eq=False)
 class EngineArgs(UnusedArgs):
-    """docs/python-api.md describes each option."""
+    """docs/reference/flags.md describes each option."""
 
     model: str
     _: dataclasses.KW_ONLY

@@ -16,7 +16,7 @@ _UNSUPPORTED = ("enable_chunked_processing", "max_embed_len", "step_tag_id", "re
 
 @dataclass(kw_only=True)
 class PoolerConfig:
-    """None leaves a setting to the model's files. docs/pooling.md describes each."""
+    """None leaves a setting to the model's files. docs/reference/pooling.md describes each."""
 
     task: str | None = None
     pooling_type: str | None = None

@@ -4,8 +4,6 @@ Each key is applied, cannot change an answer, or is refused by name.
 """
 
 import json
-import logging
-import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +19,6 @@ from tokenmill.loading.generation_keys import HARMLESS, UNCHOSEN_IN_CONFIG, UNSU
 from tokenmill.models import Model
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.utils import checks
-
-logger = logging.getLogger(__name__)
 
 # The keys that are defaults for a field of `SamplingParams`.
 _FIELDS = {
@@ -90,6 +86,7 @@ class GenerationDefaults:
     sampling: dict[str, Any]  # By field of `SamplingParams`.
     eos_token_ids: tuple[int, ...]  # Beside the tokenizer's own.
     rules: GenerationRules
+    ignored_keys: tuple[str, ...] = ()  # A vendor's own, which transformers does not read either.
 
 
 def generation_defaults(args: EngineArgs, source: ModelSource, model: Model) -> GenerationDefaults:
@@ -97,7 +94,8 @@ def generation_defaults(args: EngineArgs, source: ModelSource, model: Model) -> 
         return GenerationDefaults({}, model.eos_token_ids, GenerationRules())
     where, published = _published(args, source, model)
     overrides = args.override_generation_config or {}
-    values = _checked_file(args.model, where, published, overrides)
+    own = {key: it for key, it in published.items() if it is not None and key not in overrides}
+    values = {key: _checked_key(args.model, where, key, own[key]) for key in filter(_is_known, own)}
     values |= _checked_overrides(overrides, published)
 
     sampling = {name: values[key] for key, name in _FIELDS.items() if key in values}
@@ -122,6 +120,7 @@ def generation_defaults(args: EngineArgs, source: ModelSource, model: Model) -> 
         sampling,
         _eos_token_ids("override_generation_config", overrides, model.vocab_size, eos_ids),
         GenerationRules(**{key: values[key] for key in _RULES if key in values}),
+        tuple(key for key in own if not _is_known(key)),
     )
 
 
@@ -141,7 +140,7 @@ def _published(args: EngineArgs, source: ModelSource, model: Model) -> tuple[str
         return where, kept
     other = ModelSource(args.generation_config, prefer="settings")
     if not other.gguf():  # Raises if the file is not there.
-        other.plain_file(GENERATION_CONFIG, "which the option generation_config calls for")
+        other.file(GENERATION_CONFIG, "which the option generation_config calls for")
     return f"the generation config of {other.name}", kept | other.generation_config()
 
 
@@ -156,30 +155,15 @@ def _in_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _checked_file(
-    name: str, where: str, published: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> dict[str, Any]:
-    values, unknown = {}, []
-    for key, value in published.items():
-        if value is None or key in overrides:
-            continue
-        if key not in _KNOWN and not key.startswith(SAMPLING_PREFIX):
-            unknown.append(key)
-            continue
-        try:
-            values[key] = _checked(key, value)
-        except VLLMValidationError as error:
-            raise ModelLoadError(
-                f"Cannot run {name}: in {where}, {error} {_way_round(key)}"
-            ) from None
-    if unknown:
-        logger.warning(
-            "In %s, %s has keys that are no settings of transformers, and so do nothing: %s.",
-            where,
-            name,
-            reprlib.repr(unknown),
-        )
-    return values
+def _is_known(key: str) -> bool:
+    return key in _KNOWN or key.startswith(SAMPLING_PREFIX)
+
+
+def _checked_key(name: str, where: str, key: str, value: Any) -> Any:
+    try:
+        return _checked(key, value)
+    except VLLMValidationError as error:
+        raise ModelLoadError(f"Cannot run {name}: in {where}, {error} {_way_round(key)}") from None
 
 
 def _checked_overrides(
@@ -189,7 +173,7 @@ def _checked_overrides(
     values = {}
     try:
         for key, value in overrides.items():
-            if value is not None and (key in _KNOWN or key.startswith(SAMPLING_PREFIX)):
+            if value is not None and _is_known(key):
                 values[key] = _checked(key, value)
             elif value is not None and value != published.get(key):
                 raise VLLMValidationError(

@@ -3,6 +3,7 @@
 import os
 import re
 
+from tokenmill.runner import host
 from tokenmill.utils import checks
 
 _KV_SPACE = "VLLM_CPU_KVCACHE_SPACE"
@@ -25,7 +26,7 @@ def listed_cores() -> str | None:
 def bind_to_cores() -> None:
     """Confines this thread, and those it starts, to the listed cores."""
     value = listed_cores()
-    if value is None or not hasattr(os, "sched_setaffinity"):
+    if value is None:
         return
     cores: set[int] = set()
     for part in value.split(","):
@@ -34,6 +35,6 @@ def bind_to_cores() -> None:
             checks.refuse(_CORES, "a list of cores such as 0-15,32", value)
         cores.update(range(int(match[1]), int(match[2] or match[1]) + 1))
     try:
-        os.sched_setaffinity(0, cores)
+        host.bind_to_cpus(cores)
     except OSError:
         checks.refuse(_CORES, "a list of cores that this process may use", value)

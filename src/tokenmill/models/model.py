@@ -3,14 +3,15 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import msgspec
 
 from tokenmill.checkpoint.gguf.container import GGUFFile
+from tokenmill.checkpoint.layout import MODULES
 from tokenmill.checkpoint.protocol import Checkpoint
-from tokenmill.checkpoint.sentence_transformers import MODULES
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.builder import Builder
@@ -30,32 +31,30 @@ class _EndTokens(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
 
 
+@dataclass(frozen=True)
 class Model:
-    def __init__(
-        self,
-        open_checkpoint: Callable[[], Checkpoint],
-        definition: Definition,
-        generation_config: Config,
-        eos_token_ids: tuple[int, ...],
-        head: Head | None = None,
-    ) -> None:
-        self.head = head  # None if it generates.
-        self._open_checkpoint = open_checkpoint
-        self._definition = definition
-        self.architecture = definition.architecture
-        self.vocab_size = definition.vocab_size
-        self.max_positions = definition.max_positions
-        self.generation_config = generation_config
-        self.eos_token_ids = eos_token_ids
+    definition: Definition
+    open_checkpoint: Callable[[], Checkpoint]  # The first call fetches the weights.
+    head: Head | None  # None if it generates.
+    generation_config: Config
+    eos_token_ids: tuple[int, ...]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.definition.vocab_size
+
+    @property
+    def max_positions(self) -> int:
+        return self.definition.max_positions
 
     def record(self, max_model_len: int) -> Program:
         """Fetches and indexes the weights, and checks their names and shapes."""
-        head, root = self.head, Module(self._checkpoint)
-        builder = Builder(head.scope if head else None, max_model_len)
-        with refusing(self._checkpoint.model_name, self._checkpoint.config_name):
-            self._definition.record(builder, root, max_model_len)
+        head, checkpoint = self.head, self.open_checkpoint()
+        builder, root = Builder(head.scope if head else None, max_model_len), Module(checkpoint)
+        with refusing(checkpoint.model_name, checkpoint.config_name):
+            self.definition.record(builder, root, max_model_len)
             if head:
-                head.record(builder, self._definition, root)
+                head.record(builder, self.definition, root)
         return builder.finish()
 
     def identity(self) -> str:
@@ -63,8 +62,10 @@ class Model:
 
         The runner hashes the other tensors, since it reads them anyway.
         """
-        digest = hashlib.sha256(msgspec.json.encode((self.architecture, self._definition)))
-        for name, tensor in sorted(self._checkpoint.tensors.items()):
+        digest = hashlib.sha256(
+            msgspec.json.encode((self.definition.architecture, self.definition))
+        )
+        for name, tensor in sorted(self.open_checkpoint().tensors.items()):
             digest.update(ascii((name, tensor.dtype, tensor.shape)).encode())
             if len(tensor.shape) < 2:
                 digest.update(tensor.read(0, tensor.size))
@@ -74,10 +75,6 @@ class Model:
                 digest.update(vector.tobytes())
         return digest.hexdigest()
 
-    @cached_property
-    def _checkpoint(self) -> Checkpoint:
-        return self._open_checkpoint()
-
 
 def open_model(
     source: ModelSource,
@@ -85,39 +82,25 @@ def open_model(
     pooling: PoolingOptions | None = None,
 ) -> Model:
     """Refuses what is unsupported, before any safetensors weights are downloaded."""
-    file, overrides = source.gguf(), dict(hf_overrides or {})
+    file, overrides, pooling = source.gguf(), dict(hf_overrides or {}), pooling or PoolingOptions()
+    config_name = "config.json" if source.has_config() else "GGUF header"
     config = source.config() if source.has_config() else {}
+    if file:
+        with refusing(source.name, "GGUF header"):
+            architecture = architecture_of(file)
+            config = config if source.has_config() else architecture.config(file)
+            overrides = _gguf_facts(file) | architecture.facts | overrides
     generation_config = source.generation_config()
 
-    config_name = "config.json" if source.has_config() else "GGUF header"
-    with refusing(source.name, f"{config_name} with hf_overrides" if overrides else config_name):
-        architecture = None
-        if file is not None:
-            with refusing(source.name, "GGUF header"):
-                architecture = architecture_of(file)
-                config = config if source.has_config() else architecture.config(file)
-                overrides = gguf_facts(file) | architecture.facts | overrides
-        pooling = pooling or PoolingOptions()
+    with refusing(source.name, f"{config_name} with hf_overrides" if hf_overrides else config_name):
         settings = msgspec.convert(config | overrides, HeadSettings, str_keys=True)
-        pools = pooling.pools
-        if pools is None:
-            is_encoder = any(
-                each.model_type == settings.model_type and issubclass(each.family, Encoder)
-                for each in published_names()
-            )
-            pools = bool(pooling.task or is_encoder or settings.pools or source.has_file(MODULES))
-        # The head says which way attention sees. A family that generates would refuse this key.
-        definition = define(
-            config, overrides | ({"use_bidirectional_attention": None} if pools else {})
-        )
-        if not pools and (isinstance(definition, Encoder) or not settings.is_causal):
-            raise ValueError("attention sees both ways, so the model cannot generate")
-        open_checkpoint: Callable[[], Checkpoint] = source.weights
-        if file and architecture:
-            open_checkpoint = gguf_opener(source.name, config_name, file, architecture, definition)
-        head = (
-            choose_head(source, definition, settings, pooling, open_checkpoint) if pools else None
-        )
+        pools = _pools(source, settings, pooling)
+        definition = _definition(config, overrides, settings, pools)
+        weights: Callable[[], Checkpoint] = source.weights
+        if file:
+            weights = _gguf_weights(source.name, config_name, file, architecture, definition)
+        weights = cache(weights)
+        head = choose_head(source, definition, settings, pooling, weights) if pools else None
         ends = _end_tokens(config | overrides)
         ends += _end_tokens(_text_config(config) | _text_config(overrides))
     with refusing(source.name, "generation_config.json"):
@@ -125,15 +108,37 @@ def open_model(
 
     # Some configs say "none" with -1, or keep an id from a larger vocabulary.
     ends = [end for end in ends if 0 <= end < definition.vocab_size]
-    return Model(open_checkpoint, definition, generation_config, tuple(dict.fromkeys(ends)), head)
+    return Model(definition, weights, head, generation_config, tuple(dict.fromkeys(ends)))
 
 
-def gguf_facts(file: GGUFFile) -> Config:
+def _pools(source: ModelSource, settings: HeadSettings, options: PoolingOptions) -> bool:
+    """Whether it pools, or else generates. The options decide, and then its files."""
+    if options.pools is not None:
+        return options.pools
+    is_encoder = any(
+        each.model_type == settings.model_type and issubclass(each.family, Encoder)
+        for each in published_names()
+    )
+    return bool(options.task or is_encoder or settings.pools or source.has_file(MODULES))
+
+
+def _definition(
+    config: Config, overrides: Config, settings: HeadSettings, pools: bool
+) -> Definition:
+    if pools:  # The head says which way attention sees, and a decoder would refuse this key.
+        return define(config, overrides | {"use_bidirectional_attention": None})
+    definition = define(config, overrides)
+    if isinstance(definition, Encoder) or not settings.is_causal:
+        raise ValueError("attention sees both ways, so the model cannot generate")
+    return definition
+
+
+def _gguf_facts(file: GGUFFile) -> Config:
     """The original's config may differ here: the converter drops rows that no token has."""
     return {"vocab_size": vocab_size(file), "quantization_config": None, "quantization": None}
 
 
-def gguf_opener(
+def _gguf_weights(
     name: str, config_name: str, file: GGUFFile, architecture: Architecture, definition: Definition
 ) -> Callable[[], Checkpoint]:
     if architecture not in definition.gguf:

@@ -95,16 +95,14 @@ class Module:
         self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
     ) -> Matrix:
         """The matrices of `count` experts, from one tensor."""
-        name = self._prefix + name
-        return self._checkpoint.stack(name, count, outputs, inputs, transposed=transposed)
+        return self._checkpoint.matrix(self._prefix + name, outputs, inputs, transposed, count)
 
     def projection(
         self, outputs: int, inputs: int, *, bias: bool = False, transposed: bool = False
     ) -> Projection:
         if not bias and self.has("bias"):
             raise self._disowned(self._prefix + "bias")
-        name = self._prefix + "weight"
-        matrix = self._checkpoint.matrix(name, outputs, inputs, transposed=transposed)
+        matrix = self._checkpoint.matrix(self._prefix + "weight", outputs, inputs, transposed)
         return Projection(matrix, self.vector(outputs, "bias") if bias else None)
 
     def head(self, embedding: Matrix, *, tied: bool) -> Matrix:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator
+import sys
+import time
+from collections.abc import Iterator
 from enum import Enum
 from typing import TypeAlias
 
@@ -10,24 +12,85 @@ import msgspec
 import numpy as np
 
 from tokenmill import _native
-from tokenmill.runner.formats import WeightPlan, stacks_of
+from tokenmill.runner import host
+from tokenmill.runner.adapters import sites_of
+from tokenmill.runner.formats import Stack, WeightPlan, stacks_of
+from tokenmill.runner.runner import NativeRunner
+from tokenmill.runner.runtime import cache_layout, choose_target, native_errors
 
 Field: TypeAlias = float | str | list[float]
 OpRecord: TypeAlias = tuple[str, dict[str, Field]]
-Progress: TypeAlias = Callable[[int, int], None]  # The bytes that are packed, and their total.
+
+_QUIET_LOAD_SECONDS = 1.0  # A model that loads in this time shows no bar, and imports no tqdm.
+_CORES_THAT_FILL_THE_BUS = 8
+_MOST_GROWTH = 4  # A machine with more cores has more channels too.
 
 
-def pack_weights(
-    model: _native.Model, plan: WeightPlan, ops: list[OpRecord], on_progress: Progress | None
-) -> str:
-    """Returns a digest of every packed byte and of the ops, which hold all other weights."""
-    digest, num_done = hashlib.sha256(msgspec.msgpack.encode(ops)), 0
-    for stack, packing in plan.packings.items():
-        digest.update(model.pack(packing).to_bytes(8))
-        num_done += plan.sizes[stack]
-        if on_progress is not None:
-            on_progress(num_done, plan.num_bytes)
-    return digest.hexdigest()
+class WeightStore:
+    """A model's packed matrices. Ops name them by number, so a program can start later."""
+
+    @native_errors()
+    def __init__(self, plan: WeightPlan, threads: int | None, shows_progress: bool = False) -> None:
+        """Reads and packs every matrix, without the GIL."""
+        cores = host.usable_cores()
+        self._plan, self._target, self._threads = plan, choose_target(), threads or cores
+        _native.interleave_memory(host.memory_nodes())
+        self._model = _native.Model(self._target, self._threads, cores)
+        self._ops = op_records(plan)
+        self._digest = hashlib.sha256(msgspec.msgpack.encode(self._ops))  # Ops hold the vectors.
+        for stack in _with_progress(plan.sizes) if shows_progress else plan.sizes:
+            self._digest.update(self._model.pack(plan.packings[stack]).to_bytes(8))
+
+    @native_errors()
+    def start(
+        self, vocab_size: int, num_blocks: int, max_model_len: int, max_rows: int
+    ) -> NativeRunner:
+        """Runs the plan's program over the packed matrices, with a cache of its own."""
+        plan = self._plan
+        block_bytes, groups = cache_layout(plan.program)
+        self._model.start(self._ops, plan.program.buffer_widths, vocab_size, num_blocks)
+        return NativeRunner(
+            _model=self._model,
+            vocab_size=vocab_size,
+            num_blocks=num_blocks,
+            cache_groups=groups,
+            max_rows=max_rows,
+            free_rows=_free_rows(self._target, self._threads),
+            max_model_len=max_model_len,
+            threads=self._threads,
+            target=self._target,
+            weight_format=plan.format_name,
+            weight_bytes=plan.num_bytes,
+            step_bytes=plan.step_bytes,
+            weight_digest=self._digest.hexdigest(),
+            block_bytes=block_bytes,
+            adapter_sites=sites_of(plan),
+        )
+
+
+def _with_progress(sizes: dict[Stack, int]) -> Iterator[Stack]:
+    """The bar is only for a terminal, so that a server's log gets no carriage returns."""
+    is_terminal, started = sys.stderr is not None and sys.stderr.isatty(), time.monotonic()
+    stacks, num_done = iter(sizes), 0
+    for stack in stacks:
+        yield stack
+        num_done += sizes[stack]
+        if is_terminal and time.monotonic() - started >= _QUIET_LOAD_SECONDS:
+            from tqdm import tqdm
+
+            title, total = "Loading weights", sum(sizes.values())
+            with tqdm(
+                desc=title, initial=num_done, total=total, unit="B", unit_scale=True, leave=False
+            ) as bar:
+                for later in stacks:
+                    yield later
+                    bar.update(sizes[later])
+
+
+def _free_rows(target: str, threads: int) -> int:
+    """Past a few cores, arithmetic grows with their number and the memory's bandwidth does not."""
+    growth = min(max(threads / _CORES_THAT_FILL_THE_BUS, 1), _MOST_GROWTH)
+    return int(_native.free_rows(target) * growth)
 
 
 def op_records(plan: WeightPlan) -> list[OpRecord]:

@@ -1,6 +1,7 @@
 """The cores and memory that this process may use: in a container, far less than the machine has.
 
-`root` is where /proc and /sys are found. Where they are absent, the machine's totals apply.
+All the calls of loading and running that only Linux has are here. On other systems the machine's
+totals apply. `root` is where /proc and /sys are found.
 """
 
 import os
@@ -19,14 +20,10 @@ _MEMORY_FILES = (
 
 def usable_cores(root: Path = _ROOT) -> int:
     """The physical cores in the affinity mask, capped by every CPU quota rounded down."""
-    if hasattr(os, "sched_getaffinity"):
-        cpus = os.sched_getaffinity(0)
-    else:
-        cpus = set(range(os.cpu_count() or 1))
     # Hyperthreads of one core list the same siblings.
     cores = {
         _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
-        for cpu in cpus
+        for cpu in _usable_cpus()
     }
     return max(1, min([len(cores), *_cpu_quotas(root)]))
 
@@ -39,6 +36,25 @@ def available_memory(root: Path = _ROOT) -> int:
     else:
         machine = kibibytes * 1024
     return max(0, min([machine, *_memory_headrooms(root)]))
+
+
+def memory_nodes(cpus: Path = Path("/sys/devices/system/cpu")) -> list[int]:
+    """The NUMA nodes of the cores that the process may use, if there are several."""
+    links = (link for cpu in _usable_cpus() for link in cpus.glob(f"cpu{cpu}/node*"))
+    nodes = sorted({int(link.name.removeprefix("node")) for link in links})
+    return nodes if len(nodes) > 1 else []
+
+
+def bind_to_cpus(cpus: set[int]) -> None:
+    """Confines this thread and those it starts, where the system can."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cpus)
+
+
+def _usable_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def _cpu_quotas(root: Path) -> Iterator[int]:
@@ -97,10 +113,3 @@ def _read(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
-
-
-def memory_nodes(cpus: Path = Path("/sys/devices/system/cpu")) -> list[int]:
-    """The NUMA nodes of the cores that the process may use, if there are several."""
-    links = (link for cpu in os.sched_getaffinity(0) for link in cpus.glob(f"cpu{cpu}/node*"))
-    nodes = sorted({int(link.name.removeprefix("node")) for link in links})
-    return nodes if len(nodes) > 1 else []

@@ -1,8 +1,11 @@
 """The engine's runner, on the native kernels: a step is one call, made without the GIL."""
 
 import itertools
+import os
+import threading
+import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +16,9 @@ from tokenmill.engine.step import Chunk, Draw, Drawn, GroupShape, Sampling, Step
 from tokenmill.exceptions import EngineDeadError
 from tokenmill.runner.adapters import Site, match_changes
 from tokenmill.runner.neighbors import NativeNeighbors
+
+_runners: "weakref.WeakSet[NativeRunner]" = weakref.WeakSet()
+_lock = threading.Lock()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,7 +39,11 @@ class NativeRunner:
     block_bytes: int
     adapter_sites: Mapping[str, list[Site]]
     block_size: int = _native.BLOCK_SIZE
-    neighbors: NativeNeighbors = field(default_factory=NativeNeighbors)
+
+    def __post_init__(self) -> None:
+        self.neighbors = NativeNeighbors(lambda: (runner.neighbors for runner in all_runners()))
+        with _lock:
+            _runners.add(self)
 
     @property
     def model(self) -> _native.Model:
@@ -86,3 +96,19 @@ class NativeRunner:
     def close(self) -> None:
         """Frees the weights and the cache, once any running step has ended."""
         self._model = None
+
+
+def all_runners() -> list[NativeRunner]:
+    """The models of this process. They share its memory, and take turns on one thread pool."""
+    with _lock:
+        return list(_runners)
+
+
+def _start_afresh() -> None:
+    """A forked child cannot use its parent's models, and may have copied a held lock."""
+    global _lock
+    _lock = threading.Lock()
+    _runners.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

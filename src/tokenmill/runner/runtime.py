@@ -1,38 +1,33 @@
-"""What the models of one process share: the cores and the memory.
+"""What the kernels would make of a program on this CPU. Nothing here reads a weight."""
 
-The thread pool is native (csrc/runtime/runtime.h), and models take turns on it by step.
-"""
-
+import math
 import os
-import threading
-import weakref
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tokenmill import _native
+from tokenmill.engine.step import GroupShape
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.runner import host
-from tokenmill.runner.runner import NativeRunner
+from tokenmill.models.ops import Attention, CacheKv, Program, Recurrent
+from tokenmill.runner.formats import WeightPlan
+
+BLOCK_SIZE = _native.BLOCK_SIZE
 
 
-class MemoryBudget(NamedTuple):
-    available: int  # What the system can still give this process.
-    promised: int = 0  # The part of it that other models' caches will touch in time.
-
-
-_runners: weakref.WeakSet[NativeRunner] = weakref.WeakSet()
-_lock = threading.Lock()
-
-
-def add_runner(runner: NativeRunner) -> None:
-    """Its cache counts against the budget until it is closed or collected."""
-    with _lock:
-        _runners.add(runner)
-
-
-def memory_budget() -> MemoryBudget:
-    with _lock:
-        promised = sum(runner.untouched_cache_bytes() for runner in _runners)
-    return MemoryBudget(host.available_memory(), promised)
+@contextmanager
+def native_errors() -> Iterator[None]:
+    """Turns what the native code raises during a load into ModelLoadError."""
+    try:
+        yield
+    except ModelLoadError:
+        raise
+    except MemoryError:
+        raise ModelLoadError(
+            "The system refused the memory for the model's weights and cache. Under a limit such "
+            "as ulimit's, set kv_cache_memory_bytes."
+        ) from None
+    except (ValueError, RuntimeError) as error:
+        raise ModelLoadError(f"Cannot load the model: {error}.") from error
 
 
 def choose_target() -> str:
@@ -45,11 +40,23 @@ def choose_target() -> str:
     return target
 
 
-def _start_afresh() -> None:
-    """A forked child cannot use its parent's models, and may have copied a held lock."""
-    global _lock
-    _lock = threading.Lock()
-    _runners.clear()
+@native_errors()
+def plan_weights(program: Program, dtype: str, quantization: str | None) -> WeightPlan:
+    target = choose_target()
+    preferences = _native.prefers_int16(target), _native.prefers_narrow(target)
+    return WeightPlan(program, dtype, quantization, *preferences)
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+@native_errors()
+def cache_layout(program: Program) -> tuple[int, tuple[GroupShape, ...]]:
+    """The bytes of a block, and the groups, as the native cache will have them."""
+    readers = [op for op in program.ops if isinstance(op, Attention)]
+    layers = []
+    for number, layer in enumerate(op for op in program.ops if isinstance(op, CacheKv)):
+        windows = [reader.window for reader in readers if reader.layer == number]
+        widest = max(windows, key=lambda each: math.inf if each is None else each, default=None)
+        layers.append((layer.k.width // layer.head_size, layer.head_size, widest))
+    declared = [op.state for op in program.ops if isinstance(op, Recurrent)]
+    states = [(state.num_pieces, state.piece_size) for state in declared]
+    block_bytes, groups = _native.cache_layout(layers, states)
+    return block_bytes, tuple(map(GroupShape._make, groups))

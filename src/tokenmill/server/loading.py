@@ -1,18 +1,15 @@
 """From the options of each model to running engines."""
 
 import contextlib
-import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.config import AsyncEngineArgs
-from tokenmill.exceptions import TokenmillError
-from tokenmill.loading import environment
-from tokenmill.loading.load import memory_need
-from tokenmill.runner.runtime import memory_budget
-from tokenmill.runner.sharing import cache_room, divide_caches
+from tokenmill.loading.load import load
+from tokenmill.loading.plan import naming_model as naming_model
+from tokenmill.loading.plan import plan_together
 from tokenmill.server.model import ServedModel
 from tokenmill.server.settings import ServerSettings
 
@@ -28,42 +25,18 @@ def load_models(options: Sequence[ModelOptions], log_prefix: str = "") -> list[S
     """Starts all of them or none."""
     models: list[ServedModel] = []
     is_one_of_several = len(options) > 1
+    plans = plan_together([args for args, _ in options])
     with contextlib.ExitStack() as loaded:
-        for args, settings in _sharing_memory(options) if is_one_of_several else options:
+        for plan, (args, settings) in zip(plans, options, strict=True):
             with naming_model(args, is_one_of_several):
-                llm = AsyncLLM.from_engine_args(args)
+                model = loaded.enter_context(contextlib.closing(load(plan)))
+                llm = AsyncLLM(args, model)
             loaded.callback(llm.shutdown)
             name = f"{args.model_name}. " if is_one_of_several else ""
             logger.info("%s%s%s", log_prefix, name, _describe(llm))
             models.append(ServedModel(llm, settings))
         loaded.pop_all()
     return models
-
-
-def _sharing_memory(options: Sequence[ModelOptions]) -> list[ModelOptions]:
-    """Sizes every cache before any weight is read, which also finds a model that is missing."""
-    needs = []
-    for args, _ in options:
-        with naming_model(args, is_one_of_several=True):
-            needs.append(memory_need(args))
-    budget = memory_budget()
-    usable = int(budget.available * options[0].args.gpu_memory_utilization) - budget.promised
-    room = cache_room(needs, usable)
-    shares = divide_caches(needs, min(room, environment.kv_cache_bytes() or room))
-    return [
-        model._replace(args=dataclasses.replace(model.args, kv_cache_memory_bytes=share or None))
-        for model, share in zip(options, shares, strict=True)
-    ]
-
-
-@contextlib.contextmanager
-def naming_model(args: AsyncEngineArgs, is_one_of_several: bool) -> Iterator[None]:
-    try:
-        yield
-    except TokenmillError as error:
-        if is_one_of_several:
-            error.args = (f"{args.model_name}: {error}",)
-        raise
 
 
 def _describe(llm: AsyncLLM) -> str:

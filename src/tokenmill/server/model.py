@@ -6,18 +6,17 @@ import enum
 import functools
 import hashlib
 import json
-from typing import Literal, Self, TypeVar
+from typing import Self, TypeVar
 
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.api.prepare import RequestOptions
-from tokenmill.loading import ModelConfig
 from tokenmill.loading.adapters import LoadedAdapter
+from tokenmill.loading.model import Kind as Kind
 from tokenmill.lora.request import LoRARequest
 from tokenmill.server.settings import ANSWER_SETTINGS, ServerSettings
 from tokenmill.text.dialect import Dialect
 
 _Options = TypeVar("_Options", bound=RequestOptions)
-Kind = Literal["generator", "embedder", "reranker", "classifier"]
 
 
 class Task(enum.Enum):
@@ -43,7 +42,7 @@ class ServedModel:
         self.names = llm.args.model_names
         self.name = self.names[0]  # The one that is reported.
         self.fingerprint = _fingerprint(llm.info.fingerprint, settings)
-        self.kind = _kind_of(llm.model_config)
+        self.kind = llm.model_config.kind
         self.lora: LoadedAdapter | None = None
 
     def adapted(self, name: str, path: str) -> Self:
@@ -66,14 +65,6 @@ class ServedModel:
     def count_open_requests(self) -> int:
         """Those in the engine, and those that are still being rendered, tokenised or compiled."""
         return self.llm.ledger().requests + self.llm.workers.num_preparing
-
-
-def _kind_of(config: ModelConfig) -> Kind:
-    if config.pooling is None:
-        return "generator"
-    if "embed" in config.supported_tasks:
-        return "embedder"
-    return "reranker" if config.pooling.can_score else "classifier"
 
 
 def _fingerprint(of_engine: str, settings: ServerSettings) -> str:

@@ -163,7 +163,8 @@ def test_a_source_of_settings_takes_its_json_files(hub, files, tmp_path):
     settings = ModelSource(NAME, download_dir=tmp_path, prefer="settings")
     model = ModelSource(f"{NAME}:Q8_0", download_dir=tmp_path, config_from=settings)
     assert model.has_config() and model.config() == {"from": "json"}
-    assert sorted(hub.downloads) == ["config.json", "tiny.Q8_0.gguf"]
+    assert hub.downloads == ["config.json"]
+    assert model.gguf().path.name == "tiny.Q8_0.gguf"
     assert not ModelSource(f"{NAME}:Q8_0", download_dir=tmp_path).has_config()
 
 

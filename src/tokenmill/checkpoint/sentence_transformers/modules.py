@@ -7,12 +7,11 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from tokenmill.checkpoint.jsonfile import read_json
+from tokenmill.checkpoint.layout import MODULES
 from tokenmill.checkpoint.messages import quoted
 from tokenmill.checkpoint.sentence_transformers.files import File
 from tokenmill.checkpoint.sentence_transformers.transformer import TextSettings, read_transformer
 from tokenmill.checkpoint.source import ModelSource
-
-MODULES = "modules.json"
 
 _Settings = TypeVar("_Settings", bound=msgspec.Struct)
 _Size = Annotated[int, msgspec.Meta(ge=1, le=2**22)]
@@ -96,14 +95,6 @@ class Modules:
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     pools_prompt: bool = True
-
-    @property
-    def max_length(self) -> int | None:
-        return self.text.max_length
-
-    @property
-    def lower_case(self) -> bool:
-        return self.text.lower_case
 
 
 def read_modules(source: ModelSource) -> Modules:

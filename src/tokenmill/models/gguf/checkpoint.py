@@ -52,25 +52,17 @@ class GGUFCheckpoint:
         }
         self._stored_names = {name: stored for stored, name in names.items()}
 
-    def matrix(self, name: str, outputs: int, inputs: int, *, transposed: bool = False) -> Matrix:
+    def matrix(
+        self, name: str, outputs: int, inputs: int, transposed: bool = False, count: int = 0
+    ) -> Matrix:
         # The converter has turned GPT-2's matrices around, so none is transposed here.
+        if count:
+            tensor = self._find(name, (count, outputs, inputs))
+            return tensor.matrix(name, outputs, inputs, count=count)
         is_flat = outputs == 1 and name in self.tensors and len(self.tensors[name].shape) == 1
         tensor = self._find(name, (inputs,) if is_flat else (outputs, inputs))
-        return Matrix(
-            name,
-            tensor.path,
-            tensor.offset,
-            tensor.dtype,
-            outputs,
-            inputs,
-            interleaved_heads=self._head_size if self._is_interleaved(name) else 0,
-        )
-
-    def stack(
-        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
-    ) -> Matrix:
-        tensor = self._find(name, (count, outputs, inputs))
-        return Matrix(name, tensor.path, tensor.offset, tensor.dtype, outputs, inputs, count=count)
+        head_size = self._head_size if self._is_interleaved(name) else 0
+        return tensor.matrix(name, outputs, inputs, interleaved_heads=head_size)
 
     def vector(self, name: str, length: int) -> Vector:
         values = self._find(name, (length,)).floats()

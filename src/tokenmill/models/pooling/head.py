@@ -1,8 +1,7 @@
 """What follows a pooling model's last layer: the choice of it, and its ops."""
 
-import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tokenmill.checkpoint.messages import quoted
@@ -103,20 +102,52 @@ def choose_head(
     )
     classifies = has_classifier if options.task is None else options.task == "classify"
     sees_both_ways = isinstance(definition, Encoder) or settings.sees_both_ways
-    if isinstance(definition, Encoder):
-        usual_type = definition.pooling_type(classifies)
-    else:
-        usual_type = "MEAN" if sees_both_ways else "LAST"
     pooling_type = options.pooling_type or pooling_type_of(modules) or settings.pooling_type
-    pooling_type = pooling_type or usual_type
+    if not pooling_type and isinstance(definition, Encoder):
+        pooling_type = definition.pooling_type(classifies)
+    pooling_type = pooling_type or ("MEAN" if sees_both_ways else "LAST")
+
+    pooler = _embedder(settings, modules, options, pooling_type, definition.width)
+    # Layers that end in scores are for a classifier, and any others for an embedder.
+    runs_layers = classifies == bool(modules.num_scores)
+    layers, size = _layers(source, modules, pooler.size) if runs_layers else ((), pooler.size)
+    if classifies:
+        pooler = _classifier(pooler, settings, modules, options, len(tokens), subtracts)
+        is_decoder, padding = not isinstance(definition, Encoder), settings.pad_token_id
+        # transformers' classifiers on a decoder read the last token that is not padding.
+        is_of_transformers = not (tokens or modules.num_scores or source.gguf())
+        skips_padding = is_decoder and is_of_transformers and pooling_type == "LAST"
+        pooler = replace(
+            pooler,
+            templates_pairs=is_decoder or bool(modules.text.chat),
+            frames_pairs=(modules.is_cross_encoder or not is_decoder) and not modules.text.chat,
+            pad_token_id=padding if skips_padding and isinstance(padding, int) else None,
+        )
+    elif options.logit_mean is not None or options.logit_sigma is not None:
+        raise ValueError("there is no classifier for pooler_config's logit_mean and logit_sigma")
+    elif layers:
+        pooler = replace(pooler, size=size)
+    elif source.gguf() and (last := Module(open_checkpoint()).child(_GGUF_DENSE[-1])).exists():
+        pooler = replace(pooler, size=last.num_outputs(), has_layers=True)
+
+    if options.use_activation is not None:
+        pooler = replace(pooler, use_activation=options.use_activation)
+    if pooler.dimensions and (fault := pooler.dimensions_fault(pooler.dimensions)):
+        raise ValueError(f"dimensions must be {fault}")
     # Only the last position's vector can come from a cache.
-    scope = AttentionScope.CACHED if pooling_type == "LAST" else AttentionScope.BACKWARD
-    pooler = Pooler(
-        tasks=("token_embed", "embed")
-        if options.task == "token_embed"
-        else ("embed", "token_embed"),
+    one_way = AttentionScope.CACHED if pooling_type == "LAST" else AttentionScope.BACKWARD
+    scope = AttentionScope.BOTH_WAYS if sees_both_ways else one_way
+    return Head(pooler, modules, scope, layers, tokens if classifies else ())
+
+
+def _embedder(
+    settings: HeadSettings, modules: Modules, options: PoolingOptions, pooling_type: str, size: int
+) -> Pooler:
+    tasks = ("embed", "token_embed")
+    return Pooler(
+        tasks=tasks[::-1] if options.task == "token_embed" else tasks,
         pooling_type=pooling_type,
-        size=definition.width,
+        size=size,
         activation="normalize",
         use_activation=modules.normalizes,
         dimensions=options.dimensions,
@@ -129,50 +160,39 @@ def choose_head(
         default_prompt_name=modules.default_prompt_name,
         # A template's system turn is always pooled, and the last token is never the prompt's.
         pools_prompt=modules.pools_prompt or pooling_type == "LAST" or bool(modules.text.chat),
-        has_layers=classifies or bool(modules.layers),
+        has_layers=bool(modules.layers),
         similarity=modules.similarity,
         text=modules.text,
     )
-    has_layers = classifies == bool(modules.num_scores)
-    layers, size = _layers(source, modules, pooler.size) if has_layers else ((), pooler.size)
-    if classifies:
-        # llama.cpp's converter keeps the logits of these two tokens for Qwen3-Reranker.
-        subtracts = subtracts or (settings.has_classifier and settings.labels == ("yes", "no"))
-        count = len(tokens) or modules.num_scores
-        labels = tuple(f"LABEL_{index}" for index in range(count)) or settings.labels
-        activation, by_default = classifier_activation(
-            settings, modules, 1 if subtracts else len(labels)
-        )
-        is_decoder, padding = not isinstance(definition, Encoder), settings.pad_token_id
-        # transformers' classifiers on a decoder read the last token that is not padding.
-        skips_padding = is_decoder and not count and not source.gguf() and pooling_type == "LAST"
-        pooler = dataclasses.replace(
-            pooler,
-            tasks=("classify",),
-            size=len(labels),
-            labels=labels[:1] if subtracts else labels,
-            subtracts=subtracts,
-            activation=activation,
-            use_activation=by_default,
-            truncate_dim=None,
-            logit_mean=options.logit_mean or 0.0,
-            logit_sigma=options.logit_sigma or 1.0,
-            templates_pairs=is_decoder or bool(modules.text.chat),
-            frames_pairs=(modules.is_cross_encoder or not is_decoder) and not modules.text.chat,
-            pad_token_id=padding if skips_padding and isinstance(padding, int) else None,
-        )
-    elif options.logit_mean is not None or options.logit_sigma is not None:
-        raise ValueError("there is no classifier for pooler_config's logit_mean and logit_sigma")
-    elif layers:
-        pooler = dataclasses.replace(pooler, size=size)
-    elif source.gguf() and (last := Module(open_checkpoint()).child(_GGUF_DENSE[-1])).exists():
-        pooler = dataclasses.replace(pooler, size=last.num_outputs(), has_layers=True)
-    if options.use_activation is not None:
-        pooler = dataclasses.replace(pooler, use_activation=options.use_activation)
-    if pooler.dimensions and (fault := pooler.dimensions_fault(pooler.dimensions)):
-        raise ValueError(f"dimensions must be {fault}")
-    scope = AttentionScope.BOTH_WAYS if sees_both_ways else scope
-    return Head(pooler, modules, scope, layers, tokens if classifies else ())
+
+
+def _classifier(
+    embedder: Pooler,
+    settings: HeadSettings,
+    modules: Modules,
+    options: PoolingOptions,
+    num_score_tokens: int,
+    subtracts: bool,
+) -> Pooler:
+    # llama.cpp's converter keeps the logits of these two tokens for Qwen3-Reranker.
+    subtracts = subtracts or (settings.has_classifier and settings.labels == ("yes", "no"))
+    count = num_score_tokens or modules.num_scores
+    outputs = tuple(f"LABEL_{index}" for index in range(count)) or settings.labels
+    labels = outputs[:1] if subtracts else outputs
+    activation, by_default = classifier_activation(settings, modules, len(labels))
+    return replace(
+        embedder,
+        tasks=("classify",),
+        size=len(outputs),
+        labels=labels,
+        subtracts=subtracts,
+        activation=activation,
+        use_activation=by_default,
+        truncate_dim=None,
+        has_layers=True,
+        logit_mean=options.logit_mean or 0.0,
+        logit_sigma=options.logit_sigma or 1.0,
+    )
 
 
 def _score_tokens(

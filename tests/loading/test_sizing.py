@@ -2,9 +2,8 @@ import pytest
 
 from tokenmill.engine.step import GroupShape
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.runner.options import RunnerOptions
-from tokenmill.runner.runtime import MemoryBudget
-from tokenmill.runner.sizing import size_cache
+from tokenmill.loading.budget import MemoryBudget
+from tokenmill.loading.fit import RunnerOptions, size_cache
 
 MIB, GIB = 2**20, 2**30
 FULL, WINDOW, STATE = GroupShape(), GroupShape(window=1024), GroupShape(state_blocks=100)

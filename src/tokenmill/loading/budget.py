@@ -1,11 +1,21 @@
-"""How models that are loaded together divide the memory, so that the first starves no other."""
+"""The memory that the models of a process may use, and how several divide it."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.runner.sizing import WORKING_BYTES, size_text
+from tokenmill.loading import environment
+from tokenmill.runner import host
+from tokenmill.runner.runner import all_runners
+
+# The interpreter, the tokenizer and the buffers of a pass.
+WORKING_BYTES = 256 << 20
+
+
+class MemoryBudget(NamedTuple):
+    available: int  # What the system can still give this process.
+    promised: int = 0  # The part of it that other models' caches will touch in time.
 
 
 class MemoryNeed(NamedTuple):
@@ -17,8 +27,17 @@ class MemoryNeed(NamedTuple):
     wanted_cache: int  # What it would take alone, on a machine with memory to spare.
 
 
-def cache_room(needs: Sequence[MemoryNeed], usable: int) -> int:
-    return usable - sum(need.weights + WORKING_BYTES for need in needs)
+def memory_budget() -> MemoryBudget:
+    promised = sum(runner.untouched_cache_bytes() for runner in all_runners())
+    return MemoryBudget(host.available_memory(), promised)
+
+
+def cache_room(needs: Sequence[MemoryNeed], memory_share: float) -> int:
+    """What is left for the caches of models that are about to be loaded together."""
+    budget = memory_budget()
+    usable = int(budget.available * memory_share) - budget.promised
+    room = usable - sum(need.weights + WORKING_BYTES for need in needs)
+    return min(room, environment.kv_cache_bytes() or room)
 
 
 def divide_caches(needs: Sequence[MemoryNeed], room: int) -> list[int]:
@@ -42,3 +61,7 @@ def divide_caches(needs: Sequence[MemoryNeed], room: int) -> list[int]:
         return [min(max(level, low), high) for low, high in bounds]
 
     return shares(bisect_right(range(1, room + 1), room, key=lambda level: sum(shares(level))))
+
+
+def size_text(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.runner.sharing import MemoryNeed, divide_caches
+from tokenmill.loading.budget import MemoryNeed, divide_caches
 
 LARGE, SMALL, ENCODER = MemoryNeed(0, 1, 60, 400), MemoryNeed(0, 1, 10, 50), MemoryNeed(0, 0, 0, 0)
 GIVEN = MemoryNeed(0, 70, 70, 70)

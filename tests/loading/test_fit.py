@@ -8,11 +8,10 @@ from tests.support.gguf_model import write_tiny_llama
 from tests.support.tiny_model import SMALLEST_CONFIG, write_llama
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.exceptions import ModelLoadError
+from tokenmill.loading.budget import WORKING_BYTES
+from tokenmill.loading.fit import RunnerOptions, fit
 from tokenmill.models import open_model
 from tokenmill.runner import host
-from tokenmill.runner.fit import fit
-from tokenmill.runner.options import RunnerOptions
-from tokenmill.runner.sizing import WORKING_BYTES
 
 KIB = 2**10
 

@@ -1,0 +1,93 @@
+"""A model that is ready to run, and what is known of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokenmill.engine.cache.tier import BlockStore
+from tokenmill.engine.drafts.model import DraftModel
+from tokenmill.exceptions import UnsupportedError
+from tokenmill.loading.adapters import Adapters
+from tokenmill.loading.defaults import GenerationRules
+from tokenmill.models.pooling.pooler import Pooler
+from tokenmill.runner.runner import NativeRunner
+from tokenmill.text.grammar.compiler import GrammarCompiler
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
+
+Kind = Literal["generator", "embedder", "reranker", "classifier"]
+
+_TASK_PHRASES = {
+    "generate": "generate text",
+    "embed": "embed texts",
+    "token_embed": "embed tokens",
+    "classify": "classify texts",
+}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model: str
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    default_sampling: dict[str, Any]  # By field of SamplingParams.
+    pooling: Pooler | None = None  # None if the model generates.
+    rules: GenerationRules = field(default_factory=GenerationRules)
+
+    @property
+    def kind(self) -> Kind:
+        if self.pooling is None:
+            return "generator"
+        if "embed" in self.pooling.tasks:
+            return "embedder"
+        return "reranker" if self.pooling.can_score else "classifier"
+
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",) if self.pooling is None else self.pooling.tasks
+
+    def require_task(self, task: str) -> None:
+        if task not in self.supported_tasks:
+            raise self.wrong_kind(_TASK_PHRASES[task])
+
+    def wrong_kind(self, task_phrase: str) -> UnsupportedError:
+        if self.pooling is None:
+            reason = "generates text. To pool its hidden states, load it with runner='pooling'"
+        elif self.kind == "classifier":
+            reason = f"is a classifier with {len(self.pooling.labels)} labels"
+        else:
+            reason = "is a reranker" if self.kind == "reranker" else "embeds texts"
+        return UnsupportedError(f"This model cannot {task_phrase}: it {reason}.", parameter="model")
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    target: str  # The instruction set of the kernels.
+    threads: int
+    weight_format: str
+    weight_bytes: int
+    block_size: int
+    num_blocks: int
+    block_bytes: int
+    fingerprint: str  # Engines with equal fingerprints give equal answers, bit for bit.
+    weight_digest: str = ""  # Of every number that the kernels were given.
+
+    @property
+    def kv_capacity_tokens(self) -> int:
+        return self.num_blocks * self.block_size
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """Serves one engine at a time, since the runner holds the KV cache."""
+
+    runner: NativeRunner
+    tokenizer: Tokenizer | None  # Both None with `skip_tokenizer_init`.
+    grammars: GrammarCompiler | None
+    config: ModelConfig
+    info: EngineInfo
+    close: Callable[[], None]  # Frees the weights, the cache and the threads now.
+    adapters: Adapters
+    draft_model: DraftModel | None = None
+    store: BlockStore | None = None
+    given_template: str | None = None  # The chat template, if it is the user's and not the model's.

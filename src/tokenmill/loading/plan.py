@@ -1,0 +1,210 @@
+"""From options to a plan: all that can be known of a model before its weights are packed."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from tokenmill.checkpoint.layout import GENERATION_CONFIG, MODULES
+from tokenmill.checkpoint.source import ModelSource
+from tokenmill.config import EngineArgs, PoolerConfig
+from tokenmill.exceptions import ModelLoadError, TokenmillError, UnsupportedError
+from tokenmill.loading import drafting, environment, fit
+from tokenmill.loading.budget import MemoryNeed, cache_room, divide_caches
+from tokenmill.loading.defaults import GenerationDefaults, generation_defaults
+from tokenmill.loading.fit import RunnerOptions
+from tokenmill.loading.model import ModelConfig
+from tokenmill.models import Model, open_model
+from tokenmill.models.builder import AttentionScope
+from tokenmill.models.ops import Program
+from tokenmill.models.pooling.pooler import PoolingOptions
+from tokenmill.text.tokenizer.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_TEXT = 32768  # By default, for a model that must take a text in one step.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    args: EngineArgs
+    source: ModelSource
+    model: Model
+    defaults: GenerationDefaults
+    options: RunnerOptions
+    program: Program
+    tokenizer_source: ModelSource
+    load_tokenizer: Callable[[], Tokenizer] | None  # None with `skip_tokenizer_init`.
+    draft: "Plan | None" = None
+    # Made from the headers of weights that are still on the Hub. Its program has the right
+    # shapes, but zeros for vectors.
+    is_preview: bool = False
+
+    @property
+    def config(self) -> ModelConfig:
+        """The load cuts the context to the cache, and the vocabulary to the tokenizer."""
+        return ModelConfig(
+            self.args.model,
+            self.options.max_model_len,
+            self.model.vocab_size,
+            self.defaults.eos_token_ids,
+            self.defaults.sampling,
+            self.model.head.pooler if self.model.head else None,
+            self.defaults.rules,
+        )
+
+    def memory_need(self) -> MemoryNeed:
+        # VLLM_CPU_KVCACHE_SPACE is left out, since it is for all the models together.
+        own = self.with_options(kv_cache_memory_bytes=self.args.kv_cache_memory_bytes)
+        need = fit.memory_need(self.program, own.options)
+        if self.draft is None:
+            return need
+        draft = self.draft.memory_need()
+        return need._replace(weights=need.weights + draft.weights + draft.least_cache)
+
+    def with_options(self, **changes: object) -> Self:
+        return replace(self, options=replace(self.options, **changes))  # type: ignore[arg-type]
+
+
+def plan(args: EngineArgs) -> Plan:
+    """Refuses what cannot run. Downloads weights only if they are sure to fit."""
+    if ignored := args.ignored_options():
+        logger.warning("Ignoring options that have no effect here: %s.", ", ".join(ignored))
+    if unapplied := args.unapplied_options():
+        raise UnsupportedError(
+            f"{', '.join(unapplied)} is not supported. A constraint holds after the model's "
+            "thought in a server's chat, or with StructuredOutputsParams(reasoning=...), and "
+            "otherwise from the first token.",
+            parameter="structured_outputs_config",
+        )
+    own = _plan_model(args, preview_above=fit.safetensors_that_fit())
+    own.source.require_cached(MODULES if own.model.head else GENERATION_CONFIG)
+    if own.model.head or not args.draft_model:
+        return own
+    # However small it is, a draft model may yet be refused for its vocabulary.
+    longest = drafting.longest_context(args, own.options)
+    draft = _plan_model(drafting.draft_args(args), preview_above=0, longest=longest)
+    options = drafting.draft_options(args, draft.model, draft.program, draft.options)
+    return replace(own, draft=replace(draft, options=options))
+
+
+def plan_together(each: Sequence[EngineArgs]) -> list[Plan]:
+    """For models that are loaded together, so that the first starves no other of memory."""
+    if len(each) == 1:
+        return [plan(each[0])]
+    plans, needs = [], []
+    for args in each:
+        with naming_model(args, is_one_of_several=True):
+            plans.append(plan(args))
+            needs.append(plans[-1].memory_need())
+    shares = divide_caches(needs, cache_room(needs, each[0].gpu_memory_utilization))
+    return [
+        it.with_options(kv_cache_memory_bytes=share or None)
+        for it, share in zip(plans, shares, strict=True)
+    ]
+
+
+@contextlib.contextmanager
+def naming_model(args: EngineArgs, is_one_of_several: bool) -> Iterator[None]:
+    try:
+        yield
+    except TokenmillError as error:
+        if is_one_of_several:
+            error.args = (f"{args.model_name}: {error}",)
+        raise
+
+
+def download(preview: Plan) -> Plan:
+    """The same plan over the real weights."""
+    real = _read(preview.args, preview.source, preview.options.max_model_len)
+    return replace(real, options=preview.options, draft=preview.draft)
+
+
+def _plan_model(args: EngineArgs, preview_above: int, longest: int | None = None) -> Plan:
+    source = model_source(args)
+    with source.preview(preview_above) as headers:
+        if headers:
+            return replace(_read(args, headers, longest), source=source, is_preview=True)
+    return _read(args, source, longest)
+
+
+def _read(args: EngineArgs, source: ModelSource, longest: int | None) -> Plan:
+    model = open_model(source, args.hf_overrides, _pooling_options(args))
+    defaults = generation_defaults(args, source, model)
+    options = _runner_options(args, model, longest)
+    tokenizer_source = _tokenizer_source(args, source)
+    load_tokenizer = None if args.skip_tokenizer_init else tokenizer_source.tokenizer_loader()
+    return Plan(
+        args=args,
+        source=source,
+        model=model,
+        defaults=defaults,
+        options=options,
+        program=model.record(options.max_model_len),  # Last, since it fetches safetensors.
+        tokenizer_source=tokenizer_source,
+        load_tokenizer=load_tokenizer,
+    )
+
+
+def _pooling_options(args: EngineArgs) -> PoolingOptions:
+    given = PoolerConfig.of(args.pooler_config or {})
+    task = given.task or ("token_embed" if given.pooling_type == "ALL" else None)
+    return PoolingOptions(
+        pools=None if args.runner == "auto" else args.runner == "pooling",
+        task=task or (args.convert if args.convert in ("embed", "classify") else None),
+        pooling_type=given.seq_pooling_type,
+        use_activation=given.use_activation,
+        dimensions=given.dimensions,
+        logit_mean=given.logit_mean,
+        logit_sigma=given.logit_sigma,
+    )
+
+
+def model_source(args: EngineArgs) -> ModelSource:
+    return ModelSource(
+        args.model,
+        args.revision,
+        args.download_dir,
+        args.hf_token,
+        prefer="gguf" if "gguf" in (args.load_format, args.quantization) else "safetensors",
+        config_from=_settings_source(args, args.hf_config_path) if args.hf_config_path else None,
+    )
+
+
+def _settings_source(args: EngineArgs, name: str, revision: str | None = None) -> ModelSource:
+    return ModelSource(name, revision, args.download_dir, args.hf_token, prefer="settings")
+
+
+def _tokenizer_source(args: EngineArgs, source: ModelSource) -> ModelSource:
+    if args.tokenizer in (None, args.model) and args.tokenizer_revision is None:
+        return source
+    return _settings_source(args, args.tokenizer or args.model, args.tokenizer_revision)
+
+
+def _runner_options(args: EngineArgs, model: Model, longest: int | None) -> RunnerOptions:
+    """`longest` bounds the context that the model has by default."""
+    usual = min(model.max_positions, longest or model.max_positions)
+    if head := model.head:
+        usual = min(usual, head.modules.text.max_length or usual)
+        if head.scope is not AttentionScope.CACHED:
+            usual = min(usual, _LONGEST_TEXT)
+    max_model_len = int(args.max_model_len or usual)
+    if max_model_len > model.max_positions:
+        raise ModelLoadError(
+            f"max_model_len is {max_model_len}, but {args.model} was made for at most "
+            f"{model.max_positions} tokens."
+        )
+    return RunnerOptions(
+        max_model_len=max_model_len,
+        shrink_context=args.max_model_len is None,
+        max_rows=args.max_num_batched_tokens,
+        max_num_seqs=args.max_num_seqs,
+        threads=args.threads,
+        # Most pooling models are stored in float32, which would halve their speed for nothing.
+        dtype="half" if head and args.dtype == "auto" else args.dtype,
+        quantization=None if args.quantization == "gguf" else args.quantization,
+        kv_cache_memory_bytes=int(args.kv_cache_memory_bytes or 0) or environment.kv_cache_bytes(),
+        num_blocks=args.num_gpu_blocks_override,
+        memory_share=args.gpu_memory_utilization,
+    )
