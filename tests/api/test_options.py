@@ -189,6 +189,7 @@ def test_vllms_variable_sizes_the_cache(tiny_folder, monkeypatch):
         monkeypatch.setenv(name, "many")
         with invalid(name):
             LLM(tiny_folder)
+        monkeypatch.delenv(name)
 
 
 def test_generation_config_gives_defaults_and_end_tokens(tiny_folder, tmp_path):
