@@ -6,11 +6,16 @@ from typing import NamedTuple
 
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.loading import environment
-from tokenmill.runner.runtime import MemoryBudget as MemoryBudget
-from tokenmill.runner.runtime import memory_budget as memory_budget
+from tokenmill.runner import host
+from tokenmill.runner.runner import all_runners
 
 # The interpreter, the tokenizer and the buffers of a pass.
 WORKING_BYTES = 256 << 20
+
+
+class MemoryBudget(NamedTuple):
+    available: int  # What the system can still give this process.
+    promised: int = 0  # The part of it that other models' caches will touch in time.
 
 
 class MemoryNeed(NamedTuple):
@@ -20,6 +25,11 @@ class MemoryNeed(NamedTuple):
     least_cache: int  # With less, the model does not start.
     context_cache: int  # With less, its context is shortened.
     wanted_cache: int  # What it would take alone, on a machine with memory to spare.
+
+
+def memory_budget() -> MemoryBudget:
+    promised = sum(runner.untouched_cache_bytes() for runner in all_runners())
+    return MemoryBudget(host.available_memory(), promised)
 
 
 def cache_room(needs: Sequence[MemoryNeed], memory_share: float) -> int:

@@ -4,27 +4,14 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from tokenmill import _native
 from tokenmill.engine.step import GroupShape
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.ops import Attention, CacheKv, Program, Recurrent
-from tokenmill.runner import host
 from tokenmill.runner.formats import WeightPlan
-from tokenmill.runner.runner import all_runners
 
 BLOCK_SIZE = _native.BLOCK_SIZE
-
-
-class MemoryBudget(NamedTuple):
-    available: int  # What the system can still give this process.
-    promised: int = 0  # The part of it that other models' caches will touch in time.
-
-
-def memory_budget() -> MemoryBudget:
-    promised = sum(runner.untouched_cache_bytes() for runner in all_runners())
-    return MemoryBudget(host.available_memory(), promised)
 
 
 @contextmanager
