@@ -1,22 +1,18 @@
 """One of a server's models: all that a route needs to know once a request has picked it."""
 
 import copy
-import dataclasses
 import enum
 import functools
 import hashlib
 import json
-from typing import Self, TypeVar
+from typing import Self
 
 from tokenmill.api.async_llm import AsyncLLM
-from tokenmill.api.prepare import RequestOptions
 from tokenmill.loading.adapters import LoadedAdapter
 from tokenmill.loading.model import Kind as Kind
 from tokenmill.lora.request import LoRARequest
 from tokenmill.server.settings import ANSWER_SETTINGS, ServerSettings
 from tokenmill.text.dialect import Dialect
-
-_Options = TypeVar("_Options", bound=RequestOptions)
 
 
 class Task(enum.Enum):
@@ -52,9 +48,6 @@ class ServedModel:
         model.names, model.name, model.lora = [name], name, lora
         model.fingerprint = f"{self.fingerprint}-{lora.adapter.digest[:8]}"
         return model
-
-    def with_adapter(self, options: _Options) -> _Options:
-        return dataclasses.replace(options, lora=self.lora) if self.lora else options
 
     @functools.cached_property
     def dialect(self) -> Dialect:
