@@ -54,7 +54,7 @@ def defaults(folder, **options):
 def test_every_field_of_transformers_has_one_place():
     import transformers
 
-    places = [*APPLIED, *HARMLESS, *UNSUPPORTED]
+    places = [*APPLIED, *HARMLESS, *UNSUPPORTED, "max_length"]
     assert len(places) == len(set(places))
     assert vars(transformers.GenerationConfig()).keys() - places == set()
 
@@ -117,20 +117,21 @@ def test_one_beam_follows_the_rules_as_a_greedy_answer_does(folder):
 
 
 def test_without_the_file_its_keys_are_read_from_the_config(tmp_path):
-    keys = {"no_repeat_ngram_size": 2, "max_length": 26, "do_sample": False, "top_k": 50}
+    keys = {"no_repeat_ngram_size": 2, "max_new_tokens": 6, "do_sample": False, "top_k": 50}
     folder = write_llama(tmp_path, CONFIG | keys)
     llm = LLM(folder, **BARE)
-    assert llm.get_default_sampling_params() == SamplingParams(max_tokens=None)
-    assert tokens_of(llm, greedy(None)) == tokens_of_transformers(folder)
+    assert llm.get_default_sampling_params() == SamplingParams(max_tokens=6)
+    assert tokens_of(llm, greedy(6)) == tokens_of_transformers(folder)
     assert defaults(publish(folder)) == SamplingParams()
 
 
-def test_max_length_limits_only_a_request_that_sets_no_limit(folder):
+def test_max_length_cuts_no_answer_and_is_named(folder, caplog):
     llm = LLM(publish(folder, max_length=10, suppress_tokens=[EOS]), **BARE)
-    assert list(map(len, tokens_of(llm))) == [9, 7, 4, 128 - 20]
-    assert list(map(len, tokens_of(llm, greedy(12)))) == [12] * 4
-    assert defaults(publish(folder, max_length=8192)) == SamplingParams()
-    assert defaults(publish(folder, max_length=10, max_new_tokens=50)).max_tokens == 50
+    assert "['max_length']" in caplog.text
+    assert llm.get_default_sampling_params() == SamplingParams()
+    assert list(map(len, tokens_of(llm, greedy(None)))) == [128 - len(each) for each in PROMPTS]
+    with invalid("override_generation_config", "max_length", "max_new_tokens"):
+        defaults(folder, override_generation_config={"max_length": 12})
 
 
 def test_a_requests_own_limits_outrank_the_models_least_length(folder):
@@ -203,7 +204,7 @@ def test_a_vendors_key_is_named_and_a_misspelt_override_is_refused(folder, caplo
 
 
 def test_each_rule_enters_the_fingerprint(folder):
-    changes = [{}, {"max_length": 9}, *({key: rule(PROMPTS[::-1])} for key, rule in RULES.items())]
+    changes = [{}, *({key: rule(PROMPTS[::-1])} for key, rule in RULES.items())]
     llms = (LLM(publish(folder, **change), **BARE) for change in changes)
     assert len({llm.llm_engine.info.fingerprint for llm in llms}) == len(changes)
 

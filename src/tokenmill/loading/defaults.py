@@ -32,7 +32,7 @@ _FIELDS = {
     "skip_special_tokens": "skip_special_tokens",
     "max_new_tokens": "max_tokens",
 }
-_COUNTS = ("no_repeat_ngram_size", "min_new_tokens", "min_length", "max_length")
+_COUNTS = ("no_repeat_ngram_size", "min_new_tokens", "min_length")
 _TOKEN_LISTS = ("suppress_tokens", "begin_suppress_tokens")
 _RULES = (*_COUNTS, *_TOKEN_LISTS, "bad_words_ids", "sequence_bias", "stop_strings")
 APPLIED = (*_FIELDS, *_RULES, "do_sample", "eos_token_id")
@@ -86,7 +86,7 @@ class GenerationDefaults:
     sampling: dict[str, Any]  # By field of `SamplingParams`.
     eos_token_ids: tuple[int, ...]  # Beside the tokenizer's own.
     rules: GenerationRules
-    ignored_keys: tuple[str, ...] = ()  # A vendor's own, which transformers does not read either.
+    ignored_keys: tuple[str, ...] = ()  # `max_length`, and a vendor's own.
 
 
 def generation_defaults(args: EngineArgs, source: ModelSource, model: Model) -> GenerationDefaults:
@@ -103,10 +103,6 @@ def generation_defaults(args: EngineArgs, source: ModelSource, model: Model) -> 
     is_outranked = overrides.get("temperature") is not None and "do_sample" not in overrides
     if values.get("do_sample") is False and not is_outranked:
         sampling["temperature"] = 0.0
-    if "max_new_tokens" in values or values.get("max_length", 0) >= model.max_positions:
-        values.pop("max_length", None)
-    if values.get("max_length"):
-        sampling["max_tokens"] = None  # In place of 16.
     if values.get("stop_strings") and args.skip_tokenizer_init:
         raise ModelLoadError(
             f"Cannot run {args.model} with skip_tokenizer_init: its stop_strings need the "

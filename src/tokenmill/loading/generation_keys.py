@@ -1,7 +1,8 @@
 """The keys of generation_config.json that are not applied: the harmless, and the refused.
 
 Together with those that `defaults.py` applies, they are all the fields of transformers'
-GenerationConfig.
+GenerationConfig but `max_length`. vLLM does not read that, and files have it only to lift
+transformers' default of 20 tokens, so the request or the context ends an answer.
 """
 
 from typing import Any
@@ -80,4 +81,4 @@ UNSUPPORTED: dict[str, Any] = {
 }
 
 # Older versions of transformers saved these whether or not the author had chosen them.
-UNCHOSEN_IN_CONFIG: dict[str, Any] = {"do_sample": False, "top_k": 50, "max_length": 20}
+UNCHOSEN_IN_CONFIG: dict[str, Any] = {"do_sample": False, "top_k": 50}
