@@ -250,6 +250,32 @@ def test_offline_a_model_is_not_run_without_a_file_that_it_may_have(
     assert LLM(folder, **options | {"skip_tokenizer_init": True})
 
 
+@pytest.mark.parametrize("runner", ["generate", "pooling"])
+def test_offline_a_whole_download_runs_with_no_listing(hub, unplug, tmp_path, runner):
+    hub.publish(NAME, SETTINGS | SHARDS | {".gitattributes": b"*"})
+    huggingface_hub.snapshot_download(NAME, cache_dir=tmp_path)
+    for listing in tmp_path.glob("*/trees/*"):  # Older clients keep none.
+        listing.unlink()
+    unplug()
+    assert LLM(NAME, download_dir=tmp_path, skip_tokenizer_init=True, runner=runner)
+
+
+def test_offline_a_reranker_that_transformers_cached_needs_no_modules(hub, unplug, tmp_path):
+    config = SMALLEST_CONFIG | {
+        "architectures": ["LlamaForSequenceClassification"],
+        "num_labels": 1,
+    }
+    tensors = llama_tensors(SMALLEST_CONFIG)
+    tensors["score.weight"] = tensors["model.embed_tokens.weight"][:1]
+    files = {"config.json": json.dumps(config).encode(), **sharded_files(tensors)}
+    hub.publish(NAME, files)
+    for file in files:
+        huggingface_hub.hf_hub_download(NAME, file, cache_dir=tmp_path)
+    unplug()
+    llm = LLM(NAME, download_dir=tmp_path, skip_tokenizer_init=True)
+    assert llm.model_config.kind == "reranker"
+
+
 def test_offline_a_file_that_the_hub_is_known_to_lack_is_done_without(unplug, tmp_path):
     for file in SETTINGS | SHARDS:  # As transformers fills the cache.
         huggingface_hub.hf_hub_download(NAME, file, cache_dir=tmp_path)

@@ -109,7 +109,9 @@ class HubRepository(Repository):
                 # huggingface_hub caches the 404, which a later start with no Hub will need.
                 with contextlib.suppress(ModelLoadError):
                     self._hub().download(commit, file)
-        elif file in (self._sizes or listing or [file]):
+            return
+        # No loader asks for .gitattributes, so a snapshot that has it was downloaded whole.
+        if file in (self._sizes or listing or ([] if ".gitattributes" in self.files else [file])):
             raise ModelLoadError(
                 f"The cache has no {file} of {self.name}, and the Hugging Face Hub cannot be "
                 "asked for it. Answers may be wrong without it, so start once with a connection. "

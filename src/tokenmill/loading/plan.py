@@ -79,7 +79,8 @@ def plan(args: EngineArgs) -> Plan:
             parameter="structured_outputs_config",
         )
     own = _plan_model(args, preview_above=fit.safetensors_that_fit())
-    own.source.require_cached(MODULES if own.model.head else GENERATION_CONFIG)
+    if own.config.kind in ("generator", "embedder"):  # A classifier is known from its config.
+        own.source.require_cached(MODULES if own.model.head else GENERATION_CONFIG)
     if own.model.head or not args.draft_model:
         return own
     # However small it is, a draft model may yet be refused for its vocabulary.
