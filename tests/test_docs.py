@@ -16,7 +16,6 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     str(path.relative_to(ROOT)): Page(path)
     for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
-    if path.name != "clients.md"
 }
 # Every other page that stands directly in docs/ is a guide.
 NOT_GUIDES = ("adding-a-model", "architecture", "engine", "measurements", "numerics")

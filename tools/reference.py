@@ -41,6 +41,7 @@ _LIKE_THEIR_PARENT = ("batch", "input_tokens", "count_tokens")  # The last part 
 
 Rows = list[list[str]]
 
+
 def refreshed(text: str) -> str:
     """The page, with each generated table as the code has it."""
 
@@ -53,18 +54,22 @@ def refreshed(text: str) -> str:
 
     return _REGION.sub(rewrite, text)
 
+
 def _table(header: str, rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(cell.replace('|', '&#124;') for cell in row)} |" for row in rows]
     return "\n".join([f"| {header} |", "|---" * (header.count("|") + 1) + "|", *lines])
 
+
 def _code(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in dict.fromkeys(names))
+
 
 def _size(num_bytes: int) -> str:
     for unit, size in (("GiB", 2**30), ("MiB", 2**20)):
         if num_bytes % size == 0:
             return f"{num_bytes // size} {unit}"
     return f"{num_bytes:,}"
+
 
 def _flags(_: Rows, *command: str) -> str:
     """Those of a command that are not the engine's, or with no command the engine's."""
@@ -74,10 +79,12 @@ def _flags(_: Rows, *command: str) -> str:
         rows = [row for row in _flag_rows(module.add_arguments) if row not in rows]
     return _table("Flag | Meaning", rows)
 
+
 def _flag_rows(add_arguments: Callable[[argparse.ArgumentParser], object]) -> Rows:
     parser = argparse.ArgumentParser(add_help=False)
     add_arguments(parser)
     return [_flag(a) for a in parser._actions if a.option_strings and a.help != argparse.SUPPRESS]
+
 
 def _flag(action: argparse.Action) -> list[str]:
     first, *others = sorted(action.option_strings, key=lambda name: not name.startswith("--"))
@@ -91,6 +98,7 @@ def _flag(action: argparse.Action) -> list[str]:
         meaning = f"{_code(map(str, action.choices))}: {meaning}".replace(": (", " (")
     return [_code(names), meaning.removesuffix(": ")]
 
+
 def _sampling(old: Rows) -> str:
     values = {row[0]: row[-1] for row in old}
     rows = []
@@ -98,6 +106,7 @@ def _sampling(old: Rows) -> str:
         default = field.default.name if isinstance(field.default, enum.Enum) else field.default
         rows.append([f"`{field.name}`", str(default), values.get(f"`{field.name}`", MISSING)])
     return _table("Field | Default | Values", rows)
+
 
 def _families(old: Rows) -> str:
     """A row is known by its first class name, and the page gives the first and last columns."""
@@ -112,6 +121,7 @@ def _families(old: Rows) -> str:
     header = "Family | `architectures` in `config.json` | In GGUF | Checked on real weights"
     return _table(header, sorted(rows, key=lambda row: row[0].lower()))
 
+
 def _limits(old: Rows) -> str:
     """The page says what each limit is of and names its constant, whose value goes between."""
     rows = []
@@ -120,6 +130,7 @@ def _limits(old: Rows) -> str:
         value = getattr(importlib.import_module(f"tokenmill.{module}"), name)
         rows.append([what, _size(value) if name.endswith("BYTES") else f"{value:,}", constant])
     return _table("What | At most | Constant", rows)
+
 
 @functools.cache
 def _served() -> tuple[dict[str, Any], str]:
@@ -133,10 +144,12 @@ def _served() -> tuple[dict[str, Any], str]:
             )
             return document.json(), metrics.body.decode()
 
+
 def _operations() -> Iterator[tuple[str, dict[str, Any]]]:
     for path, methods in _served()[0]["paths"].items():
         for method, operation in methods.items():
             yield f"{method.upper()} {path}", operation
+
 
 def _routes(_: Rows) -> str:
     routes = defaultdict(list)
@@ -144,6 +157,7 @@ def _routes(_: Rows) -> str:
         routes[operation["summary"], "yes" if "security" in operation else "no"].append(route)
     rows = ([_code(names), *about] for about, names in routes.items())
     return _table("Route | Purpose | Needs the API key", rows)
+
 
 def _fields(_: Rows) -> str:
     unlisted, rows = _fields_by_path(), []
@@ -154,6 +168,7 @@ def _fields(_: Rows) -> str:
         read = _code(name for name, is_refused in shared if not is_refused)
         rows.append([_code(paths), read, _code(name for name, is_refused in shared if is_refused)])
     return _table("Routes | Read | Refused, unless the value asks for nothing", rows)
+
 
 def _fields_by_path() -> dict[str, list[tuple[str, bool]]]:
     """Each field's name, and whether it is refused. Of a route's several paths, the first."""
@@ -168,9 +183,11 @@ def _fields_by_path() -> dict[str, list[tuple[str, bool]]]:
         for name, path in paths.items()
     }
 
+
 def _is_refused(schema: dict[str, Any]) -> bool:
     options = [schema, *schema.get("anyOf", ())]
     return any(each.get("description", "").startswith("Refused") for each in options)
+
 
 def _metrics(_: Rows) -> str:
     rows = [
@@ -179,6 +196,7 @@ def _metrics(_: Rows) -> str:
         if each.name.startswith(("vllm:", "tokenmill:")) and not each.name.endswith("_created")
     ]
     return _table("Series | Type | Meaning", sorted(rows))
+
 
 _WRITERS: dict[str, Callable[..., str]] = {
     "flags": _flags,
@@ -190,12 +208,14 @@ _WRITERS: dict[str, Callable[..., str]] = {
     "metrics": _metrics,
 }
 
+
 def main() -> None:
     for path in sorted(FOLDER.glob("*.md")):
         old = path.read_text("utf-8")
         if (new := refreshed(old)) != old:
             path.write_text(new, "utf-8")
             print("Wrote", path.name)
+
 
 if __name__ == "__main__":
     main()
