@@ -8,6 +8,7 @@ This is the one entry point that a server needs:
     parser = turn.new_parser()  # One per choice; or turn.parse(text) for a whole reply.
 """
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from tokenmill.text.chat.messages import normalize_messages
 from tokenmill.text.chat.render import render_conversation
 from tokenmill.text.chat.traits import traits_of
 from tokenmill.text.grammar.lark import TooLarge
+from tokenmill.text.grammar.schema.shapes import Document
 from tokenmill.text.reply.markers import pieces_of
 from tokenmill.text.reply.parser import Reply, ReplyParser, ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
@@ -29,17 +31,16 @@ from tokenmill.text.reply.reasoning import (
     Thought,
 )
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
-from tokenmill.text.tools.calls import ToolFormat
-from tokenmill.text.tools.forced import forcing_constraint, read_plain_calls
+from tokenmill.text.tools.calls import ToolFormat, read_json_calls
+from tokenmill.text.tools.constraints import forcing_constraint, optional_calls
+from tokenmill.text.tools.enforced import check_call, enforced_schemas
 from tokenmill.text.tools.gemma4 import GEMMA4
 from tokenmill.text.tools.granite import GRANITE
 from tokenmill.text.tools.harmony import HARMONY
-from tokenmill.text.tools.held import HeldTools
 from tokenmill.text.tools.hermes import HERMES
 from tokenmill.text.tools.llama3_json import LLAMA3_JSON
 from tokenmill.text.tools.mistral import MISTRAL
 from tokenmill.text.tools.offer import Offer
-from tokenmill.text.tools.optional import calls_grammar, read_calls_or_answer
 from tokenmill.text.tools.phi4_mini_json import PHI4_MINI_JSON
 from tokenmill.text.tools.prompt import fit_to_template
 from tokenmill.text.tools.pythonic import LFM2, OLMO3
@@ -89,7 +90,7 @@ class Turn:
     parallel_calls: bool
     forces_plain_json: bool
     has_format: bool  # The request has a constraint of its own.
-    held: HeldTools
+    enforced: Mapping[str, Document]
 
     @property
     def names_tool(self) -> bool:
@@ -113,8 +114,9 @@ class Turn:
         return any(added_ids.get(piece) in skipped for each in markers for piece in pieces_of(each))
 
     def new_parser(self) -> ReplyParser:
-        check = self.held.check if self.held.by_name else None
-        return ReplyParser(self._read_answer, self.thought, self.parallel_calls, check)
+        check = functools.partial(check_call, self.enforced) if self.enforced else None
+        functions = {} if self.offer.choice == "none" else self.offer.functions
+        return ReplyParser(self._read, ReplyWriter(functions, self.parallel_calls), check)
 
     def parse(self, text: str) -> Reply:
         parser = self.new_parser()
@@ -132,17 +134,24 @@ class Turn:
             num_bytes_left -= len(piece)
         return len(pieces)
 
-    def _read_answer(self, reader: Reader, reply: ReplyWriter) -> Reading[None]:
-        tool_format, offer = self.tool_format, self.offer
+    def _read(self, reader: Reader, reply: ReplyWriter) -> Reading[None]:
+        tool_format, choice = self.tool_format, self.offer.choice
+        if self.thought is not None:
+            yield from self.thought.read(reader, reply.reasoning)
         if self.forces_plain_json:
             yield from reader.accept(tool_format.answer_prefix, even_if_cut=True)
-            yield from read_plain_calls(reader, reply, offer)
-        elif offer.choice == "auto" and self.has_format:
-            yield from read_calls_or_answer(reader, reply, offer, tool_format)
-        elif offer.choice != "none":
-            yield from tool_format.read(reader, reply, offer.functions)
-        elif tool_format.answer_prefix:
-            yield from tool_format.read(reader, reply, {})
+            if choice == "required":
+                yield from read_json_calls(reader, reply)
+            elif (yield from reader.peek()):  # Nothing follows a thought that was cut off.
+                reply.start_call(*reply.functions)
+                yield from reader.copy_rest(reply.arguments)
+            return
+        has_calls = choice != "none"
+        if choice == "auto" and self.has_format and tool_format.openers:
+            # Only the beginning decides, because the answer may quote a call.
+            has_calls = bool((yield from reader.next_of(tuple(tool_format.openers))))
+        if has_calls or tool_format.answer_prefix:
+            yield from tool_format.read(reader, reply)
         else:
             yield from reader.copy_rest(reply.content)
 
@@ -202,33 +211,37 @@ class Dialect:
             continue_final_message,
         )
         thought = self._thought(source, prompt, continued)
-        held, has_format, is_plain = HeldTools(offer), bool(constraint), False
+        enforced, has_format, is_plain = enforced_schemas(offer), bool(constraint), False
         added_ids = self._tokenizer.get_added_vocab()
-        ahead = thought  # The thought after which the constraint applies.
+        unconstrained = thought  # The thought after which the constraint applies.
         try:
             if offer.choice in ("required", "named"):
                 # Where the template shows no tools, our own instructions ask for plain JSON.
                 own = tool_format if traits.shows_tools else None
                 constraint, is_plain = forcing_constraint(
-                    offer, held, parallel_tool_calls, own, added_ids
+                    offer, enforced, parallel_tool_calls, own, added_ids
                 )
             elif constraint and offer.choice == "auto":
-                calls = calls_grammar(offer, held, tool_format, added_ids, "instead")
+                calls = optional_calls(offer, enforced, tool_format, added_ids, "instead")
                 constraint = {**constraint, "tool_calls": calls}
             elif offer.choice == "auto":
                 thought = thought and thought._replace(interruptions=tool_format.interrupts_thought)
                 if tool_format.interrupts_thought or tool_format.answer_prefix:
-                    ahead = None  # Its tags are just more of the free text.
-                if held.by_name:
-                    free_ids = self._free_ids(tool_format, ahead)
-                    calls = calls_grammar(offer, held, tool_format, added_ids, "free", free_ids)
+                    unconstrained = None  # Its tags are just more of the free text.
+                if enforced:
+                    free_ids = self._free_ids(tool_format, unconstrained)
+                    calls = optional_calls(
+                        offer, enforced, tool_format, added_ids, "free", free_ids
+                    )
                     constraint = {"grammar": calls}
         except TooLarge as problem:
             message = f"The grammar of the tools cannot be enforced: {problem}."
             raise VLLMValidationError(message, parameter="tools") from None
-        if constraint and ahead:
-            tags = {} if ahead.tags == THINK else {"reasoning_tags": tuple(ahead.tags)}
-            constraint = {**constraint, "reasoning": ahead.reasoning, **tags}
+        if constraint and unconstrained:
+            tags = (
+                {} if unconstrained.tags == THINK else {"reasoning_tags": tuple(unconstrained.tags)}
+            )
+            constraint = {**constraint, "reasoning": unconstrained.reasoning, **tags}
         is_answer = is_plain or (has_format and offer.choice in ("none", "auto"))
         if constraint and is_answer and not continued and tool_format.answer_prefix:
             constraint = {**constraint, "answer_prefix": tool_format.answer_prefix}
@@ -242,7 +255,7 @@ class Dialect:
             parallel_tool_calls,
             is_plain,
             has_format,
-            held,
+            enforced,
         )
 
     def _free_ids(self, tool_format: ToolFormat, thought: Thought | None) -> set[int]:

@@ -34,7 +34,7 @@ def measure(
         containers = [item for item in level if isinstance(item, (dict, list, tuple))]
         num_values += sum(map(len, containers))
         if num_values > MAX_JSON_VALUES:
-            raise _invalid(parameter, f"has more than the limit of {MAX_JSON_VALUES:,} JSON values")
+            raise invalid(parameter, f"has more than the limit of {MAX_JSON_VALUES:,} JSON values")
         if max_characters is not None:
             keys = [key for item in containers if isinstance(item, dict) for key in item]
             num_characters += sum(len(item) for item in level + keys if isinstance(item, str))
@@ -53,7 +53,7 @@ def plain_data(value: object, parameter: str) -> Any:
     try:
         return msgspec.to_builtins(value, enc_hook=_unwrap)
     except (TypeError, ValueError, RecursionError) as error:
-        raise _invalid(parameter, f"must be plain JSON data: {excerpt(error)}") from error
+        raise invalid(parameter, f"must be plain JSON data: {excerpt(error)}") from error
 
 
 def require_short(text: str, parameter: str) -> None:
@@ -74,7 +74,7 @@ def load_json(value: object, parameter: str) -> Any:
     except RecursionError:
         raise _too_deep(parameter, MAX_SCHEMA_DEPTH) from None
     except (TypeError, ValueError) as error:
-        raise _invalid(parameter, f"is not valid JSON: {excerpt(error)}") from error
+        raise invalid(parameter, f"is not valid JSON: {excerpt(error)}") from error
     require_unicode(text, parameter)
     return json.loads(text)
 
@@ -90,12 +90,12 @@ def _unwrap(value: Any) -> object:
 
 
 def _too_long(parameter: str, max_characters: int) -> VLLMValidationError:
-    return _invalid(parameter, f"is longer than the limit of {max_characters:,} characters")
+    return invalid(parameter, f"is longer than the limit of {max_characters:,} characters")
 
 
 def _too_deep(parameter: str, max_depth: int) -> VLLMValidationError:
-    return _invalid(parameter, f"is nested deeper than the limit of {max_depth} levels")
+    return invalid(parameter, f"is nested deeper than the limit of {max_depth} levels")
 
 
-def _invalid(parameter: str, problem: str) -> VLLMValidationError:
+def invalid(parameter: str, problem: str) -> VLLMValidationError:
     return VLLMValidationError(f"{parameter} {problem}.", parameter=parameter)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
 
@@ -89,26 +89,26 @@ _SANDBOX.filters[_TURNS] = _count_turns
 _SANDBOX.globals["raise_exception"] = _raise_exception
 
 
-class Template(NamedTuple):
+class CompiledTemplate(NamedTuple):
     program: jinja2.Template
-    names: frozenset[str]  # The variables and attributes that it reads.
-    literals: frozenset[str]  # The texts that it holds.
-    cuts: frozenset[str]  # Those that it takes out of another text.
+    names: Set[str]  # The variables and attributes that it reads.
+    literals: Set[str]  # The texts that it holds.
+    cuts: Set[str]  # Those that it removes from a text, with `replace` or `split`.
 
 
 @functools.lru_cache(maxsize=16)
-def compile_template(source: str) -> Template:
+def compile_template(source: str) -> CompiledTemplate:
     try:
         tree = _SANDBOX.parse(source)
         names = {node.name for node in tree.find_all(nodes.Name)}
         names |= {node.attr for node in tree.find_all(nodes.Getattr)}
         literals = {node.data for node in tree.find_all(nodes.TemplateData)}
         literals |= {it.value for it in tree.find_all(nodes.Const) if isinstance(it.value, str)}
-        cuts = frozenset(_cuts(tree))
+        cuts = set(_cuts(tree))
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(loop.iter, _TURNS, [], [], None, None, lineno=loop.lineno)
         tree.set_environment(_SANDBOX)
-        return Template(_SANDBOX.from_string(tree), frozenset(names), frozenset(literals), cuts)
+        return CompiledTemplate(_SANDBOX.from_string(tree), names, literals, cuts)
     except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
         line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise VLLMValidationError(
@@ -118,15 +118,9 @@ def compile_template(source: str) -> Template:
 
 
 def _cuts(tree: nodes.Template) -> Iterator[str]:
-    for node in tree.find_all((nodes.Call, nodes.Filter)):
-        match node:
-            case nodes.Call(node=nodes.Getattr(attr=name), args=args):
-                pass
-            case nodes.Filter(name=name, args=args):
-                pass
-            case _:
-                continue
-        match name, args:
+    calls = [(getattr(it.node, "attr", None), it.args) for it in tree.find_all(nodes.Call)]
+    for call in calls + [(it.name, it.args) for it in tree.find_all(nodes.Filter)]:
+        match call:
             case "replace", [nodes.Const(value=str(cut)), nodes.Const(value=""), *_] if cut:
                 yield cut
             case "split", [nodes.Const(value=str(cut)), *_] if cut.strip():

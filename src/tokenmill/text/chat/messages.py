@@ -4,8 +4,8 @@ import contextlib
 import json
 from typing import Any
 
-from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.json_data import measure, plain_data, require_short
+from tokenmill.exceptions import UnsupportedError
+from tokenmill.text.json_data import invalid, measure, plain_data, require_short
 from tokenmill.utils.spelling import meant_name
 from tokenmill.utils.unicode import excerpt
 
@@ -41,7 +41,7 @@ def normalize_messages(messages: object) -> list[Message]:
     Normalising the result again changes nothing.
     """
     if not isinstance(messages, list | tuple) or not messages:
-        raise _invalid("messages", "must be a list of at least one message")
+        raise invalid("messages", "must be a list of at least one message")
     conversation, num_values = [], 0
     other_keys: set[str] = set()
     for index, given in enumerate(messages):
@@ -59,24 +59,24 @@ def normalize_messages(messages: object) -> list[Message]:
 def _require_few(num_values: int) -> None:
     if num_values > MAX_CONVERSATION_VALUES:
         problem = f"has more than the limit of {MAX_CONVERSATION_VALUES:,} JSON values"
-        raise _invalid("messages", problem)
+        raise invalid("messages", problem)
 
 
 def _normalize(message: object, where: str, other_keys: set[str]) -> Message:
     """Changes `message`, which must be a private copy."""
     if not isinstance(message, dict):
-        raise _invalid(where, "must be an object with a role and content")
+        raise invalid(where, "must be an object with a role and content")
     is_null = "content" in message and message["content"] is None
     for null_key in [key for key, value in message.items() if value is None]:
         del message[null_key]
     _check_keys(message, where, other_keys)
     if not isinstance(message.get("role"), str) or not message["role"]:
-        raise _invalid(f"{where}.role", "must be a string such as 'user'")
+        raise invalid(f"{where}.role", "must be a string such as 'user'")
     is_reply = message["role"] == "assistant"
     if "content" not in message and not (is_reply and (is_null or message.keys() & _REPLY_KEYS)):
-        raise _invalid(f"{where}.content", "is missing")
+        raise invalid(f"{where}.content", "is missing")
     if message.get("tool_calls") and not is_reply:
-        raise _invalid(f"{where}.tool_calls", "belongs in a message of the role 'assistant'")
+        raise invalid(f"{where}.tool_calls", "belongs in a message of the role 'assistant'")
     message["content"] = _text(message.get("content", ""), f"{where}.content")
     if refusal := _text(message.pop("refusal", ""), f"{where}.refusal"):
         message["content"] = "\n".join(filter(None, [message["content"], refusal]))
@@ -93,7 +93,7 @@ def _normalize(message: object, where: str, other_keys: set[str]) -> Message:
             for index, call in enumerate(message["tool_calls"])
         ]
     else:
-        raise _invalid(f"{where}.tool_calls", "must be a list")
+        raise invalid(f"{where}.tool_calls", "must be a list")
     return message
 
 
@@ -106,17 +106,17 @@ def _check_keys(message: Message, where: str, seen: set[str]) -> None:
             problem = f"{where}.{key} is not supported. Use {_INSTEAD[key]}."
             raise UnsupportedError(problem, parameter=f"{where}.{key}")
         if key not in seen and (meant := meant_name(str(key), _KNOWN_KEYS)):
-            raise _invalid(f"{where}.{excerpt(key)}", f"looks like a slip for {meant}")
+            raise invalid(f"{where}.{excerpt(key)}", f"looks like a slip for {meant}")
         seen.add(key)
         if len(seen) > MAX_OTHER_KEYS:
-            raise _invalid("messages", f"has more than the limit of {MAX_OTHER_KEYS} unknown keys")
+            raise invalid("messages", f"has more than the limit of {MAX_OTHER_KEYS} unknown keys")
 
 
 def _text(content: object, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise _invalid(where, "must be a string, null or a list of text parts")
+        raise invalid(where, "must be a string, null or a list of text parts")
     return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
@@ -124,15 +124,15 @@ def _part_text(part: object, where: str) -> str:
     if isinstance(part, str):
         return part
     if not isinstance(part, dict):
-        raise _invalid(where, "must be an object with a type")
+        raise invalid(where, "must be an object with a type")
     kind = str(part.get("type") or next(iter(part), ""))  # vLLM lets the only key name the type.
     if any(word in kind for word in _MEDIA_WORDS):
         raise _unsupported(where, kind)
     if kind not in _TEXT_KEYS:
-        raise _invalid(where, f"has the unknown type {excerpt(kind, 40)!r}")
+        raise invalid(where, f"has the unknown type {excerpt(kind, 40)!r}")
     text = part.get(_TEXT_KEYS[kind])
     if not isinstance(text, str):
-        raise _invalid(f"{where}.{_TEXT_KEYS[kind]}", "must be a string")
+        raise invalid(f"{where}.{_TEXT_KEYS[kind]}", "must be a string")
     return text
 
 
@@ -140,7 +140,7 @@ def _call(call: object, where: str) -> dict[str, Any]:
     match call:
         case {"function": {"name": str()}} if isinstance(call, dict):
             return call
-    raise _invalid(where, "must have a function with a name")
+    raise invalid(where, "must have a function with a name")
 
 
 def _parse_arguments(function: dict[str, Any], where: str) -> int:
@@ -157,10 +157,6 @@ def _parse_arguments(function: dict[str, Any], where: str) -> int:
         arguments = {"INVALID_JSON": function["arguments"]}
     function["arguments"] = arguments or {}
     return num_values
-
-
-def _invalid(where: str, problem: str) -> VLLMValidationError:
-    return VLLMValidationError(f"{where} {problem}.", parameter=where)
 
 
 def _unsupported(where: str, kind: str) -> UnsupportedError:

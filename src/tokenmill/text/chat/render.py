@@ -1,6 +1,6 @@
 """OpenAI-style messages to the text of a prompt."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
@@ -50,7 +50,7 @@ def render_conversation(
 
 
 def _check_variables(
-    variables: Mapping[str, Any], names_read: frozenset[str], flags: Mapping[str, bool]
+    variables: Mapping[str, Any], names_read: Set[str], flags: Mapping[str, bool]
 ) -> None:
     for name in ("documents", "tools"):
         if variables[name] and name not in names_read:

@@ -11,7 +11,7 @@ from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils.unicode import require_unicode
 
 if TYPE_CHECKING:  # The real imports wait for the first grammar, to keep the launch short.
-    from tokenmill.text.grammar.matcher import Matcher, Vocabulary
+    from tokenmill.text.grammar.matcher import Matcher, TokenIndex
 
 
 class GrammarCompiler:
@@ -23,19 +23,17 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         self._eos_token_ids = list(eos_token_ids)
         self._lock = threading.Lock()
-        self._vocabulary: Vocabulary | None = None
+        self._index: TokenIndex | None = None
 
-    def prepare(self) -> "Vocabulary":
+    def prepare(self) -> "TokenIndex":
         """Indexes the vocabulary, once. llguidance holds the GIL meanwhile, so a server calls
         this before it takes requests."""
-        from tokenmill.text.grammar.matcher import Vocabulary
+        from tokenmill.text.grammar.matcher import TokenIndex
 
         with self._lock:
-            if self._vocabulary is None:
-                self._vocabulary = Vocabulary(
-                    self._tokenizer, self._vocab_size, self._eos_token_ids
-                )
-            return self._vocabulary
+            if self._index is None:
+                self._index = TokenIndex(self._tokenizer, self._vocab_size, self._eos_token_ids)
+            return self._index
 
     def compile(
         self,
@@ -114,4 +112,4 @@ def compute_masks(matchers: Sequence["Matcher"]) -> list[bytes | None]:
     Token t is allowed if bit t % 8 of byte t // 8 is set. None means that the matcher failed, and
     its `error` says why. The matchers must come from one compiler.
     """
-    return matchers[0].vocabulary.masks(matchers) if matchers else []
+    return matchers[0].index.masks(matchers) if matchers else []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokenmill.text.reply.markers import as_lark, pieces_of
+from tokenmill.text.reply.markers import pieces_of
 
 MAX_GRAMMAR_BYTES = 1 << 20
 _HEADER = "// marks: "
@@ -28,7 +28,7 @@ class Mark(NamedTuple):
 
 
 class Lark:
-    """Methods return Lark expressions."""
+    """Collects the rules of one grammar. Its methods return Lark expressions."""
 
     def __init__(self, name: str, added_ids: Mapping[str, int]) -> None:
         self._name, self._added_ids = name, added_ids
@@ -60,7 +60,8 @@ class Lark:
         return self.terminal("/(?s:.*)/")
 
     def marker(self, text: str) -> str:
-        return as_lark(text, self._added_ids)
+        ids = self._added_ids
+        return " ".join(f"<[{ids[it]}]>" if it in ids else json.dumps(it) for it in pieces_of(text))
 
     def text_up_to(self, marker: str, schema: object = None) -> str:
         """Any text, and the marker. One that is a token also counts if it is written in pieces.

@@ -1,4 +1,4 @@
-"""A sequence's place in its grammar, and the vocabulary that masks are computed over."""
+"""A sequence's place in its grammar, and the index of tokens that masks are computed over."""
 
 import copy
 import functools
@@ -8,12 +8,11 @@ import llguidance
 import numpy as np
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from tokenmill.exceptions import VLLMValidationError
+from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.text.grammar.lark import MAX_GRAMMAR_BYTES, TooLarge
 from tokenmill.text.grammar.sieve import Mask, Sieve
 from tokenmill.text.grammar.source import Source
 from tokenmill.text.grammar.trial import Trials
-from tokenmill.text.grammar.vocabulary import index_tokens, special_tokens
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.utils.unicode import excerpt
 
@@ -29,14 +28,11 @@ _LIMITS = llguidance.LLParserLimits(
 
 
 class Matcher:
-    """llguidance never raises: a failed matcher allows only EOS, like one that is finished.
-    This class tells the two apart."""
+    """One choice's place in its grammar. llguidance never raises, so `error` says if it failed."""
 
-    def __init__(
-        self, state: llguidance.LLMatcher, vocabulary: "Vocabulary", source: Source
-    ) -> None:
+    def __init__(self, state: llguidance.LLMatcher, index: "TokenIndex", source: Source) -> None:
         self.state = state
-        self.vocabulary = vocabulary
+        self.index = index
         self._watch = source.first_watch
         self._watches = source.watches
         self._num_captures = 0
@@ -54,7 +50,7 @@ class Matcher:
         """False if the grammar does not allow the token; the matcher has then failed for good."""
         if not self.state.consume_token(token_id) or self.state.is_error():
             return False
-        text = self.vocabulary.texts[token_id]
+        text = self.index.texts[token_id]
         self._follow(text)
         if self._watches:
             self._start_watches(text)
@@ -66,9 +62,9 @@ class Matcher:
             return False
         return self._watch is None or self._watch.may_end()
 
-    def sifted(self, mask: Mask) -> bytes | None:
+    def sift(self, mask: Mask) -> bytes | None:
         """llguidance's mask, less what would break the schema. None if the matcher has failed."""
-        if self.error is None and self._watch and not self.vocabulary.sieve.sift(mask, self._watch):
+        if self.error is None and self._watch and not self.index.sieve.sift(mask, self._watch):
             self._failure = "no text can satisfy it"
         return mask.tobytes() if self.error is None else None
 
@@ -100,14 +96,48 @@ class Matcher:
         return "no text can satisfy it" if "NoExtension" in message else excerpt(message)
 
 
-class Vocabulary:
+class _TokenList:
+    """What `llguidance.TokenizerWrapper` reads. A grammar matches a special token only by name.
+
+    Given tokenizer.json instead, llguidance would take every added token in angle brackets for a
+    special one, and mask it in all text. Gemma's `<b>` and `<td>` are such tokens.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, width: int, eos_token_ids: list[int]) -> None:
+        self._tokenizer, added = tokenizer, tokenizer.added_tokens
+        self.eos_token_id = eos_token_ids[0]
+        self.tokens = [b""] * width  # Those that the tokenizer lacks never fit.
+        for name, token_id in tokenizer.get_vocab().items():
+            self.tokens[token_id] = tokenizer.naming.to_bytes(name)
+        self.special_token_ids = sorted(tokenizer.skipped_ids | (added.keys() & eos_token_ids))
+        for token_id in self.special_token_ids:
+            self.tokens[token_id] = added[token_id].encode()
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+class TokenIndex:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int]) -> None:
+        if not eos_token_ids:
+            problem = "Structured output needs a model with an end-of-sequence token."
+            raise UnsupportedError(problem, parameter="structured_outputs")
         width = max(vocab_size, len(tokenizer))  # Either can be the larger.
-        self._tokens, self.texts = index_tokens(tokenizer, width, eos_token_ids)
+        listed = _TokenList(tokenizer, width, eos_token_ids)
+        self.texts = list(listed.tokens)
+        tokens = llguidance.TokenizerWrapper(listed)
+        try:
+            self._tokens = llguidance.LLTokenizer(tokens, eos_token=eos_token_ids)
+        except ValueError as error:
+            problem = f"Structured output cannot use this model's tokenizer: {excerpt(error)}"
+            raise UnsupportedError(problem, parameter="structured_outputs") from error
         self._num_words = -(-width // 32)
         # A mask takes microseconds; a second thread measured no faster.
         self._executor = llguidance.LLExecutor(num_threads=1)
-        self._trials = Trials(width, special_tokens(tokenizer, eos_token_ids))
+        special = {id_: tokenizer.added_tokens[id_] for id_ in listed.special_token_ids}
+        self._trials = Trials(width, special)
 
     @functools.cached_property
     def sieve(self) -> Sieve:
@@ -117,7 +147,7 @@ class Vocabulary:
         rows = np.empty((len(matchers), self._num_words), np.int32)
         states = [(matcher.state, row) for row, matcher in enumerate(matchers)]
         fill_next_token_bitmask_par(self._executor, states, rows)
-        return [it.sifted(row) for it, row in zip(matchers, rows.view(np.uint8), strict=True)]
+        return [it.sift(row) for it, row in zip(matchers, rows.view(np.uint8), strict=True)]
 
     def matcher(self, source: Source, parameter: str) -> Matcher:
         """Compiled anew each time: a copy of a cached one could be failed by another request."""
@@ -133,7 +163,7 @@ class Vocabulary:
                 _ = self.sieve  # Built here, since between steps it would stall every stream.
             # This fails if there is no first token, or it costs too much.
             mask = np.frombuffer(state.compute_bitmask(), np.uint8)[: 4 * self._num_words]
-            if matcher.sifted(mask.copy()) is not None:
+            if matcher.sift(mask.copy()) is not None:
                 return matcher
             problem = str(matcher.error)
         raise unenforceable(parameter, problem)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.exceptions import UnsupportedError
 from tokenmill.text.grammar.lark import (
     MAX_GRAMMAR_BYTES,
     Lark,
@@ -20,8 +20,8 @@ from tokenmill.text.grammar.lark import (
 from tokenmill.text.grammar.schema.nodes import SchemaProblem
 from tokenmill.text.grammar.schema.rules import JsonRules
 from tokenmill.text.grammar.schema.shapes import Compilation, Document
-from tokenmill.text.grammar.schema.watch import Watch, needs_watch
-from tokenmill.text.json_data import MAX_JSON_CHARACTERS, load_json, measure, require_short
+from tokenmill.text.grammar.schema.watch import Watch
+from tokenmill.text.json_data import MAX_JSON_CHARACTERS, invalid, load_json, measure, require_short
 from tokenmill.text.reply.markers import pieces_of
 from tokenmill.text.reply.reasoning import Thought
 from tokenmill.utils.unicode import excerpt, require_unicode
@@ -66,7 +66,7 @@ class GrammarWriter:
         watched = None
         if kind in ("json", "json_object"):
             document = self._document(value if kind == "json" else {"type": "object"}, kind)
-            watched = document if needs_watch(document) else None
+            watched = document if document.needs_watch else None
             self._parts["answer"] = self._json(document)
         else:
             self._parts["answer"] = self._answer(kind, value)
@@ -86,8 +86,8 @@ class GrammarWriter:
         marks = self._marks | lark.marks
         return Source(
             json.dumps({"grammars": grammars}),
-            Watch.of(watched, [watched.root]) if watched else None,
-            {name: (mark.head.encode(), _watch(mark)) for name, mark in marks.items()},
+            Watch.of(watched) if watched else None,
+            {name: (it.head.encode(), Watch.of(it.schema, it.key)) for name, it in marks.items()},
         )
 
     def _answer(self, kind: str, value: Any) -> str:
@@ -116,7 +116,7 @@ class GrammarWriter:
     def _document(self, value: object, parameter: str) -> Document:
         schema = load_json(value, parameter)
         if not isinstance(schema, dict | bool):
-            raise _invalid(parameter, "must be a JSON schema object")
+            raise invalid(parameter, "must be a JSON schema object")
         measure(schema, parameter, max_characters=MAX_JSON_CHARACTERS)
         return Document(schema, self._compilation)
 
@@ -136,7 +136,7 @@ class GrammarWriter:
                 try:
                     schema, position = json.JSONDecoder().raw_decode(lark, position)
                 except (ValueError, RecursionError):
-                    raise _invalid(parameter, "has a %json that is not valid JSON") from None
+                    raise invalid(parameter, "has a %json that is not valid JSON") from None
                 if isinstance(schema, dict) and "x-guidance" in schema:  # It asks for llguidance's.
                     continue
                 text = self._embedded(self._document(schema, parameter))
@@ -162,7 +162,7 @@ class GrammarWriter:
                 trigger and isinstance(trigger, str) for trigger in triggers
             ):
                 if max(len(structures), len(triggers)) > MAX_STRUCTURES:
-                    raise _invalid(
+                    raise invalid(
                         "structural_tag", f"has more than {MAX_STRUCTURES:,} structures or triggers"
                     )
                 return self._tagged(structures, triggers)
@@ -173,7 +173,7 @@ class GrammarWriter:
                     parameter="structural_tag",
                 )
             case _:
-                raise _invalid("structural_tag", "needs a list of structures and one of triggers")
+                raise invalid("structural_tag", "needs a list of structures and one of triggers")
 
     def _tagged(self, structures: list[object], triggers: Collection[str]) -> str:
         lark = Lark("tags", self._added_ids)
@@ -184,15 +184,15 @@ class GrammarWriter:
                 case {"begin": str(begin), "schema": schema, "end": str(end)}:
                     trigger = next((text for text in triggers if begin.startswith(text)), None)
                 case _:
-                    raise _invalid(
+                    raise invalid(
                         "structural_tag", "needs begin, schema and end in every structure"
                     )
             if trigger is None:
-                raise _invalid("structural_tag", f"has no trigger for {excerpt(begin, 40)!r}")
+                raise invalid("structural_tag", f"has no trigger for {excerpt(begin, 40)!r}")
             document = self._document(schema, "structural_tag")
-            watched = document if needs_watch(document) else None
+            watched = document if document.needs_watch else None
             if begins.setdefault(begin, watched) is not watched:  # No watch could tell them apart.
-                raise _invalid(
+                raise invalid(
                     "structural_tag",
                     f"begins two structures with {excerpt(begin, 40)!r}; use anyOf",
                 )
@@ -216,18 +216,9 @@ class GrammarWriter:
         return f"{opening}? {rest}" if pieces_of(start)[0] in self._added_ids else rest
 
 
-def _watch(mark: Mark) -> Watch:
-    document, key = mark.schema, mark.key
-    if key is None:
-        return Watch.of(document, [document.root])
-    return Watch.of(
-        document, (it.members[key] for it in document.root.objects if key in it.members)
-    )
-
-
 def _choice(choices: object) -> str:
     if not isinstance(choices, list | tuple) or not choices:
-        raise _invalid("choice", "must be a list of at least one string")
+        raise invalid("choice", "must be a list of at least one string")
     measure(choices, "choice", max_characters=MAX_JSON_CHARACTERS)
     for choice in choices:
         require_unicode(choice, "choice")
@@ -237,18 +228,14 @@ def _choice(choices: object) -> str:
 
 def _from_gbnf(text: str) -> str:
     if len(text) > MAX_GBNF_CHARACTERS:
-        raise _invalid(
+        raise invalid(
             "grammar", f"is longer than GBNF's limit of {MAX_GBNF_CHARACTERS:,} characters"
         )
     if text.count("::=") > MAX_GBNF_RULES:
-        raise _invalid("grammar", f"has more than GBNF's limit of {MAX_GBNF_RULES:,} rules")
+        raise invalid("grammar", f"has more than GBNF's limit of {MAX_GBNF_RULES:,} rules")
     try:
         return gbnf_to_lark(text)
     except Exception as error:  # The converter raises plain Exception.
-        raise _invalid(
+        raise invalid(
             "grammar", f"is neither Lark with a start rule nor valid GBNF: {excerpt(error)}"
         ) from error
-
-
-def _invalid(kind: str, problem: str) -> VLLMValidationError:
-    return VLLMValidationError(f"{kind} {problem}.", parameter=kind)

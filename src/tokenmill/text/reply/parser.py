@@ -1,12 +1,13 @@
 """A model's reply, sorted into reasoning, content and tool calls as its text arrives."""
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tokenmill.text.reply.reader import Reader, Reading
-from tokenmill.text.reply.reasoning import Thought
+
+Functions: TypeAlias = Mapping[str, dict[str, Any]]  # Those that may be called, by name.
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +72,8 @@ class Reply:
 class ReplyWriter:
     """Where a parser puts what it has read."""
 
-    def __init__(self, parallel_calls: bool) -> None:
+    def __init__(self, functions: Functions, parallel_calls: bool) -> None:
+        self.functions = functions
         self.num_calls_read = 0
         self.num_calls_kept = 0
         self._parallel_calls = parallel_calls
@@ -122,17 +124,12 @@ class ReplyParser:
     """Parses one choice. Joined, its deltas are the same however the text is split."""
 
     def __init__(
-        self,
-        read_answer: ReadAnswer,
-        thought: Thought | None,
-        parallel_calls: bool,
-        check_call: Callable[[Call], None] | None = None,
+        self, read: ReadAnswer, writer: ReplyWriter, check_call: Callable[[Call], None] | None
     ) -> None:
         self._check_call = check_call
         self._call_deltas: list[Delta] = []
-        self._reader = Reader()
-        self._writer = ReplyWriter(parallel_calls)
-        self._reading = _read_reply(self._reader, self._writer, read_answer, thought)
+        self._reader, self._writer = Reader(), writer
+        self._reading = read(self._reader, writer)
 
     @property
     def num_calls(self) -> int:
@@ -159,11 +156,3 @@ class ReplyParser:
         if self._check_call is not None:
             self._call_deltas += (it for it in deltas if isinstance(it, CallStart | ArgumentsDelta))
         return deltas
-
-
-def _read_reply(
-    reader: Reader, reply: ReplyWriter, read_answer: ReadAnswer, thought: Thought | None
-) -> Reading[None]:
-    if thought is not None:
-        yield from thought.read(reader, reply.reasoning)
-    yield from read_answer(reader, reply)

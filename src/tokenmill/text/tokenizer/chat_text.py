@@ -67,17 +67,10 @@ def breakable(backend: tokenizers.Tokenizer, controls: Collection[str]) -> token
     twin.pre_tokenizer = pre_tokenizers.Sequence(steps)
     twin.post_processor = backend.post_processor
     twin.encode_special_tokens = backend.encode_special_tokens
-    twin.add_tokens(
-        [
-            AddedToken(
-                token.content,
-                single_word=token.single_word,
-                lstrip=token.lstrip,
-                rstrip=token.rstrip,
-                normalized=token.normalized and token.content not in controls,
-                special=token.special,
-            )
-            for _, token in sorted(backend.get_added_tokens_decoder().items())
-        ]
-    )
+    added = [
+        token.__getstate__() for _, token in sorted(backend.get_added_tokens_decoder().items())
+    ]
+    for token in added:  # Else a control token would be matched after the breaks have gone.
+        token["normalized"] &= token["content"] not in controls
+    twin.add_tokens([AddedToken(**token) for token in added])
     return twin

@@ -69,9 +69,8 @@ class TokenizerFiles:
 
     @property
     def unnamed_tokens(self) -> list[str]:
-        tokens = self.config.get("extra_special_tokens") or self.config.get(
-            "additional_special_tokens"
-        )
+        config = self.config
+        tokens = config.get("extra_special_tokens") or config.get("additional_special_tokens")
         return [_content(token) for token in tokens] if isinstance(tokens, list) else []
 
 

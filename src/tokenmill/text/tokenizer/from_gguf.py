@@ -19,7 +19,7 @@ from tokenmill.text.tokenizer.gguf_vocabulary import (
     USER_DEFINED,
     Vocabulary,
 )
-from tokenmill.text.tokenizer.tokenizer import Tokenizer
+from tokenmill.text.tokenizer.tokenizer import Tokenizer, sentencepiece_decoder
 
 _SPACE = "▁"
 _TEMPLATE_KEY = "tokenizer.chat_template"
@@ -150,7 +150,7 @@ def _bpe_with_byte_fallback(
     else:  # As in llama.cpp, the text after each special token gets the prefix too.
         prefix = [normalizers.Prepend(_SPACE)] if has_prefix else []
         backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
-    backend.decoder = _sentencepiece_decoder(has_prefix)
+    backend.decoder = sentencepiece_decoder(has_prefix)
     backend.post_processor = _bos_and_eos(vocabulary, bos=True, eos=False)
     return backend
 
@@ -186,7 +186,7 @@ def _wordpiece(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokeni
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Metaspace(split=False)]
     )
-    backend.decoder = _sentencepiece_decoder(has_prefix=True)
+    backend.decoder = sentencepiece_decoder(has_prefix=True)
     backend.post_processor = _wrapping(
         vocabulary, [vocabulary.bos_token_id], [vocabulary.seperator_token_id]
     )
@@ -204,7 +204,7 @@ def _unigram(vocabulary: Vocabulary, ids: dict[str, int]) -> tokenizers.Tokenize
     backend.normalizer = normalizers.Sequence(steps)
     scheme = vocabulary.prepend_scheme or ("always" if vocabulary.add_space_prefix else "never")
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
-    backend.decoder = _sentencepiece_decoder(has_prefix=scheme != "never")
+    backend.decoder = sentencepiece_decoder(has_prefix=scheme != "never")
     backend.post_processor = _bos_and_eos(vocabulary, bos=False, eos=True)
     return backend
 
@@ -223,11 +223,6 @@ def _scores(vocabulary: Vocabulary) -> list[float]:
     if not vocabulary.scores:
         raise ValueError("its tokens have no scores")
     return vocabulary.scores
-
-
-def _sentencepiece_decoder(has_prefix: bool) -> decoders.Decoder:
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if has_prefix else steps)
 
 
 def _bos_and_eos(vocabulary: Vocabulary, *, bos: bool, eos: bool) -> processors.PostProcessor:

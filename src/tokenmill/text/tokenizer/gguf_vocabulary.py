@@ -128,9 +128,7 @@ class Vocabulary(msgspec.Struct):
             if self.tokens[id_] in _END_MARKERS or self.token_type[id_] == CONTROL
         }
         if "<|call|>" in found or "<|calls|>" in found:
-            found.pop(
-                "<|end|>", None
-            )  # In these formats it ends a thought, and the answer follows.
+            found.pop("<|end|>", None)  # There it ends a thought, and the answer follows.
         ids = (self.eos_token_id, self.eot_token_id, self.eom_token_id, *found.values())
         ids += (self.fim_pad_token_id, self.fim_rep_token_id, self.fim_sep_token_id)
         ids += tuple(self.eos_token_ids)

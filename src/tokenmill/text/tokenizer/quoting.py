@@ -60,20 +60,20 @@ class Quoting:
         self.controls = controls
         self._unbreakable = [token.strip() for token in controls if len(token.strip()) == 1]
         self._longest = max(map(len, controls), default=0)
-        self._whole = re.compile(f"(?=({_any_of(controls, may_end=False)}))")
+        self._whole = re.compile(f"(?=({_any_of(controls)}))")
         self._starts = _starts_of(controls)
         self._starts_in_reply = _starts_of(it for it in controls if not _REPLY_TAG.search(it))
         self._cuts = tuple(cuts)
-        # Once a cut closes a gap, any of these characters may begin a control token.
-        firsts = _any_of({token[0] for token in controls}, may_end=False)
-        self._firsts = re.compile(f"(?!{_any_of(cuts, may_end=False)}){firsts}(?!{BREAK})")
-        # A template that writes '<' ~ key ~ '>' lets a text complete a token that it began.
+        # Removing a cut joins the text around it, which may then spell a control token.
+        firsts = _any_of({token[0] for token in controls})
+        self._firsts = re.compile(f"(?!{_any_of(cuts)}){firsts}(?!{BREAK})")
+        # A template that writes '<' ~ key ~ '>' begins a token, and a text may supply the rest.
         ends = {text[-size:] for text in literals for size in range(1, self._longest)}
         rests = {it[at:] for it in controls for at in range(1, len(it)) if it[:at] in ends}
-        middles = {rest[:at] for rest in rests for at in range(1, len(rest)) if _closes(rest[at:])}
-        self._rest = re.compile(
-            rf"\s*+(?={_any_of(rests, may_end=False)}|{_any_of(middles, may_end=False)}\s*\Z)"
-        )
+        middles = {
+            rest[:at] for rest in rests for at in range(1, len(rest)) if _is_punctuation(rest[at:])
+        }
+        self._rest = re.compile(rf"\s*+(?={_any_of(rests)}|{_any_of(middles)}\s*\Z)")
 
     def quote(self, data: Any) -> Any:
         """A copy of a text or of plain JSON data, keys included."""
@@ -102,7 +102,7 @@ class Quoting:
         return ChatText(text, breaks) if breaks else text
 
     def break_up(self, text: str, is_reply: bool) -> str:
-        """It may stop once it has made `MAX_BREAKS`."""
+        """Puts a break in each spelling of a control token. It may stop at `MAX_BREAKS`."""
         for character in self._unbreakable:
             if character in text:
                 raise VLLMValidationError(
@@ -176,7 +176,7 @@ class _Walk:
 
 
 def _broken_in_pieces(starts: re.Pattern[str], text: str) -> str:
-    """One search would hold the GIL throughout. `starts` also finds a token that is cut off."""
+    """Searches piece by piece, to let go of the GIL. `starts` finds a token that is cut, too."""
     pieces, num_breaks = [], 0
     for at in range(0, len(text), _PIECE_CHARACTERS):
         check_cancelled()
@@ -192,7 +192,7 @@ def _then_break(found: re.Match[str]) -> str:
     return found[0] + BREAK
 
 
-def _closes(end: str) -> bool:
+def _is_punctuation(end: str) -> bool:
     return not any(map(str.isalnum, end))
 
 
@@ -205,8 +205,8 @@ def _starts_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(branches) or "(?!)")
 
 
-def _any_of(words: Iterable[str], *, may_end: bool) -> str:
-    """A pattern in the shape of a trie, since a vocabulary may have thousands of special tokens."""
+def _any_of(words: Iterable[str], *, may_end: bool = False) -> str:
+    """A trie, since there may be thousands of words. With `may_end`, the text may end in one."""
     distinct = set(words)
     branches = [
         re.escape(first) + _any_of([it[1:] for it in group], may_end=may_end)

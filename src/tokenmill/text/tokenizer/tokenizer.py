@@ -24,7 +24,7 @@ from tokenmill.text.tokenizer.windows import WINDOW_CHARACTERS, encode_in_window
 from tokenmill.utils.cancellation import check_cancelled
 from tokenmill.utils.unicode import require_unicode
 
-_ADDED_TOKEN_OPTIONS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_TOKEN_OPTIONS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 _TENSOR_OPTIONS = ("padding", "truncation", "max_length", "return_tensors")
 _MAX_TOKEN_ID = 2**32 - 1
 _MAX_QUOTINGS = 16  # Requests may bring their own templates.
@@ -403,7 +403,8 @@ def _build_backend(files: TokenizerFiles) -> tokenizers.Tokenizer:
     backend.no_padding()
     backend.encode_special_tokens = bool(files.config.get("split_special_tokens"))
     _follow_class(backend, files)
-    _add_configured_tokens(backend, files)
+    added = ({key: it[key] for key in _TOKEN_OPTIONS if key in it} for it in files.added_tokens)
+    backend.add_tokens([tokenizers.AddedToken(**options) for options in added])
     return backend
 
 
@@ -419,14 +420,11 @@ def _follow_class(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
     elif files.family == "Llama" and not byte_level:
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        scheme = "never"
-        if prefix_space is not False:
-            scheme = "always" if files.config.get("legacy") else "first"
-            steps.append(decoders.Strip(" ", left=1))
+        scheme = "always" if files.config.get("legacy") else "first"
+        scheme = "never" if prefix_space is False else scheme
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        backend.decoder = decoders.Sequence(steps)
+        backend.decoder = sentencepiece_decoder(has_prefix=scheme != "never")
     elif files.family == "Bert" and isinstance(backend.model, tokenizers.models.WordPiece):
         backend.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=files.config.get("tokenize_chinese_chars", True),
@@ -440,20 +438,14 @@ def _follow_class(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), words])
 
 
+def sentencepiece_decoder(has_prefix: bool) -> decoders.Decoder:
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if has_prefix else steps)
+
+
 def _has_split_rule(backend: tokenizers.Tokenizer) -> bool:
     rule = json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer else {}
     return any(step.get("type") == "Split" for step in rule.get("pretokenizers", [rule]))
-
-
-def _add_configured_tokens(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
-    backend.add_tokens(
-        [
-            tokenizers.AddedToken(
-                **{key: token[key] for key in _ADDED_TOKEN_OPTIONS if key in token}
-            )
-            for token in files.added_tokens
-        ]
-    )
 
 
 def _naming(backend: tokenizers.Tokenizer) -> TokenNaming:

@@ -8,8 +8,7 @@ from typing import Any, Literal, TypeAlias
 from tokenmill.text.grammar.lark import Lark, with_marks
 from tokenmill.text.grammar.schema.rules import Brackets, JsonRules
 from tokenmill.text.grammar.schema.shapes import MAX_TRACKED, Compilation, Document, Shape
-from tokenmill.text.grammar.schema.watch import needs_watch
-from tokenmill.text.tools.held import Arguments, blaming
+from tokenmill.text.tools.enforced import blaming
 
 Schema: TypeAlias = dict[str, Any]
 # "forced": the grammar alone must hold the schemas. "instead": calls may replace an answer that has
@@ -28,7 +27,7 @@ class CallGrammar(Lark):
 
     def __init__(
         self,
-        functions: Mapping[str, Arguments | None],
+        functions: Mapping[str, Document | None],
         added_ids: Mapping[str, int],
         use: Use,
         parallel: bool = True,
@@ -43,8 +42,8 @@ class CallGrammar(Lark):
     def finish(self, start: str) -> str:
         return with_marks(super().finish(start), self.marks)
 
-    def allow_more(self) -> None:
-        """The grammar is about to allow invalid calls, which only the last check would stop."""
+    def permit_invalid(self) -> None:
+        """Call before writing a rule that is wider than its schema. A forced call cannot be."""
         if self.use == "forced":
             raise Inexpressible
 
@@ -63,7 +62,7 @@ class CallGrammar(Lark):
         one = self.rule(expression)
         return f"{one} ({separator} {one})*" if self._parallel else one
 
-    def any_function(self, write: Callable[[str, Arguments | None], str]) -> str:
+    def any_function(self, write: Callable[[str, Document | None], str]) -> str:
         """`write` gets each function's name and arguments."""
         calls = []
         for name, arguments in self.functions.items():
@@ -71,28 +70,28 @@ class CallGrammar(Lark):
                 with blaming(name):
                     calls.append(self.rule(write(name, arguments)))
             except Inexpressible:
-                self.allow_more()
+                self.permit_invalid()
                 calls.append(self.rule(write(name, None)))
         return self.rule(" | ".join(calls))
 
     def json_after(
-        self, heads: Mapping[str, str], arguments: Arguments | None, key: str | None = None
+        self, heads: Mapping[str, str], arguments: Document | None, key: str | None = None
     ) -> str:
         """One of `heads`, and the arguments in JSON, or only the one under `key`.
 
         `heads` maps Lark expressions to the text with which each ends, as `mark` takes it.
         """
         arguments = arguments or self._any_arguments
-        root = arguments.document.root
+        root = arguments.root
         value = self._json.value(root if key is None else root.objects[0].members[key])
         starts = list(heads)
         # A mark also ends the watch on an answer that began like this call.
-        if needs_watch(arguments.document) or self.use == "instead":
+        if arguments.needs_watch or self.use == "instead":
             starts = [self.mark(start, heads[start], arguments.schema, key) for start in starts]
         return f"({' | '.join(starts)}) {value}"
 
     def json_call(self, arguments_key: str = "arguments") -> str:
-        def write(name: str, arguments: Arguments | None) -> str:
+        def write(name: str, arguments: Document | None) -> str:
             # In JSON's own lexemes, or an answer in JSON could not start alike.
             lexemes = ["{", '"name"', ": ", json.dumps(name), ", ", f'"{arguments_key}"', ": "]
             head = {" ".join(map(json.dumps, lexemes)): "".join(lexemes[-2:])}
@@ -105,17 +104,17 @@ class CallGrammar(Lark):
         return f'"[" {calls} "]"'
 
     def members(
-        self, arguments: Arguments, brackets: Brackets, write: Callable[[str, Shape], str]
+        self, arguments: Document, brackets: Brackets, write: Callable[[str, Shape], str]
     ) -> str:
         """The arguments one by one, in any order, for a format with its own way to list them."""
-        root = arguments.document.root
+        root = arguments.root
         if root.literals or root.strings or root.numbers or root.arrays or len(root.objects) != 1:
             raise Inexpressible
         (shape,) = root.objects
         if shape.others or len(shape.members) > MAX_TRACKED:
             raise Inexpressible
         if root.needs_check:
-            self.allow_more()
+            self.permit_invalid()
         if not shape.members:
             return f"{brackets.opener} {brackets.closer}"
         keys = dict.fromkeys([*shape.required, *shape.members])
@@ -125,9 +124,8 @@ class CallGrammar(Lark):
         )
 
     @functools.cached_property
-    def _any_arguments(self) -> Arguments:
-        schema = {"type": "object"}
-        return Arguments(schema, Document(schema, Compilation()))
+    def _any_arguments(self) -> Document:
+        return Document({"type": "object"}, Compilation())
 
 
 def _ranges(ids: Collection[int]) -> str:

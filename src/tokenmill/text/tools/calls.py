@@ -6,8 +6,8 @@ name and the start of its arguments have been read, it is a call, and the argume
 
 import re
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
@@ -16,8 +16,6 @@ from tokenmill.text.chat.messages import Message
 from tokenmill.text.reply.parser import ReadAnswer, ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.call_grammar import CallGrammar
-
-Functions: TypeAlias = Mapping[str, dict[str, Any]]  # Those on offer, by name.
 
 NAME = re.compile(r"[\w.-]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -28,14 +26,15 @@ class ToolFormat:
     """How one family of models writes its calls."""
 
     signs: tuple[str, ...]  # A chat template that contains all of these writes this format.
-    openers: tuple[str, ...]  # The markers that announce calls.
+    # The markers that announce calls, and what reads the calls after each.
+    openers: Mapping[str, ReadAnswer] = field(default_factory=dict)
     inner_markers: tuple[str, ...] = ()
-    read: Callable[[Reader, ReplyWriter, Functions], Reading[None]]
+    read_reply: ReadAnswer | None = None  # For a format whose calls no marker sets apart.
     grammar: Callable[[CallGrammar], str]  # A reply of calls, in Lark.
     # Calls anywhere in text, if `grammar` with its openers does not give that.
     free_grammar: Callable[[CallGrammar], str] | None = None
     interrupts_thought: tuple[str, ...] = ()  # Starts of calls that models write within a thought.
-    answer_prefix: str = ""  # The header of an answer. With one, every reply needs `read`.
+    answer_prefix: str = ""  # The header of an answer. With one, every reply is parsed.
     reads_hermes: bool = False  # So it also suits a template that shows no tools.
     write: WriteCalls = write_tagged  # For a template that shows no past calls.
     history_id: Callable[[str], str] = str  # A past call's id, in a form the template accepts.
@@ -47,33 +46,30 @@ class ToolFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         """Text that the parser must see, even if it is a special token."""
-        return self.openers + self.inner_markers
+        return (*self.openers, *self.inner_markers)
 
-
-def read_marked_calls(
-    reader: Reader, reply: ReplyWriter, readers: Mapping[str, ReadAnswer]
-) -> Reading[None]:
-    """Content with calls in it. `readers` has what reads the calls that follow each marker.
-
-    White space alone around calls is no content.
-    """
-    markers = tuple(readers)
-    while True:
-        space = yield from reader.read_space()
-        if reply.num_calls_read and not (yield from reader.peek()):
+    def read(self, reader: Reader, reply: ReplyWriter) -> Reading[None]:
+        """Content with calls in it. White space alone around calls is no content."""
+        if self.read_reply is not None:
+            yield from self.read_reply(reader, reply)
             return
-        if not (marker := (yield from reader.next_of(markers))):
-            reply.content(space)
-            space = ""
-            if not (marker := (yield from reader.copy_up_to(markers, reply.content))):
+        markers = tuple(self.openers)
+        while True:
+            space = yield from reader.read_space()
+            if reply.num_calls_read and not (yield from reader.peek()):
                 return
-        yield from reader.accept(marker)
-        num_before = reply.num_calls_read
-        reader.record()
-        yield from readers[marker](reader, reply)
-        text = reader.stop_recording()
-        if reply.num_calls_read == num_before:
-            reply.content(space + marker + text)
+            if not (marker := (yield from reader.next_of(markers))):
+                reply.content(space)
+                space = ""
+                if not (marker := (yield from reader.copy_up_to(markers, reply.content))):
+                    return
+            yield from reader.accept(marker)
+            num_before = reply.num_calls_read
+            reader.record()
+            yield from self.openers[marker](reader, reply)
+            text = reader.stop_recording()
+            if reply.num_calls_read == num_before:
+                reply.content(space + marker + text)
 
 
 def read_json_calls(reader: Reader, reply: ReplyWriter) -> Reading[None]:

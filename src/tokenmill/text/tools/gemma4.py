@@ -7,22 +7,16 @@ from typing import Any
 
 from tokenmill.text.grammar.lark import literal
 from tokenmill.text.grammar.schema.rules import JsonRules
-from tokenmill.text.grammar.schema.shapes import Other
+from tokenmill.text.grammar.schema.shapes import Document, OtherKeys
 from tokenmill.text.grammar.schema.strings import String
-from tokenmill.text.grammar.schema.watch import needs_watch
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.call_grammar import CallGrammar, Inexpressible
-from tokenmill.text.tools.calls import NAME, Functions, ToolFormat, read_marked_calls
-from tokenmill.text.tools.held import Arguments
+from tokenmill.text.tools.calls import NAME, ToolFormat
 from tokenmill.text.tools.literals import copy_members
 
 _START, _END, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _ANY_NAME = re.compile(r"[^\s{<]*")
-
-
-def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
-    return read_marked_calls(reader, reply, {_START: _read_call})
 
 
 def _read_call(reader: Reader, reply: ReplyWriter) -> Reading[None]:
@@ -50,7 +44,7 @@ class _Rules(JsonRules):
         texts = [value for value in values if isinstance(value, str)]
         others = [value for value in values if not isinstance(value, str)]
         if any(_QUOTE in text for text in texts):
-            self._grammar.allow_more()
+            self._grammar.permit_invalid()
         options = [super().literals(others)] if others else []
         if any(texts):
             inside = self.lark.terminal(" | ".join(map(literal, filter(None, texts))))
@@ -60,7 +54,7 @@ class _Rules(JsonRules):
 
     def string(self, string: String) -> str:
         if not string.is_plain:
-            self._grammar.allow_more()
+            self._grammar.permit_invalid()
         return self.any_string
 
     def keys(self, keys: Sequence[str]) -> str:
@@ -69,7 +63,7 @@ class _Rules(JsonRules):
         options = [self.lark.terminal(" | ".join(bare))] if bare else []
         return self.lark.rule(" | ".join(options + ([f'{self.literals(odd)} ":"'] if odd else [])))
 
-    def other_keys(self, other: Other, listed: list[str]) -> str:
+    def other_keys(self, other: OtherKeys, listed: list[str]) -> str:
         bare = " & ~".join([r"/[\w.-]+:/", *(literal(f"{key}:") for key in listed)])
         return self.lark.rule(f'{self.lark.terminal(bare)} | {self.any_string} ":"')
 
@@ -77,15 +71,15 @@ class _Rules(JsonRules):
 def _grammar(grammar: CallGrammar) -> str:
     rules = _Rules(grammar)
 
-    def write(name: str, arguments: Arguments | None) -> str:
+    def write(name: str, arguments: Document | None) -> str:
         if not _ANY_NAME.fullmatch(name):
             raise Inexpressible
         head = json.dumps(f"call:{name}")
         if arguments is None:
             return f'{head} "{{" (/[^<]/ | {rules.any_string})* "}}"'
-        if needs_watch(arguments.document):  # A watch reads only JSON.
-            grammar.allow_more()
-        return f"{head} {rules.value(arguments.document.root)}"
+        if arguments.needs_watch:  # A watch reads only JSON.
+            grammar.permit_invalid()
+        return f"{head} {rules.value(arguments.root)}"
 
     call = grammar.any_function(write)
     return grammar.one_or_more(f"{grammar.opener(_START)} {call} {grammar.marker(_END)}")
@@ -93,9 +87,8 @@ def _grammar(grammar: CallGrammar) -> str:
 
 GEMMA4 = ToolFormat(
     signs=(_START, _QUOTE),
-    openers=(_START,),
+    openers={_START: _read_call},
     inner_markers=(_END, _QUOTE),
-    read=_read,
     grammar=_grammar,
     interrupts_thought=(_START,),
 )

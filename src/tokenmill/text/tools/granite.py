@@ -4,18 +4,11 @@ import json
 from typing import Any
 
 from tokenmill.text.chat.as_text import CALL_START
-from tokenmill.text.reply.parser import ReplyWriter
-from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.call_grammar import GAP, CallGrammar
-from tokenmill.text.tools.calls import Functions, ToolFormat, read_json_calls, read_marked_calls
+from tokenmill.text.tools.calls import ToolFormat, read_json_calls
 from tokenmill.text.tools.hermes import read_block
 
 _CALLS = "<|tool_call|>"
-
-
-def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
-    """The models also write the marker without its bars."""
-    return read_marked_calls(reader, reply, {_CALLS: read_json_calls, CALL_START: read_block})
 
 
 def _write(calls: list[dict[str, Any]]) -> str:
@@ -29,8 +22,8 @@ def _grammar(grammar: CallGrammar) -> str:
 
 GRANITE = ToolFormat(
     signs=("<|start_of_role|>", _CALLS),
-    openers=(_CALLS, CALL_START),
-    read=_read,
+    # The models also write the marker without its bars.
+    openers={_CALLS: read_json_calls, CALL_START: read_block},
     grammar=_grammar,
     reads_hermes=True,
     write=_write,

@@ -9,11 +9,11 @@ import re
 from typing import Any
 
 from tokenmill.text.chat.messages import Message
+from tokenmill.text.grammar.schema.shapes import Document
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.call_grammar import CallGrammar, Inexpressible
-from tokenmill.text.tools.calls import Functions, ToolFormat
-from tokenmill.text.tools.held import Arguments
+from tokenmill.text.tools.calls import ToolFormat
 
 _CHANNEL, _MESSAGE, _START, _CONSTRAIN = "<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -21,7 +21,7 @@ _TO = "to=functions."
 _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
 
 
-def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
+def _read(reader: Reader, reply: ReplyWriter) -> Reading[None]:
     while (yield from reader.peek()):
         header: list[str] = []
         # A continued message has no header.
@@ -30,7 +30,7 @@ def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[N
             if not (yield from reader.accept(_MESSAGE)):
                 return
         emit, text = reply.content, "".join(header)
-        if functions and (recipient := _RECIPIENT.search(text)):
+        if reply.functions and (recipient := _RECIPIENT.search(text)):
             reply.start_call(recipient[1])
             emit = reply.arguments
         elif f"{_CHANNEL}analysis" in text:
@@ -55,7 +55,7 @@ def _free_grammar(grammar: CallGrammar) -> str:
 def _any_call(grammar: CallGrammar, header: str) -> str:
     """A name, the rest of the header, and the arguments."""
 
-    def write(name: str, arguments: Arguments | None) -> str:
+    def write(name: str, arguments: Document | None) -> str:
         if not _RECIPIENT.fullmatch(_TO + name):
             raise Inexpressible
         head = {f"{json.dumps(name)} {header}": grammar.head_of(_MESSAGE)}
@@ -77,9 +77,8 @@ def _fit_function(function: dict[str, Any]) -> dict[str, Any]:
 
 HARMONY = ToolFormat(
     signs=(_CHANNEL, _MESSAGE),
-    openers=(f"{_CHANNEL}commentary",),
-    inner_markers=(_MESSAGE, _START, *_ENDS),
-    read=_read,
+    inner_markers=(_CHANNEL, _MESSAGE, _START, *_ENDS),
+    read_reply=_read,
     grammar=_grammar,
     free_grammar=_free_grammar,
     answer_prefix=f"{_CHANNEL}final{_MESSAGE}",

@@ -6,7 +6,7 @@ from tokenmill.text.chat.as_text import CALL_END, CALL_START
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.call_grammar import GAP, CallGrammar
-from tokenmill.text.tools.calls import Functions, ToolFormat, read_json_calls, read_marked_calls
+from tokenmill.text.tools.calls import ToolFormat, read_json_calls
 
 _SURPLUS_BRACKETS = re.compile(r"[\s}\]]*")
 
@@ -18,10 +18,6 @@ def read_block(reader: Reader, reply: ReplyWriter, end: str = CALL_END) -> Readi
     yield from reader.accept(end, even_if_cut=True)
 
 
-def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
-    return read_marked_calls(reader, reply, {CALL_START: read_block})
-
-
 def _grammar(grammar: CallGrammar) -> str:
     start, end = grammar.opener(CALL_START), grammar.marker(CALL_END)
     return grammar.one_or_more(f"{start} {GAP} {grammar.json_call()} {GAP} {end} {GAP}")
@@ -29,8 +25,7 @@ def _grammar(grammar: CallGrammar) -> str:
 
 HERMES = ToolFormat(
     signs=(CALL_START,),
-    openers=(CALL_START,),
+    openers={CALL_START: read_block},
     inner_markers=(CALL_END,),
-    read=_read,
     grammar=_grammar,
 )

@@ -6,20 +6,20 @@ import re
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.call_grammar import GAP, CallGrammar
-from tokenmill.text.tools.calls import Functions, ToolFormat, read_json_call
-from tokenmill.text.tools.held import blaming
+from tokenmill.text.tools.calls import ToolFormat, read_json_call
+from tokenmill.text.tools.enforced import blaming
 
 _PYTHON_TAG = "<|python_tag|>"  # Optional, so it does no harm that it is usually skipped.
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 
 
-def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
+def _read(reader: Reader, reply: ReplyWriter) -> Reading[None]:
     """Nothing marks a call, so only an offered name tells it from an answer in JSON."""
     while True:
         reader.record()
         yield from reader.read_space()
         yield from reader.accept(_PYTHON_TAG)
-        is_call = yield from read_json_call(reader, reply, functions)
+        is_call = yield from read_json_call(reader, reply, reply.functions)
         text = reader.stop_recording()
         if is_call:
             yield from reader.read_run(_BETWEEN_CALLS)
@@ -49,8 +49,7 @@ def _free_grammar(grammar: CallGrammar) -> str:
 
 LLAMA3_JSON = ToolFormat(
     signs=("<|start_header_id|>", '"parameters"'),
-    openers=(),
-    read=_read,
+    read_reply=_read,
     grammar=_grammar,
     free_grammar=_free_grammar,
 )

@@ -3,26 +3,20 @@
 import hashlib
 import json
 
+from tokenmill.text.grammar.schema.shapes import Document
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.call_grammar import GAP, CallGrammar, Inexpressible
 from tokenmill.text.tools.calls import (
     NAME,
-    Functions,
     ToolFormat,
     read_json_calls,
-    read_marked_calls,
 )
-from tokenmill.text.tools.held import Arguments
 
 _CALLS = "[TOOL_CALLS]"
 _CALL_ID = "[CALL_ID]"
 _ARGUMENTS = "[ARGS]"
 _ID_LENGTH = 9
-
-
-def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
-    return read_marked_calls(reader, reply, {_CALLS: _read_calls})
 
 
 def _read_calls(reader: Reader, reply: ReplyWriter) -> Reading[None]:
@@ -51,7 +45,7 @@ def _grammar(grammar: CallGrammar) -> str:
     start = grammar.opener(_CALLS)
     call_id = f"{grammar.marker(_CALL_ID)} /[a-zA-Z0-9]{{{_ID_LENGTH}}}/"
 
-    def write(name: str, arguments: Arguments | None) -> str:
+    def write(name: str, arguments: Document | None) -> str:
         if not NAME.fullmatch(name):
             raise Inexpressible
         marked = f"{json.dumps(name)} ({call_id})? {grammar.marker(_ARGUMENTS)}"
@@ -64,9 +58,8 @@ def _grammar(grammar: CallGrammar) -> str:
 
 MISTRAL = ToolFormat(
     signs=(_CALLS,),
-    openers=(_CALLS,),
+    openers={_CALLS: _read_calls},
     inner_markers=(_CALL_ID, _ARGUMENTS),
-    read=_read,
     grammar=_grammar,
     history_id=_history_id,
 )

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.text.json_data import load_json
+from tokenmill.exceptions import UnsupportedError
+from tokenmill.text.json_data import invalid, load_json
 from tokenmill.utils.unicode import excerpt
 
 MAX_TOOLS = 1024
@@ -19,7 +19,7 @@ class Offer:
     functions: dict[str, dict[str, Any]]  # By name. With "named", only that one.
 
     @property
-    def held_names(self) -> list[str]:
+    def enforced_names(self) -> list[str]:
         """The functions whose calls must fit their schemas."""
         if self.choice == "auto":
             return [name for name, each in self.functions.items() if each.get("strict") is True]
@@ -32,7 +32,7 @@ class Offer:
         for index, tool in enumerate(checked):
             function = _function(tool, f"tools[{index}]")
             if functions.setdefault(function["name"], function) is not function:
-                raise _invalid(f"tools[{index}]", f"repeats the name {_quote(function['name'])}")
+                raise invalid(f"tools[{index}]", f"repeats the name {_quote(function['name'])}")
         shown = [tool for tool in checked if not tool.pop("defer_loading", False)]
 
         match tool_choice:
@@ -43,17 +43,17 @@ class Offer:
             case "required" if checked:
                 return cls(shown, "required", functions)
             case "required":
-                raise _invalid("tool_choice", "is 'required', but the request has no tools")
+                raise invalid("tool_choice", "is 'required', but the request has no tools")
             case {"type": "function", "function": {"name": str(name)}}:
                 if name not in functions:
-                    raise _invalid("tool_choice", f"names {_quote(name)}, which is not in tools")
+                    raise invalid("tool_choice", f"names {_quote(name)}, which is not in tools")
                 return cls(shown, "named", {name: functions[name]})
-        raise _invalid("tool_choice", "must be 'none', 'auto', 'required' or a named function")
+        raise invalid("tool_choice", "must be 'none', 'auto', 'required' or a named function")
 
 
 def _tool_list(tools: object) -> list[Any]:
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
-        raise _invalid("tools", f"must be a list of at most {MAX_TOOLS} tools")
+        raise invalid("tools", f"must be a list of at most {MAX_TOOLS} tools")
     return list(load_json(tools, "tools"))
 
 
@@ -66,16 +66,12 @@ def _function(tool: object, where: str) -> dict[str, Any]:
             )
         case {"function": {"name": str(name)} as function} if name:
             if not isinstance(function.get("parameters"), dict | None):
-                raise _invalid(f"{where}.function.parameters", "must be a JSON schema object")
+                raise invalid(f"{where}.function.parameters", "must be a JSON schema object")
             if not isinstance(function.get("strict"), bool | None):
-                raise _invalid(f"{where}.function.strict", "must be true or false")
+                raise invalid(f"{where}.function.strict", "must be true or false")
             return dict(function)
-    raise _invalid(where, "must have a function with a name")
+    raise invalid(where, "must have a function with a name")
 
 
 def _quote(name: str) -> str:
     return repr(excerpt(name, 64))
-
-
-def _invalid(where: str, problem: str) -> VLLMValidationError:
-    return VLLMValidationError(f"{where} {problem}.", parameter=where)

@@ -3,10 +3,9 @@
 import functools
 
 from tokenmill.text.chat.as_text import CALL_END, CALL_START
-from tokenmill.text.reply.parser import ReadAnswer, ReplyWriter
-from tokenmill.text.reply.reader import Reader, Reading
+from tokenmill.text.reply.parser import ReadAnswer
 from tokenmill.text.tools.call_grammar import CallGrammar
-from tokenmill.text.tools.calls import Functions, ToolFormat, read_json_calls, read_marked_calls
+from tokenmill.text.tools.calls import ToolFormat, read_json_calls
 from tokenmill.text.tools.hermes import HERMES, read_block
 
 _END = "<|/tool_call|>"
@@ -15,10 +14,6 @@ _READERS: dict[str, ReadAnswer] = {
     "functools": read_json_calls,
     CALL_START: read_block,  # Its own template shows no tools, so our instructions ask for this.
 }
-
-
-def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
-    return read_marked_calls(reader, reply, _READERS)
 
 
 def _grammar(grammar: CallGrammar) -> str:
@@ -32,9 +27,8 @@ def _grammar(grammar: CallGrammar) -> str:
 
 PHI4_MINI_JSON = ToolFormat(
     signs=("<|tool|>", "<|/tool|>"),
-    openers=tuple(_READERS),
+    openers=_READERS,
     inner_markers=(_END, CALL_END),
-    read=_read,
     grammar=_grammar,
     result_role="tool_response",  # Its template prints any role, and <|tool|> opens definitions.
     reads_hermes=True,

@@ -53,7 +53,7 @@ def fit_to_template(
 
 
 def _with_name_in_text(message: Message) -> Message:
-    """Else the model could not tell speakers apart. It would imitate a name in its own turns."""
+    """Lets the model tell speakers apart. Its own turns get no name, which it would imitate."""
     if message.get("name") and message["role"] in ("user", *INSTRUCTION_ROLES):
         return message | {"content": f"{message['name']}: {message['content']}"}
     return message
@@ -92,7 +92,7 @@ def _with_listing(
 
 
 def _with_demand(messages: list[Message], offer: Offer, quoting: Quoting) -> list[Message]:
-    """It goes last, so that the cached prompt survives an agent's change of `tool_choice`."""
+    """Says what `tool_choice` demands, at the end, so that a change keeps the cached prompt."""
     match offer.choice:
         case "none":
             text = "Do not call any function now."

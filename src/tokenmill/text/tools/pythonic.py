@@ -10,18 +10,15 @@ import re
 from typing import Any
 
 from tokenmill.text.grammar.schema.rules import Brackets
-from tokenmill.text.grammar.schema.shapes import Shape
+from tokenmill.text.grammar.schema.shapes import Document, Shape
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.tools.call_grammar import GAP, CallGrammar, Inexpressible
 from tokenmill.text.tools.calls import (
     NAME,
-    Functions,
     ToolFormat,
     read_json_call,
-    read_marked_calls,
 )
-from tokenmill.text.tools.held import Arguments
 from tokenmill.text.tools.literals import copy_members
 
 _QUOTES = ('"""', "'''", '"', "'")
@@ -29,12 +26,6 @@ _BETWEEN_CALLS = re.compile(r"[\s,\[\]]*")
 _ANY_ARGUMENTS = r"""/([^"'()]|"([^"\\]|\\.)*"|'([^'\\]|\\.)*')*/"""
 _LFM2 = "<|tool_call_start|>", "<|tool_call_end|>"
 _OLMO3 = "<function_calls>", "</function_calls>"
-
-
-def _read(
-    tags: tuple[str, str], reader: Reader, reply: ReplyWriter, functions: Functions
-) -> Reading[None]:
-    return read_marked_calls(reader, reply, {tags[0]: functools.partial(_read_block, tags[1])})
 
 
 def _read_block(end: str, reader: Reader, reply: ReplyWriter) -> Reading[None]:
@@ -53,7 +44,7 @@ def _read_block(end: str, reader: Reader, reply: ReplyWriter) -> Reading[None]:
 def _call(grammar: CallGrammar) -> str:
     """A value is JSON, which is Python too but for its three constants."""
 
-    def member(arguments: Arguments, key: str, shape: Shape) -> str:
+    def member(arguments: Document, key: str, shape: Shape) -> str:
         if not NAME.fullmatch(key) or not key:
             raise Inexpressible
         head = json.dumps(f"{key}=")
@@ -61,7 +52,7 @@ def _call(grammar: CallGrammar) -> str:
         options = [f'{head} "{constant}"' for constant in constants]
         return " | ".join([grammar.json_after({head: f"{key}="}, arguments, key), *options])
 
-    def write(name: str, arguments: Arguments | None) -> str:
+    def write(name: str, arguments: Document | None) -> str:
         if not NAME.fullmatch(name):
             raise Inexpressible
         brackets = Brackets(json.dumps(f"{name}("), '", "', '")"')
@@ -96,17 +87,15 @@ def _written(call: dict[str, Any]) -> str:
 
 LFM2 = ToolFormat(
     signs=("List of tools: ", "<|im_start|>"),
-    openers=_LFM2[:1],
+    openers={_LFM2[0]: functools.partial(_read_block, _LFM2[1])},
     inner_markers=_LFM2[1:],
-    read=functools.partial(_read, _LFM2),
     grammar=_lfm2_grammar,
     write=lambda calls: f"[{', '.join(map(_written, calls))}]".join(_LFM2),
 )
 OLMO3 = ToolFormat(
     signs=_OLMO3,
-    openers=_OLMO3[:1],
+    openers={_OLMO3[0]: functools.partial(_read_block, _OLMO3[1])},
     inner_markers=_OLMO3[1:],
-    read=functools.partial(_read, _OLMO3),
     grammar=_olmo3_grammar,
     write=lambda calls: "\n".join(map(_written, calls)).join(_OLMO3),
 )

@@ -13,13 +13,13 @@ import msgspec
 
 from tokenmill.text.chat.as_text import CALL_END, CALL_START
 from tokenmill.text.grammar.lark import literal
+from tokenmill.text.grammar.schema.parts import type_of
 from tokenmill.text.grammar.schema.rules import Brackets
-from tokenmill.text.grammar.schema.shapes import Shape
+from tokenmill.text.grammar.schema.shapes import Document, Shape
 from tokenmill.text.reply.parser import ReplyWriter
 from tokenmill.text.reply.reader import Emit, Reader, Reading
 from tokenmill.text.tools.call_grammar import CallGrammar, Inexpressible, Schema
-from tokenmill.text.tools.calls import Functions, ToolFormat, read_marked_calls
-from tokenmill.text.tools.held import Arguments
+from tokenmill.text.tools.calls import ToolFormat
 from tokenmill.text.tools.hermes import read_block
 from tokenmill.text.tools.literals import bare_value, escaping
 
@@ -35,21 +35,16 @@ _TEXT_VALUE = (
     r' & ~/(?s:.*<\/parameter><(?:parameter=|\/function).*)/) "</parameter>\n"'
 )
 _LABEL = re.compile(r"[^<>\n]*")
-_TYPES = {str: "string", dict: "object", list: "array", bool: "boolean", type(None): "null"}
 _MAX_SCHEMAS = 64  # That are read for one parameter's types. References can form a loop.
 
 
-def _read(reader: Reader, reply: ReplyWriter, functions: Functions) -> Reading[None]:
-    return read_marked_calls(reader, reply, {CALL_START: functools.partial(_read_call, functions)})
-
-
-def _read_call(functions: Functions, reader: Reader, reply: ReplyWriter) -> Reading[None]:
+def _read_call(reader: Reader, reply: ReplyWriter) -> Reading[None]:
     if not (name := (yield from _read_label(reader, _FUNCTION))):
         yield from read_block(reader, reply)  # The models sometimes fall back to JSON.
         return
     reply.start_call(name)
     reply.arguments("{")
-    schema, separator = functions.get(name, {}).get("parameters") or {}, ""
+    schema, separator = reply.functions.get(name, {}).get("parameters") or {}, ""
     while key := (yield from _read_label(reader, _PARAMETER)):
         reply.arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
         separator = ", "
@@ -99,15 +94,11 @@ def _copy_value(reader: Reader, emit: Emit) -> Reading[bool]:
 def _as_json(text: str, types: set[str]) -> str:
     written = bare_value(text.strip()) or text.strip()
     try:
-        kind = _type_of(msgspec.json.decode(written))
+        kind = type_of(msgspec.json.decode(written)).replace("integer", "number")
     except (msgspec.DecodeError, RecursionError):
         kind = "string"
     is_text = kind == "string" or ("string" in types and kind not in types)
     return json.dumps(text, ensure_ascii=False) if is_text else written
-
-
-def _type_of(value: object) -> str:
-    return _TYPES.get(type(value), "number")
 
 
 def _types_of(root: Schema, key: str) -> set[str]:
@@ -121,9 +112,9 @@ def _types_of(root: Schema, key: str) -> set[str]:
             case {"type": list(kinds)}:
                 types.update(map(str, kinds))
             case {"enum": list(values)}:
-                types.update(map(_type_of, values))
+                types.update(map(type_of, values))
             case {"const": value}:
-                types.add(_type_of(value))
+                types.add(type_of(value))
             case {"anyOf": list(parts)} | {"oneOf": list(parts)} | {"allOf": list(parts)}:
                 pending += parts
             case {"$ref": str(path)}:
@@ -135,7 +126,7 @@ def _types_of(root: Schema, key: str) -> set[str]:
 
 
 def _grammar(grammar: CallGrammar) -> str:
-    def write(name: str, arguments: Arguments | None) -> str:
+    def write(name: str, arguments: Document | None) -> str:
         start = json.dumps(_labelled(_FUNCTION, name))
         if arguments is None:
             return f"{start} {grammar.text_up_to(_FUNCTION_END)}"
@@ -146,7 +137,7 @@ def _grammar(grammar: CallGrammar) -> str:
     return grammar.one_or_more(f"{start} {grammar.any_function(write)} {stop}", _NEWLINE)
 
 
-def _member(grammar: CallGrammar, arguments: Arguments, key: str, shape: Shape) -> str:
+def _member(grammar: CallGrammar, arguments: Document, key: str, shape: Shape) -> str:
     label, end = _labelled(_PARAMETER, key), _VALUE_ENDS[0]
     head, types = json.dumps(label), _types_of(arguments.schema, key)
     texts = [value for value in shape.literals if isinstance(value, str)]
@@ -161,7 +152,7 @@ def _member(grammar: CallGrammar, arguments: Arguments, key: str, shape: Shape) 
         and all(_PARAMETER_END not in it and _as_json(it, types).startswith('"') for it in texts)
     )
     if not is_held:
-        grammar.allow_more()
+        grammar.permit_invalid()
     if shape.strings or not is_held:
         return f"{head} {grammar.rule(_TEXT_VALUE, '[lazy]')}"
     values = [
@@ -178,9 +169,8 @@ def _labelled(tag: str, label: str) -> str:
 
 QWEN3_CODER = ToolFormat(
     signs=(CALL_START, _FUNCTION, _PARAMETER),
-    openers=(CALL_START,),
+    openers={CALL_START: _read_call},
     inner_markers=(CALL_END,),
-    read=_read,
     grammar=_grammar,
     interrupts_thought=(f"{CALL_START}\n{_FUNCTION}",),
 )

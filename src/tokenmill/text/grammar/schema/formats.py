@@ -38,11 +38,9 @@ _UUID = "^H{8}-H{4}-%sH{3}-[89abAB]H{3}-H{12}$".replace("H", "[0-9a-fA-F]")
 _IRI = {"pattern": r'^[a-zA-Z][a-zA-Z0-9+.-]*:[^\x00-\x20"<>\\^`{|}]*$', "format": "iri"}
 
 OF_LLGUIDANCE = ("duration", "hostname", "ipv4", "uuid", "uri")
-_OF_THE_VALIDATOR = (
-    *("uri-reference", "iri-reference", "uri-template", "json-pointer", "relative-json-pointer"),
-)
+_OF_THE_VALIDATOR = "uri-reference iri-reference uri-template json-pointer relative-json-pointer"
 _MEANINGS: dict[str, dict[str, Any]] = {
-    **{name: {"format": name} for name in (*OF_LLGUIDANCE, *_OF_THE_VALIDATOR)},
+    **{name: {"format": name} for name in (*OF_LLGUIDANCE, *_OF_THE_VALIDATOR.split())},
     # llguidance's own versions of these allow 2026-02-29, or leave out valid forms.
     "date": {"pattern": f"^{_DATE}$"},
     "time": {"pattern": f"^{_TIME}$"},

@@ -29,16 +29,16 @@ class SchemaProblem(Exception):
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Node:
+class Subschema:
     """Only keywords that assert something. `$ref` has become `allOf`, and `const` `enum`."""
 
     keywords: dict[str, Any] = field(default_factory=dict)
-    is_condition: bool = False  # So its properties do not close an object.
+    is_condition: bool = False  # It is under `if`, `not` or the like, so closes no object.
 
-    def below(self, *keywords: str) -> Iterator["Node"]:
+    def below(self, *keywords: str) -> Iterator["Subschema"]:
         for keyword in keywords:
             match self.keywords.get(keyword):
-                case Node() as node:
+                case Subschema() as node:
                     yield node
                 case list(nodes):
                     yield from nodes
@@ -49,7 +49,7 @@ class Node:
         return not any(map(holds_schemas, self.keywords))
 
 
-NOTHING = Node({"enum": []})
+NOTHING = Subschema({"enum": []})
 
 
 def holds_schemas(keyword: str) -> bool:
@@ -63,10 +63,6 @@ def identity(value: object) -> object:
     if isinstance(value, dict):
         return frozenset((key, identity(item)) for key, item in value.items())
     return (bool, value) if isinstance(value, bool) else value
-
-
-def read_schema(schema: object) -> Node:
-    return _Reader(schema).read()
 
 
 def _is_number(value: object) -> bool:
@@ -107,15 +103,15 @@ _SAYS_SOMETHING = frozenset(
 )
 
 
-class _Reader:
+class SchemaReader:
     def __init__(self, root: object) -> None:
         self._root = root
         self._named: dict[str, object] = {_BASE: root}  # By `$id` and by `$anchor`.
         self._bases: dict[int, str] = {}
-        self._nodes: dict[object, Node] = {}
-        self._pending: list[tuple[Node, dict[str, Any]]] = []
+        self._nodes: dict[object, Subschema] = {}
+        self._pending: list[tuple[Subschema, dict[str, Any]]] = []
 
-    def read(self) -> Node:
+    def read(self) -> Subschema:
         self._index(self._root, _BASE)
         root = self._node(self._root, False)
         while self._pending:  # A chain of references may be longer than Python's stack.
@@ -141,12 +137,13 @@ class _Reader:
             elif holds_schemas(keyword) or keyword == "additionalItems":
                 self._index(value, base)
 
-    def _node(self, schema: object, is_condition: bool) -> Node:
+    def _node(self, schema: object, is_condition: bool) -> Subschema:
         """Equal leaves are one node, and so is a bare reference with its target."""
         followed: set[int] = set()
         while isinstance(schema, dict) and "$ref" in schema and _SAYS_SOMETHING.isdisjoint(schema):
             if id(schema) in self._nodes:
-                return self._remembered(followed, self._nodes[id(schema)])
+                self._nodes |= dict.fromkeys(followed, self._nodes[id(schema)])
+                return self._nodes[id(schema)]
             if id(schema) in followed:
                 raise SchemaProblem("a $ref leads only to itself")
             followed.add(id(schema))
@@ -162,17 +159,13 @@ class _Reader:
         ):
             key = json.dumps([item for item in schema.items() if item[0] in _SAYS_SOMETHING])
         if key not in self._nodes:
-            self._nodes[key] = Node(is_condition=is_condition)
+            self._nodes[key] = Subschema(is_condition=is_condition)
             self._pending.append((self._nodes[key], schema))
         if followed:
-            followed.add(id(schema))
-        return self._remembered(followed, self._nodes[key])
+            self._nodes |= dict.fromkeys([*followed, id(schema)], self._nodes[key])
+        return self._nodes[key]
 
-    def _remembered(self, ids: set[int], node: Node) -> Node:
-        self._nodes |= dict.fromkeys(ids, node)
-        return node
-
-    def _fill(self, node: Node, schema: dict[str, Any]) -> None:
+    def _fill(self, node: Subschema, schema: dict[str, Any]) -> None:
         keywords = node.keywords
         for keyword, value in _modernized(schema).items():
             if keyword in ("$dynamicRef", "$recursiveRef"):
@@ -198,9 +191,9 @@ class _Reader:
         if "$ref" in schema:
             parts.insert(0, self._node(self._target(schema), False))
         if "const" in schema:
-            parts.append(Node({"enum": [schema["const"]]}))
+            parts.append(Subschema({"enum": [schema["const"]]}))
         if "format" in keywords:
-            parts += map(Node, restated(keywords.pop("format")))
+            parts += map(Subschema, restated(keywords.pop("format")))
         if parts:
             keywords["allOf"] = parts
 
@@ -238,7 +231,7 @@ def _joined(base: str, reference: str) -> str:
 
 
 def _modernized(schema: dict[str, Any]) -> dict[str, Any]:
-    """Older drafts' forms mean nothing in 2020-12, so `$schema` need not be asked."""
+    """With older drafts' forms rewritten. None has a meaning in 2020-12, so any may be."""
     schema = dict(schema)
     if isinstance(schema.get("type"), str):
         schema["type"] = [schema["type"]]

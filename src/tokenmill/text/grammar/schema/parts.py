@@ -12,13 +12,13 @@ from tokenmill.text.grammar.schema.nodes import (
     IN_PLACE,
     NOTHING,
     TYPES,
-    Node,
     SchemaProblem,
+    Subschema,
     identity,
 )
 from tokenmill.utils.cancellation import check_cancelled
 
-Parts: TypeAlias = tuple[Node, ...]
+Parts: TypeAlias = tuple[Subschema, ...]
 
 _MAX_COMBINATIONS = 64  # Of several unions. One that would make more is left to the validator.
 _MAX_COMPARED = 16  # Branches of a `oneOf`, each with every other.
@@ -28,8 +28,8 @@ _MAX_STEPS = 500_000
 
 class Splitter:
     def __init__(self) -> None:
-        self._options: dict[Node, list[Parts]] = {}
-        self._exclusive: dict[Node, bool] = {}
+        self._options: dict[Subschema, list[Parts]] = {}
+        self._exclusive: dict[Subschema, bool] = {}
         self._num_steps = 0
 
     def spend(self, num_steps: int) -> None:
@@ -38,13 +38,13 @@ class Splitter:
         if self._num_steps > _MAX_STEPS:
             raise SchemaProblem("its parts combine in too many ways")
 
-    def options(self, nodes: Iterable[Node], depth: int = 0) -> list[Parts]:
+    def options(self, nodes: Iterable[Subschema], depth: int = 0) -> list[Parts]:
         found: list[Parts] = [()]
         for node in nodes:
             found = self._combined(found, self._options_of(node, depth), node)
         return found
 
-    def is_exclusive(self, node: Node) -> bool:
+    def is_exclusive(self, node: Subschema) -> bool:
         """Whether it is plain that no value fits two branches of its `oneOf`."""
         if node not in self._exclusive:
             branches = [self.options([branch]) for branch in node.below("oneOf")]
@@ -55,7 +55,7 @@ class Splitter:
             )
         return self._exclusive[node]
 
-    def related(self, parts: Parts) -> list[Node]:
+    def related(self, parts: Parts) -> list[Subschema]:
         """The parts, and the branches and conditions that say more of an object that they list."""
         found = dict.fromkeys(parts)
         pending = [part for part in parts if _describes_beside_branches(part)]
@@ -67,7 +67,7 @@ class Splitter:
                     pending.append(node)
         return list(found)
 
-    def _options_of(self, node: Node, depth: int) -> list[Parts]:
+    def _options_of(self, node: Subschema, depth: int) -> list[Parts]:
         if node in self._options:
             return self._options[node]
         if depth > _MAX_DEPTH:
@@ -92,7 +92,7 @@ class Splitter:
         self._options[node] = found
         return found
 
-    def _combined(self, left: list[Parts], right: list[Parts], node: Node) -> list[Parts]:
+    def _combined(self, left: list[Parts], right: list[Parts], node: Subschema) -> list[Parts]:
         if min(len(left), len(right)) > 1 and len(left) * len(right) > _MAX_COMBINATIONS:
             right = [(node, _LEFT_OPEN)]
         self.spend(sum(map(len, left)) * len(right) + sum(map(len, right)) * len(left))
@@ -113,7 +113,7 @@ class Splitter:
 
 
 # Stands for the branches that were skipped, whose keys must not be shut out.
-_LEFT_OPEN = Node({"additionalProperties": Node()})
+_LEFT_OPEN = Subschema({"additionalProperties": Subschema()})
 
 
 def is_skipped(parts: Parts) -> bool:
@@ -135,7 +135,7 @@ def type_of(value: object) -> str:
     return names.get(type(value), "integer")
 
 
-def required_of(parts: Iterable[Node]) -> list[str]:
+def required_of(parts: Iterable[Subschema]) -> list[str]:
     return list(dict.fromkeys(key for part in parts for key in part.keywords.get("required", ())))
 
 
@@ -149,20 +149,20 @@ def listed_values(parts: Parts) -> list[object] | None:
     return [value for key, value in values.items() if all(key in other for other in others)]
 
 
-def _listed_under(parts: Parts, key: str) -> Iterator[Node]:
+def _listed_under(parts: Parts, key: str) -> Iterator[Subschema]:
     for part in parts:
         if node := part.keywords.get("properties", {}).get(key):
             yield node
 
 
-def _describes_beside_branches(node: Node) -> bool:
+def _describes_beside_branches(node: Subschema) -> bool:
     keywords = node.keywords
     num_pieces = len(keywords.get("allOf", ())) + ("anyOf" in keywords) + ("oneOf" in keywords)
     own = ("properties", "if", "dependentSchemas", "unevaluatedProperties")
     return num_pieces > 1 or any(name in keywords for name in own)
 
 
-def _excluding_each_other(branches: list[Node]) -> list[Parts]:
+def _excluding_each_other(branches: list[Subschema]) -> list[Parts]:
     few = branches if len(branches) <= _MAX_COMPARED else []
     negations = [(index, node) for index, each in enumerate(few) for node in _negation(each)]
     return [
@@ -171,11 +171,11 @@ def _excluding_each_other(branches: list[Node]) -> list[Parts]:
     ]
 
 
-def _negation(condition: Node) -> list[Node]:
+def _negation(condition: Subschema) -> list[Subschema]:
     """For a test of one property, what its failing means. That keeps the model from dead ends."""
     keywords = condition.keywords
     if keywords.keys() == {"required"} and len(keywords["required"]) == 1:
-        return [Node({"properties": {keywords["required"][0]: NOTHING}}, is_condition=True)]
+        return [Subschema({"properties": {keywords["required"][0]: NOTHING}}, is_condition=True)]
     if (
         not keywords.keys() <= {"properties", "required"}
         or len(keywords.get("properties", ())) != 1
@@ -185,7 +185,9 @@ def _negation(condition: Node) -> list[Node]:
     if keywords.get("required", [key]) != [key]:
         return []
     present = {} if "required" in keywords else {"required": [key]}
-    return [Node({"properties": {key: Node({"not": test})}, **present}, is_condition=True)]
+    return [
+        Subschema({"properties": {key: Subschema({"not": test})}, **present}, is_condition=True)
+    ]
 
 
 def _values_of(options: list[Parts]) -> set[object] | None:

@@ -10,7 +10,14 @@ from tokenmill.text.grammar.lark import Lark, as_regex, literal
 from tokenmill.text.grammar.schema.nodes import SchemaProblem, identity
 from tokenmill.text.grammar.schema.numbers import Number
 from tokenmill.text.grammar.schema.patterns import as_whole
-from tokenmill.text.grammar.schema.shapes import MAX_TRACKED, Array, Object, Other, Shape, spelt
+from tokenmill.text.grammar.schema.shapes import (
+    MAX_TRACKED,
+    Array,
+    Object,
+    OtherKeys,
+    Shape,
+    as_json,
+)
 from tokenmill.text.grammar.schema.strings import String
 from tokenmill.utils.cancellation import check_cancelled
 
@@ -23,7 +30,7 @@ _STRING = rf'/"(?:{_CHARACTER}|\\["\\bfnrt]|\\u00(?:[01][0-9a-fA-F]|7[fF]))*"/'
 
 @dataclass(frozen=True, slots=True)
 class Brackets:
-    """Lark expressions."""
+    """The punctuation of a list or an object, as Lark expressions."""
 
     opener: str
     separator: str
@@ -38,9 +45,10 @@ class JsonRules:
         self._space = ""
         if whitespace:
             # Whitespace is part of the punctuation's lexemes, which spares the parser.
-            pattern = f"/{whitespace}/" if whitespace == WHITESPACE else as_regex(whitespace)
-            is_ours = whitespace == WHITESPACE
-            self._space = lark.terminal(pattern if is_ours else rf"{pattern} & /[ \t\r\n]*/") + "?"
+            pattern = f"/{WHITESPACE}/"
+            if whitespace != WHITESPACE:
+                pattern = rf"{as_regex(whitespace)} & /[ \t\r\n]*/"
+            self._space = lark.terminal(pattern) + "?"
         self._names: dict[Shape, str] = {}
         self._pending: list[Shape] = []
 
@@ -60,17 +68,17 @@ class JsonRules:
 
     def literals(self, values: Sequence[Any]) -> str:
         """One terminal, since the parser limits how many rules may be alive at once."""
-        return self.lark.terminal(" | ".join(dict.fromkeys(literal(spelt(it)) for it in values)))
+        return self.lark.terminal(" | ".join(dict.fromkeys(literal(as_json(it)) for it in values)))
 
     def string(self, string: String) -> str:
         return self.lark.terminal(_STRING) if string.is_plain else self._lexeme(string.schema)
 
     def keys(self, keys: Sequence[str]) -> str:
         """Any one of them, and what comes between it and its value."""
-        written = literal(spelt(keys[0])) if len(keys) == 1 else self.literals(keys)
+        written = literal(as_json(keys[0])) if len(keys) == 1 else self.literals(keys)
         return f"{written} {self._spaced(':')}"
 
-    def other_keys(self, other: Other, listed: list[str]) -> str:
+    def other_keys(self, other: OtherKeys, listed: list[str]) -> str:
         if other.key.literals or not all(it.is_plain for it in other.key.strings):
             return f"{self._name(other.key)} {self._spaced(':')}"
         excluded = [self.literals(listed)] if listed else []
@@ -161,7 +169,7 @@ class JsonRules:
         return _enclosed(brackets, rest, may_be_empty=not least)
 
     def _list(self, item: str, least: int, most: int | None) -> str:
-        """At least one."""
+        """Items between commas. There is at least one, whatever `least` is."""
         if most == 1:
             return item
         times = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"

@@ -11,7 +11,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.text.grammar.schema.formats import has_fixed_end
-from tokenmill.text.grammar.schema.nodes import NOTHING, Node, SchemaProblem, identity, read_schema
+from tokenmill.text.grammar.schema.nodes import (
+    NOTHING,
+    SchemaProblem,
+    SchemaReader,
+    Subschema,
+    identity,
+)
 from tokenmill.text.grammar.schema.numbers import Number, number_of
 from tokenmill.text.grammar.schema.parts import (
     Parts,
@@ -33,12 +39,13 @@ MAX_TRACKED = 63  # Keys or items that a grammar can tick off: llguidance counts
 _MAX_SHAPES = 50_000
 _MAX_RANGE = 1024  # Integers that are listed for a set.
 _UNBOUNDED = 2**31
+_OF_OTHER_KEYS = ("additionalProperties", "unevaluatedProperties")
 _SELF_EVIDENT = frozenset({"type", "enum", "allOf", "anyOf", "oneOf"})
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Shape:
-    """The value is any of these."""
+    """What one value may be: any of these literals, strings, numbers, arrays and objects."""
 
     nodes: Parts
     literals: list[Any] = field(default_factory=list)  # Scalars.
@@ -47,7 +54,7 @@ class Shape:
     arrays: list["Array"] = field(default_factory=list)
     objects: list["Object"] = field(default_factory=list)
     needs_check: bool = False  # It allows too much, so the validator must see the value.
-    has_fixed_end: bool = True  # No string of it can go on, once it could end.
+    has_fixed_end: bool = True  # None of its strings is the start of another.
 
     def __bool__(self) -> bool:
         """Whether any value fits."""
@@ -77,14 +84,18 @@ class Array:
     def item(self, index: int) -> Shape:
         return self.prefix[index] if index < len(self.prefix) else self.rest
 
+    def set_values(self) -> list[Any] | None:
+        """What its items can be, if it is a set of few scalars."""
+        return self.rest.only_values() if self.is_unique and not self.prefix else None
+
     def tracked_values(self) -> list[Any] | None:
-        """The items of a set, if the grammar itself can keep them from repeating."""
-        values = self.rest.only_values() if self.is_unique and not self.prefix else None
+        """The same, if the grammar itself can keep them from repeating."""
+        values = self.set_values()
         return values if values and len(set(map(identity, values))) <= MAX_TRACKED else None
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Other:
+class OtherKeys:
     """Keys that are not listed, and their value."""
 
     key: Shape
@@ -97,7 +108,7 @@ class Object:
     members: dict[str, Shape]
     listed: list[str]  # The members, and the keys that may not occur.
     required: list[str]
-    others: list[Other]
+    others: list[OtherKeys]
     least: int
     most: int | None
 
@@ -118,12 +129,13 @@ class Compilation:
 class Document:
     """A schema, compiled. Raises `SchemaProblem`."""
 
-    def __init__(self, schema: object, compilation: Compilation) -> None:
+    def __init__(self, schema: Any, compilation: Compilation) -> None:
+        self.schema = schema
         self._compilation, self._splitter = compilation, compilation.splitter
-        self._shapes: dict[frozenset[Node], Shape] = {}
+        self._shapes: dict[frozenset[Subschema], Shape] = {}
         self._pending: list[Shape] = []
-        self._key_nodes: dict[str, Node] = {}  # By pattern.
-        self.root = self._shape([read_schema(schema)])
+        self._key_nodes: dict[str, Subschema] = {}  # By pattern.
+        self.root = self._shape([SchemaReader(schema).read()])
         while self._pending:
             shape = self._pending.pop()
             for parts in self._splitter.options(shape.nodes):
@@ -133,6 +145,8 @@ class Document:
             raise SchemaProblem("no value can satisfy it")
         self.shapes = _reachable(self.root)
         self.is_exact = all(map(_is_exact, self.shapes))
+        may_repeat_keys = any(each.others for shape in self.shapes for each in shape.objects)
+        self.needs_watch = may_repeat_keys or not self.is_exact
         if not self.is_exact:
             for shape in self.shapes:
                 # Each part of a value may pass under another of the alternatives.
@@ -143,7 +157,7 @@ class Document:
     def validator(self) -> "Validator":
         return self._compilation.validator
 
-    def _shape(self, nodes: Iterable[Node]) -> Shape:
+    def _shape(self, nodes: Iterable[Subschema]) -> Shape:
         parts = tuple(node for node in dict.fromkeys(nodes) if node.keywords)
         self._splitter.spend(1 + len(parts))
         if (key := frozenset(parts)) not in self._shapes:
@@ -193,7 +207,7 @@ class Document:
 
     def _add_value(self, shape: Shape, value: Any, may_be_float: bool) -> None:
         def only(item: object) -> Shape:
-            return self._shape([Node({"enum": [item]})])
+            return self._shape([Subschema({"enum": [item]})])
 
         never = self._shape([NOTHING])
         if isinstance(value, list):
@@ -208,11 +222,10 @@ class Document:
 
     def _add_array(self, shape: Shape, parts: Parts) -> None:
         def item(index: int) -> Shape:
-            nodes: list[Node] = []
+            nodes: list[Subschema] = []
             for part in parts:
-                nodes += part.keywords.get("prefixItems", [])[index : index + 1] or part.below(
-                    "items"
-                )
+                prefix = part.keywords.get("prefixItems", [])
+                nodes += prefix[index : index + 1] or part.below("items")
             return self._shape(nodes)
 
         length = max((len(part.keywords.get("prefixItems", ())) for part in parts), default=0)
@@ -257,7 +270,7 @@ class Document:
             or (len(keys) > MAX_TRACKED and bool(least or most is not None))
         )
 
-    def _only_names(self, names: list[Node]) -> list[str] | None:
+    def _only_names(self, names: list[Subschema]) -> list[str] | None:
         """The keys that `propertyNames` lists, if it does."""
         found: list[str] = []
         for parts in self._splitter.options(names):
@@ -266,8 +279,8 @@ class Document:
             found += (value for value in values if isinstance(value, str))
         return found if len(found) <= MAX_PROPERTIES else None
 
-    def _nodes_under(self, parts: Parts, key: str) -> list[Node]:
-        nodes: list[Node] = []
+    def _nodes_under(self, parts: Parts, key: str) -> list[Subschema]:
+        nodes: list[Subschema] = []
         self._splitter.spend(len(parts))
         for part in parts:
             own = [node] if (node := part.keywords.get("properties", {}).get(key)) else []
@@ -277,12 +290,12 @@ class Document:
             nodes += own or part.below("additionalProperties")
         return nodes
 
-    def _key_node(self, pattern: str) -> Node:
+    def _key_node(self, pattern: str) -> Subschema:
         if pattern not in self._key_nodes:
-            self._key_nodes[pattern] = Node({"pattern": pattern})
+            self._key_nodes[pattern] = Subschema({"pattern": pattern})
         return self._key_nodes[pattern]
 
-    def _others(self, parts: Parts, names: list[Node], is_open: bool) -> list[Other]:
+    def _others(self, parts: Parts, names: list[Subschema], is_open: bool) -> list[OtherKeys]:
         patterned = [part for part in parts if part.keywords.get("patternProperties")]
         rest = {part: list(part.below("additionalProperties")) for part in parts}
         of_any_key = [node for part in parts if part not in patterned for node in rest[part]]
@@ -292,15 +305,15 @@ class Document:
                 if spelt_out(pattern):  # Those keys are listed.
                     continue
                 key = self._shape([_STRING, self._key_node(pattern), *names])
-                others.append(Other(key, self._shape([node, *of_any_key]), []))
+                others.append(OtherKeys(key, self._shape([node, *of_any_key]), []))
                 patterns.append(pattern)
         nodes = [node for each in rest.values() for node in each]
         if is_open and NOTHING not in nodes:
-            others.append(Other(self._shape([_STRING, *names]), self._shape(nodes), patterns))
+            others.append(OtherKeys(self._shape([_STRING, *names]), self._shape(nodes), patterns))
         return others
 
 
-_STRING = Node({"type": ["string"]})
+_STRING = Subschema({"type": ["string"]})
 
 
 def _has(parts: Parts, *keywords: str) -> bool:
@@ -315,7 +328,7 @@ def _limits(parts: Parts, kind: str) -> tuple[int, int | None]:
     return least, most if most < _UNBOUNDED else None
 
 
-def _mentioned_keys(nodes: Iterable[Node]) -> list[str]:
+def _mentioned_keys(nodes: Iterable[Subschema]) -> list[str]:
     keys: list[str] = []
     for node in nodes:
         for keyword in ("properties", "required", "dependentRequired", "dependentSchemas"):
@@ -325,17 +338,13 @@ def _mentioned_keys(nodes: Iterable[Node]) -> list[str]:
     return list(dict.fromkeys(keys))
 
 
-def _is_closed(parts: Parts, related: list[Node]) -> bool:
+def _is_closed(parts: Parts, related: list[Subschema]) -> bool:
     """An object that lists properties gets no others, so that a model cannot invent keys."""
-    return any(
-        node.keywords.get("properties") and not node.is_condition for node in parts
-    ) and not any(
-        any(
-            each is not NOTHING
-            for each in node.below("additionalProperties", "unevaluatedProperties")
-        )
-        or ("patternProperties" in node.keywords and node not in parts)
-        for node in related
+    rules = (it for node in related for it in node.below(*_OF_OTHER_KEYS))
+    return (
+        any(node.keywords.get("properties") and not node.is_condition for node in parts)
+        and all(rule is NOTHING for rule in rules)
+        and all(node in parts for node in related if "patternProperties" in node.keywords)
     )
 
 
@@ -344,7 +353,7 @@ def _needs(option: Array | Object) -> list[Shape] | None:
     if option.most is not None and option.least > option.most:
         return None
     if isinstance(option, Array):
-        values = option.rest.only_values() if option.is_unique and not option.prefix else None
+        values = option.set_values()
         if values is not None and option.least > len(set(map(identity, values))):
             return None
         return option.prefix[: option.least] + [option.rest] * (option.least > len(option.prefix))
@@ -406,7 +415,7 @@ def _reachable(root: Shape) -> list[Shape]:
 
 
 def _is_exact(shape: Shape) -> bool:
-    """Whether the grammar alone holds it, were no key ever repeated."""
+    """Whether its grammar allows only valid values, apart from objects that repeat a key."""
     return not (
         shape.needs_check
         or any(each.is_unique and not each.tracked_values() for each in shape.arrays)
@@ -414,6 +423,6 @@ def _is_exact(shape: Shape) -> bool:
     )
 
 
-def spelt(value: object) -> str:
+def as_json(value: object) -> str:
     """A scalar as JSON, with no escape that it can do without."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")

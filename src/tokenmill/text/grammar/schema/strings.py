@@ -30,10 +30,8 @@ def string_of(parts: list[Keywords]) -> String | None:
     most = min((part.get("maxLength", _MAX_LENGTH) for part in parts), default=_MAX_LENGTH)
     if least > most:
         return None
-    plain: Keywords = {"type": "string"}
-    plain |= ({"minLength": least} if least else {}) | (
-        {"maxLength": most} if most < _MAX_LENGTH else {}
-    )
+    plain: Keywords = {"type": "string"} | ({"minLength": least} if least else {})
+    plain |= {"maxLength": most} if most < _MAX_LENGTH else {}
     patterns = [part["pattern"] for part in parts if "pattern" in part]
     names = [part["format"] for part in parts if "format" in part]
     conditions = [{"format": name} for name in names if name in formats.OF_LLGUIDANCE]
@@ -42,20 +40,15 @@ def string_of(parts: list[Keywords]) -> String | None:
         conditions += ({"pattern": it} for it in ([pattern] if is_exact else widened(pattern)))
     if not conditions:
         return String(plain, is_exact)
-    fewer = [plain | {"allOf": conditions[:1]}, {"type": "string", "allOf": conditions[:1]}, plain]
-    return _first_that_compiles([plain | {"allOf": conditions}, *fewer], is_exact)
-
-
-def _first_that_compiles(schemas: list[Keywords], is_exact: bool) -> String | None:
-    """Each schema is wider than the one before."""
     from llguidance import LLMatcher  # Late, to keep the launch short.
 
-    for schema in schemas:
+    first = {"allOf": conditions[:1]}
+    for schema in (plain | {"allOf": conditions}, plain | first, {"type": "string"} | first, plain):
         text = json.dumps({"grammars": [{"json_schema": schema}]})
         error = LLMatcher.validate_grammar(text) if len(text) <= _MAX_PROBE_CHARACTERS else ""
         if not error:
             return String(schema, is_exact)
         if error.startswith("Unsatisfiable"):
             break
-        is_exact = False
+        is_exact = False  # Each schema is wider than the one before.
     return None

@@ -11,7 +11,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from tokenmill.text.grammar.schema.nodes import IN_PLACE, Node, SchemaProblem, holds_schemas
+from tokenmill.text.grammar.schema.nodes import IN_PLACE, SchemaProblem, Subschema, holds_schemas
 from tokenmill.text.grammar.schema.patterns import has_assertions
 from tokenmill.text.grammar.schema.work import Work
 from tokenmill.utils.cancellation import check_cancelled
@@ -23,7 +23,7 @@ _PATTERN_SIZES = (32 << 10, 512 << 10, 10 << 20)  # Each counts as the first of 
 _MAX_IN_PLACE_DEPTH = 32
 _MAX_IN_PLACE_SIZE = 20_000
 _MAX_REPEATS = 200_000  # Of all that is written out.
-_ANYTHING = Node()
+_ANYTHING = Subschema()
 _CALL_WORK = 10
 _PATTERN_WORK = 100
 # Only a pattern with assertions backtracks. It gets the few first, which cost little work.
@@ -57,11 +57,11 @@ class Pattern:
 
 
 class Validator:
-    """Nodes are added while a schema compiles. After that it is safe to share between threads."""
+    """Once its schemas have been added, it is safe to share between threads."""
 
     def __init__(self) -> None:
-        self._compiled: dict[Node, tuple[jsonschema_rs.Validator, int]] = {}  # And its work.
-        self._checks: list[Node | Pattern] = []  # What the numbers of our keyword stand for.
+        self._compiled: dict[Subschema, tuple[jsonschema_rs.Validator, int]] = {}  # And its work.
+        self._checks: list[Subschema | Pattern] = []  # What the numbers of our keyword stand for.
         self._patterns: dict[str, Pattern] = {}
         self._num_repeats = self._pattern_bytes = 0
 
@@ -71,7 +71,7 @@ class Validator:
             self._reserve(self._patterns[source])
         return self._patterns[source]
 
-    def add(self, nodes: Iterable[Node]) -> None:
+    def add(self, nodes: Iterable[Subschema]) -> None:
         pending = list(nodes)
         while pending:
             check_cancelled()
@@ -83,7 +83,7 @@ class Validator:
                 except ValueError as error:
                     raise SchemaProblem(excerpt(str(error).partition("\n")[0])) from None
 
-    def is_valid(self, nodes: Iterable[Node], value: object, work: Work) -> bool:
+    def is_valid(self, nodes: Iterable[Subschema], value: object, work: Work) -> bool:
         token = _RUN.set((self, work))
         try:
             return all(self._passes(node, value, work) for node in nodes) and work.left >= 0
@@ -96,7 +96,7 @@ class Validator:
             return check.is_found(value, work)
         return self._passes(check, value, work)
 
-    def _passes(self, node: Node, value: object, work: Work) -> bool:
+    def _passes(self, node: Subschema, value: object, work: Work) -> bool:
         compiled, size = self._compiled[node]
         work.left -= (
             size * (1 + len(value) // 8 if isinstance(value, list | dict) else 1) + _CALL_WORK
@@ -117,12 +117,12 @@ class Validator:
         if self._pattern_bytes > MAX_PATTERN_BYTES:
             raise SchemaProblem(f"its patterns take over {MAX_PATTERN_BYTES >> 20} MiB to check")
 
-    def _number(self, check: Node | Pattern) -> int:
+    def _number(self, check: Subschema | Pattern) -> int:
         self._checks.append(check)
         return len(self._checks) - 1
 
     def _written(
-        self, node: Node, pending: list[Node], depth: int, most: int, times: int = 1
+        self, node: Subschema, pending: list[Subschema], depth: int, most: int, times: int = 1
     ) -> dict[str, Any]:
         """With all that describes the same value written out, so the library meets no `$ref`."""
         keywords = node.keywords
@@ -134,7 +134,7 @@ class Validator:
         if depth > _MAX_IN_PLACE_DEPTH or self._num_repeats > min(most, _MAX_REPEATS):
             raise SchemaProblem("its parts are nested too deeply, or too often, to be checked")
 
-        def write(keyword: str, child: Node) -> dict[str, Any]:
+        def write(keyword: str, child: Subschema) -> dict[str, Any]:
             if keyword in IN_PLACE or (child.is_leaf() and len(child.keywords.get("enum", ())) < 9):
                 return self._written(child, pending, depth + (keyword in IN_PLACE), most, times)
             pending.append(child)
@@ -144,7 +144,7 @@ class Validator:
         for keyword, value in keywords.items():
             if keyword == "pattern":
                 keyword, value = "x-check", self._number(self.pattern(value))
-            elif isinstance(value, Node):
+            elif isinstance(value, Subschema):
                 value = write(keyword, value)
             elif holds_schemas(keyword) and isinstance(value, list):
                 value = [write(keyword, child) for child in value] or [False]

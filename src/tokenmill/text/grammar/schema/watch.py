@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tokenmill.text.grammar.schema.nodes import identity
-from tokenmill.text.grammar.schema.shapes import MAX_TRACKED, Document, Shape, spelt
+from tokenmill.text.grammar.schema.shapes import MAX_TRACKED, Document, Shape, as_json
 from tokenmill.text.grammar.schema.work import Work
 
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
@@ -44,7 +44,7 @@ class Choices(NamedTuple):
 
     @classmethod
     def of(cls, values: Iterable[object]) -> "Choices":
-        by_text = {spelt(value).encode(): identity(value) for value in values}
+        by_text = {as_json(value).encode(): identity(value) for value in values}
         texts = sorted(by_text)
         return cls(texts, [by_text[text] for text in texts])
 
@@ -117,10 +117,10 @@ class Place:
         return place
 
 
-class _Frame(NamedTuple):
+class _Container(NamedTuple):
     """An array or an object that is open."""
 
-    outer: "_Frame | None"
+    outer: "_Container | None"
     place: Place
     start: int
     is_object: bool
@@ -139,19 +139,20 @@ class _Refused(Exception):
 
 class Watch(NamedTuple):
     document: Document
-    place: (
-        Place | None
-    )  # Of the value that is being written or is next. None for a key, or neither.
-    frame: _Frame | None = None
+    place: Place | None  # Of the value that is being written or is next. None at a key or a comma.
+    inner: _Container | None = None  # The innermost one that is open.
     text: bytes = b""
     start: int = -1  # Of the string or the word that is being written.
     position: int = 0  # Before the text's end only if that is inside an escape or a word.
     awaits_key: bool = False
-    is_over: bool = False  # The value has ended, or the text is not JSON and so not its business.
+    is_over: bool = False  # The value has ended, or the text has turned out not to be JSON.
 
     @classmethod
-    def of(cls, document: Document, shapes: Iterable[Shape]) -> "Watch":
-        return cls(document, Place(shapes, {}))
+    def of(cls, document: Document, key: str | None = None) -> "Watch":
+        """On the document's value, or only on its member `key`."""
+        root = document.root
+        members = (each.members[key] for each in root.objects if key in each.members)
+        return cls(document, Place([root] if key is None else members, {}))
 
     def after(self, data: bytes, work: Work | None = None) -> "Watch | None":
         """None if the text may not go on like this.
@@ -164,41 +165,41 @@ class Watch(NamedTuple):
             return None
 
     def may_end(self) -> bool:
-        """Only a number can be whole with nothing to close it."""
-        return self.frame is not None or self.start < 0 or self.after(b" ") is not None
+        """False if the whole text is a number, which no character closes, and that is invalid."""
+        return self.inner is not None or self.start < 0 or self.after(b" ") is not None
 
     def risk(self) -> Risk | None:
-        frame, place, is_exact = self.frame, self.place, self.document.is_exact
-        is_element = frame is not None and (self.awaits_key or not frame.is_object)
-        is_guarded = frame is not None and frame.is_guarded
-        is_last = frame is not None and frame.is_object and not _has_room(frame, frame.length + 1)
+        inner, place, is_exact = self.inner, self.place, self.document.is_exact
+        is_element = inner is not None and (self.awaits_key or not inner.is_object)
+        is_guarded = inner is not None and inner.is_guarded
+        is_last = inner is not None and inner.is_object and not _has_room(inner, inner.length + 1)
         is_checked = place is not None and place.needs_check
         if self.start < 0 or self.text[self.start] != _QUOTE:
-            if is_last or (frame and frame.choices and (is_element or place is None)):
+            if is_last or (inner and inner.choices and (is_element or place is None)):
                 return Risk.ANY
-            if frame and not frame.used.isdisjoint(_CONSTANT_IDENTITIES.values()):
+            if inner and not inner.used.isdisjoint(_CONSTANT_IDENTITIES.values()):
                 return Risk.ANY
-            if self.start >= 0 and (is_checked or (frame and is_element and frame.place.is_set)):
+            if self.start >= 0 and (is_checked or (inner and is_element and inner.place.is_set)):
                 return Risk.NOT_DIGITS
             if is_guarded:
                 return Risk.BRACKET
-            return Risk.WHOLE_VALUE if not is_exact or (frame and frame.used) else None
-        if frame and is_element:
-            place = frame.place.other_key() if self.awaits_key else place
-            if frame.choices:
+            return Risk.WHOLE_VALUE if not is_exact or (inner and inner.used) else None
+        if inner and is_element:
+            place = inner.place.other_key() if self.awaits_key else place
+            if inner.choices:
                 return Risk.ANY
-            if frame.used and place and place.has_fixed_end:
+            if inner.used and place and place.has_fixed_end:
                 return Risk.ANY
         if is_last or (place and place.needs_check):
             return Risk.QUOTE
         if is_guarded:
             return Risk.STRING_THEN_BRACKET
-        return Risk.STRING_THEN_VALUE if not is_exact or (frame and frame.used) else None
+        return Risk.STRING_THEN_VALUE if not is_exact or (inner and inner.used) else None
 
     def repeats(self) -> list[bytes]:
         """The texts that would end the string as a repeat, if one token could be so long."""
-        frame = self.frame
-        if not frame or not frame.used or (frame.is_object and not self.awaits_key):
+        inner = self.inner
+        if not inner or not inner.used or (inner.is_object and not self.awaits_key):
             return []
         if self.start < 0 or self.text[self.start] != _QUOTE:
             return []
@@ -207,14 +208,14 @@ class Watch(NamedTuple):
         start = written[1:].partition(b"\\")[0].decode(errors="ignore")
         most = len(written) + _MAX_BEFORE_QUOTE
         texts = (
-            spelt(each).encode(errors="replace")
-            for each in frame.used
+            as_json(each).encode(errors="replace")
+            for each in inner.used
             if isinstance(each, str) and len(each) <= most and each.startswith(start)
         )
         return [text[len(written) :] for text in texts if text.startswith(written)]
 
     def _read(self, text: bytes, work: Work | None) -> "Watch":
-        document, place, frame, _, start, position, awaits_key, _ = self
+        document, place, inner, _, start, position, awaits_key, _ = self
         while position < len(text):
             byte, closed = text[position if start < 0 else start], start
             if start >= 0:
@@ -225,54 +226,49 @@ class Watch(NamedTuple):
                 if not is_whole:
                     break
                 start = -1
-            elif byte in b" \t\r\n" or (byte == _COLON and frame):
+            elif byte in b" \t\r\n" or (byte == _COLON and inner):
                 position += 1
                 continue
-            elif byte == _COMMA and frame:
-                awaits_key, position = frame.is_object, position + 1
-                place = None if awaits_key else frame.place.item(frame.length)
-                if not _has_room(frame, frame.length):
+            elif byte == _COMMA and inner:
+                awaits_key, position = inner.is_object, position + 1
+                place = None if awaits_key else inner.place.item(inner.length)
+                if not _has_room(inner, inner.length):
                     raise _Refused
                 continue
-            elif byte in b"]}" and frame:
-                if frame.is_object and not frame.place.required <= frame.used:
+            elif byte in b"]}" and inner:
+                if inner.is_object and not inner.place.required <= inner.used:
                     raise _Refused
-                place, closed, frame = frame.place, frame.start, frame.outer
+                place, closed, inner = inner.place, inner.start, inner.outer
                 awaits_key, position = False, position + 1
             elif byte in b"[{" and place:
-                frame = _opened(frame, place, position, is_object=byte == _BRACE)
-                awaits_key, position = frame.is_object, position + 1
+                inner = _opened(inner, place, position, is_object=byte == _BRACE)
+                awaits_key, position = inner.is_object, position + 1
                 place = None if awaits_key else place.item(0)
                 continue
             else:
                 start, position = position, position + (byte == _QUOTE)
                 continue
-            if frame and awaits_key:
+            if inner and awaits_key:
                 key = _decoded(text[closed:position])
                 if not isinstance(key, str):
                     return Watch(document, None, is_over=True)
-                if not frame.place.lists(key) and frame.place.other_key().needs_check:
-                    _check(document, frame.place.other_key(), text[closed:position], work)
-                frame = _with(frame, key) if frame.place.may_repeat_keys else frame
-                place, awaits_key = frame.place.member(key), False
+                if not inner.place.lists(key) and inner.place.other_key().needs_check:
+                    _check(document, inner.place.other_key(), text[closed:position], work)
+                inner = _with(inner, key) if inner.place.may_repeat_keys else inner
+                place, awaits_key = inner.place.member(key), False
                 continue
             # The whole is checked in any case, once, so that nothing rests on the parts alone.
-            is_final = frame is None and work is None and not document.is_exact
+            is_final = inner is None and work is None and not document.is_exact
             if place and (place.needs_check or is_final):
                 _check(document, place, text[closed:position], work)
-            if frame is None:
+            if inner is None:
                 return Watch(document, None, is_over=True)
-            if not frame.is_object and frame.place.is_set:
-                frame = _with(frame, identity(_decoded(text[closed:position])))
-            frame, place = frame._replace(length=frame.length + 1), None
-        if frame and frame.used and start >= 0 and (awaits_key or not frame.is_object):
-            _require_unused(frame, frame.place.other_key() if awaits_key else place, text[start:])
-        return Watch(document, place, frame, text, start, position, awaits_key)
-
-
-def needs_watch(document: Document) -> bool:
-    objects = (each for shape in document.shapes for each in shape.objects)
-    return not document.is_exact or any(each.others for each in objects)
+            if not inner.is_object and inner.place.is_set:
+                inner = _with(inner, identity(_decoded(text[closed:position])))
+            inner, place = inner._replace(length=inner.length + 1), None
+        if inner and inner.used and start >= 0 and (awaits_key or not inner.is_object):
+            _require_unused(inner, inner.place.other_key() if awaits_key else place, text[start:])
+        return Watch(document, place, inner, text, start, position, awaits_key)
 
 
 def _end_of_lexeme(text: bytes, start: int, position: int) -> tuple[int, bool] | None:
@@ -293,36 +289,36 @@ def _end_of_lexeme(text: bytes, start: int, position: int) -> tuple[int, bool] |
     return (number.end(), True) if number.end() < len(text) else (start, False)
 
 
-def _opened(outer: _Frame | None, place: Place, start: int, is_object: bool) -> _Frame:
+def _opened(outer: _Container | None, place: Place, start: int, is_object: bool) -> _Container:
     is_guarded = place.needs_check or (is_object and bool(place.required))
     if outer is not None:
         is_guarded |= outer.is_guarded or (outer.place.is_set and not outer.is_object)
-    return _Frame(outer, place, start, is_object, is_guarded)
+    return _Container(outer, place, start, is_object, is_guarded)
 
 
-def _with(frame: _Frame, element: object) -> _Frame:
-    if element in frame.used:
+def _with(inner: _Container, element: object) -> _Container:
+    if element in inner.used:
         raise _Refused
-    return frame._replace(used=frame.used | {element})
+    return inner._replace(used=inner.used | {element})
 
 
-def _has_room(frame: _Frame, count: int) -> bool:
+def _has_room(inner: _Container, count: int) -> bool:
     """Whether a comma may follow so many members or items."""
-    if frame.is_object and frame.place.most_keys is not None and count >= frame.place.most_keys:
+    if inner.is_object and inner.place.most_keys is not None and count >= inner.place.most_keys:
         return False
-    return not frame.choices or frame.choices.has_unused(b"", frame.used)
+    return not inner.choices or inner.choices.has_unused(b"", inner.used)
 
 
-def _require_unused(frame: _Frame, place: Place | None, start: bytes) -> None:
+def _require_unused(inner: _Container, place: Place | None, start: bytes) -> None:
     """Refuses the start of a key or an item that could only end as a repeat."""
-    if _CONSTANT_IDENTITIES.get(start[0], object()) in frame.used:
+    if _CONSTANT_IDENTITIES.get(start[0], object()) in inner.used:
         raise _Refused
-    if frame.choices:
-        if not frame.choices.has_unused(start, frame.used):
+    if inner.choices:
+        if not inner.choices.has_unused(start, inner.used):
             raise _Refused
     elif place and place.has_fixed_end and start[0] == _QUOTE:
         is_listed = any(shape.literals for shape in place.shapes)
-        if not is_listed and start[1:].decode(errors="replace") in frame.used:
+        if not is_listed and start[1:].decode(errors="replace") in inner.used:
             raise _Refused
 
 

@@ -7,7 +7,7 @@ MAX_WORK = 2_000_000  # For one value. A unit is about one schema applied to one
 
 @dataclass(slots=True)
 class Work:
-    """Once it is spent, every verdict is "invalid"."""
+    """What a check may still spend. Once that is gone, every value counts as invalid."""
 
     left: int = MAX_WORK
     depth: int = 0  # How far down the value the check is.
