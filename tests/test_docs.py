@@ -131,6 +131,16 @@ def test_the_scripts_that_pages_name_exist():
     assert [p for p in paths if not (ROOT / p).exists() and not (ROOT / f"{p}.py").exists()] == []
 
 
+def test_the_source_files_that_pages_name_exist():
+    """A page may leave out the first folders of a path."""
+    folders = ("src", "csrc", "tests", "benchmarks")
+    files = [str(path) for folder in folders for path in (ROOT / folder).rglob("*")]
+    spans = {span for name in PAGES.keys() - {"CHANGELOG.md"} for span in PAGES[name].code_spans()}
+    named = {span for span in spans if re.fullmatch(r"[a-z0-9_/]+\.(py|cc|h)", span)}
+    assert named
+    assert {name for name in named if not any(f.endswith(f"/{name}") for f in files)} == set()
+
+
 def test_the_pages_that_the_code_names_exist():
     folders = ("src", "csrc", "tests", "benchmarks", "tools")
     files = [path for folder in folders for path in (ROOT / folder).rglob("*")]
