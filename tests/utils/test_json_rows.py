@@ -78,9 +78,11 @@ def test_a_bad_line_spoils_no_other(scan, line, words, place):
 
 
 @pytest.mark.parametrize("name", ["indented array", "indented objects"])
-def test_a_bad_object_on_many_lines_is_one_bad_row(scan, name):
-    bad, *others = scan(SAVED[name].replace(b"1.5", b"1,5"))
-    assert isinstance(bad, BrokenRow) and [row.value for row in others] == ROWS[1:]
+def test_a_bad_object_on_many_lines_is_refused_with_its_position(scan, name):
+    text = SAVED[name].replace(b"1.5", b"1.5x")
+    before = text[: text.index(b"x")].split(b"\n")
+    with pytest.raises(TokenmillError, match=f"line {len(before)}, column {len(before[-1]) + 1}"):
+        scan(text)
 
 
 def test_the_text_is_read_only_as_far_as_it_is_needed():
@@ -99,7 +101,10 @@ def test_the_text_is_read_only_as_far_as_it_is_needed():
         ('{"rows": [{"key": 1}, {"key": 2}]}', "more than one key"),
         ('{"key": 1, "a": 0, "key": 2, "a": 0}', "more than one key"),
         ('[{"key": 1},\n{"key": 2},\n', "line 3: the file ends before its array is closed"),
-        ('[{"key": 1},\n{"key": 2', "line 2: it is not valid JSON .* its array is not closed"),
+        ('[{"key": 1},\n{"key": 2', "line 2: it is not valid JSON .*line 2, column 10"),
+        ('[\n{"key": 1},\n{"key": x},\n{"key": 3}\n]', "line 3, column 9"),
+        ('[\n{"key": 1},\nnull,\n{"key": 3}\n]', "line 3: it is not a JSON object"),
+        ('{"key": 1}{"k{"key": 3}', "line 1: .*would lose other rows"),
     ],
 )
 def test_a_file_is_refused_where_reading_on_would_lose_rows(scan, text, words):
@@ -116,7 +121,7 @@ def test_a_file_is_refused_where_reading_on_would_lose_rows(scan, text, words):
     ],
 )
 def test_broken_lines_that_hide_no_row_are_skipped(scan, lines):
-    rows = scan("\n".join(['{"key": 1}', *lines, '{"key": 4}']).encode())
+    rows = scan("\n".join(['{"key": 1}', *lines, '{"key": 4}']).encode(), id_key="key")
     assert [isinstance(row, BrokenRow) for row in rows] == [False, *[True] * len(lines), False]
 
 
@@ -125,7 +130,9 @@ def test_a_row_may_mention_its_id_key(scan):
     assert [found.value for found in scan(json.dumps(row).encode(), id_key="key")] == [row]
 
 
-@pytest.mark.parametrize("filler", [" ", "x", "{broken}\n" + " " * 1000, '{"a": "' + "x" * 9000])
+@pytest.mark.parametrize(
+    "filler", [" ", "x", "{broken}" + " " * 1000 + "\n", '{"a": "' + "x" * 9000]
+)
 def test_memory_does_not_grow_with_the_file(filler):
     piece = filler * (20_000 // len(filler))
     tracemalloc.start()
@@ -169,7 +176,7 @@ def test_every_row_of_a_damaged_file_is_accounted_for_or_the_file_is_refused():
     for seed in range(examples(1000)):
         rng = random.Random(seed)
         opening, separator, closing, indent = layout = rng.choice(LAYOUTS)
-        rows = [{"key": number, "body": random_value(rng)} for number in range(rng.randint(2, 5))]
+        rows = [{"key": number, "body": random_value(rng)} for number in range(rng.randint(3, 5))]
         texts = [json.dumps(row, indent=indent) for row in rows]
         clean = outcome(opening + separator.join(texts) + closing, rng.randint(1, 50))
         assert [row.value for row in clean] == rows, seed
@@ -177,6 +184,8 @@ def test_every_row_of_a_damaged_file_is_accounted_for_or_the_file_is_refused():
         victim = rng.randrange(len(rows))
         cut = rng.randrange(len(texts[victim]))
         junk = "".join(rng.choices(JUNK, k=rng.randrange(3)))
+        if not separator:  # A line break would make it JSON Lines, with a broken last line.
+            junk = junk.replace("\n", "")
         texts[victim] = texts[victim][:cut] + junk + texts[victim][cut + rng.choice([0, 1, 999]) :]
         text = opening + separator.join(texts) + closing
         found = outcome(text, rng.randint(1, 50))
@@ -189,9 +198,8 @@ def test_every_row_of_a_damaged_file_is_accounted_for_or_the_file_is_refused():
             continue
         values = [row.value for row in found if isinstance(row, JsonRow)]
         missing = [row for row in rows if row not in values and row is not rows[victim]]
-        # Junk that has no id and shares a line with one row is reported as that row, broken.
-        assert len(missing) <= ("\n" not in separator), (seed, text)
-        assert not missing or BrokenRow in map(type, found), (seed, text)
-        assert len(found) >= text.count("key"), (seed, text)
+        assert missing == [], (seed, text)
+        assert len(found) >= text.count('"key"'), (seed, text)
+        assert not opening or BrokenRow not in map(type, found), (seed, text)
         num_read += 1
     assert num_refused and num_read

@@ -56,16 +56,16 @@ def read_rows(path: Path) -> Iterator[JsonRow]:
         raise TokenmillError(f"{path} has no rows")
 
 
-class _DecodeError(Exception):
+class _RowError(Exception):
     pass
 
 
 class RowScanner:
-    """Carries on after a broken row, and holds one row and one piece of the text at a time.
+    """Holds one row and one piece of the text at a time.
 
-    A broken row is taken to end with its line, or with its indented block. That guess is wrong
-    where rows share a line, so `id_key` names a key that each row has once. If the text of one
-    row turns out to hold several, the scanner raises and does not skip rows unnoticed.
+    In JSON Lines it carries on after a broken line. In any other layout nothing tells where a
+    broken row ends, so it raises. It also raises if one row or line hides several rows, which
+    shows in `id_key`, a key that each row has once.
     """
 
     def __init__(
@@ -75,20 +75,16 @@ class RowScanner:
         self._pieces = iter(pieces)
         self._max_row_characters = max_row_characters
         self._id_key = id_key
-        self._mention = re.compile(rf" {re.escape(id_key)}[ ,.;?!]")  # A prompt's word, not a key.
         self._num_ids = 0  # In the text that the current row has passed.
         self._text = ""
         self._position = 0
         self._line = 1
         self._column = 0
-        self._indent = 0  # Of the last row or bracket that began a line.
 
     def rows(self) -> Iterator[JsonRow | BrokenRow]:
-        in_array = False
-        broken: BrokenRow | None = None  # The first since the last good row.
-        has_fragment = False  # Whether one of those had no id.
-        while character := self._next_token():
-            self._num_ids = 0
+        in_array, is_json_lines, last_line = False, True, 0
+        while character := self._next_after(_BLANK):
+            line, column, self._num_ids = self._line, self._column, 0
             if character == "," or (character == "]" and in_array):
                 in_array &= character == ","
                 self._advance(1)
@@ -97,44 +93,27 @@ class RowScanner:
                 self._advance(1)
                 if in_array := self._next_after(_SPACE) in ("{", "]", "\n"):
                     continue
-            row = self._row() if character == "{" else self._skip_line("it is not a JSON object")
-            if isinstance(row, BrokenRow):
-                # An id on a stray line means that an indented row is being read line by line.
-                is_stray = has_fragment and character != "{"
-                broken, has_fragment = broken or row, has_fragment or not self._num_ids
-                if self._num_ids > 1:
-                    raise self._would_lose_rows(*row)
-                if self._num_ids and is_stray:
-                    raise self._would_lose_rows(*broken)
+            try:
+                if character != "{":
+                    raise _RowError("it is not a JSON object")
+                row = self._row()
+            except _RowError as problem:
+                if in_array or not is_json_lines or not self._skip_line(column, line == last_line):
+                    raise self._would_lose_rows(line, str(problem)) from None
+                yield BrokenRow(line, str(problem))
             else:
-                broken, has_fragment = None, False
-            yield row
-        if in_array and broken:
-            raise _error(self._path, broken.line, f"{broken.problem}, and its array is not closed")
+                is_json_lines &= last_line < line == self._line
+                last_line = self._line
+                yield row
         if in_array:  # The file was cut short, and nobody can say how many rows it has lost.
             raise _error(self._path, self._line, "the file ends before its array is closed")
 
-    def _next_token(self) -> str:
-        line, is_line_start = self._line, self._column == 0
-        character = self._next_after(_BLANK)
-        if is_line_start or self._line > line:
-            self._indent = self._column
-        return character
-
-    def _row(self) -> JsonRow | BrokenRow:
-        line = self._line
-        try:
-            value, length = self._decode()
-        except _DecodeError as problem:
-            self._advance(1)
-            if self._next_after(_SPACE) != "\n":
-                return self._skip_line(str(problem))
-            self._skip_indented_lines()
-            return BrokenRow(line, str(problem))
-        start = self._position
+    def _row(self) -> JsonRow:
+        value, length = self._decode()
+        line, start = self._line, self._position
+        if self._text.find(UNDECODABLE, start, start + length) >= 0:
+            raise _RowError("it has bytes that are not text; save the file as UTF-8")
         self._advance(length)
-        if self._text.find(UNDECODABLE, start, self._position) >= 0:
-            return BrokenRow(line, "it has bytes that are not text; save the file as UTF-8")
         if self._num_ids > 1:
             pairs, _ = _PAIRS_DECODER.raw_decode(self._text, start)
             if sum(key == self._id_key for key, _ in pairs) != 1:
@@ -152,14 +131,14 @@ class RowScanner:
                 if self._text.find("\n", error.pos) < 0:
                     num_held = len(self._text) - self._position
                     if num_held > self._max_row_characters:
-                        raise _DecodeError(too_long) from None
+                        raise _RowError(too_long) from None
                     if self._read_more(num_held):
                         continue
-                raise _DecodeError(self._describe(error)) from None
+                raise _RowError(self._describe(error)) from None
             except (RecursionError, ValueError):
-                raise _DecodeError("it is nested too deeply or has too long a number") from None
+                raise _RowError("it is nested too deeply or has too long a number") from None
             if end - self._position > self._max_row_characters:
-                raise _DecodeError(too_long)
+                raise _RowError(too_long)
             return value, end - self._position
 
     def _describe(self, error: json.JSONDecodeError) -> str:
@@ -171,16 +150,11 @@ class RowScanner:
         advice = "Skipping it would lose other rows. Mend it, or put each row on a line of its own."
         return _error(self._path, line, f"{problem}. {advice}")
 
-    def _skip_line(self, problem: str) -> BrokenRow:
+    def _skip_line(self, column: int, follows_row: bool) -> bool:
+        """False if the line held other rows too, or if its row goes on in indented lines."""
         self._next_after(_LINE)
-        return BrokenRow(self._line, problem)
-
-    def _skip_indented_lines(self) -> None:
-        """Passes the rest of an object that is spread over many lines."""
-        while (character := self._next_after(_BLANK)) and self._column > self._indent:
-            self._next_after(_LINE)
-        if character == "}":
-            self._advance(1)
+        goes_on = self._next_after(_BLANK) and self._column > column
+        return self._num_ids + follows_row <= 1 and not goes_on
 
     def _next_after(self, run: re.Pattern[str]) -> str:
         """Skips a run of any length. Returns the next character, which is empty at the end."""
@@ -203,9 +177,8 @@ class RowScanner:
     def _advance(self, length: int) -> None:
         end = self._position + length
         if self._id_key:  # A key counts where it ends, since it may begin in the piece before.
-            start = self._position - len(self._id_key) + 1
-            self._num_ids += self._text.count(self._id_key, max(0, start), end)
-            self._num_ids -= len(self._mention.findall(self._text, start - 2, end))
+            start = max(0, self._position - len(self._id_key) - 1)
+            self._num_ids += self._text.count(f'"{self._id_key}"', start, end)
         self._line, self._column = self._place_of(end)
         self._position = end
 
