@@ -13,6 +13,15 @@ from tokenmill import SamplingParams
 from tokenmill.exceptions import VLLMValidationError
 
 PATIENCE = 60  # Seconds. Only a hang takes this long.
+# How a message may speak of a parameter, other than by its name.
+_IN_WORDS = {
+    "lora_request": "the adapter",
+    "max_tokens": "Ask for fewer prompts, choices, tokens",
+    "params": "Beam search",
+    "prompt": "The pair",
+    "prompt_logprobs": "tokens or logprobs",
+    "queries": "Query",
+}
 
 
 def in_a_loop(test):
@@ -63,7 +72,7 @@ def invalid(parameter, *phrases):
     message = str(caught.value)
     assert caught.value.parameter == parameter, message
     assert len(message) < 400
-    assert parameter in message or phrases
+    assert parameter in message or _IN_WORDS.get(parameter, parameter) in message, message
     assert all(phrase in message for phrase in phrases), message
 
 
