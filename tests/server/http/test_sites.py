@@ -18,6 +18,8 @@ NETWORK, SAME = {"host": "0.0.0.0"}, {"sec-fetch-site": "same-origin"}
         *(({}, name, None, {}, None) for name in (LOCAL, "[::1]:80", "LocalHost.", "upstream", "")),
         ({}, "host.docker.internal:8000", None, {}, None),
         (NETWORK, "llm.team.svc:8000", None, {}, None),
+        *(({}, name, None, {}, None) for name in ("llm.team.svc", "localhost.localdomain")),
+        (NETWORK, "box.lan:8000", "http://box.lan:8000", {}, None),
         ({"host": ""}, "llm.example.com", None, {}, None),
         # The server's own page, directly and behind proxies that keep or rewrite Host.
         ({}, LOCAL, f"http://{LOCAL}", {}, None),
@@ -57,6 +59,19 @@ def test_who_is_refused_and_which_flag_would_let_them_in(settings, host, origin,
     headers = {"host": host, **others} | ({} if origin is None else {"origin": origin})
     refusal = site_refusal(ServerSettings(**settings), "POST", headers)
     assert flag in refusal if flag else refusal is None
+
+
+@pytest.mark.parametrize(
+    ("headers", "is_refused"),
+    [
+        ({"user-agent": "Prometheus/3.0.0"}, False),
+        ({"accept-language": "*", "sec-fetch-mode": "cors"}, False),  # Node's fetch.
+        ({"accept-language": "en"}, True),
+    ],
+)
+def test_on_a_network_only_a_page_cannot_read_by_an_unknown_name(headers, is_refused):
+    refusal = site_refusal(ServerSettings(**NETWORK), "GET", {"host": "box.example.com", **headers})
+    assert bool(refusal) == is_refused
 
 
 def test_every_route_refuses_in_its_own_format_and_does_no_work(server):

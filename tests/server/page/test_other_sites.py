@@ -11,6 +11,7 @@ from tests.support.http_client import COMPLETIONS, Call
 
 POST = """([url, mode]) => fetch(url, {method: "POST", mode, body: '{"prompt": "Hi"}'})
     .then((reply) => reply.status)"""
+GET = "([url, headers]) => fetch(url, {headers}).then((reply) => reply.status)"
 
 
 @contextlib.contextmanager
@@ -63,6 +64,9 @@ def test_a_name_that_was_pointed_at_the_server_cannot(page, start_server, host):
     server = start_server(host=host)  # It listens on loopback all the same.
     page.goto(f"http://evil.test:{server.port}/version")
     assert page.evaluate(POST, [COMPLETIONS, "same-origin"]) == 403
+    for path in ("/v1/models", "/metrics"):
+        for headers in ({}, {"accept-language": ""}, {"sec-fetch-mode": "cors", "user-agent": "x"}):
+            assert page.evaluate(GET, [path, headers]) == 403
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,17 @@ from tokenmill.server.http.endpoint import JSON
 from tokenmill.server.settings import ServerSettings
 from tokenmill.utils.unicode import excerpt
 
-# Nobody can register a name under these.
-_PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")
+# Nobody can register a name under these. Routers and Kubernetes hand out the second row.
+_PRIVATE_DOMAINS = (
+    *(".localhost", ".local", ".internal", ".home.arpa"),
+    *(".localdomain", ".lan", ".home", ".corp", ".svc"),
+)
 
 
 def site_refusal(settings: ServerSettings, method: str, headers: Mapping[str, str]) -> str | None:
     """Why the request may not be answered, if it may come from another site's page."""
     host, origin = headers.get("host", ""), headers.get("origin")
-    if _checks_host(settings, origin) and not _is_own(settings, f"//{host}"):
+    if _checks_host(settings, method, headers) and not _is_own(settings, f"//{host}"):
         return (
             f"This server does not answer to the name {excerpt(host)!r}, which could be another "
             "site's. If it is yours, add it to --allowed-hosts."
@@ -33,16 +36,25 @@ def site_refusal(settings: ServerSettings, method: str, headers: Mapping[str, st
     )
 
 
-def _checks_host(settings: ServerSettings, origin: str | None) -> bool:
+def _checks_host(settings: ServerSettings, method: str, headers: Mapping[str, str]) -> bool:
     if settings.allowed_hosts:
         return True
     if settings.api_key:
         return False
-    # On a network, programs call it by names that it cannot know, so only pages are checked. One
-    # that came by HTTPS is not rebound, since its name would not match the certificate.
-    is_page = origin is not None and not origin.startswith("https://")
     address = parse_address(settings.host)
-    return is_page or (address.is_loopback if address else settings.host == "localhost")
+    is_local = address.is_loopback if address else settings.host == "localhost"
+    # On a network, programs call it by names that it cannot know, so only pages are checked.
+    return is_local or _is_from_plain_page(method, headers)
+
+
+def _is_from_plain_page(method: str, headers: Mapping[str, str]) -> bool:
+    """A page that came by HTTPS is not rebound, since its name would not match the certificate."""
+    if (origin := headers.get("origin")) is not None:
+        return not origin.startswith("https://")
+    # A page's GET to its own site has no Origin. But a browser always names a language, and sends
+    # Sec-Fetch-Mode only by HTTPS or to loopback. Node sends both, and most programs neither.
+    is_read = method in ("GET", "HEAD")
+    return is_read and "accept-language" in headers and "sec-fetch-mode" not in headers
 
 
 def _may_call(
