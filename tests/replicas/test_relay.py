@@ -8,7 +8,7 @@ from ray.exceptions import ActorDiedError, TaskCancelledError
 
 from tests.support.http_client import CHAT, MESSAGES, RESPONSES
 from tokenmill.replicas import ingress
-from tokenmill.replicas.merging import MERGES
+from tokenmill.replicas.merging import merges
 from tokenmill.replicas.messages import HttpRequest, WholeReply
 from tokenmill.replicas.relay import Relay, unavailable
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
@@ -46,7 +46,7 @@ def test_a_reset_that_missed_a_replica_is_no_success():
     request = HttpRequest("POST", "/reset_prefix_cache", b"", [], b"", None)
     relay = Relay(Replicas(), request.path, OPENAI_ERRORS, None)
     with pytest.raises(ApiError, match="did not answer"):
-        asyncio.run(relay.ask_all(request, MERGES[request.method, request.path]))
+        asyncio.run(relay.ask_all(request, merges(0)[request.method, request.path]))
 
 
 def test_the_ingress_bounds_the_bodies_that_it_holds_and_reads_no_strangers(monkeypatch):
@@ -77,6 +77,34 @@ def test_the_ingress_bounds_the_bodies_that_it_holds_and_reads_no_strangers(monk
     stranger, (_, first), (_, second), (_, first_again), *_ = passed_on
     assert stranger == (b"", ()) and len(passed_on) < 8
     assert first == first_again and not set(first) & set(second)
+
+
+def test_the_load_counts_a_body_that_is_arriving_until_it_has_stalled(monkeypatch):
+    monkeypatch.setattr(ingress, "keep_to_loopback", lambda: None)
+    deployment = ingress.Ingress.__base__(None, ServerSettings(client_timeout=0.05), True)
+    scope = {"type": "http", "query_string": b"", "headers": [(b"host", b"localhost")]}
+    loads = []
+
+    async def ask_all(_, request, merge):
+        loads.append(json.loads(merge([WholeReply(0, 200, [], b'{"server_load": 2}')])))
+
+    async def nothing():
+        return {"type": "http.request"}
+
+    async def run():
+        sent = asyncio.Queue()
+        post, get = (
+            scope | {"method": "POST", "path": CHAT},
+            scope | {"method": "GET", "path": "/load"},
+        )
+        stalled = deployment._handle(post, asyncio.Queue().get, sent.put)
+        await asyncio.gather(stalled, deployment._handle(get, nothing, sent.put))
+        await deployment._handle(get, nothing, sent.put)
+        return sent.get_nowait()["status"]
+
+    monkeypatch.setattr(Relay, "ask_all", ask_all)
+    assert asyncio.run(run()) == 408
+    assert loads == [{"server_load": 3}, {"server_load": 2}]
 
 
 def test_a_disconnect_that_cancels_the_read_of_the_body_is_no_failure(monkeypatch, caplog):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import random
+import select
 import tracemalloc
 
 import pytest
@@ -74,6 +75,25 @@ def test_one_key_leaves_room_for_another(start_server):
     assert answer(server.post(COMPLETIONS, padded(MIB // 8), blue))
     for call in stalled:
         call.close()
+
+
+def test_a_stranger_holds_no_memory_through_the_routes_that_need_no_key(start_server):
+    server = start_server(api_key=["red"], public_metrics=True)
+    with contextlib.closing(server.post("/ping", padded(999), {"Content-Length": "1000"})) as call:
+        assert call.status == 200
+        assert server.metrics()[GAUGE] == 0
+
+
+@pytest.mark.parametrize(("piece", "status"), [(1, 408), (2000, 200)])
+def test_a_body_that_only_trickles_gives_its_memory_back(start_server, piece, status):
+    server = start_server(client_timeout=0.5)
+    call = server.post(COMPLETIONS, padded(8000), {"Content-Length": str(8000 + 20 * piece)})
+    for _ in range(20):
+        if not select.select([call.connection.sock], [], [], 0.05)[0]:
+            call.connection.send(b" " * piece)
+    assert call.status == status
+    call.close()
+    wait_for_gauge(server, 0)
 
 
 def test_one_request_is_served_however_low_the_bound(start_server):

@@ -31,7 +31,7 @@ NOT_WITH_REPLICAS = {
     "ssl_ca_certs": "Ray's proxy does not check clients' certificates",
     "ssl_cert_reqs": "Ray's proxy does not check clients' certificates",
     "ssl_ciphers": "Ray's proxy chooses its own ciphers",
-    "client_timeout": "Ray's proxy does not drop a client that stalls",
+    "client_timeout": "Ray's proxy does not drop a client that stops reading",
     "uvicorn_log_level": "Ray's proxy silences uvicorn",
 }
 

@@ -16,13 +16,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.api.memory import Account, MemoryBound
 from tokenmill.replicas.affinity import prefix_of
-from tokenmill.replicas.merging import MERGES
+from tokenmill.replicas.merging import merges
 from tokenmill.replicas.messages import HttpRequest, RawHeaders
 from tokenmill.replicas.relay import Relay, unavailable
 from tokenmill.replicas.replica import keep_to_loopback
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.app import POOLING_ENDPOINTS, endpoints_for
 from tokenmill.server.errors import ApiError, as_api_error
+from tokenmill.server.http.body import read_body
 from tokenmill.server.http.keys import check_key
 from tokenmill.server.http.paths import PathFinder
 from tokenmill.server.settings import ServerSettings
@@ -48,9 +49,9 @@ class Ingress:
     ) -> None:
         keep_to_loopback()
         self._replicas = replicas
-        self._max_body_bytes = settings.max_body_bytes
+        self._settings = settings
         self._memory = MemoryBound(max_open_bytes)
-        self._keys = settings.api_key
+        self._num_reading = 0  # Requests that no replica knows of yet.
         self._has_affinity = has_affinity
         self._errors = {endpoint.path: endpoint.errors for endpoint in endpoints_for(settings)}
         self._paths = PathFinder([*self._errors, "/", "/openapi.json", "/page/{file}"])
@@ -101,26 +102,20 @@ class Ingress:
 
     async def _read_and_answer(self, scope: Scope, receive: Receive, relay: Relay) -> None:
         try:
-            key_index = check_key(self._keys, Headers(raw=scope["headers"]))
+            key_index = check_key(self._settings.api_key, Headers(raw=scope["headers"]))
         except ApiError:  # No route that is open to a stranger takes a body.
             return await self._answer(_request(scope, b""), None, relay)
-        key = None if key_index is None else self._keys[key_index]
+        key = None if key_index is None else self._settings.api_key[key_index]
         with calling_with(key), contextlib.closing(Account(self._memory)) as account:
-            body = await self._read_body(scope, receive, account)
+            self._num_reading += 1
+            try:  # The replica refuses a body that is too large.
+                body = await read_body(Request(scope, receive), self._settings, account)
+            finally:
+                self._num_reading -= 1
             await self._answer(_request(scope, body), key_index, relay)
 
-    async def _read_body(self, scope: Scope, receive: Receive, account: Account) -> bytes:
-        body = bytearray()
-        async with contextlib.aclosing(Request(scope, receive).stream()) as chunks:
-            async for chunk in chunks:
-                account.charge(len(chunk))
-                body += chunk[: self._max_body_bytes + 1 - len(body)]
-                if len(body) > self._max_body_bytes:
-                    break  # That is enough for the replica to refuse it.
-        return bytes(body)
-
     async def _answer(self, request: HttpRequest, key_index: int | None, relay: Relay) -> None:
-        if merge := MERGES.get((request.method, request.path)):
+        if merge := merges(self._num_reading).get((request.method, request.path)):
             await relay.ask_all(request, merge)
         elif request.method == "GET":  # The page's polls must reach busy replicas too.
             await relay.ask_one(request, None)

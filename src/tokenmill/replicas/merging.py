@@ -1,5 +1,6 @@
 """The routes that concern every replica, and how their replies become one."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
@@ -32,9 +33,9 @@ def _metrics(replies: Sequence[WholeReply]) -> bytes:
     return generate_latest(MergedMetrics(*map(_Scrape, replies), up))
 
 
-def _load(replies: Sequence[WholeReply]) -> bytes:
+def _load(num_reading: int, replies: Sequence[WholeReply]) -> bytes:
     loads = (msgspec.json.decode(reply.body, type=Load) for reply in replies)
-    return msgspec.json.encode(Load(sum(load.server_load for load in loads)))
+    return msgspec.json.encode(Load(num_reading + sum(load.server_load for load in loads)))
 
 
 def _cache_reset(replies: Sequence[WholeReply]) -> bytes:
@@ -42,8 +43,10 @@ def _cache_reset(replies: Sequence[WholeReply]) -> bytes:
     return msgspec.json.encode(CacheReset(all(reset.success for reset in resets)))
 
 
-MERGES: dict[tuple[str, str], Merge] = {
-    ("GET", "/metrics"): _metrics,
-    ("GET", "/load"): _load,
-    ("POST", "/reset_prefix_cache"): _cache_reset,
-}
+def merges(num_reading: int) -> dict[tuple[str, str], Merge]:
+    """By method and path. `num_reading` counts the bodies that are arriving at the ingress."""
+    return {
+        ("GET", "/metrics"): _metrics,
+        ("GET", "/load"): functools.partial(_load, num_reading),
+        ("POST", "/reset_prefix_cache"): _cache_reset,
+    }

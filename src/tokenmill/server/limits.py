@@ -1,4 +1,4 @@
-"""Bounds on one request, set well above real use. docs/reference/limits.md lists them with the engine's."""
+"""Bounds on one request, set well above real use. docs/reference/limits.md lists them."""
 
 MAX_JSON_DEPTH = 128
 # Each JSON value becomes a Python object while the decoder holds the GIL.

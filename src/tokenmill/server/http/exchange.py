@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from http import HTTPStatus
 
 from starlette.datastructures import Headers, QueryParams
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.api.memory import Account, MemoryFullError, request_account
 from tokenmill.api.workers import BULK_SIZE
 from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.http.access_log import OUTCOME_KEY
+from tokenmill.server.http.body import read_body
 from tokenmill.server.http.endpoint import (
     EVENT_STREAM,
     JSON,
@@ -37,10 +39,6 @@ _STREAM_HEADERS = {
 }
 _PIECE_BYTES = 2**20
 _COPIES_OF_A_WRITE = 3  # A slow reader has one in the transport, one waiting and one being made.
-
-
-class _ClientLeft(Exception):
-    pass
 
 
 class Exchange:
@@ -82,7 +80,7 @@ class Exchange:
         self._service.num_reading += 1
         try:
             self._body = await self._read_body(account)
-        except _ClientLeft:
+        except ClientDisconnect:
             return
         except (ApiError, MemoryFullError, MemoryError) as error:
             refusal = as_api_error(error).with_traceback(None)  # That holds the body.
@@ -103,28 +101,13 @@ class Exchange:
         return RequestHead(self._headers, self._scope["path_params"], query, key_index)
 
     async def _read_body(self, account: Account) -> bytes:
-        """Bytes are charged as they arrive, so a length that is only declared holds nothing."""
+        if self._endpoint.is_public:  # It takes none, and a stranger must not hold any memory.
+            return b""
         declared = self._headers.get("content-length", "")
         self._check_size(int(declared) if declared.isdecimal() else 0)
-        body = bytearray()
-        while True:
-            try:
-                async with asyncio.timeout(self._settings.client_timeout):
-                    message = await self._receive()
-            except TimeoutError:
-                raise ApiError(
-                    HTTPStatus.REQUEST_TIMEOUT,
-                    f"No more of the body arrived for {self._settings.client_timeout:g} seconds.",
-                    headers={"connection": "close"},
-                ) from None
-            if message["type"] == "http.disconnect":
-                raise _ClientLeft
-            chunk = message.get("body", b"")
-            self._check_size(len(body) + len(chunk))
-            account.charge(len(chunk))
-            body += chunk
-            if not message.get("more_body"):
-                return bytes(body)
+        body = await read_body(Request(self._scope, self._receive), self._settings, account)
+        self._check_size(len(body))
+        return body
 
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > (limit := self._settings.max_body_bytes):
@@ -160,7 +143,7 @@ class Exchange:
 
     def _note(self, job: Job | PoolingJob, outcome: Outcome) -> None:
         """Tells the access log of the job."""
-        if len(self._service.by_name) > len(job.model.names):  # Else it goes without saying.
+        if len(self._service.by_name) > len(job.model.names):  # One of several models.
             outcome.model_name = job.model.name
         self._scope[OUTCOME_KEY] = outcome
 
