@@ -29,7 +29,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Frame:
+class Axes:
     width: float
     height: float
     x: Scale
@@ -45,20 +45,20 @@ class Point:
 
 @dataclass(frozen=True)
 class Scatter:
-    frame: Frame
+    axes: Axes
     sweeps: list[list[Point]]
 
 
 @dataclass(frozen=True)
 class Distribution:
-    frame: Frame
+    axes: Axes
     curves: list[tuple[Entry, str]]  # With the points of an SVG polyline.
 
 
 @dataclass(frozen=True)
 class Timeline:
     entry: Entry
-    frame: Frame
+    axes: Axes
     spans: list[Span]
     row_height: float
 
@@ -101,7 +101,7 @@ def scatter(sweeps: Sequence[Sequence[Entry]], metric: str) -> Scatter | None:
     latencies = [ms for p in points for ms in (p.spread.median, p.spread.tail) if ms is not None]
     x = Scale.linear(max(point.throughput for point in points), _LEFT, _PANEL_WIDTH - _RIGHT)
     y = Scale.fitting(latencies, _PANEL_HEIGHT - _BOTTOM, _TOP)
-    return Scatter(Frame(_PANEL_WIDTH, _PANEL_HEIGHT, x, y), [line for line in lines if line])
+    return Scatter(Axes(_PANEL_WIDTH, _PANEL_HEIGHT, x, y), [line for line in lines if line])
 
 
 def distribution(entries: Sequence[Entry], metric: str) -> Distribution | None:
@@ -122,7 +122,7 @@ def distribution(entries: Sequence[Entry], metric: str) -> Distribution | None:
             below, share = share, 100 * (rank + 1) / len(values)
             corners += [f"{x(values[rank])},{y(below)}", f"{x(values[rank])},{y(share)}"]
         curves.append((entry, " ".join(corners)))
-    return Distribution(Frame(_PANEL_WIDTH, _PANEL_HEIGHT, x, y), curves)
+    return Distribution(Axes(_PANEL_WIDTH, _PANEL_HEIGHT, x, y), curves)
 
 
 def timeline(entry: Entry) -> Timeline | None:
@@ -137,7 +137,7 @@ def timeline(entry: Entry) -> Timeline | None:
         max(span.start + span.e2el for span in spans), _RIGHT, _TIMELINE_WIDTH - _RIGHT
     )
     y = Scale([0, len(shown)], _TOP, bottom)
-    return Timeline(entry, Frame(_TIMELINE_WIDTH, bottom + _BOTTOM, x, y), shown, row_height)
+    return Timeline(entry, Axes(_TIMELINE_WIDTH, bottom + _BOTTOM, x, y), shown, row_height)
 
 
 def _spread_evenly(size: int, most: int) -> list[int]:
