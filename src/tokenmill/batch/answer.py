@@ -15,8 +15,8 @@ from tokenmill.exceptions import EngineDeadError
 from tokenmill.server.app import MODEL_ENDPOINTS
 from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.http.endpoint import Content, Endpoint, RequestHead
-from tokenmill.server.jobs.generation import complete
-from tokenmill.server.jobs.pooling import PoolingJob
+from tokenmill.server.jobs.generation import GenerationJob
+from tokenmill.server.jobs.run import complete
 from tokenmill.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -77,8 +77,8 @@ async def _reply(
     job = await endpoint.answer(service, body, RequestHead())
     if isinstance(job, Content):
         return job.body
-    if isinstance(job, PoolingJob):
-        async with room.take(job.num_texts):
+    if not isinstance(job, GenerationJob):
+        async with room.take(len(job.submissions)):
             return await complete(job)
     if job.is_streamed:
         raise ApiError(

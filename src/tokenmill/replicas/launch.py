@@ -2,13 +2,13 @@
 
 import contextlib
 
-from tokenmill.loading.load import model_source
+from tokenmill.loading.plan import model_source, naming_model
 from tokenmill.models import open_model
 from tokenmill.replicas import cluster
 from tokenmill.replicas.options import Fleet
 from tokenmill.runner.host import usable_cores
 from tokenmill.server.http.listener import reserve_port
-from tokenmill.server.loading import ModelOptions, naming_model
+from tokenmill.server.loading import ModelOptions
 from tokenmill.server.settings import ServerSettings
 
 

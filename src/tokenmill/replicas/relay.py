@@ -23,7 +23,7 @@ from tokenmill.server.apis.openai.chat import CHAT_COMPLETIONS
 from tokenmill.server.apis.openai.completions import COMPLETIONS
 from tokenmill.server.errors import ApiError, ErrorFormat
 from tokenmill.server.http.endpoint import EVENT_STREAM, JSON
-from tokenmill.server.jobs.generation import check_held_size
+from tokenmill.server.jobs.run import check_held_size
 
 _PLACEMENT_SECONDS = 30  # With no replica alive, Ray would hold a request for ever.
 _POLL_SECONDS = 10

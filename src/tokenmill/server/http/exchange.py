@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Mapping
 from http import HTTPStatus
+from typing import Any
 
 from starlette.datastructures import Headers, QueryParams
 from starlette.requests import ClientDisconnect, Request
@@ -13,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.api.memory import Account, MemoryFullError, request_account
 from tokenmill.api.workers import BULK_SIZE
+from tokenmill.outputs import RequestOutput
 from tokenmill.server.errors import ApiError, as_api_error
 from tokenmill.server.http.access_log import OUTCOME_KEY
 from tokenmill.server.http.body import read_body
@@ -25,9 +27,9 @@ from tokenmill.server.http.endpoint import (
     RequestHead,
 )
 from tokenmill.server.http.keys import check_key
-from tokenmill.server.jobs.generation import Generation, open_job
+from tokenmill.server.jobs.generation import GenerationJob
 from tokenmill.server.jobs.job import SSE_COMMENT, Job, Outcome
-from tokenmill.server.jobs.pooling import PoolingJob
+from tokenmill.server.jobs.run import Run
 from tokenmill.server.service import Service
 from tokenmill.utils.caller import calling_with
 
@@ -132,7 +134,7 @@ class Exchange:
             answer = await self._answer(head, account)
             if isinstance(answer, Content):
                 await self._reply(HTTPStatus.OK, answer)
-            elif isinstance(answer, Job) and answer.is_streamed:
+            elif isinstance(answer, GenerationJob) and answer.is_streamed:
                 await self._stream(answer)
             else:
                 await self._send_whole(answer)
@@ -141,15 +143,15 @@ class Exchange:
                 raise  # All that is left is to cut the body short, which the ASGI server does.
             await self._refuse(as_api_error(error))
 
-    def _note(self, job: Job | PoolingJob, outcome: Outcome) -> None:
+    def _note(self, job: Job[Any, Any], outcome: Outcome) -> None:
         """Tells the access log of the job."""
         if len(self._service.by_name) > len(job.model.names):  # One of several models.
             outcome.model_name = job.model.name
         self._scope[OUTCOME_KEY] = outcome
 
-    async def _send_whole(self, job: Job | PoolingJob) -> None:
+    async def _send_whole(self, job: Job[Any, Any]) -> None:
         """A reply of more than one chunk is sent as it is serialized, without a length."""
-        with contextlib.closing(await open_job(job, self._arrival_time)) as run:
+        with contextlib.closing(await Run.open(job, self._arrival_time)) as run:
             self._note(job, run.outcome)
             async with contextlib.aclosing(run.whole()) as chunks:
                 held = await anext(chunks)
@@ -163,17 +165,17 @@ class Exchange:
         else:
             await self._reply(HTTPStatus.OK, Content(held))
 
-    async def _stream(self, job: Job) -> None:
+    async def _stream(self, job: GenerationJob) -> None:
         """Raises only before the status line is sent. After that a failure is an event."""
         interval = self._settings.sse_keep_alive_interval or None
         try:
-            with contextlib.closing(await self._open_stream(job, interval)) as generation:
-                self._note(job, generation.outcome)
+            with contextlib.closing(await self._open_stream(job, interval)) as run:
+                self._note(job, run.outcome)
                 await self._start_stream()
-                async with contextlib.aclosing(generation.events(interval)) as chunks:
+                async with contextlib.aclosing(job.events(run, interval)) as chunks:
                     async for chunk in chunks:
                         await self._write(chunk)
-                ending = job.writer.end(generation.counts)
+                ending = job.writer.end(run.outcome.counts)
         except Exception as error:
             if not self._has_started:
                 raise
@@ -183,9 +185,9 @@ class Exchange:
             ending = job.writer.fail(failure)
         await self._write(ending, is_last=True)
 
-    async def _open_stream(self, job: Job, interval: float | None) -> Generation:
+    async def _open_stream(self, job: GenerationJob, interval: float | None) -> Run[RequestOutput]:
         """Holds the status back while the engine may yet refuse, but not past one interval."""
-        opening = asyncio.create_task(Generation.open(job, self._arrival_time))
+        opening = asyncio.create_task(Run.open(job, self._arrival_time))
         try:
             while not (await asyncio.wait([opening], timeout=interval))[0]:
                 await self._start_stream()
