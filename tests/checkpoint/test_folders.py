@@ -8,6 +8,7 @@ import pytest
 from tests.support.refusal import refused
 from tests.support.safetensors_file import safetensors_bytes, sharded_files
 from tests.support.tiny_model import SMALLEST_CONFIG, llama_tensors, write_llama
+from tests.support.weight_digest import weight_digest
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import open_model
 
@@ -17,9 +18,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 
 def load(folder, **overrides):
-    model = open_model(ModelSource(folder), overrides)
-    model.record(64)
-    return model.identity()
+    return weight_digest(open_model(ModelSource(folder), overrides))
 
 
 @pytest.fixture
@@ -36,13 +35,13 @@ def sharded(tmp_path):
     return folder
 
 
-def test_identity_ignores_place_and_sharding(whole, sharded):
+def test_the_digest_ignores_place_and_sharding(whole, sharded):
     assert load(whole) == load(sharded)
     (sharded / INDEX).unlink()
     assert load(whole) == load(sharded)
 
 
-def test_identity_follows_every_vector_and_the_settings_that_matter(whole, tmp_path):
+def test_the_digest_follows_every_vector_and_the_settings_that_matter(whole, tmp_path):
     norm = TENSORS["model.norm.weight"].copy()
     norm[41] += 1
     tuned = write_llama(tmp_path / "tuned", SMALLEST_CONFIG, TENSORS | {"model.norm.weight": norm})
@@ -58,10 +57,10 @@ def test_a_folder_may_be_relative_or_under_the_home(whole, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows(whole, encoding):
-    identity = load(whole)
+    digest = load(whole)
     text = json.dumps(SMALLEST_CONFIG, indent=2)
     (whole / "config.json").write_text(text, encoding, newline="\r\n")
-    assert load(whole) == identity
+    assert load(whole) == digest
 
 
 @pytest.mark.parametrize("name", ["", "./absent", "/absent/model", "a/b/c", "two\nlines", "a\0b"])

@@ -5,6 +5,7 @@ import os
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -14,6 +15,7 @@ from tests.checkpoint.mock_hub import recent_client
 from tests.support.refusal import refused
 from tests.support.safetensors_file import safetensors_bytes, sharded_files
 from tests.support.tiny_model import SMALLEST_CONFIG, llama_tensors
+from tests.support.weight_digest import weight_digest
 from tokenmill import LLM
 from tokenmill.checkpoint.hub_cache import default_cache_folder
 from tokenmill.checkpoint.source import ModelSource
@@ -50,9 +52,7 @@ def published(hub):
 @pytest.fixture
 def load(tmp_path):
     def load(name=NAME, **options):
-        model = open_model(ModelSource(name, download_dir=tmp_path, **options))
-        model.record(64)
-        return model.identity()
+        return weight_digest(open_model(ModelSource(name, download_dir=tmp_path, **options)))
 
     return load
 
@@ -74,17 +74,19 @@ def test_a_download_shows_what_it_fetches_and_its_progress(load, caplog, capsys,
 
 @recent_client
 def test_a_cached_model_starts_with_no_request_and_no_import_of_the_client(hub, load, tmp_path):
-    identity = load()
+    digest = load()
     hub.requests.clear()
     script = f"""
 import sys
+from tests.support.weight_digest import weight_digest
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.models import open_model
-print(open_model(ModelSource({NAME!r})).identity(), "huggingface_hub" in sys.modules)
+print(weight_digest(open_model(ModelSource({NAME!r}))), "huggingface_hub" in sys.modules)
 """
     environment = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
-    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert output.split() == [identity, "False"]
+    command, root = [sys.executable, "-c", script], Path(__file__).parents[2]
+    output = subprocess.check_output(command, cwd=root, env=environment, text=True)
+    assert output.split() == [digest, "False"]
     assert hub.requests == []
 
 
@@ -119,10 +121,10 @@ def test_a_transfer_that_breaks_off_is_tried_again(hub, load):
 
 @pytest.mark.parametrize("file", [SECOND_SHARD, "chat_template.jinja"])
 def test_a_file_deleted_from_the_cache_is_fetched_again(hub, load, tmp_path, file):
-    identity = load()
+    digest = load()
     (ModelSource(NAME, download_dir=tmp_path).folder() / file).resolve().unlink()
     hub.downloads.clear()
-    assert load() == identity
+    assert load() == digest
     assert hub.downloads == [file]
 
 
@@ -142,9 +144,9 @@ def test_a_model_that_hf_download_fetched_needs_no_request(hub, load, tmp_path):
 
 def test_a_download_from_a_mirror_that_lists_no_trees_works_offline(hub, load, unplug):
     hub.has_trees = False
-    identity = load()
+    digest = load()
     unplug()
-    assert load() == identity
+    assert load() == digest
 
 
 def test_a_mirror_that_answers_a_commit_with_another_name_serves_a_second_load(hub, load):
@@ -200,29 +202,29 @@ def test_a_revision_is_a_branch_or_a_commit(hub, load):
 @pytest.mark.parametrize("damage", [b"", b"[1", b"[]", b'{"files": 3}', b"\xff"])
 @recent_client
 def test_a_damaged_listing_in_the_cache_is_passed_over(load, tmp_path, damage):
-    identity = load()
+    digest = load()
     [listing] = tmp_path.glob("*/trees/*")
     listing.write_bytes(damage)
-    assert load() == identity
+    assert load() == digest
 
 
 @recent_client
 def test_a_cache_that_the_first_release_filled_needs_no_request(hub, load, tmp_path):
-    identity = load()
+    digest = load()
     [listing] = tmp_path.glob("*/trees/*")
     listing.write_text(json.dumps({"files": sorted(SETTINGS | SHARDS | UNNEEDED)}))
     listing.parent.rename(listing.parent.with_name("tokenmill"))
     hub.requests.clear()
-    assert load() == identity
+    assert load() == digest
     assert hub.requests == []
 
 
 @recent_client
 def test_a_model_that_was_fetched_by_its_commit_is_then_found_by_its_branch(hub, load):
-    identity = load(revision=hub.repositories[NAME].branches["main"])
-    assert load() == identity
+    digest = load(revision=hub.repositories[NAME].branches["main"])
+    assert load() == digest
     hub.requests.clear()
-    assert load() == identity
+    assert load() == digest
     assert hub.requests == []
 
 

@@ -5,6 +5,7 @@ import json
 
 from tokenmill.config import EngineArgs
 from tokenmill.loading.defaults import GenerationDefaults
+from tokenmill.models.pooling.head import Head
 from tokenmill.runner.runner import NativeRunner
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.version import __version__
@@ -12,14 +13,14 @@ from tokenmill.version import __version__
 
 def fingerprint(
     args: EngineArgs,
-    model_identity: str,
+    head: Head | None,
     runner: NativeRunner,
     tokenizer: Tokenizer | None,
     defaults: GenerationDefaults,
 ) -> str:
     """Leaves out what changes only speed or memory, and `seed`, which differs between replicas."""
     parts: list[object] = [
-        (model_identity, runner.weight_digest),
+        (runner.weight_digest, head and (head.pooler, head.modules)),
         (runner.target, runner.weight_format, runner.vocab_size, runner.max_model_len),
         (args.dtype, args.max_model_len, args.logprobs_mode, args.json_options),
         (defaults.sampling, defaults.eos_token_ids, defaults.rules, args.max_new_tokens),

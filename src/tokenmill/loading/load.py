@@ -140,7 +140,7 @@ def _engine_info(plan: Plan, runner: NativeRunner, tokenizer: Tokenizer | None) 
         block_size=runner.block_size,
         num_blocks=runner.num_blocks // width,
         block_bytes=runner.block_bytes * width,
-        fingerprint=fingerprint(plan.args, plan.model.identity(), runner, tokenizer, plan.defaults),
+        fingerprint=fingerprint(plan.args, plan.model.head, runner, tokenizer, plan.defaults),
         weight_digest=runner.weight_digest,
     )
 

@@ -1,6 +1,5 @@
 """A model whose config has been read and accepted, and whose weights are fetched on demand."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -56,24 +55,6 @@ class Model:
             if head:
                 head.record(builder, self.definition, root)
         return builder.finish()
-
-    def identity(self) -> str:
-        """A digest of the config and every vector, the same however the files are sharded.
-
-        The runner hashes the other tensors, since it reads them anyway.
-        """
-        digest = hashlib.sha256(
-            msgspec.json.encode((self.definition.architecture, self.definition))
-        )
-        for name, tensor in sorted(self.open_checkpoint().tensors.items()):
-            digest.update(ascii((name, tensor.dtype, tensor.shape)).encode())
-            if len(tensor.shape) < 2:
-                digest.update(tensor.read(0, tensor.size))
-        if head := self.head:
-            digest.update(ascii((head.pooler, head.scope, head.modules)).encode())
-            for vector in head.vectors:
-                digest.update(vector.tobytes())
-        return digest.hexdigest()
 
 
 def open_model(

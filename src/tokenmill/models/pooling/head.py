@@ -52,12 +52,6 @@ class Head:
     layers: tuple[_Dense | _Norm, ...]
     score_tokens: tuple[int, ...]  # Whose logits are the output, if it is those of some tokens.
 
-    @property
-    def vectors(self) -> list[Vector]:
-        """The weights of the layers, but for their matrices."""
-        parts = (it if isinstance(it, _Norm) else [it.projection.bias] for it in self.layers)
-        return [vector for vectors in parts for vector in vectors if vector is not None]
-
     def record(self, builder: Builder, definition: Definition, root: Module) -> None:
         """After the family's forward pass."""
         x, pooler = builder.last_hidden, self.pooler
