@@ -30,10 +30,11 @@ class File:
         kind: type[_Settings],
         harmless: Collection[str] = (),
         within: str = "",
+        strict: bool = True,
     ) -> _Settings:
-        """Refuses any key but the fields of `kind` and the `harmless` ones."""
+        """If `strict`, refuses any key but the fields of `kind` and the `harmless` ones."""
         for key in settings:
-            if key not in kind.__struct_fields__ and key not in harmless:
+            if strict and key not in kind.__struct_fields__ and key not in harmless:
                 raise self.refusal(f"the key {quoted(within + key)} is not supported")
         result: _Settings = self.convert(settings, kind)
         return result

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -13,7 +13,6 @@ from tokenmill.checkpoint.sentence_transformers.files import File
 from tokenmill.checkpoint.sentence_transformers.transformer import TextSettings, read_transformer
 from tokenmill.checkpoint.source import ModelSource
 
-_Settings = TypeVar("_Settings", bound=msgspec.Struct)
 _Size = Annotated[int, msgspec.Meta(ge=1, le=2**22)]
 _TokenId = Annotated[int, msgspec.Meta(ge=0)]
 _Pooled = Literal["sentence_embedding"]
@@ -100,9 +99,10 @@ class Modules:
 def read_modules(source: ModelSource) -> Modules:
     file = File(source, "config_sentence_transformers.json")
     settings = file.read(optional=True)
+    # The library skips unknown keys in some files. Only a later release could use one.
     is_newer = _release(settings) > _KNOWN_RELEASE
     harmless = ("__version__", "requirements", "keep_in_fp32_modules")
-    model = _parse_loosely(file, settings, _Model, is_newer, harmless)
+    model = file.parse(settings, _Model, harmless, strict=is_newer)
     task, text = read_transformer(source)
     modules = Modules(
         text=text,
@@ -129,17 +129,6 @@ def _release(settings: dict[str, Any]) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d{1,9}", str(version))[:2]))
 
 
-def _parse_loosely(
-    file: File,
-    settings: dict[str, Any],
-    kind: type[_Settings],
-    is_newer: bool,
-    harmless: tuple[str, ...] = (),
-) -> _Settings:
-    """For files in which the library skips unknown keys. Only a later release could use one."""
-    return file.parse(settings, kind, harmless if is_newer else settings.keys())
-
-
 def _follow(listing: File, task: str | None, is_newer: bool, modules: Modules) -> None:
     kind = Annotated[list[_Module], msgspec.Meta(min_length=1, max_length=_MAX_MODULES)]
     modules.normalizes = False
@@ -157,7 +146,7 @@ def _follow(listing: File, task: str | None, is_newer: bool, modules: Modules) -
             case "output", "LogitScore" if task in (None, "text-generation", "any-to-any"):
                 modules.logit_score, value = file.parse(file.read(), LogitScore), "scores"
             case "vector", "Dense":
-                dense = _parse_loosely(file, file.read(), Dense, is_newer)
+                dense = file.parse(file.read(), Dense, strict=is_newer)
                 modules.layers[module.path] = dense
                 if dense.module_output_name == "scores":
                     modules.num_scores, value = dense.out_features, "scores"
@@ -166,7 +155,7 @@ def _follow(listing: File, task: str | None, is_newer: bool, modules: Modules) -
             case "vector", "Dropout":  # Only training drops anything.
                 pass
             case "vector", "Normalize":
-                _parse_loosely(file, file.read(optional=True), _Normalize, is_newer)
+                file.parse(file.read(optional=True), _Normalize, strict=is_newer)
                 modules.normalizes, value = True, "unit vector"
             case _:
                 raise listing.refusal(
