@@ -120,10 +120,7 @@ class Generate(Task[SamplingParams, RequestOutput]):
 
     def _max_tokens(self, prompt_length: int) -> int:
         room = self._config.max_model_len - prompt_length
-        # A prompt that is past the model's `max_length` leaves it nothing to limit.
-        usual = max(self._config.rules.max_length - prompt_length, 0) or room
-        wanted = self._params.max_tokens or max(usual, self._params.min_tokens)
-        return min(room, wanted, self._args.max_new_tokens or room)
+        return min(room, self._params.max_tokens or room, self._args.max_new_tokens or room)
 
     def _rules_for(self, prompt_length: int) -> TokenRules | None:
         if self._token_rules is None:
