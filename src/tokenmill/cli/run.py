@@ -19,7 +19,12 @@ from tokenmill.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.text.dialect import Dialect
 from tokenmill.utils.textfile import read_stream, read_text
 
-_SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int}
+_SAMPLING_FLAGS = {
+    "max_tokens": (int, "the most tokens in an answer"),
+    "temperature": (float, "from 0, which is greedy, to 2"),
+    "top_p": (float, "draw from the likeliest tokens that add up to this probability"),
+    "top_k": (int, "draw from this many of the likeliest tokens"),
+}
 _LABEL = "run"
 _MAX_FILE_BYTES = 16 * 2**20
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not drive the terminal.
@@ -36,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="text to put before the prompt; - is standard input; it may be repeated",
     )
-    for name, kind in _SAMPLING_FLAGS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N")
+    for name, (kind, summary) in _SAMPLING_FLAGS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=summary)
     add_engine_flags(parser, positional_model=False)
     # With nargs="?", older versions of argparse allow no flag between the two.
     for name, shown, summary in (

@@ -8,7 +8,7 @@ from tokenmill.server.apis.fields import CommonFields, Int64, Refused
 from tokenmill.server.jobs.request import JsonObject
 
 
-class ToolFormat(Struct, omit_defaults=True):
+class InputFormat(Struct, omit_defaults=True):
     type: Literal["text", "grammar"]
     syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None
@@ -23,7 +23,7 @@ class Tool(Struct, omit_defaults=True):
     output_schema: JsonObject | None = None
     defer_loading: bool | None = None
     allowed_callers: list[str] | None = None
-    format: ToolFormat | None = None
+    format: InputFormat | None = None
     tools: "list[Tool] | None" = None
     execution: Literal["server", "client"] | None = None
 

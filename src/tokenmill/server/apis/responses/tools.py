@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.server.apis.conversation import needed, refuse_type
 from tokenmill.server.apis.custom_tools import custom_constraint, custom_function
-from tokenmill.server.apis.responses.requests import Tool, ToolChoice, ToolFormat
+from tokenmill.server.apis.responses.requests import InputFormat, Tool, ToolChoice
 from tokenmill.server.apis.toolbox import Toolbox, function_of, quote, refuse_forced
 from tokenmill.server.jobs.request import JsonObject
 
@@ -174,5 +174,5 @@ def _function(name: str, preface: str | None, tool: Tool) -> JsonObject:
         texts.append(f"Its result has this schema: {json.dumps(tool.output_schema)}")
     if tool.type != "custom":
         return function_of(name, texts, tool.parameters, tool.strict)
-    form = tool.format or ToolFormat("text")
+    form = tool.format or InputFormat("text")
     return custom_function(name, texts, form.syntax, form.definition)
