@@ -55,9 +55,9 @@ def prompt_of(server, send):
     """The text that the engine was given by `send()`, which makes one request."""
     prompts, submit = [], server.llm.submit
 
-    def record(submissions, *args, **kwargs):
-        prompts.extend(each.prompt["prompt"] for each in submissions)
-        return submit(submissions, *args, **kwargs)
+    def record(task, submissions, *args, **kwargs):
+        prompts.extend(each.prompt for each in submissions)
+        return submit(task, submissions, *args, **kwargs)
 
     with mock.patch.object(server.llm, "submit", record):
         send().json()
