@@ -39,12 +39,7 @@ _DEFAULTS |= dict.fromkeys(("background", "echo", "logprobs", "use_beam_search")
 def check_other_fields(
     given: Mapping[str, Raw], own: Collection[str], of_any_route: Collection[str]
 ) -> None:
-    others = [name for name in given if name not in own and name not in _HARMLESS]
-    if len(others) > MAX_UNKNOWN_FIELDS:
-        raise VLLMValidationError(f"The body has more than {MAX_UNKNOWN_FIELDS} unknown fields.")
-    for name in others:
-        if bytes(given[name]) in (*_EMPTY, _DEFAULTS.get(name)):
-            continue
+    for name in _others(given, own):
         synonyms = next((row for row in _SYNONYMS if name in row), ())
         if any(each in own and given.get(each) == given[name] for each in synonyms):
             continue  # The route's own field says the same.
@@ -53,8 +48,25 @@ def check_other_fields(
             raise UnsupportedError(
                 f"{name} is not supported on this route.{instead}", parameter=name
             )
-        if meant := meant_name(name, own):
-            shown = excerpt(name)
-            raise VLLMValidationError(
-                f"There is no field {shown!r}. Did you mean {meant}?", parameter=shown
-            )
+        _check_spelling(name, own)
+
+
+def refuse_slips(given: Mapping[str, Raw], own: Collection[str]) -> None:
+    """For a route whose answer no field of generation could have changed."""
+    for name in _others(given, own):
+        _check_spelling(name, own)
+
+
+def _others(given: Mapping[str, Raw], own: Collection[str]) -> list[str]:
+    """The fields that the route lacks, and that ask for something."""
+    names = [name for name in given if name not in own and name not in _HARMLESS]
+    if len(names) > MAX_UNKNOWN_FIELDS:
+        raise VLLMValidationError(f"The body has more than {MAX_UNKNOWN_FIELDS} unknown fields.")
+    return [name for name in names if bytes(given[name]) not in (*_EMPTY, _DEFAULTS.get(name))]
+
+
+def _check_spelling(name: str, own: Collection[str]) -> None:
+    if meant := meant_name(name, own):
+        shown = excerpt(name)
+        message = f"There is no field {shown!r}. Did you mean {meant}?"
+        raise VLLMValidationError(message, parameter=shown)

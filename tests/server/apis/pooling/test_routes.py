@@ -202,6 +202,9 @@ def test_rerank_sorts_the_scores(several, path):
         (EMBEDDINGS, {"truncate": "NONE", "truncate_prompt_tokens": 5}, "truncate"),
         (EMBEDDINGS, {"truncate": True, "truncation": False}, "truncation"),
         (EMBEDDINGS, {"truncate": "START", "truncation_side": "right"}, "truncation_side"),
+        (EMBEDDINGS, {"dimension": 2}, "dimension"),
+        ("/classify", {"truncate_prompt_token": 2}, "truncate_prompt_token"),
+        ("/v1/rerank", {"topN": 1}, "topN"),
         ("/pooling", {"task": "plugin"}, "task"),
         ("/classify", {"dimensions": 2}, "dimensions"),
         ("/classify", {"labels": ["a"]}, "labels"),
@@ -223,6 +226,11 @@ def test_rerank_sorts_the_scores(several, path):
 def test_what_cannot_be_honoured_is_refused_by_name(several, path, fields, parameter):
     body = {"input": "a", "query": "a", "queries": "a", "documents": ["b"]} | fields
     assert several.post(path, body).error()["param"] == parameter
+
+
+def test_fields_that_clients_add_are_ignored(several):
+    extra = {"user": "ann", "max_tokens": 5, "options": {"a": 1}, "dimension": None}
+    assert vectors(several, TEXTS, **extra) == vectors(several, TEXTS)
 
 
 def test_messages_are_embedded_as_their_template_writes_them(several):

@@ -1,11 +1,13 @@
 """What clients send: vLLM's fields, and those of OpenAI, Cohere and Jina that differ."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from tokenmill.server.apis.fields import Int64, QueueFields, Refused
 from tokenmill.server.apis.openai.requests import Messages
+from tokenmill.server.apis.other_fields import refuse_slips
 from tokenmill.server.jobs.request import JsonObject
 from tokenmill.server.limits import MAX_TEXTS
 
@@ -34,6 +36,10 @@ class PoolingFields(QueueFields, kw_only=True):
     instruct: Refused = None
     raw_scores: Refused = None
     truncation_direction: Refused = None
+
+    @classmethod
+    def check_others(cls, given: Mapping[str, Raw]) -> None:
+        refuse_slips(given, cls.__struct_fields__)
 
 
 class InputFields(PoolingFields, kw_only=True):
