@@ -240,3 +240,28 @@ def test_several_models_have_one_bound(tiny_loaded, small_models):
         assert len(waiting.json()["data"]) == 100
         wait_for_gauge(server, 0)
         assert len(server.complete(ids(100, 4), max_tokens=1).json()["choices"]) == 100
+
+
+def test_a_waiting_pooling_request_holds_its_ids_once(several):
+    texts = [
+        [101, *random.Random(seed).choices(range(200, 900), k=198), 102] for seed in range(400)
+    ]
+    body = json.dumps({"model": "embedder", "input": texts}).encode()
+    several.runners["embedder"].hold()
+    first = several.post("/v1/embeddings", {"model": "embedder", "input": "mill"})
+    several.runners["embedder"].wait_for_step()
+    tracemalloc.start()
+    try:
+        call = several.post("/v1/embeddings", body)
+        wait_until(lambda: several.engines["embedder"].ledger().requests == 401, "all to wait")
+        several.metrics()  # The event loop has then let go of the body's ids.
+        ids_held = sum(
+            it.size
+            for it in tracemalloc.take_snapshot().statistics("filename")
+            if it.traceback[0].filename.endswith("token_ids.py")
+        )
+    finally:
+        tracemalloc.stop()
+    assert 80_000 * 4 <= ids_held < 80_000 * 5
+    call.close()
+    first.close()
