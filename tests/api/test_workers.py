@@ -66,15 +66,14 @@ async def test_a_shutdown_answers_callers_whose_work_cannot_be_interrupted(make_
     llm, release = make_async_llm(), threading.Event()
     callers = [
         asyncio.create_task(llm.workers.run(lane, release.wait, PATIENCE))
-        for lane in (Lane.REPLY, *[Lane.GRAMMAR] * 3)
+        for lane in [Lane.GRAMMAR] * 3
     ]
     await until(lambda: llm.stats().preparing == 3)
     llm.shutdown()
-    for caller in callers[1:]:
+    for caller in callers:
         with pytest.raises(EngineDeadError):
             await caller
     release.set()
-    assert await callers[0]  # An answer that is ready is still written.
 
 
 def test_stuck_work_does_not_hold_up_the_exit():

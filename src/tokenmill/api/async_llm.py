@@ -236,7 +236,7 @@ class AsyncLLM(EngineClient):
         outputs = await self.encode_many(
             scoring.prompts, scoring.params, label, priority, **options
         )
-        return await self.workers.run(Lane.REPLY, list, scoring.scores(outputs))
+        return await asyncio.to_thread(list, scoring.scores(outputs))
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
         return self.model_config.supported_tasks

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tokenmill.api.pooling.texts import Limited, Pair
+from tokenmill.api.pooling.texts import Pair, Passage
 from tokenmill.engine.request import PreparedRequest
 from tokenmill.sampling_params import MAX_BAD_WORDS, SamplingParams
 
@@ -58,7 +58,7 @@ def _parts(given: object) -> list[Any]:
         parts = [*vars(given).values(), *(word for each in lists for word in each[:MAX_BAD_WORDS])]
     elif isinstance(given, Pair):
         parts = [given.query.text, given.document.text]
-    elif isinstance(given, Limited):
+    elif isinstance(given, Passage):
         parts = [given.text]
     elif isinstance(given, Mapping):
         parts = [given.get("prompt"), given.get("prompt_token_ids")]

@@ -6,12 +6,13 @@ drift from it. Only distributions are accumulated here.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, get_args
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from tokenmill.engine.records import ChoiceRecord, Ledger, Observer, Stats, StepRecord
+from tokenmill.api.base import EngineClient
+from tokenmill.engine.records import ChoiceRecord, StepRecord
 from tokenmill.outputs import FinishReason
 
 # fmt: off
@@ -44,26 +45,10 @@ _COUNTERS = (  # Name, field of Counters, meaning.
 )
 
 
-class MetricsSource(Protocol):
-    """What AsyncLLM and LLMEngine have in common."""
-
-    @property
-    def info(self) -> Any: ...
-
-    @property
-    def model_config(self) -> Any: ...
-
-    def stats(self) -> Stats: ...
-
-    def ledger(self) -> Ledger: ...
-
-    def add_observer(self, observer: Observer) -> None: ...
-
-
 class EngineMetrics:
     """Observes one engine from now on. Every series exists, at zero, from the start."""
 
-    def __init__(self, source: MetricsSource, model_name: str) -> None:
+    def __init__(self, source: EngineClient, model_name: str) -> None:
         labels = {"model_name": model_name, "engine": "0"}
         self.registry = CollectorRegistry()
         self.registry.register(_Readings(source, labels))
@@ -71,7 +56,7 @@ class EngineMetrics:
 
 
 class _Readings:
-    def __init__(self, source: MetricsSource, labels: dict[str, str]) -> None:
+    def __init__(self, source: EngineClient, labels: dict[str, str]) -> None:
         self._source = source
         self._labels = labels
 
@@ -79,7 +64,7 @@ class _Readings:
         stats, ledger, info = self._source.stats(), self._source.ledger(), self._source.info
         for name, value, meaning in (
             ("vllm:num_requests_running", stats.running, "Choices being computed."),
-            ("vllm:num_requests_waiting", stats.waiting, "Choices waiting for their turn."),
+            ("vllm:num_requests_waiting", stats.waiting, "Choices waiting for a slot."),
             ("vllm:kv_cache_usage_perc", stats.kv_cache_usage, "KV cache held, from 0 to 1."),
             ("vllm:gpu_cache_usage_perc", stats.kv_cache_usage, "The older name of the same."),
             ("tokenmill:preparing_requests", stats.preparing, "Being tokenised or compiled."),
@@ -91,7 +76,7 @@ class _Readings:
             yield _reading(GaugeMetricFamily, name, meaning, self._labels, value)
         by_reason = GaugeMetricFamily(
             "vllm:num_requests_waiting_by_reason",
-            "Waiting for their turn (capacity), or still being prepared (deferred).",
+            "Waiting for a slot (capacity), or still being prepared (deferred).",
             labels=[*self._labels, "reason"],
         )
         by_reason.add_metric([*self._labels.values(), "capacity"], stats.waiting - stats.preparing)

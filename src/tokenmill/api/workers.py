@@ -1,6 +1,6 @@
-"""Threads for a request's work outside the engine: rendering, tokenising, compiling, serializing.
+"""Threads for a request's work before the engine: rendering, tokenising and compiling.
 
-Every task is counted until it has really stopped, and is abandoned when its caller is cancelled.
+Every chore is counted until it has really stopped, and is abandoned when its caller is cancelled.
 The standard ThreadPoolExecutor does neither, and the interpreter waits for its threads at exit.
 """
 
@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 
 BULK_SIZE = 128 * 1024  # Bytes, characters or ids in one call.
 _IDLE_SECONDS = 10.0  # A thread ends after this long without work.
-_EXPRESS_SECONDS = 0.25  # How long a task may run on the express thread.
+_EXPRESS_SECONDS = 0.25  # How long a chore may run on the express thread.
 _RECHECK_SECONDS = 1.0  # Without memory, a thread may die before it starts or can tell anyone.
 
 
@@ -40,52 +40,50 @@ class Lane(enum.Enum):
     PLAIN = enum.auto()
     BULK = enum.auto()
     GRAMMAR = enum.auto()
-    REPLY = enum.auto()
 
     @classmethod
     def for_size(cls, size: int) -> "Lane":
         return cls.BULK if size > BULK_SIZE else cls.PLAIN
 
 
-_MAX_THREADS = {Lane.PLAIN: 8, Lane.BULK: 2, Lane.GRAMMAR: 2, Lane.REPLY: 4}
+_MAX_THREADS = {Lane.PLAIN: 8, Lane.BULK: 2, Lane.GRAMMAR: 2}
 
 
 class Workers:
     def __init__(self) -> None:
         self._pools = {lane: _ThreadPool(lane) for lane in Lane}
-        self._preparing = [pool for lane, pool in self._pools.items() if lane is not Lane.REPLY]
 
     @property
     def num_preparing(self) -> int:
-        """Tasks that wait or run for a request that has not reached the engine."""
-        return sum(len(pool.tasks()) for pool in self._preparing)
+        """Chores that wait or run for a request that has not reached the engine."""
+        return sum(len(pool.chores()) for pool in self._pools.values())
 
     async def run(
         self, lane: Lane, function: Callable[..., _Result], *args: object, size: int | None = None
     ) -> _Result:
         """If this is cancelled, `function` never starts, or `check_cancelled` raises inside it.
 
-        With a `size` it may pass larger tasks, and may be cancelled once and run again.
+        With a `size` it may pass larger chores, and may be cancelled once and run again.
         """
-        pool, task = self._pools[lane], _Task(functools.partial(function, *args), size)
-        settled = asyncio.wrap_future(task.settled)
+        pool, chore = self._pools[lane], _Chore(functools.partial(function, *args), size)
+        settled = asyncio.wrap_future(chore.settled)
         try:
-            pool.add(task)
-            while not task.settled.done():
+            pool.add(chore)
+            while not chore.settled.done():
                 pool.start_thread_if_needed()
                 await asyncio.wait([settled], timeout=_RECHECK_SECONDS)
-            result: _Result = task.take_result()
+            result: _Result = chore.take_result()
             return result
         finally:
             settled.cancel()
-            pool.abandon(task)
+            pool.abandon(chore)
 
     def fail_preparing(self, make_error: Callable[[], Exception]) -> None:
         """The callers get the error at once, whether or not their work can be interrupted."""
-        for pool in self._preparing:
-            for task in pool.tasks():
-                task.settle(make_error())
-                pool.abandon(task)
+        for pool in self._pools.values():
+            for chore in pool.chores():
+                chore.settle(make_error())
+                pool.abandon(chore)
 
 
 class _Interruption(threading.Event):
@@ -97,13 +95,13 @@ class _Interruption(threading.Event):
         return super().is_set() or time.monotonic() > self.deadline
 
 
-class _Task:
+class _Chore:
     def __init__(self, function: Callable[[], Any], size: int | None) -> None:
         self.settled: Future[None] = Future()
         self.abandoned = _Interruption()
         self.size = size
         self.scope = caller_scope()
-        self.rank = 0  # Its place among its scope's tasks.
+        self.rank = 0  # Its place among its scope's chores.
         self._function = function
         self._context = contextvars.copy_context()
         self._results: list[Any] = []
@@ -137,7 +135,7 @@ class _Task:
             self.settled.set_result(None)
 
     def take_result(self) -> Any:
-        # An error's traceback holds this task. If the task kept the error, that cycle would keep
+        # An error's traceback holds this chore. If the chore kept the error, that cycle would keep
         # a refused request's megabytes until the next full collection.
         if self._errors:
             raise self._errors.pop()
@@ -147,31 +145,31 @@ class _Task:
 
 
 class _FairQueue:
-    """The API key with the fewest running tasks goes first, and of its tasks the lowest rank."""
+    """The API key with the fewest running chores goes first, and of its chores the lowest rank."""
 
     def __init__(self) -> None:
-        self.entries: dict[_Task, tuple[int, int, _Task]] = {}
-        self._by_scope: dict[str, list[tuple[int, int, _Task]]] = {}
+        self.entries: dict[_Chore, tuple[int, int, _Chore]] = {}
+        self._by_scope: dict[str, list[tuple[int, int, _Chore]]] = {}
         self._arrivals = itertools.count()
 
-    def push(self, task: _Task, rank: int) -> None:
-        entry = (rank, next(self._arrivals), task)
-        bisect.insort(self._by_scope.setdefault(task.scope, []), entry)
-        self.entries[task] = entry
+    def push(self, chore: _Chore, rank: int) -> None:
+        entry = (rank, next(self._arrivals), chore)
+        bisect.insort(self._by_scope.setdefault(chore.scope, []), entry)
+        self.entries[chore] = entry
 
-    def discard(self, task: _Task) -> None:
-        if entry := self.entries.pop(task, None):
-            line = self._by_scope[task.scope]
+    def discard(self, chore: _Chore) -> None:
+        if entry := self.entries.pop(chore, None):
+            line = self._by_scope[chore.scope]
             del line[bisect.bisect_left(line, entry[:2])]
             if not line:
-                del self._by_scope[task.scope]
+                del self._by_scope[chore.scope]
 
-    def pop(self, running: Collection[_Task]) -> _Task:
-        scope = min(self._by_scope, key=Counter(task.scope for task in running).__getitem__)
+    def pop(self, running: Collection[_Chore]) -> _Chore:
+        scope = min(self._by_scope, key=Counter(chore.scope for chore in running).__getitem__)
         line = self._by_scope[scope] = self._by_scope.pop(scope)  # It loses the next tie.
-        task = line[0][2]
-        self.discard(task)
-        return task
+        chore = line[0][2]
+        self.discard(chore)
+        return chore
 
 
 class _Token:
@@ -179,10 +177,10 @@ class _Token:
 
 
 class _ThreadPool:
-    """A task is passed by smaller ones until as much as its own size has been started.
+    """A chore is passed by smaller ones until as much as its own size has been started.
 
-    Size does not tell every slow task. So while all threads are busy, one more tries each small
-    task for a moment, and sends it back to the queue if that was too short.
+    Size does not tell every slow chore. So while all threads are busy, one more tries each small
+    chore for a moment, and sends it back to the queue if that was too short.
     """
 
     def __init__(self, lane: Lane) -> None:
@@ -190,34 +188,34 @@ class _ThreadPool:
         self._changed = threading.Condition()  # Guards all that follows.
         self._waiting = _FairQueue()
         self._untried = _FairQueue()  # Those of them that the express thread may take.
-        self._running: set[_Task] = set()
-        self._express: set[_Task] = set()  # At most one.
+        self._running: set[_Chore] = set()
+        self._express: set[_Chore] = set()  # At most one.
         self._size_started = 0
         self._threads: list[weakref.ref[_Token]] = []
 
-    def tasks(self) -> list[_Task]:
+    def chores(self) -> list[_Chore]:
         with self._changed:
             return [*self._waiting.entries, *self._running, *self._express]
 
-    def add(self, task: _Task) -> None:
+    def add(self, chore: _Chore) -> None:
         with self._changed:
-            task.rank = self._size_started + (task.size or 0)
-            self._waiting.push(task, task.rank)
-            if task.size is not None and task.size <= BULK_SIZE:
-                self._untried.push(task, task.size)
+            chore.rank = self._size_started + (chore.size or 0)
+            self._waiting.push(chore, chore.rank)
+            if chore.size is not None and chore.size <= BULK_SIZE:
+                self._untried.push(chore, chore.size)
             self._changed.notify()
 
-    def abandon(self, task: _Task) -> None:
-        task.abandoned.set()
+    def abandon(self, chore: _Chore) -> None:
+        chore.abandoned.set()
         with self._changed:
-            self._waiting.discard(task)
-            self._untried.discard(task)
+            self._waiting.discard(chore)
+            self._untried.discard(chore)
 
     def start_thread_if_needed(self) -> None:
         with self._changed:
             self._threads = [each for each in self._threads if each() is not None]
-            num_tasks = len(self._waiting.entries) + len(self._running) + len(self._express)
-            if len(self._threads) >= min(num_tasks, self._max_running + 1):
+            num_chores = len(self._waiting.entries) + len(self._running) + len(self._express)
+            if len(self._threads) >= min(num_chores, self._max_running + 1):
                 return
             try:
                 token = _Token()
@@ -238,27 +236,27 @@ class _ThreadPool:
         return bool(self._untried.entries) and not self._express
 
     def _run_next(self, token: _Token) -> bool:
-        """A call of its own, so that an idle thread holds nothing of its last task."""
+        """A call of its own, so that an idle thread holds nothing of its last chore."""
         with self._changed:
             if not self._changed.wait_for(self._has_work, _IDLE_SECONDS):
                 self._threads = [each for each in self._threads if each() is not token]
                 return False
             is_express = len(self._running) >= self._max_running
-            task = (self._untried if is_express else self._waiting).pop(self._running)
-            (self._waiting if is_express else self._untried).discard(task)
+            chore = (self._untried if is_express else self._waiting).pop(self._running)
+            (self._waiting if is_express else self._untried).discard(chore)
             running = self._express if is_express else self._running
-            running.add(task)
-            self._size_started += 0 if is_express else task.size or 0
+            running.add(chore)
+            self._size_started += 0 if is_express else chore.size or 0
             if self._has_work():
                 self._changed.notify()
         is_over = True
         try:
-            is_over = task.run(_EXPRESS_SECONDS if is_express else math.inf)
+            is_over = chore.run(_EXPRESS_SECONDS if is_express else math.inf)
         finally:
             with self._changed:
-                running.remove(task)  # First, so that a caller who has its result counts zero.
-                if not (is_over or task.abandoned.is_set()):
-                    self._waiting.push(task, task.rank)
+                running.remove(chore)  # First, so that a caller who has its result counts zero.
+                if not (is_over or chore.abandoned.is_set()):
+                    self._waiting.push(chore, chore.rank)
             if is_over:
-                task.settle()
+                chore.settle()
         return True

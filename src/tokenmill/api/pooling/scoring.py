@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenmill.api.failures import naming_prompt
-from tokenmill.api.pooling.texts import Limited, Pair
+from tokenmill.api.pooling.texts import Pair, Passage
 from tokenmill.api.tasks.pool import Pooled, normalized, params_for_task
 from tokenmill.exceptions import UnsupportedError
 from tokenmill.loading import ModelConfig
@@ -58,7 +58,7 @@ class Scoring:
             )
         template = None if chat_template is None else checks.text("chat_template", chat_template)
         self._num_pairs = len(seconds)
-        self.prompts: list[Limited] | list[Pair]
+        self.prompts: list[Passage] | list[Pair]
         if self._compares:
             # Documents go first, so that an error's index is the document's.
             self.prompts = seconds + firsts
@@ -74,7 +74,7 @@ class Scoring:
         return (_compare(self._similarity, *pair) for pair in zip(queries, documents, strict=True))
 
 
-def _texts(role: str, given: object, limit: int | None) -> list[Limited]:
+def _texts(role: str, given: object, limit: int | None) -> list[Passage]:
     name, limit_name = _PARAMETERS[role]
     if limit is not None:
         limit = checks.integer(limit_name, limit, 0) or None  # 0 is vLLM's "no limit".
@@ -84,7 +84,7 @@ def _texts(role: str, given: object, limit: int | None) -> list[Limited]:
         with naming_prompt(index, len(items) > 1):
             is_text_prompt = isinstance(item, dict) and item.keys() == {"prompt"}
             text = item["prompt"] if isinstance(item, dict) and is_text_prompt else item
-            texts.append(Limited(checks.text(name, text), limit, role, index))
+            texts.append(Passage(checks.text(name, text), limit, role, index))
     return texts
 
 

@@ -26,8 +26,8 @@ _MAX_CUTS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Limited:
-    """A text of which only the first tokens count."""
+class Passage:
+    """A text of which at most the first `max_tokens` tokens count."""
 
     text: str
     max_tokens: int | None = None
@@ -37,13 +37,13 @@ class Limited:
 
 @dataclass(frozen=True, slots=True)
 class Pair:
-    query: Limited
-    document: Limited
+    query: Passage
+    document: Passage
     chat_template: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation(Limited):
+class Rendered(Passage):
     """Messages that a template has already written, so no prompt or template is added."""
 
 
@@ -71,19 +71,19 @@ class TextReader:
             checks.refuse("truncate_prompt_tokens", f"at most {context}, or -1", limit)
         self._limit = limit and (self._context if limit == -1 else min(limit, self._context))
         self._templates: dict[tuple[str | None, tuple[str, ...]], Template] = {}
-        self._query: tuple[Limited, list[int]] | None = None  # The latest, which often comes again.
+        self._query: tuple[Passage, list[int]] | None = None  # The latest, which often comes again.
 
     def read(self, prompt: object) -> Prompt:
         match prompt:
             case Pair():
                 return self._read_pair(prompt)
-            case Conversation():
-                return self._packed(self._read_conversation(prompt.text))
-            case Limited():
+            case Rendered():
+                return self._packed(self._read_rendered(prompt.text))
+            case Passage():
                 return self._read_text(prompt)
         text, ids = checked_prompt(prompt)
         if ids is None:
-            return self._read_text(Limited(text or ""))
+            return self._read_text(Passage(text or ""))
         if self._prompt_name is not None:
             expected = "left out for token ids, which are taken as they are"
             checks.refuse("prompt_name", expected, self._prompt_name)
@@ -129,7 +129,7 @@ class TextReader:
         own = ids[len(frame.before) : len(ids) - len(frame.after)]
         return self._packed([*frame.before, *self._cut(own, len(frame)), *frame.after])
 
-    def _read_text(self, text: Limited) -> Prompt:
+    def _read_text(self, text: Passage) -> Prompt:
         if self._settings.chat and self._adds_special_tokens:
             return self._packed(self._fill(self._template(None, ("user",)), text))
         frame, ids = self._frame(), self._encode(text, self._prompt)
@@ -137,8 +137,8 @@ class TextReader:
             ids = self._keep_with_prompt(ids, self._room(len(frame)))
         return self._packed([*frame.before, *ids, *frame.after], None, self._pooling_start)
 
-    def _read_conversation(self, text: str) -> list[int]:
-        frame, ids = self._frame(), self._encode(Limited(text))
+    def _read_rendered(self, text: str) -> list[int]:
+        frame, ids = self._frame(), self._encode(Passage(text))
         if self._limit is not None and len(ids) + len(frame) > self._limit:
             suffix = []
             if (chat := self._settings.chat) and chat.restores_suffix and not self._keeps_end:
@@ -163,18 +163,18 @@ class TextReader:
         ids = [*first, *frame.between, *document, *frame.after]
         return self._packed(ids, pair_start, self._pooling_start)
 
-    def _fill(self, template: Template, *texts: Limited) -> list[int]:
+    def _fill(self, template: Template, *texts: Passage) -> list[int]:
         """Only the texts are cut, since the model answers at the template's end."""
         if self._limit is None and all(text.max_tokens is None for text in texts):
             return self._encode_whole(template.write(*(text.text for text in texts)))
-        ids = [self._encode(Limited(template.as_text(it.text), it.max_tokens)) for it in texts]
+        ids = [self._encode(Passage(template.as_text(it.text), it.max_tokens)) for it in texts]
         room = sum(map(len, ids))
         if self._limit is not None:
             room = self._room(len(self._encode_whole(template.write(*[""] * len(texts)))))
             # A query that would crowd out its document is cut too.
             if self._settings.chat and not self._keeps_end and sum(map(len, ids[:-1])) < room:
                 written = template.write(*map(self._shortened, texts, ids, map(len, ids)))
-                return self._cut_before_suffix(self._encode(Limited(written)), template)
+                return self._cut_before_suffix(self._encode(Passage(written)), template)
         for _ in range(_MAX_CUTS):  # A text's tokens may change where it meets the template.
             shares = self._shares(ids, max(room, 0))
             filled = self._encode_whole(template.write(*map(self._shortened, texts, ids, shares)))
@@ -208,7 +208,7 @@ class TextReader:
             )
         return (room - whole, whole) if strategy == "only_first" else (whole, room - whole)
 
-    def _shortened(self, text: Limited, ids: list[int], count: int) -> str:
+    def _shortened(self, text: Passage, ids: list[int], count: int) -> str:
         if count == len(ids) and count != text.max_tokens:
             return text.text
         return self._tokenizer.decode(self._keep(ids, count))
@@ -227,7 +227,7 @@ class TextReader:
         ids = [*frame.before, *self._tokenizer.encode(self._prompt, False), *frame.after]
         return len(ids) - bool(ids and ids[-1] in self._tokenizer.all_special_ids)
 
-    def _encode(self, text: Limited, prompt: str = "") -> list[int]:
+    def _encode(self, text: Passage, prompt: str = "") -> list[int]:
         """A text that will be cut may be read only in part."""
         side = None if self._limit is None else "left" if self._keeps_end else "right"
         side = side if text.max_tokens is None else "right"

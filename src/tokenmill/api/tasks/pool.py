@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from tokenmill.api.collector import Collector
 from tokenmill.api.failures import naming_query
-from tokenmill.api.pooling.texts import Limited, TextReader
+from tokenmill.api.pooling.texts import Passage, TextReader
 from tokenmill.api.prepare import Preparer, Submission, Task
 from tokenmill.api.size_limit import FLOAT_BYTES, TOKEN_BYTES, SizeLimit
 from tokenmill.engine.request import ChoiceUpdate, PreparedRequest, Prompt, Request
@@ -60,7 +60,7 @@ class Pool(Task[PoolingParams, Pooled]):
         return _VectorCollector(request, limit, num_bytes, self._finishing)
 
     def naming(self, prompt: object, index: int, among_many: bool) -> AbstractContextManager[None]:
-        if isinstance(prompt, Limited) and prompt.role == "query":
+        if isinstance(prompt, Passage) and prompt.role == "query":
             return naming_query(prompt.index)
         return super().naming(prompt, index, among_many)
 
@@ -80,7 +80,7 @@ class Pool(Task[PoolingParams, Pooled]):
 
 
 def _role(prompt: object) -> str | None:
-    return prompt.role if isinstance(prompt, Limited) else None
+    return prompt.role if isinstance(prompt, Passage) else None
 
 
 class _Finishing:

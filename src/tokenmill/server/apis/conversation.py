@@ -19,11 +19,11 @@ class Conversation:
     def __init__(self) -> None:
         self.messages: list[JsonObject] = []
 
-    def begin_turn(self, role: str, texts: list[str]) -> None:
+    def begin_message(self, role: str, texts: list[str]) -> None:
         self.messages.append({"role": role, "content": texts})
 
     def add_texts(self, role: str, texts: list[str]) -> None:
-        self._turn_of(role)["content"] += texts
+        self._message_of(role)["content"] += texts
 
     def add_instructions(self, texts: list[str]) -> None:
         """At the end of the opening system message, which is made if there is none."""
@@ -34,11 +34,11 @@ class Conversation:
 
     def add_thoughts(self, texts: list[str]) -> None:
         if any(texts):
-            self._turn_of("assistant").setdefault("reasoning", []).extend(texts)
+            self._message_of("assistant").setdefault("reasoning", []).extend(texts)
 
     def add_call(self, call_id: str, name: str, arguments: str | JsonObject) -> None:
         function = {"name": name, "arguments": arguments}
-        calls = self._turn_of("assistant").setdefault("tool_calls", [])
+        calls = self._message_of("assistant").setdefault("tool_calls", [])
         calls.append({"id": call_id, "type": "function", "function": function})
 
     def add_result(self, call_id: str, texts: list[str]) -> None:
@@ -52,10 +52,10 @@ class Conversation:
             if is_earlier:
                 message.pop("reasoning", None)
 
-    def _turn_of(self, role: str) -> JsonObject:
-        """The last turn if it is that role's, else a new one."""
+    def _message_of(self, role: str) -> JsonObject:
+        """The last message if it is that role's, else a new one."""
         if not self.messages or self.messages[-1]["role"] != role:
-            self.begin_turn(role, [])
+            self.begin_message(role, [])
         return self.messages[-1]
 
 

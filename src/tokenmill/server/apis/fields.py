@@ -126,6 +126,7 @@ def read_options(
         params=_read_params(model, wire),
         constraint=constraint,
         priority=read_priority(wire, head),
+        lora=model.lora,
         cache_salt=wire.cache_salt,
     )
 

@@ -38,7 +38,6 @@ def job_of_turns(
     with renaming(wire_names):  # The messages decide only whether a thought may come first.
         kinds = {turn.reasoning: turn for turn in turns}
         params = {kind: _checked_params(model, options, turn) for kind, turn in kinds.items()}
-    options = _completed(model, options)
     submissions = [submission(turn.prompt, params[turn.reasoning], options) for turn in turns]
     writer = new_writer(submissions[0].params)
     return GenerationJob(
@@ -52,7 +51,6 @@ def completion_job(
     wire_names = _wire_names(options)
     with renaming(wire_names):
         params = _checked_params(model, options, None)
-    options = _completed(model, options)
     submissions = [submission(prompt, params, options) for prompt in prompts]
     return GenerationJob(model=model, submissions=submissions, writer=writer, wire_names=wire_names)
 
@@ -105,8 +103,8 @@ def _checked_params(model: ServedModel, options: JobOptions, turn: Turn | None) 
     elif params.max_tokens > config.max_model_len and not options.max_tokens_is_ceiling:
         expected = f"at most the model's context of {config.max_model_len} tokens"
         checks.refuse("max_tokens", expected, params.max_tokens)
-    elif params.max_tokens == 0 and options.max_tokens_is_ceiling:
-        params.max_tokens = 1  # SamplingParams refuses 0, and `score_only` outranks this.
+    elif options.score_only:
+        params.max_tokens = 1  # SamplingParams refuses 0, and the engine does not read this.
     for name in _TOKEN_COLLECTIONS:  # Checking a million entries one by one would take seconds.
         if (size := len(getattr(params, name) or ())) > config.vocab_size:
             checks.refuse(name, f"at most {config.vocab_size} entries long", size)
@@ -114,11 +112,6 @@ def _checked_params(model: ServedModel, options: JobOptions, turn: Turn | None) 
         return params_under(turn, params)
     constraint = options.constraint and StructuredOutputsParams(**options.constraint.fields)
     return dataclasses.replace(params, structured_outputs=constraint)
-
-
-def _completed(model: ServedModel, options: JobOptions) -> JobOptions:
-    score_only = options.max_tokens_is_ceiling and options.params.max_tokens == 0
-    return dataclasses.replace(options, lora=model.lora, score_only=score_only)
 
 
 def _wire_names(options: JobOptions) -> dict[str, str]:

@@ -24,8 +24,7 @@ class JobOptions(RequestOptions):
     # The request's fields over the model's defaults, which are checked when the job is built.
     # Only `max_tokens` is the request's alone, or None.
     params: SamplingParams = field(default_factory=SamplingParams)
-    # If set, `max_tokens` may exceed the context, and 0 reads the prompt and generates nothing.
-    max_tokens_is_ceiling: bool = False
+    max_tokens_is_ceiling: bool = False  # If so, it may exceed the context.
     constraint: Constraint | None = None
     tokenization: Tokenization = field(default_factory=lambda: Tokenization(False))
     # The client's name for each field that the engine names otherwise, for use in errors.

@@ -46,7 +46,7 @@ def _read_reply_fields(wire: requests.MessagesRequest, options: JobOptions) -> N
     if wire.resumption and wire.resumption.token:
         field = "resumption.token"
         raise UnsupportedError(f"{field} is not supported: {_NO_STATE}.", parameter=field)
-    options.max_tokens_is_ceiling = True
+    options.max_tokens_is_ceiling, options.score_only = True, wire.max_tokens == 0
     if wire.stop_sequences:
         others = [wire.stop] if isinstance(wire.stop, str) else wire.stop or []
         options.params.stop = wire.stop_sequences + others

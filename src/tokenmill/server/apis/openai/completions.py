@@ -50,7 +50,7 @@ def _job(service: Service, wire: CompletionRequest, head: RequestHead) -> Genera
         options.params.max_tokens = _DEFAULT_MAX_TOKENS
         options.max_tokens_is_ceiling = True  # The context may be smaller still.
     elif wire.echo and wire.max_tokens == 0:
-        options.max_tokens_is_ceiling = True  # This scores the prompt.
+        options.score_only = True
     if wire.echo and wire.prompt_logprobs is None:
         options.params.prompt_logprobs = wire.logprobs
         options.wire_names["prompt_logprobs"] = "logprobs"

@@ -62,6 +62,7 @@ def set_max_tokens(options: JobOptions, count: int, wire_name: str) -> None:
     has_no_limit = count in _NO_LIMIT
     options.params.max_tokens = sys.maxsize if has_no_limit else count
     options.max_tokens_is_ceiling = has_no_limit or wire_name == "n_predict"
+    options.score_only = options.max_tokens_is_ceiling and count == 0
     options.wire_names["max_tokens"] = wire_name
 
 

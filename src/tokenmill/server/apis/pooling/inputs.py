@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenmill.api.failures import naming_prompt
 from tokenmill.api.pooling.templates import Template
-from tokenmill.api.pooling.texts import Conversation, is_framed, model_prompt
+from tokenmill.api.pooling.texts import Rendered, is_framed, model_prompt
 from tokenmill.checkpoint.sentence_transformers.transformer import ChatSettings
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.models.pooling.pooler import Pooler
@@ -47,7 +47,7 @@ def read_input(model: ServedModel, wire: InputFields, params: PoolingParams) -> 
 
 def _conversation(
     model: ServedModel, pooler: Pooler, wire: InputFields, params: PoolingParams
-) -> Conversation:
+) -> Rendered:
     """A model that was made from a chat model has its own defaults, and its prompt as a message."""
     messages, chat = read_history(wire.messages or []), pooler.text.chat or ChatSettings()
     if pooler.text.chat and (prompt := model_prompt(pooler, params)):
@@ -66,7 +66,7 @@ def _conversation(
         add_generation_prompt=bool(endings[0]),
         continue_final_message=bool(endings[1]),
     )
-    return Conversation(turn.prompt)
+    return Rendered(turn.prompt)
 
 
 def _given_template(model: ServedModel) -> str | None:

@@ -60,7 +60,7 @@ class History:
         self.text = wire.text
         self._has_user_spoken = False
         if wire.instructions:
-            self.conversation.begin_turn("system", [wire.instructions])
+            self.conversation.begin_message("system", [wire.instructions])
 
     def add(self, item: InputItem, where: str) -> None:
         conversation = self.conversation
@@ -84,12 +84,12 @@ class History:
                 self.tools.declare(_tools(item, where), f"{where}.tools")
             case "additional_tools":
                 if texts := self.tools.load(_tools(item, where), f"{where}.tools"):
-                    conversation.begin_turn("developer", texts)
+                    conversation.begin_message("developer", texts)
             case "configuration_update":
                 self._configure(item, where)
             case "current_time_reminder":
                 time = needed(item.current_time, f"{where}.current_time")
-                conversation.begin_turn("developer", [f"The time is {time}."])
+                conversation.begin_message("developer", [f"The time is {time}."])
             case kind if kind in _FOREIGN_CALLS or kind in _FOREIGN_RESULTS:
                 role = "assistant" if kind in _FOREIGN_CALLS else "user"
                 text = f"[{kind}] {item.output}" if isinstance(item.output, str) else omission(kind)
@@ -106,7 +106,7 @@ class History:
         if role == "assistant":  # The items of one earlier response were one turn.
             self.conversation.add_texts(role, texts)
         else:
-            self.conversation.begin_turn(role, texts)
+            self.conversation.begin_message(role, texts)
 
     def _add_call(self, item: InputItem, where: str) -> None:
         call_id = needed(item.call_id, f"{where}.call_id")

@@ -71,8 +71,7 @@ def _read_reply_fields(wire: requests.ResponsesRequest, options: JobOptions) -> 
         message = f"include: {_LOGPROBS} is not supported: {_USE_CHAT}."
         raise UnsupportedError(message, parameter="include")
     options.params.max_tokens = 0 if wire.is_prewarming else wire.max_output_tokens
-    # Under a ceiling 0 only warms the cache, for which this API has a field of its own.
-    options.max_tokens_is_ceiling = wire.is_prewarming or wire.max_output_tokens != 0
+    options.max_tokens_is_ceiling, options.score_only = True, wire.is_prewarming
 
 
 def _constraint(text: requests.TextOptions | None) -> JsonObject:
