@@ -96,3 +96,19 @@ def test_a_draft_model_with_other_tokens_is_refused_before_its_download(on_hub, 
         options = {"download_dir": args.download_dir, "speculative_config": {"model": "mill/draft"}}
         load_model(EngineArgs(file, **options))
     assert "config.json" in server.downloads and "model.safetensors" not in server.downloads
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_only_safetensors_that_may_not_fit_are_planned_from_headers(
+    on_hub, tiny_folder, monkeypatch, records, is_large
+):
+    server, _, args = on_hub
+    server.publish("mill/tiny", {each.name: each.read_bytes() for each in tiny_folder.iterdir()})
+    if is_large:
+        monkeypatch.setattr("tokenmill.loading.fit.safetensors_that_fit", lambda: 0)
+    planned = plan(EngineArgs("mill/tiny", download_dir=args.download_dir, **BARE))
+    assert ("model.safetensors" in server.downloads) != is_large
+    with contextlib.closing(load(planned)) as downloaded:
+        assert len(records) == 1 + is_large  # The headers lack the vectors.
+    with contextlib.closing(load_model(EngineArgs(tiny_folder, **BARE))) as local:
+        assert downloaded.info == local.info

@@ -14,7 +14,6 @@ from tokenmill.loading.fingerprint import cache_fingerprint, fingerprint
 from tokenmill.loading.fit import RunnerOptions, fit
 from tokenmill.loading.model import EngineInfo, LoadedModel
 from tokenmill.loading.plan import Plan, download, plan
-from tokenmill.loading.plan import model_source as model_source
 from tokenmill.models.ops import Program
 from tokenmill.runner.build import WeightStore
 from tokenmill.runner.disk import DiskStore

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from tokenmill.api.async_llm import AsyncLLM
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.loading.load import load
-from tokenmill.loading.plan import naming_model as naming_model
-from tokenmill.loading.plan import plan_together
+from tokenmill.loading.plan import naming_model, plan_together
 from tokenmill.server.model import ServedModel
 from tokenmill.server.settings import ServerSettings
 
