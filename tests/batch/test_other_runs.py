@@ -110,6 +110,21 @@ def test_an_output_of_the_first_format_is_judged_by_its_answers(batch, capsys):
     assert batch.run("--keep-answers") == 1 and batch.results() == lines
 
 
+def test_each_kind_of_line_that_another_release_answered_is_run_again(batch, capsys):
+    rows = [completion(index) for index in range(21)]
+    rows[10] = completion("rare", stop=["never"])
+    batch.write(*rows)
+    assert batch.run() == 0
+    lines = batch.results()
+    for line in lines:
+        line["tokenmill"]["release"] = "0.0.1"
+    batch.output.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    assert batch.run() == 0 and batch.results() == lines
+    lines[10]["response"]["body"]["choices"][0]["text"] = "as that release had it"
+    batch.output.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    assert_refused(batch, capsys, "line 11 of the input that this run does not repeat")
+
+
 def test_a_later_format_is_left_alone(batch, capsys):
     batch.write(completion("a"))
     batch.run()

@@ -2,8 +2,8 @@
 
 Each result is one appended line, whose `id` names the input and the request's place in it:
 `batch_req_<digest of the input>_<position>`. A kill can at worst cut the last line short.
-From format 2, an answer also has `tokenmill`: the format, a digest of its request, and what it was
-made with. Every later release must resume the files that this one writes.
+From format 2, an answer also has `tokenmill`: the format, the release, a digest of its request, and
+what it was made with. Every later release must resume the files that this one writes.
 """
 
 import codecs
@@ -25,6 +25,7 @@ import msgspec
 from tokenmill.batch.input import BatchInput, CustomId
 from tokenmill.batch.provenance import Provenance
 from tokenmill.exceptions import TokenmillError
+from tokenmill.version import __version__
 
 _FORMAT = 2
 _ID_OPENING = "batch_req_"
@@ -59,6 +60,7 @@ class _Error(msgspec.Struct):
 
 class _Record(msgspec.Struct):
     format: int
+    release: str = ""
     request: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]+$")] = "0"
     made_with: Provenance = {}
 
@@ -87,8 +89,8 @@ class BatchOutput:
         self.displaced_path = path.with_name(f"{path.name}.old")
         # What the stored answers were made with, as JSON, and the first line that has each.
         self.provenances: dict[str, int] = {}
-        self.has_first_format = False
         self.unrecorded_names: dict[str, int] = {}  # Likewise for the models that format 1 names.
+        self.is_of_other_release = bytearray(len(requests))  # For each request.
         self.num_done = 0
         self.num_failed = 0
         self.first_failure: FailedLine | None = None
@@ -123,7 +125,8 @@ class BatchOutput:
         }
         if made_with:
             request = f"{self._requests.request_digests[result.position]:016x}"
-            line["tokenmill"] = {"format": _FORMAT, "request": request, "made_with": made_with}
+            record = _Record(_FORMAT, __version__, request, made_with)
+            line["tokenmill"] = msgspec.structs.asdict(record)
         if self._torn_offset is not None:  # Only now, so that a refused run changes nothing.
             self._file.truncate(self._torn_offset)
             self._torn_offset = None
@@ -202,7 +205,6 @@ class BatchOutput:
             if not is_ours:
                 problem = "answers a different input, and is too old to tell for which request"
                 raise self._refusal(number, problem)
-            self.has_first_format = True
             if name := stored.response.body.model:
                 self.unrecorded_names.setdefault(name, number)
         elif record.format > _FORMAT:
@@ -214,6 +216,7 @@ class BatchOutput:
                 return False
         if self.has(position):
             raise self._refusal(number, "repeats an earlier result")
+        self.is_of_other_release[position] = not record or record.release != __version__
         self._note(position, offset, stored.error.message if stored.error else None)
         return True
 

@@ -1,5 +1,6 @@
 """What an answer was made with, so that a resumed batch never mixes in another run's answers."""
 
+import dataclasses
 import hashlib
 import json
 from typing import Any
@@ -57,9 +58,9 @@ class Provenances:
 
 
 def _describe(model: ServedModel) -> Provenance:
-    """Leaves out tokenmill's version, and what changes only speed or which lines are refused."""
+    """Leaves out what changes only speed, or which lines are refused."""
     llm, args = model.llm, model.llm.args
-    config = vars(llm.model_config) | {"model": None, "max_model_len": None}
+    config = _set_fields(llm.model_config) | {"model": None, "max_model_len": None}
     parts: Provenance = {
         "model": model.name,
         "weights": llm.info.weight_digest[:12],
@@ -86,4 +87,17 @@ def _describe(model: ServedModel) -> Provenance:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:12]
+    text = json.dumps(value, sort_keys=True, default=_set_fields)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _set_fields(record: Any) -> Any:
+    """Without its class and its defaults, so that a later release may add fields."""
+    if not dataclasses.is_dataclass(record):
+        return repr(record)
+    return {
+        it.name: getattr(record, it.name)
+        for it in dataclasses.fields(record)
+        if getattr(record, it.name)
+        != (it.default if it.default_factory is dataclasses.MISSING else it.default_factory())
+    }

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +13,7 @@ from tokenmill.batch.provenance import Provenances
 from tokenmill.batch.room import Room
 from tokenmill.server.service import Service
 
-_REPEATS = 4  # From each end of the output, for each route.
+_REPEATS = 4  # From each end of the output, for each route and set of fields.
 # The fields of a reply that come from the model, and not from a clock, a draw of ids or the cache.
 _SUBSTANCE = (
     *("model", "text", "content", "reasoning", "thinking", "name", "arguments", "input"),
@@ -31,44 +31,40 @@ async def check_answers(service: Service, requests: BatchInput, output: BatchOut
     for name, number in output.unrecorded_names.items():
         if name not in service.by_name:
             raise output.mismatch(number, f"is an answer of {name}, which this run does not have")
-    if output.has_first_format:
+    if any(output.is_of_other_release):
         await _repeat_some(service, requests, output)
 
 
 async def _repeat_some(service: Service, requests: BatchInput, output: BatchOutput) -> None:
-    """Format 1 has only a fingerprint, which omits the seed and changes with each release.
+    """Another release may answer otherwise, and format 1 does not record the seed or the model.
 
-    But equal runs give equal answers, so some of its lines are run again and compared.
+    But equal runs give equal answers, so some lines of each kind are run again and compared.
     """
-    first: defaultdict[str, list[tuple[int, BatchRequest]]] = defaultdict(list)
-    last: defaultdict[str, deque[tuple[int, BatchRequest]]] = defaultdict(
-        lambda: deque(maxlen=_REPEATS)
-    )
+    kinds: defaultdict[tuple[str, ...], list[tuple[int, BatchRequest]]] = defaultdict(list)
     for position, entry in enumerate(requests):
-        if isinstance(entry, BatchRequest) and output.has(position) and _is_repeatable(entry):
-            (first if len(first[entry.url]) < _REPEATS else last)[entry.url].append(
-                (position, entry)
-            )
-    sample = [pair for pairs in (*first.values(), *last.values()) for pair in pairs]
+        if isinstance(entry, BatchRequest) and output.is_of_other_release[position]:
+            body = json.loads(entry.body)
+            if _is_repeatable(body):
+                pairs = kinds[entry.url, *sorted(body)]
+                pairs.append((position, entry))
+                del pairs[_REPEATS:-_REPEATS]
+    sample = [pair for pairs in kinds.values() for pair in pairs]
     room = Room(service.models[0].llm.args.max_num_seqs)
     results = await asyncio.gather(*(answer(service, room, *pair) for pair in sample))
     for (position, entry), result in zip(sample, results, strict=True):
-        then, now = (
-            dict(_substance(output.reply(position))),
-            dict(_substance(result and result.body)),
-        )
+        then = dict(_substance(output.reply(position)))
+        now = dict(_substance(result and result.body))
         if not then.items() <= now.items():
             raise output.mismatch(
                 None,
                 f"has an answer to line {entry.line} of the input that this run does not repeat. "
-                "An older release wrote it, which did not record whether the model, format, seed, "
-                "template or adapter was another",
+                "Another release wrote it, which answers otherwise or had another model, format, "
+                "seed, template or adapter",
             )
 
 
-def _is_repeatable(request: BatchRequest) -> bool:
+def _is_repeatable(body: dict[str, Any]) -> bool:
     """A line with several prompts gets no seed from its position."""
-    body = json.loads(request.body)
     has_seed = body.get("seed") is not None or body.get("temperature") == 0
     return has_seed or not isinstance(body.get("prompt"), list)
 
