@@ -50,8 +50,7 @@ class GenerationRules:
     no_repeat_ngram_size: int = 0
     stop_strings: tuple[str, ...] = ()
     min_new_tokens: int | None = None
-    min_length: int = 0  # This and the next count the prompt.
-    max_length: int = 0
+    min_length: int = 0  # It counts the prompt.
 
     def least_length(self, prompt_length: int) -> int:
         if self.min_new_tokens is None:
