@@ -3,10 +3,9 @@
 from benchmarks.workloads import STANDARD
 from tokenmill import _native
 from tokenmill.checkpoint.source import ModelSource
+from tokenmill.loading.fit import RunnerOptions, fit
 from tokenmill.models import open_model
 from tokenmill.models.ops import Attention, Linear, SelectRows
-from tokenmill.runner.fit import fit
-from tokenmill.runner.options import RunnerOptions
 from tokenmill.runner.runtime import choose_target
 
 
@@ -15,7 +14,7 @@ class Ceilings:
         program = open_model(ModelSource(model)).record(2048)
         self._threads = threads
         options = RunnerOptions(max_model_len=2048, dtype=dtype, quantization=quantization)
-        self._weight_bytes = fit(program, options).weights.step_bytes
+        self._weight_bytes = fit(program, options)[0].step_bytes
         # Only the work that is done: past the last cache write, a prompt's rows are dropped.
         last = next(i for i, op in enumerate(program.ops) if isinstance(op, SelectRows))
         mean_context = (STANDARD["prefill"].prompt + 1) / 2

@@ -17,8 +17,9 @@ from benchmarks.profile_ops import make_step, touch
 from tests.support.real_models import SMOLLM2_360M
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.engine.step import Step
+from tokenmill.loading.fit import RunnerOptions
+from tokenmill.loading.load import load_runner
 from tokenmill.models import open_model
-from tokenmill.runner.load import RunnerOptions, load_runner
 from tokenmill.runner.runner import NativeRunner
 
 SHAPES = {"solo": "1x1@96", "batch": "16x1@192", "prefill": "1x384@0"}

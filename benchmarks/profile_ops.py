@@ -11,9 +11,10 @@ from collections import Counter
 from benchmarks.workloads import random_tokens
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.engine.step import Chunk, Draw, Sampling, Step
+from tokenmill.loading.fit import RunnerOptions
+from tokenmill.loading.load import load_runner
 from tokenmill.models import open_model
 from tokenmill.models.ops import Linear, Logits, Op
-from tokenmill.runner.load import RunnerOptions, load_runner
 from tokenmill.runner.runner import NativeRunner
 
 SHAPE = re.compile(r"(\d+)x(\d+)@(\d+)(?:/(\d+))?")

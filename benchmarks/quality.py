@@ -16,8 +16,9 @@ from scipy.special import log_softmax
 from benchmarks.sides import PAIRINGS
 from tests.support.real_models import SMOLLM2_360M
 from tokenmill.checkpoint.source import ModelSource
+from tokenmill.loading.fit import RunnerOptions
+from tokenmill.loading.load import load_runner
 from tokenmill.models import open_model
-from tokenmill.runner.load import RunnerOptions, load_runner
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
 HERE = Path(__file__).parent

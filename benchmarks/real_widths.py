@@ -24,8 +24,9 @@ from tests.models.cases import CASES, LENGTH
 from tests.models.conftest import save_random_model
 from tests.models.gguf.converter import convert
 from tokenmill.checkpoint.source import ModelSource
+from tokenmill.loading.fit import RunnerOptions
+from tokenmill.loading.load import load_runner
 from tokenmill.models import open_model
-from tokenmill.runner.load import RunnerOptions, load_runner
 
 TOP = 5
 TOLERANCE = 0.005
