@@ -16,14 +16,9 @@ from tokenmill.batch.input import BatchInput
 from tokenmill.batch.output import BatchOutput
 from tokenmill.batch.resuming import check_answers
 from tokenmill.batch.run import answer_the_rest
+from tokenmill.cli import values
 from tokenmill.cli.parser import add_config_flag, with_config
-from tokenmill.cli.server_flags import (
-    NOT_THE_ENGINES,
-    above_zero,
-    add_api_flags,
-    filled,
-    take_reasoning_parser,
-)
+from tokenmill.cli.server_flags import NOT_THE_ENGINES, add_api_flags, filled, take_reasoning_parser
 from tokenmill.cli.unused_flags import IN_RUN_BATCH
 from tokenmill.config import AsyncEngineArgs
 from tokenmill.config.flags import add_engine_flags, engine_args_from
@@ -52,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--max-inflight",
-        type=above_zero(int),
+        type=values.positive_count,
         metavar="N",
         help="lines that are open at once (default: twice --max-num-seqs)",
     )

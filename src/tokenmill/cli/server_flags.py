@@ -2,11 +2,11 @@
 
 import argparse
 import dataclasses
-import math
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tokenmill.cli import values
 from tokenmill.cli.unused_flags import IN_SERVE
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.server.http.sites import parse_address
@@ -47,8 +47,8 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 def filled(record: type[T], args: argparse.Namespace, **others: Any) -> T:
     """The record, from the flags that were given and from `others`."""
-    values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(record)}
-    return record(**{name: value for name, value in (values | others).items() if value is not None})
+    flags = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(record)}
+    return record(**{name: value for name, value in (flags | others).items() if value is not None})
 
 
 def take_reasoning_parser(args: argparse.Namespace) -> None:
@@ -92,19 +92,19 @@ def _add_network_flags(add: Callable[..., object]) -> None:
     )
     add(
         "--client-timeout",
-        type=above_zero(float),
+        type=values.positive,
         metavar="SECONDS",
         help=f"drop a client that stalls this long (default: {ServerSettings.client_timeout:g})",
     )
     add(
         "--shutdown-timeout",
-        type=_seconds,
+        type=values.seconds,
         metavar="SECONDS",
         help=f"the time for open requests after SIGTERM (default: {Hosting.shutdown_timeout:g})",
     )
     add(
         "--sse-keep-alive-interval",
-        type=_seconds,
+        type=values.seconds,
         metavar="SECONDS",
         help="the longest that a stream stays silent; 0 sends no keep-alives "
         f"(default: {ServerSettings.sse_keep_alive_interval:g})",
@@ -155,14 +155,19 @@ def _add_store_flags(add: Callable[..., object]) -> None:
     )
     add(
         "--response-store-seconds",
-        type=above_zero(float),
+        type=values.positive,
         metavar="SECONDS",
         help=f"forget one unused this long (default: {ServerSettings.response_store_seconds:g})",
     )
 
 
 def _add_replica_flags(add: Callable[..., object]) -> None:
-    add("--replicas", type=above_zero(int), metavar="N", help="run N engines behind the one port")
+    add(
+        "--replicas",
+        type=values.positive_count,
+        metavar="N",
+        help="run N engines behind the one port",
+    )
     add("--ray-address", metavar="HOST:PORT", help="a cluster's head (default: a private Ray)")
     add("--prefix-affinity", help="send like prompts to one replica (default: on)", **SWITCH)
 
@@ -216,19 +221,3 @@ def _size(least: int) -> Callable[[str], int]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return size
-
-
-def _seconds(text: str) -> float:
-    seconds = json_or_text(text)
-    if not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
-        raise argparse.ArgumentTypeError("must be a number of seconds")
-    return seconds
-
-
-def above_zero(kind: type[int | float]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError("must be above 0")
-        return value
-
-    return number

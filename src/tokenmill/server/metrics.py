@@ -1,13 +1,14 @@
-"""The metrics of several engines and of the memory that they share, as one page."""
+"""The metrics of several engines and of what they share, as one page."""
 
 import copy
 from collections.abc import Iterable, Mapping
 
 from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tokenmill.api.memory import MemoryBound
+from tokenmill.server.store import ResponseStore
 
 
 class MergedMetrics:
@@ -26,18 +27,24 @@ class MergedMetrics:
         return merged.values()
 
 
-class MemoryMetrics:
+class SharedMetrics:
     """A Prometheus collector."""
 
-    def __init__(self, bound: MemoryBound, labels: Mapping[str, str]) -> None:
+    def __init__(self, store: ResponseStore, bound: MemoryBound, labels: Mapping[str, str]) -> None:
+        self._store = store
         self._bound = bound
         self._labels = labels
 
     def collect(self) -> Iterable[Metric]:
-        for name, meaning, value in (
-            ("open_request_bytes", "The memory that open requests hold.", self._bound.num_bytes),
-            ("max_open_request_bytes", "The most that they may hold.", self._bound.limit),
+        store, bound = self._store, self._bound
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "stored_responses", "Responses kept for later requests.", len(store)),
+            (gauge, "stored_response_bytes", "The memory that they take.", store.num_bytes),
+            (counter, "evicted_responses", "Responses dropped to make room.", store.num_evicted),
+            (gauge, "open_request_bytes", "The memory that open requests hold.", bound.num_bytes),
+            (gauge, "max_open_request_bytes", "The most that they may hold.", bound.limit),
         ):
-            family = GaugeMetricFamily(f"tokenmill:{name}", meaning, labels=list(self._labels))
+            family = kind(f"tokenmill:{name}", meaning, labels=list(self._labels))
             family.add_metric(list(self._labels.values()), value)
             yield family

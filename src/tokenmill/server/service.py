@@ -8,10 +8,10 @@ from http import HTTPStatus
 from tokenmill.api.metrics import EngineMetrics
 from tokenmill.exceptions import TokenmillError, VLLMValidationError
 from tokenmill.server.errors import ApiError
-from tokenmill.server.metrics import MemoryMetrics, MergedMetrics
+from tokenmill.server.metrics import MergedMetrics, SharedMetrics
 from tokenmill.server.model import ServedModel, Task
 from tokenmill.server.settings import ServerSettings
-from tokenmill.server.store import ResponseStore, StoreMetrics
+from tokenmill.server.store import ResponseStore
 from tokenmill.utils import checks
 from tokenmill.utils.unicode import excerpt
 
@@ -42,8 +42,7 @@ class Service:
         )
         self.metrics = MergedMetrics(
             *(EngineMetrics(model.llm, model.name).registry for model in models),
-            StoreMetrics(self.responses, labels),
-            MemoryMetrics(self.memory, labels),
+            SharedMetrics(self.responses, self.memory, labels),
         )
 
     def find(self, name: str | None) -> ServedModel:

@@ -7,11 +7,8 @@ import sys
 import threading
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-
-from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 _RECORD_BYTES = 512  # The record itself, its numbers and its place in the table.
 
@@ -171,22 +168,3 @@ class ResponseStore:
             if uses := [it.oldest().last_used for it in self._shares.values() if it.responses]:
                 delay = min(uses) + self.max_idle_seconds - self._clock()
                 self._timer = asyncio.get_running_loop().call_later(delay, self._sweep)
-
-
-class StoreMetrics:
-    """A Prometheus collector."""
-
-    def __init__(self, store: ResponseStore, labels: Mapping[str, str]) -> None:
-        self._store = store
-        self._labels = labels
-
-    def collect(self) -> Iterator[Metric]:
-        store, gauge, counter = self._store, GaugeMetricFamily, CounterMetricFamily
-        for kind, name, meaning, value in (
-            (gauge, "stored_responses", "Responses kept for later requests.", len(store)),
-            (gauge, "stored_response_bytes", "The memory that they take.", store.num_bytes),
-            (counter, "evicted_responses", "Responses dropped to make room.", store.num_evicted),
-        ):
-            family = kind(f"tokenmill:{name}", meaning, labels=list(self._labels))
-            family.add_metric(list(self._labels.values()), value)
-            yield family

@@ -4,7 +4,7 @@ import argparse
 import signal
 
 from tokenmill.bench.offline import measure_latency
-from tokenmill.cli.bench import values
+from tokenmill.cli import values
 from tokenmill.cli.bench.offline_flags import add_offline_flags, load_batch, save_offline_result
 
 

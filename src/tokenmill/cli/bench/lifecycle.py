@@ -6,7 +6,7 @@ import asyncio
 from tokenmill.bench.client import Target, connect
 from tokenmill.bench.lifecycle.findings import Check, Finding, Verdict, finding_lines, unobserved
 from tokenmill.bench.lifecycle.inspection import InspectionOptions, inspect_server
-from tokenmill.cli.bench import values
+from tokenmill.cli import values
 from tokenmill.cli.bench.target_flags import add_target_flags, target_from
 
 _FAILED, _OUT_OF_TIME = 1, 3

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenmill.bench.offline import OfflineBatch
 from tokenmill.bench.results import new_result, require_writable, save_result
-from tokenmill.cli.bench import values
+from tokenmill.cli import values
 from tokenmill.cli.bench.workload_flags import (
     add_workload_flags,
     dataset_from,

@@ -17,7 +17,7 @@ from tokenmill.bench.serving import measure_serving
 from tokenmill.bench.workload.arrivals import Ramp, arrival_times
 from tokenmill.bench.workload.samples import in_batches, new_id_prefix, number_requests
 from tokenmill.checkpoint.source import ModelSource
-from tokenmill.cli.bench import values
+from tokenmill.cli import values
 from tokenmill.cli.bench.target_flags import add_target_flags, header_text, target_from
 from tokenmill.cli.bench.workload_flags import (
     add_workload_flags,

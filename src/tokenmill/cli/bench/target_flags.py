@@ -7,7 +7,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from tokenmill.bench.client import REQUEST_ID_HEADER, Target
-from tokenmill.cli.bench import values
+from tokenmill.cli import values
 from tokenmill.exceptions import TokenmillError
 
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"

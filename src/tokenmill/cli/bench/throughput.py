@@ -3,7 +3,7 @@
 import argparse
 
 from tokenmill.bench.offline import measure_throughput
-from tokenmill.cli.bench import values
+from tokenmill.cli import values
 from tokenmill.cli.bench.offline_flags import add_offline_flags, load_batch, save_offline_result
 
 

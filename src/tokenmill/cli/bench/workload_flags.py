@@ -10,7 +10,7 @@ from tqdm import tqdm
 from tokenmill.bench.workload.files import CustomDataset, ShareGPTDataset
 from tokenmill.bench.workload.samples import Sample, oversample
 from tokenmill.bench.workload.synthetic import PrefixRepetitionDataset, RandomDataset
-from tokenmill.cli.bench import values
+from tokenmill.cli import values
 from tokenmill.exceptions import TokenmillError
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 
