@@ -147,10 +147,11 @@ def test_a_pipe_that_is_not_text_is_refused(pipe, capsys):
     assert main(["run", "no such model"]) == 1 and "not UTF-8" in capsys.readouterr().err
 
 
-def test_a_slow_pipeline_is_waited_for(pipe, asked):
+def test_a_slow_pipeline_is_waited_for(pipe, asked, capsys):
     with subprocess.Popen("sleep 0.3; echo Late", shell=True, stdout=pipe):
         pipe.close()
         assert asked("Sum up") == "Late\n\nSum up"
+    assert "Waiting for standard input" in capsys.readouterr().err
 
 
 def test_a_pipe_that_the_caller_holds_or_has_closed_is_passed_over(pipe, asked):

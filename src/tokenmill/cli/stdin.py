@@ -20,7 +20,12 @@ def is_given() -> bool:
         return sys.stdin.seekable()
     if stat.S_ISREG(os.fstat(descriptor).st_mode):  # A `while read` loop has moved the position.
         return os.lseek(descriptor, 0, os.SEEK_CUR) == 0
-    return is_pipe() and (_is_ready(0) or _is_in_pipeline() or _is_ready(GRACE_SECONDS))
+    if not is_pipe():
+        return False
+    if _is_ready(GRACE_SECONDS) or not _is_in_pipeline():
+        return _is_ready(0)
+    print("Waiting for standard input. </dev/null leaves it out.", file=sys.stderr)
+    return True
 
 
 def is_pipe() -> bool:
