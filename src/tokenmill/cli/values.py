@@ -3,11 +3,12 @@
 import math
 from argparse import ArgumentTypeError
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Number = TypeVar("Number", int, float)
 
 MAX_COUNT = 10_000_000
+PAIRS: dict[str, Any] = {"nargs": "*", "action": "extend", "metavar": "KEY=VALUE"}
 
 
 def number(

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="default: %(default)s",
     )
-    add("--title", default="Benchmark report")
+    add("--title", default="Benchmark report", help="the page's heading")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -59,8 +59,8 @@ def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sampling (default: the server's)").add_argument
     add("--ignore-eos", action="store_true", help="always on for the random data set")
     for name, kind in _SAMPLING_FIELDS.items():
-        add(f"--{name.replace('_', '-')}", type=kind, metavar="X")
-    add("--logprobs", type=values.count, metavar="N")
+        add(f"--{name.replace('_', '-')}", type=kind, metavar="X", help=f"each request's {name}")
+    add("--logprobs", type=values.count, metavar="N", help="each request's logprobs")
     add("--extra-body", type=json_object, metavar="JSON", help="more fields for every request")
 
 
@@ -94,8 +94,8 @@ def _add_load_flags(parser: argparse.ArgumentParser) -> None:
         help="prompts in each request to embed or rerank (default: 1)",
     )
     add("--ramp-up-strategy", choices=["linear", "exponential"], help="in place of --request-rate")
-    add("--ramp-up-start-rps", type=values.positive, metavar="RPS")
-    add("--ramp-up-end-rps", type=values.positive, metavar="RPS")
+    add("--ramp-up-start-rps", type=values.positive, metavar="RPS", help="the first rate")
+    add("--ramp-up-end-rps", type=values.positive, metavar="RPS", help="the last rate")
     add(
         "--num-warmups", type=values.count, default=0, metavar="N", help="unmeasured requests first"
     )
@@ -126,10 +126,10 @@ def _add_result_flags(parser: argparse.ArgumentParser) -> None:
         "--save-detailed", action="store_true", help="write it with each request's timings and text"
     )
     add("--append-result", action="store_true", help="add to the file in place of replacing it")
-    add("--result-dir", type=Path, default=Path(), metavar="FOLDER")
+    add("--result-dir", type=Path, default=Path(), metavar="FOLDER", help="for the JSON file")
     add("--result-filename", metavar="NAME", help="default: from the label, load, model and time")
     add("--label", help="names the run in its file name and in reports")
-    add("--metadata", type=values.key_value, nargs="*", action="extend", metavar="KEY=VALUE")
+    add("--metadata", **values.PAIRS, type=values.key_value, help="is saved with the result")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -33,10 +33,10 @@ def add_target_flags(
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s")
     backends = [name for name in _ENDPOINTS if with_pooling or name not in _POOLING]
-    add("--backend", choices=backends, default="openai")
+    add("--backend", choices=backends, default="openai", help="the API (default: %(default)s)")
     add("--endpoint", metavar="PATH", help=f"default: the backend's, such as {_COMPLETIONS}")
     add("--model", help="default: the first of the right kind that the server lists")
-    add("--header", type=_header, nargs="*", action="extend", default=[], metavar="NAME=VALUE")
+    add("--header", **values.PAIRS, type=_header, default=[], help="is sent with each request")
     add("--insecure", action="store_true", help="do not verify the server's TLS certificate")
     add(
         "--ready-check-timeout-sec",

@@ -36,7 +36,7 @@ def add_workload_flags(parser: argparse.ArgumentParser, random_input_len: int = 
     add("--input-len", type=values.positive_count, metavar="N", help="same as --random-input-len")
     add("--output-len", type=values.positive_count, metavar="N", help="overrides the data set's")
     add("--no-oversample", action="store_true", help="do not top up a file with too few rows")
-    add("--disable-shuffle", action="store_true")
+    add("--disable-shuffle", action="store_true", help="keep the data set's order")
     add("--skip-chat-template", action="store_true", help="send custom prompts as they are")
     for flag, kind, default, meaning in (
         ("--random-input-len", values.positive_count, random_input_len, "with special tokens"),
