@@ -134,6 +134,8 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def respell(cls, config: Config) -> Config:
+        if "num_experts" in config:  # transformers reads both names, and writes the other.
+            config = config | {"num_local_experts": config["num_experts"]}
         return normalize_rope(config)
 
     def __post_init__(self) -> None:

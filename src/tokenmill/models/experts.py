@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from tokenmill.checkpoint.tensors import Vector
 from tokenmill.models.builder import Builder
-from tokenmill.models.definition import Config
 from tokenmill.models.module import ExpertWeights, Module
 from tokenmill.models.ops import Activation, Clamp, Columns, Routing
 
@@ -97,10 +96,3 @@ class Mixture:
             for expert in experts
         )
         return ExpertWeights(parts[: 2 * count], parts[2 * count :])
-
-
-def respell_expert_count(config: Config) -> Config:
-    """transformers reads both names, and writes num_local_experts."""
-    if "num_experts" in config:
-        return config | {"num_local_experts": config["num_experts"]}
-    return config

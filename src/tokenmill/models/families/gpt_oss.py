@@ -8,7 +8,7 @@ from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Count, Epsilon, Length, Positive, Width
-from tokenmill.models.experts import Mixture, respell_expert_count
+from tokenmill.models.experts import Mixture
 from tokenmill.models.gguf import tensor_names as names
 from tokenmill.models.gguf.architecture import Architecture
 from tokenmill.models.gguf.settings import (
@@ -111,7 +111,3 @@ class GptOss(Decoder, frozen=True, kw_only=True):
         down = w.stack("down_proj", count, inputs, width, transposed=True)
         down_bias = w.array((count, inputs), "down_proj_bias")
         return ExpertWeights(tuple(matrices), (down,), np.hstack(biases).ravel(), down_bias.ravel())
-
-    @classmethod
-    def respell(cls, config: Config) -> Config:
-        return respell_expert_count(super().respell(config))

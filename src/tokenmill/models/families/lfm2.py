@@ -6,7 +6,7 @@ from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder, columns
 from tokenmill.models.decoder import FULL, Decoder
 from tokenmill.models.definition import Config, Count, Epsilon, Index, Length, Positive, Taps, Width
-from tokenmill.models.experts import Mixture, respell_expert_count
+from tokenmill.models.experts import Mixture
 from tokenmill.models.gguf import tensor_names as names
 from tokenmill.models.gguf.architecture import Architecture
 from tokenmill.models.gguf.settings import Settings, decoder_config, take_narrow_experts
@@ -179,7 +179,3 @@ class Lfm2Moe(Lfm2, frozen=True, kw_only=True):
     @property
     def mlp_width(self) -> int:
         return self.intermediate_size
-
-    @classmethod
-    def respell(cls, config: Config) -> Config:
-        return respell_expert_count(super().respell(config))

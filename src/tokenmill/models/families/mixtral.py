@@ -4,7 +4,7 @@ from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Count, Epsilon, Length, Width, activation_named
-from tokenmill.models.experts import Mixture, respell_expert_count
+from tokenmill.models.experts import Mixture
 from tokenmill.models.gguf import tensor_names as names
 from tokenmill.models.gguf.architecture import Architecture
 from tokenmill.models.gguf.settings import Settings, take_experts
@@ -56,7 +56,3 @@ class Mixtral(Decoder, frozen=True, kw_only=True):
     def mixture_in(self, layer: int) -> Mixture:
         count, top_k = self.num_local_experts, self.num_experts_per_tok
         return Mixture(count, top_k, self.intermediate_size, activation_named(self.hidden_act))
-
-    @classmethod
-    def respell(cls, config: Config) -> Config:
-        return respell_expert_count(super().respell(config))

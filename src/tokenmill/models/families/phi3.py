@@ -2,13 +2,13 @@
 
 from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
-from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Epsilon, Length, Width
 from tokenmill.models.gguf import tensor_names as names
 from tokenmill.models.gguf.architecture import Architecture
 from tokenmill.models.gguf.settings import Settings, decoder_config
 from tokenmill.models.module import Module
 from tokenmill.models.rope import normalize_rope
+from tokenmill.models.windowed import Windowed
 
 
 def _gguf_settings(settings: Settings) -> Config:
@@ -23,7 +23,7 @@ _NAMES = names.EVERY_DECODER | names.in_layers(
 )
 
 
-class Phi3(Decoder, frozen=True, kw_only=True):
+class Phi3(Windowed, frozen=True, kw_only=True):
     architecture = "Phi3ForCausalLM"
     model_type = "phi3"
     gguf = (Architecture("phi3", model_type, _gguf_settings, _NAMES),)
@@ -36,7 +36,6 @@ class Phi3(Decoder, frozen=True, kw_only=True):
     max_position_embeddings: Length = 4096
     original_max_position_embeddings: Length | None = 4096
     sliding_window: Length | None = None
-    layer_types: tuple[str, ...] | None = None
 
     def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
         m, model = Blocks(builder, self), root.first_of(("model", ""))
@@ -50,10 +49,6 @@ class Phi3(Decoder, frozen=True, kw_only=True):
             normed = m.norm(x, w.post_attention_layernorm)
             m.fused_mlp(normed, w.mlp.gate_up_proj, w.mlp.down_proj, add_to=x)
         m.logits(m.norm(x, model.norm), root.lm_head, model.embed_tokens)
-
-    def windows(self) -> list[int | None]:
-        sliding = self.sliding_layers(self.layer_types, default=lambda layer: True)
-        return [self.sliding_window if slides else None for slides in sliding]
 
     @classmethod
     def respell(cls, config: Config) -> Config:

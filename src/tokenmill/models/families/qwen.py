@@ -8,7 +8,7 @@ from tokenmill.models.blocks import Blocks
 from tokenmill.models.builder import Builder
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.definition import Config, Count, Length, Width, activation_named
-from tokenmill.models.experts import Mixture, respell_expert_count
+from tokenmill.models.experts import Mixture
 from tokenmill.models.gguf import tensor_names as names
 from tokenmill.models.gguf.architecture import Architecture
 from tokenmill.models.gguf.settings import Settings, decoder_config, take_narrow_experts
@@ -127,7 +127,3 @@ class Qwen3Moe(_QwenSettings, frozen=True, kw_only=True):
 
     def windows(self) -> list[int | None]:
         return [self.sliding_window if self.use_sliding_window else None] * self.num_hidden_layers
-
-    @classmethod
-    def respell(cls, config: Config) -> Config:
-        return respell_expert_count(super().respell(config))

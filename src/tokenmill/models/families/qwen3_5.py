@@ -17,7 +17,7 @@ from tokenmill.models.definition import (
     text_modules,
     unsupported,
 )
-from tokenmill.models.experts import Mixture, respell_expert_count
+from tokenmill.models.experts import Mixture
 from tokenmill.models.gguf import tensor_names as names
 from tokenmill.models.gguf.architecture import Architecture
 from tokenmill.models.gguf.settings import Settings, decoder_config, take_narrow_experts
@@ -207,10 +207,6 @@ class Qwen35Moe(Qwen35, frozen=True, kw_only=True):
     def mixture_in(self, layer: int) -> Mixture | None:
         return _mixture(self, normalize=True)
 
-    @classmethod
-    def respell(cls, config: Config) -> Config:
-        return respell_expert_count(super().respell(config))
-
 
 class Qwen3Next(Qwen35, frozen=True, kw_only=True):
     architecture = "Qwen3NextForCausalLM"
@@ -236,10 +232,6 @@ class Qwen3Next(Qwen35, frozen=True, kw_only=True):
         if layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:
             return None
         return _mixture(self, self.norm_topk_prob)
-
-    @classmethod
-    def respell(cls, config: Config) -> Config:
-        return respell_expert_count(super().respell(config))
 
 
 def _mixture(config: Qwen35Moe | Qwen3Next, normalize: bool) -> Mixture:
