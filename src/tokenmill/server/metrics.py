@@ -1,14 +1,13 @@
 """The metrics of several engines and of what they share, as one page."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tokenmill.api.memory import MemoryBound
-from tokenmill.server.store import ResponseStore
+Reading = tuple[str, str, int]  # A name, its meaning and its value.
 
 
 class MergedMetrics:
@@ -27,24 +26,16 @@ class MergedMetrics:
         return merged.values()
 
 
-class SharedMetrics:
-    """A Prometheus collector."""
+class Readings:
+    """A Prometheus collector of numbers that are read at each scrape."""
 
-    def __init__(self, store: ResponseStore, bound: MemoryBound, labels: Mapping[str, str]) -> None:
-        self._store = store
-        self._bound = bound
+    def __init__(self, read: Callable[[], Iterable[Reading]], labels: Mapping[str, str]) -> None:
+        self._read = read
         self._labels = labels
 
     def collect(self) -> Iterable[Metric]:
-        store, bound = self._store, self._bound
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        for kind, name, meaning, value in (
-            (gauge, "stored_responses", "Responses kept for later requests.", len(store)),
-            (gauge, "stored_response_bytes", "The memory that they take.", store.num_bytes),
-            (counter, "evicted_responses", "Responses dropped to make room.", store.num_evicted),
-            (gauge, "open_request_bytes", "The memory that open requests hold.", bound.num_bytes),
-            (gauge, "max_open_request_bytes", "The most that they may hold.", bound.limit),
-        ):
+        for name, meaning, value in self._read():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"tokenmill:{name}", meaning, labels=list(self._labels))
             family.add_metric(list(self._labels.values()), value)
             yield family

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from tokenmill.api.metrics import EngineMetrics
 from tokenmill.exceptions import TokenmillError, VLLMValidationError
 from tokenmill.server.errors import ApiError
-from tokenmill.server.metrics import MergedMetrics, SharedMetrics
+from tokenmill.server.metrics import MergedMetrics, Reading, Readings
 from tokenmill.server.model import ServedModel, Task
 from tokenmill.server.settings import ServerSettings
 from tokenmill.server.store import ResponseStore
@@ -42,7 +42,17 @@ class Service:
         )
         self.metrics = MergedMetrics(
             *(EngineMetrics(model.llm, model.name).registry for model in models),
-            SharedMetrics(self.responses, self.memory, labels),
+            Readings(self._read_shared, labels),
+        )
+
+    def _read_shared(self) -> Iterable[Reading]:
+        store, memory = self.responses, self.memory
+        return (
+            ("stored_responses", "Responses kept for later requests.", len(store)),
+            ("stored_response_bytes", "The memory that they take.", store.num_bytes),
+            ("evicted_responses_total", "Responses dropped to make room.", store.num_evicted),
+            ("open_request_bytes", "The memory that open requests hold.", memory.num_bytes),
+            ("max_open_request_bytes", "The most that they may hold.", memory.limit),
         )
 
     def find(self, name: str | None) -> ServedModel:
