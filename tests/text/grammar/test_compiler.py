@@ -5,11 +5,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import llguidance
 import pytest
 
 from tests.text.constrained import EOS_IDS, allowed, can_write, compiler_for, random_output
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
 from tokenmill.text.grammar.compiler import GrammarCompiler, compute_masks
+from tokenmill.text.grammar.matcher import TokenIndex
 
 NUMBER = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 PET = {
@@ -127,6 +129,50 @@ def test_a_failed_matcher_spares_its_copies_and_its_batch(compiler, tagged):
     assert bad.error.endswith("fails parse") and not bad.is_complete()
     assert good.error is None
     assert compute_masks([]) == []
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The grammars that are compiled from now on, with lexers of at most 400 states."""
+    grammars, compile_ = [], TokenIndex.compile
+    limits = llguidance.LLParserLimits(max_lexer_states=400, verbose_errors=False)
+    monkeypatch.setattr("tokenmill.text.grammar.matcher._LIMITS", limits)
+    monkeypatch.setattr(TokenIndex, "compile", lambda *a: grammars.append(a[1]) or compile_(*a))
+    return grammars
+
+
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_copies_that_fill_their_lexer_answer_as_each_would_alone(
+    compiler, tagged, compiled, batch_size
+):
+    root, rng = compiler.compile(regex="[ab]*a[ab]{12}"), random.Random(0)
+    a, b = tagged.convert_tokens_to_ids(["a", "b"])
+    wanted, may_end = compute_masks([root]), root.copy()
+    assert all(map(may_end.accept, [a] * 13))
+    wanted += compute_masks([may_end])
+    for _ in range(40 // batch_size):
+        texts = {root.copy(): [] for _ in range(batch_size)}
+        for _ in range(30):
+            masks = compute_masks(list(texts))
+            for mask, (matcher, ids) in zip(masks, texts.items(), strict=True):
+                is_complete = ids[-13:-12] == [a]
+                assert (mask, matcher.is_complete()) == (wanted[is_complete], is_complete)
+                ids.append(rng.choice([a, b]))
+                assert matcher.accept(ids[-1])
+    assert 2 < len(compiled) < 40  # Copies share each new lexer too.
+
+
+def test_a_copy_that_fills_a_lexer_alone_fails_alone(compiler, tagged, compiled):
+    root = compiler.compile(regex="[ab]*a[ab]{12}")
+    a, b = tagged.convert_tokens_to_ids(["a", "b"])
+    long, short, wrong = root.copy(), root.copy(), root.copy()
+    assert all(map(short.accept, [a] * 12))
+    assert not wrong.accept(*tagged.encode('"')) and len(compiled) == 1
+    assert not all(map(long.accept, random.Random(0).choices([a, b], k=2000)))
+    compiled.clear()
+    assert compute_masks([long]) == [None] and not long.is_complete() and not compiled
+    assert short.accept(b) and short.is_complete() and a in allowed(root.copy())
+    assert len(compiled) == 1
 
 
 LONG_RUN = "[ab]((c{1000}){1000}){1000}"

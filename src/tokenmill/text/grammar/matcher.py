@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import llguidance
 import numpy as np
@@ -27,12 +27,23 @@ _LIMITS = llguidance.LLParserLimits(
 )
 
 
+def _is_spent(start: llguidance.LLMatcher) -> bool:
+    """Whether its lexer has hit a limit. Nothing but a mask reports that."""
+    probe = start.deep_copy()
+    probe.compute_bitmask()
+    return probe.is_error()
+
+
 class Matcher:
     """One choice's place in its grammar. llguidance never raises, so `error` says if it failed."""
 
-    def __init__(self, state: llguidance.LLMatcher, index: "TokenIndex", source: Source) -> None:
-        self.state = state
+    def __init__(self, index: "TokenIndex", source: Source) -> None:
         self.index = index
+        self._grammar = source.grammar
+        self._start = index.compile(source.grammar)  # At no text, with the lexer of `state`.
+        self._latest = [self._start]  # The start that was compiled last. All copies share the list.
+        self.state = self._start.deep_copy()
+        self._token_ids: list[int] = []
         self._watch = source.first_watch
         self._watches = source.watches
         self._num_captures = 0
@@ -41,14 +52,16 @@ class Matcher:
         self._failure: str | None = None  # One that llguidance knows nothing of.
 
     def copy(self) -> "Matcher":
-        """Despite its name, `deep_copy` shares the lexer: if that hits a limit, all copies fail."""
         other = copy.copy(self)
-        other.state = self.state.deep_copy()
+        other.state, other._token_ids = self.state.deep_copy(), self._token_ids.copy()
         return other
 
     def accept(self, token_id: int) -> bool:
         """False if the grammar does not allow the token; the matcher has then failed for good."""
-        if not self.state.consume_token(token_id) or self.state.is_error():
+        self._token_ids.append(token_id)
+        if not self.state.consume_token(token_id) or self.state.is_stopped():
+            self._leave_spent_lexer()
+        if self.state.is_error():
             return False
         text = self.index.texts[token_id]
         self._follow(text)
@@ -58,15 +71,34 @@ class Matcher:
 
     def is_complete(self) -> bool:
         """Whether the text so far is valid as it stands. More may still be allowed."""
+        if not self.state.is_accepting():
+            self._leave_spent_lexer()
         if self._failure or not self.state.is_accepting():
             return False
         return self._watch is None or self._watch.may_end()
 
     def sift(self, mask: Mask) -> bytes | None:
         """llguidance's mask, less what would break the schema. None if the matcher has failed."""
+        if self.state.is_error():
+            self._leave_spent_lexer(lambda: np.copyto(mask, self.index.mask_of(self.state)))
         if self.error is None and self._watch and not self.index.sieve.sift(mask, self._watch):
             self._failure = "no text can satisfy it"
         return mask.tobytes() if self.error is None else None
+
+    def _leave_spent_lexer(self, then: Callable[[], None] = lambda: None) -> None:
+        """Despite its name, `deep_copy` shares the lexer, and a limit that one copy hits stops all.
+
+        So this replays the text on the latest lexer, and fails only on one that no other has used.
+        """
+        while self._failure is None and _is_spent(self._start):
+            if is_unused := _is_spent(self._latest[0]):
+                self._latest[0] = self.index.compile(self._grammar)
+            self._start = self._latest[0]
+            self.state = self._start.deep_copy()
+            if all(map(self.state.consume_token, self._token_ids)):
+                then()
+            if is_unused and _is_spent(self._start):
+                self._failure = self.error or "its lexer is too large"
 
     def _follow(self, text: bytes) -> None:
         if self._watch is not None:
@@ -149,21 +181,26 @@ class TokenIndex:
         fill_next_token_bitmask_par(self._executor, states, rows)
         return [it.sift(row) for it, row in zip(matchers, rows.view(np.uint8), strict=True)]
 
+    def mask_of(self, state: llguidance.LLMatcher) -> Mask:
+        return np.frombuffer(state.compute_bitmask(), np.uint8)[: 4 * self._num_words].copy()
+
+    def compile(self, grammar: str) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
+
     def matcher(self, source: Source, parameter: str) -> Matcher:
-        """Compiled anew each time: a copy of a cached one could be failed by another request."""
+        """Compiled anew each time: a cached lexer would grow with every request."""
         grammar = source.grammar
         if len(grammar) > MAX_GRAMMAR_BYTES:
             problem = str(TooLarge())
         elif fault := self._trials.fault_of(grammar):
             problem = fault
         else:
-            state = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
-            matcher = Matcher(state, self, source)
+            matcher = Matcher(self, source)
             if source.watches:
                 _ = self.sieve  # Built here, since between steps it would stall every stream.
             # This fails if there is no first token, or it costs too much.
-            mask = np.frombuffer(state.compute_bitmask(), np.uint8)[: 4 * self._num_words]
-            if matcher.sift(mask.copy()) is not None:
+            mask = self.mask_of(matcher.state)
+            if matcher.error is None and matcher.sift(mask) is not None:
                 return matcher
             problem = str(matcher.error)
         raise unenforceable(parameter, problem)
