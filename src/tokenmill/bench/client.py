@@ -38,9 +38,7 @@ class Target:
     headers: Mapping[str, str] = field(default_factory=dict)
     timeout: float = 60.0  # For a whole request.
     verify_tls: bool = True
-    pooling: Literal["embedder", "reranker"] | None = (
-        None  # The kind of model, if it writes nothing.
-    )
+    pooling: Literal["embedder", "reranker"] | None = None  # None if the model generates.
 
     @property
     def url(self) -> str:
@@ -68,14 +66,14 @@ class Target:
         return {"logprobs": True, "top_logprobs": count} if self.chat else {"logprobs": count}
 
 
-class ServedModel(msgspec.Struct):
+class ListedModel(msgspec.Struct):
     id: str
     root: str | None = None
     kind: Any = None  # tokenmill says which routes a model is for.
 
 
 class _ModelList(msgspec.Struct):
-    data: list[ServedModel]
+    data: list[ListedModel]
 
 
 class Client:
@@ -97,7 +95,7 @@ class Client:
             cause = _describe(error)
         raise UnreachableError(f"cannot reach {self.target.base_url}: {cause}")
 
-    async def find_model(self, name: str | None, patience: float = 0.0) -> ServedModel:
+    async def find_model(self, name: str | None, patience: float = 0.0) -> ListedModel:
         """The model of that name, or the first that suits. Waits `patience` s for a start-up."""
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
@@ -114,7 +112,7 @@ class Client:
         if status == 401:
             raise TokenmillError(f"{answered}; set OPENAI_API_KEY to the server's key")
         if name is not None:
-            return next((model for model in models if model.id == name), ServedModel(name))
+            return next((model for model in models if model.id == name), ListedModel(name))
         if not models:
             raise TokenmillError(f"{answered} and listed no model; name one with --model")
         wanted = self.target.pooling or "generator"

@@ -1,11 +1,10 @@
 """The serving benchmark from start to end: warm up, send the load, work out the figures."""
 
 import asyncio
-import resource
 import secrets
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +19,9 @@ from tokenmill.bench.server_metrics import scrape
 from tokenmill.bench.workload.samples import number_requests
 from tokenmill.exceptions import TokenmillError
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
+from tokenmill.utils.open_files import raise_file_limit
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_SPARE_FILE_DESCRIPTORS = 256
 
 
 async def measure_serving(
@@ -35,7 +34,7 @@ async def measure_serving(
     show_progress: bool,
 ) -> dict[str, Any]:
     """After Ctrl-C or SIGTERM, the figures cover the requests that had ended."""
-    _allow_sockets(load.max_concurrency or max(len(load.requests), num_warmups))
+    raise_file_limit()
     if num_warmups:
         warmup = _warmup_for(load, num_warmups)
         recording = await _send(client, warmup, asyncio.Event(), "Warming up", show_progress)
@@ -90,14 +89,3 @@ def _stop_on_signal() -> Iterator[asyncio.Event]:
     finally:
         for number in _STOP_SIGNALS:
             loop.remove_signal_handler(number)
-
-
-def _allow_sockets(count: int) -> None:
-    """The usual limit on open files, 1,024 or 256, is less than a default run needs."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = count + _SPARE_FILE_DESCRIPTORS
-    if hard != resource.RLIM_INFINITY:
-        wanted = min(wanted, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):  # Requests past the limit then fail, with that cause.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

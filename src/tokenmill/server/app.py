@@ -29,7 +29,7 @@ from tokenmill.server.errors import ApiError
 from tokenmill.server.http.endpoint import JSON, Content, Endpoint, PlainEndpoint
 from tokenmill.server.http.exchange import Exchange
 from tokenmill.server.http.openapi import openapi_document
-from tokenmill.server.http.paths import PathFinder, PathMiddleware
+from tokenmill.server.http.paths import PathFinder
 from tokenmill.server.http.sites import site_refusal
 from tokenmill.server.model import ServedModel
 from tokenmill.server.page.routes import page_endpoints
@@ -78,7 +78,6 @@ def build_app(llm: AsyncLLM | Sequence[ServedModel], settings: ServerSettings) -
         exception_handlers={HTTPException: _no_such_route},
     )
     app.router.redirect_slashes = False  # Behind a proxy, the redirect would name the wrong host.
-    app.add_middleware(PathMiddleware, PathFinder(endpoint.path for endpoint in endpoints))
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -88,23 +87,25 @@ def build_app(llm: AsyncLLM | Sequence[ServedModel], settings: ServerSettings) -
             allow_credentials=settings.allow_credentials,
             expose_headers=("retry-after", "x-request-id"),
         )
-    app.add_middleware(_SiteGuard, settings)
+    app.add_middleware(_Front, settings, PathFinder(endpoint.path for endpoint in endpoints))
     return app
 
 
-class _SiteGuard:
-    """ASGI middleware. It comes first, so that it covers preflights and unknown routes too."""
+class _Front:
+    """Tidies paths and refuses other sites. As the first middleware, it covers preflights too."""
 
-    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, paths: PathFinder) -> None:
         self._app = app
         self._settings = settings
+        self._paths = paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and (
-            refusal := site_refusal(self._settings, scope["method"], Headers(scope=scope))
-        ):
-            app = _error_reply(scope["path"], HTTPStatus.FORBIDDEN, refusal)
+        if scope["type"] == "http":
+            root = scope.get("root_path", "")  # In ASGI, the path begins with it.
+            scope["path"] = root + self._paths.find(scope["path"].removeprefix(root), root)
+            if refusal := site_refusal(self._settings, scope["method"], Headers(scope=scope)):
+                app = _error_reply(scope["path"], HTTPStatus.FORBIDDEN, refusal)
         await app(scope, receive, send)
 
 

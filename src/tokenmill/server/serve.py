@@ -1,11 +1,9 @@
 """Runs the application in this process until a signal or an engine's death, then drains it."""
 
 import asyncio
-import contextlib
 import functools
 import gc
 import logging
-import resource
 import socket
 import ssl
 import sys
@@ -25,6 +23,7 @@ from tokenmill.server.http.connection import Connection
 from tokenmill.server.http.listener import AcceptPaused, describe, start_listening
 from tokenmill.server.model import ServedModel
 from tokenmill.server.settings import ServerSettings
+from tokenmill.utils.open_files import raise_file_limit
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ def serve(
 ) -> int:
     """Returns the exit status. Tunes the interpreter, so it is for a process of its own."""
     server = Server(models, settings, hosting, deadline.exit_within)
-    _raise_file_limit()
+    raise_file_limit()
     tune_interpreter()
     deadline.install()
     for model in models:
@@ -156,10 +155,3 @@ class Server(uvicorn.Server):
 def _report_unless_logged(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     if not isinstance(context.get("exception"), AcceptPaused):
         loop.default_exception_handler(context)
-
-
-def _raise_file_limit() -> None:
-    """Each open request holds a descriptor, and the usual soft limit is 1024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own "unlimited".
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

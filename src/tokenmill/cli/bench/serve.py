@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from tokenmill.bench.client import ServedModel, Target, connect
+from tokenmill.bench.client import ListedModel, Target, connect
 from tokenmill.bench.console import printable, result_lines
 from tokenmill.bench.figures import METRIC_TITLES, FigureOptions, cache_warnings
 from tokenmill.bench.load import LoadPlan
@@ -179,7 +179,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if result["completed"] else 1
 
 
-async def _find_model(target: Target, args: argparse.Namespace) -> ServedModel:
+async def _find_model(target: Target, args: argparse.Namespace) -> ListedModel:
     async with connect(target) as client:
         name = args.served_model_name or args.model
         return await client.find_model(name, args.ready_check_timeout_sec)

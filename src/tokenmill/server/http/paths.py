@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 
 from starlette.routing import compile_path
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 
 class PathFinder:
@@ -22,15 +21,3 @@ class PathFinder:
 
     def _is_route(self, path: str) -> bool:
         return any(pattern.match(path) for pattern in self._patterns)
-
-
-class PathMiddleware:
-    def __init__(self, app: ASGIApp, finder: PathFinder) -> None:
-        self._app = app
-        self._finder = finder
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":  # In ASGI, the path begins with the root path.
-            root = scope.get("root_path", "")
-            scope["path"] = root + self._finder.find(scope["path"].removeprefix(root), root)
-        await self._app(scope, receive, send)
