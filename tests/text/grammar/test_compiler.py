@@ -205,7 +205,7 @@ def test_a_mask_that_costs_too_much_spares_other_uses_of_the_constraint(compiler
     assert costly.accept(newline)
     assert compute_masks([costly]) == [None]
     assert "too many expressions" in costly.error
-    assert not sibling.accept(newline)  # So n choices do not pay n times.
+    assert can_write(tagged, sibling, "yes")
     assert can_write(tagged, earlier, "yes")
     assert can_write(tagged, compiler.compile(regex=pattern), "yes")
 
