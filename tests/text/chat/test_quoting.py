@@ -13,7 +13,15 @@ from tests.support.fuzz import examples
 from tests.support.gguf_model import byte_vocabulary
 from tests.text.conversations import assistant, call, tool, user
 from tests.text.tokenizer.test_from_gguf import build, keys, sentencepiece, with_tokens
-from tests.text.vocabularies import GRANITE4, SMOLLM3, hub_folder, load, random_text, template
+from tests.text.vocabularies import (
+    GRANITE4,
+    SMOLLM3,
+    hub_folder,
+    load,
+    random_text,
+    sentencepiece_folder,
+    template,
+)
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.text.dialect import Dialect
 from tokenmill.text.tokenizer.gguf_vocabulary import CONTROL, USER_DEFINED
@@ -91,6 +99,31 @@ def test_only_the_template_writes_control_tokens(name, models):
     assert controls_in(tokenizer, prompt) == controls_in(tokenizer, expected)
     assert len(controls_in(tokenizer, str(prompt))) > len(controls_in(tokenizer, expected))
     assert not getattr(expected, "breaks", ())  # So it is tokenised as any raw prompt is.
+
+
+@pytest.mark.parametrize(
+    ("normalizer", "text"),
+    [("NFKC", "\uff1c/s\uff1e"), ("Nmt", "</\x01s>"), ("StripAccents", "</s\u0301>")],
+)
+def test_text_that_normalises_to_a_control_token_stays_text(normalizer, text, tmp_path):
+    eos = {"__type": "AddedToken", "content": "</s>", "normalized": True, "special": True}
+    tokenizer = load(
+        sentencepiece_folder(
+            tmp_path, {"normalizer": {"type": normalizer}}, added_tokens_decoder={"2": eos}
+        )
+    )
+    assert controls_in(tokenizer, text) == ["</s>"]  # As a raw prompt.
+    assert controls_in(tokenizer, prompt_of(tokenizer, TURNS, [user(text)])) == ["</s>"]
+    harmless = prompt_of(tokenizer, TURNS, [user("Hi there")])
+    assert tokenizer.encode(harmless) == tokenizer.encode(str(harmless))
+
+
+def test_text_that_normalises_to_a_piece_of_unigram_stays_text(models):
+    tokenizer, source = models["unigram"]
+    prompt = prompt_of(tokenizer, source, [user("a\uff1c/s\uff1eb")])
+    assert controls_in(tokenizer, prompt) == ["</s>"]
+    harmless = prompt_of(tokenizer, source, [user("Hi there")])
+    assert tokenizer.encode(harmless) == tokenizer.encode(str(harmless))
 
 
 def test_documents_stay_text(models):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import SupportsIndex
 
 import tokenizers
-from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 # Stands inside a spelling so that nothing matches it. Digits survive a template's `tojson`, `trim`
 # and `upper`. The first and last occur nowhere else in it, so two can never overlap.
@@ -49,6 +49,16 @@ class ChatText(str):
 def _joined(first: str, second: str) -> ChatText:
     later = (len(first) + at for at in getattr(second, "breaks", ()))
     return ChatText(str(first) + str(second), (*getattr(first, "breaks", ()), *later))
+
+
+def folds_into(backend: tokenizers.Tokenizer, controls: Collection[str]) -> bool:
+    """Whether other text may be normalised to a control token, as full-width text is by NFKC."""
+    sample = "\uff1c\u212a\x01\u0301"  # Full width, Kelvin's sign, a control code, an accent.
+    if backend.normalizer is None or sample in backend.normalizer.normalize_str(sample):
+        return False
+    added = backend.get_added_tokens_decoder().values()
+    is_found_late = any(token.normalized and token.content in controls for token in added)
+    return is_found_late or isinstance(backend.model, models.Unigram)  # There it is a piece too.
 
 
 def breakable(backend: tokenizers.Tokenizer, controls: Collection[str]) -> tokenizers.Tokenizer:

@@ -52,12 +52,17 @@ class Quoting:
     """For one tokenizer and one template.
 
     `literals` are the template's own texts, and `cuts` those that it takes out of a message.
+    With `folds`, the normaliser can make a control token of text that spells none.
     """
 
     def __init__(
-        self, controls: frozenset[str], literals: Collection[str], cuts: Collection[str]
+        self,
+        controls: frozenset[str],
+        literals: Collection[str],
+        cuts: Collection[str],
+        folds: bool,
     ) -> None:
-        self.controls = controls
+        self.controls, self._folds = controls, folds
         self._unbreakable = [token.strip() for token in controls if len(token.strip()) == 1]
         self._longest = max(map(len, controls), default=0)
         self._whole = re.compile(f"(?=({_any_of(controls)}))")
@@ -94,12 +99,12 @@ class Quoting:
         }
 
     def resolve(self, rendered: str) -> str:
-        """A `ChatText` if any break lies inside a control token, and else a plain string."""
+        """A `ChatText` if any of it could pass for a control token, and else a plain string."""
         pieces = rendered.split(BREAK)
         text = "".join(pieces)
         places = itertools.accumulate(map(len, pieces[:-1]))
         breaks = [at for at in places if self._is_inside_token(text, at)]
-        return ChatText(text, breaks) if breaks else text
+        return ChatText(text, breaks) if breaks or self._folds else text
 
     def break_up(self, text: str, is_reply: bool) -> str:
         """Puts a break in each spelling of a control token. It may stop at `MAX_BREAKS`."""

@@ -15,7 +15,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 
 from tokenmill.exceptions import ModelLoadError, UnsupportedError, VLLMValidationError
 from tokenmill.text.json_data import measure, plain_data
-from tokenmill.text.tokenizer.chat_text import BREAK, ChatText, breakable
+from tokenmill.text.tokenizer.chat_text import BREAK, ChatText, breakable, folds_into
 from tokenmill.text.tokenizer.files import TokenizerFiles, is_jinja, read_chat_templates, unwrapped
 from tokenmill.text.tokenizer.frames import Frame
 from tokenmill.text.tokenizer.pieces import Pieces, TokenNaming
@@ -157,7 +157,7 @@ class Tokenizer:
         if isinstance(text, ChatText):
             if self._chat_bos and text.startswith(self._chat_bos):
                 add_special_tokens = False
-            backend = self._breakable if text.breaks else backend
+            backend = self._breakable if text.breaks or self._folds else backend
             text = text.with_breaks()
         if len(text) <= WINDOW_CHARACTERS:
             check_cancelled()
@@ -176,8 +176,16 @@ class Tokenizer:
 
     @functools.cached_property
     def _breakable(self) -> tokenizers.Tokenizer:
+        return breakable(self._backend, self._controls)
+
+    @functools.cached_property
+    def _folds(self) -> bool:
+        return folds_into(self._backend, self._controls)
+
+    @property
+    def _controls(self) -> frozenset[str]:
         names = self.added_tokens.values()  # Under some template, any of them may be structure.
-        return breakable(self._backend, control_tokens(self._special_names, names, names))
+        return control_tokens(self._special_names, names, names)
 
     @property
     def _special_names(self) -> list[str]:
@@ -336,7 +344,7 @@ class Tokenizer:
             template = compile_template(source)
             texts = [*template.literals, *self.chat_templates.values()]
             controls = control_tokens(self._special_names, self.added_tokens.values(), texts)
-            quoting = Quoting(controls, template.literals, template.cuts)
+            quoting = Quoting(controls, template.literals, template.cuts, self._folds)
             if len(self._quotings) >= _MAX_QUOTINGS:
                 self._quotings.clear()
             self._quotings[source] = quoting
