@@ -91,16 +91,17 @@ def checked(
     result = []
     for index, each in enumerate(submissions):
         given, options = each.params, each.options
+        if id(given) not in copies:
+            with naming_prompt(index, params_differ):
+                if not isinstance(given, task.params_type):
+                    checks.refuse(task.params_name, f"a {task.params_type.__name__}", given)
+                copies[id(given)] = dataclasses.replace(given, **changes)
         with naming_prompt(index, len(submissions) > 1):
             checks.text("request_id", options.label)
             options.priority = checks.integer("priority", options.priority)
-        with naming_prompt(index, params_differ):
-            if not isinstance(given, task.params_type):
-                checks.refuse(task.params_name, f"a {task.params_type.__name__}", given)
-            if id(given) not in copies:
-                copies[id(given)] = dataclasses.replace(given, **changes)
-            if (length := given.truncate_prompt_tokens) is not None:
+        if (length := given.truncate_prompt_tokens) is not None:
+            with naming_prompt(index, params_differ):
                 tokenization = options.tokenization.cut_to(length)
-                options = dataclasses.replace(options, tokenization=tokenization)
+            options = dataclasses.replace(options, tokenization=tokenization)
         result.append(Submission(each.prompt, copies[id(given)], options))
     return result

@@ -5,6 +5,7 @@ no engine state, so it may run on any thread. What differs by the kind of work i
 """
 
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -23,6 +24,7 @@ from tokenmill.utils.caller import scoped_salt
 from tokenmill.utils.cancellation import check_cancelled
 
 Params = TypeVar("Params", bound=SamplingParams | PoolingParams)
+NewRequest = Callable[..., PreparedRequest]  # It has the fields that all kinds of work share.
 _Part = TypeVar("_Part")
 
 
@@ -62,8 +64,10 @@ class Task(ABC, Generic[Params, Output]):
         """Checks and tokenises it."""
 
     @abstractmethod
-    def collector(self, common: PreparedRequest, limit: SizeLimit) -> Collector[Output]:
-        """Makes the request, from the fields that all kinds have, and charges its sure output."""
+    def collector(
+        self, new_request: NewRequest, prompt: Prompt, limit: SizeLimit
+    ) -> Collector[Output]:
+        """Makes the request, and charges the output that it is sure to have."""
 
     def naming(self, prompt: object, index: int, among_many: bool) -> AbstractContextManager[None]:
         """Makes a refusal say which prompt it is about."""
@@ -101,7 +105,8 @@ class Preparer:
                 prompt = task.read(submission.prompt)
                 salt = salt_of(submission.prompt, options.cache_salt)
                 lora = find_adapter(options.lora)
-            common = PreparedRequest(
+            new_request = functools.partial(
+                PreparedRequest,
                 options.label,
                 prompt,
                 max_tokens=0,
@@ -114,7 +119,7 @@ class Preparer:
             limit = shared_limit or self.new_limit()
             with naming_prompt(index, has_many and not as_one):
                 limit.charge(len(prompt) * TOKEN_BYTES, "prompt")
-                collectors.append(task.collector(common, limit))
+                collectors.append(task.collector(new_request, prompt, limit))
             collectors[-1].lora_request = lora.request if lora else None
         return collectors
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import operator
 import time
 from collections.abc import Callable, Iterable, Sequence
 
 from tokenmill.api.collector import Collector
-from tokenmill.api.prepare import Preparer, Submission, Task
+from tokenmill.api.prepare import NewRequest, Preparer, Submission, Task
 from tokenmill.api.prompts import read_prompt, require_tokenizer
 from tokenmill.api.size_limit import TOKEN_BYTES, SizeLimit, logprob_bytes
 from tokenmill.engine.request import ChoiceUpdate, Matcher, PreparedRequest, Prompt, Request
@@ -46,8 +47,8 @@ class Generate(Task[SamplingParams, RequestOutput]):
         eos_ids, constraint = config.eos_token_ids, params.structured_outputs
         num_scored = self._num_logprobs("prompt_logprobs", params.prompt_logprobs)
         sampling = self._sampling()
-        self._complete = functools.partial(
-            dataclasses.replace,
+        self._with_params = functools.partial(
+            operator.call,
             n=params.n,
             sampling=sampling,
             seed=params.seed,
@@ -64,15 +65,19 @@ class Generate(Task[SamplingParams, RequestOutput]):
         )
         if constraint is not None and stops:
             cut, keeps_stop = preparer.once(_stop_cutter).cut, params.include_stop_str_in_output
-            self._complete.keywords["cut_at_stop"] = functools.partial(cut, keeps_stop=keeps_stop)
+            self._with_params.keywords["cut_at_stop"] = functools.partial(
+                cut, keeps_stop=keeps_stop
+            )
 
     def read(self, prompt: object) -> Prompt:
         return read_prompt(self._model, prompt, self._options.tokenization)
 
-    def collector(self, common: PreparedRequest, limit: SizeLimit) -> "ChoiceCollector":
-        params, prompt = self._params, common.prompt
-        prepared = self._complete(
-            common,
+    def collector(
+        self, new_request: NewRequest, prompt: Prompt, limit: SizeLimit
+    ) -> "ChoiceCollector":
+        params = self._params
+        prepared: PreparedRequest = self._with_params(
+            new_request,
             rules=self._rules_for(len(prompt)),
             max_tokens=0 if self._options.score_only else self._max_tokens(len(prompt)),
             make_detokenizer=self._detokenizer_factory(prompt),

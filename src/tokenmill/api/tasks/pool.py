@@ -10,9 +10,9 @@ import numpy.typing as npt
 from tokenmill.api.collector import Collector
 from tokenmill.api.failures import naming_query
 from tokenmill.api.pooling.texts import Passage, TextReader
-from tokenmill.api.prepare import Preparer, Submission, Task
+from tokenmill.api.prepare import NewRequest, Preparer, Submission, Task
 from tokenmill.api.size_limit import FLOAT_BYTES, TOKEN_BYTES, SizeLimit
-from tokenmill.engine.request import ChoiceUpdate, PreparedRequest, Prompt, Request
+from tokenmill.engine.request import ChoiceUpdate, Prompt, Request
 from tokenmill.exceptions import RequestAbortedError
 from tokenmill.models.pooling.pooler import Pooler
 from tokenmill.outputs import PoolingOutput, PoolingRequestOutput
@@ -52,11 +52,13 @@ class Pool(Task[PoolingParams, Pooled]):
             self._readers[role] = TextReader(self._model, *self._settings, role)
         return self._readers[role].read(prompt)
 
-    def collector(self, common: PreparedRequest, limit: SizeLimit) -> Collector[Pooled]:
-        positions = self._pooled_positions(common.prompt)
+    def collector(
+        self, new_request: NewRequest, prompt: Prompt, limit: SizeLimit
+    ) -> Collector[Pooled]:
+        positions = self._pooled_positions(prompt)
         num_bytes = len(positions) * self._finishing.pooler.size * FLOAT_BYTES
         limit.charge(num_bytes, "prompt")
-        request = Request(dataclasses.replace(common, pooled_positions=positions))
+        request = Request(new_request(pooled_positions=positions))
         return _VectorCollector(request, limit, num_bytes, self._finishing)
 
     def naming(self, prompt: object, index: int, among_many: bool) -> AbstractContextManager[None]:
