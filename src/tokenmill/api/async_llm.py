@@ -228,13 +228,14 @@ class AsyncLLM(EngineClient):
         max_tokens_per_query: int | None = None,
         max_tokens_per_doc: int | None = None,
         chat_template: str | None = None,
+        cache_salt: str | None = None,
         **options: Any,
     ) -> list[ScoringRequestOutput]:
         """Scores each document against its query, or the one query. See `encode_many`."""
         pairing = max_tokens_per_query, max_tokens_per_doc, chat_template
         scoring = Scoring(self.model_config, queries, documents, pooling_params, *pairing)
         outputs = await self.encode_many(
-            scoring.prompts, scoring.params, label, priority, **options
+            scoring.prompts, scoring.params, label, priority, cache_salt=cache_salt, **options
         )
         return await asyncio.to_thread(list, scoring.scores(outputs))
 

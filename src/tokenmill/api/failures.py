@@ -17,15 +17,18 @@ def report_failure(cause: BaseException) -> RequestFailedError:
     return RequestFailedError("The request failed; the log has the cause.")
 
 
-@contextlib.contextmanager
-def naming_prompt(index: int, among_many: bool) -> Iterator[None]:
+class naming_prompt:
     """Makes a refusal say which of a call's prompts it is about."""
-    try:
-        yield
-    except VLLMValidationError as error:
-        if among_many:
-            about_prompt(error, index)
-        raise
+
+    def __init__(self, index: int, among_many: bool) -> None:
+        self._index, self._among_many = index, among_many
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._among_many and isinstance(error, VLLMValidationError):
+            about_prompt(error, self._index)
 
 
 @contextlib.contextmanager

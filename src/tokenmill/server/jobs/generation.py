@@ -10,8 +10,8 @@ from tokenmill.outputs import RequestOutput
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.server.errors import renaming
 from tokenmill.server.jobs.chunks import in_chunks
-from tokenmill.server.jobs.job import Job, Outcome, TokenCounts, Writer
-from tokenmill.server.jobs.run import Run, check_held_size, complete
+from tokenmill.server.jobs.job import Job, Outcome, Writer
+from tokenmill.server.jobs.run import Run
 from tokenmill.server.jobs.transcript import Transcript
 from tokenmill.text.dialect import Turn
 
@@ -68,17 +68,3 @@ class GenerationJob(Job[SamplingParams, RequestOutput]):
     def _transcript(self, outcome: Outcome) -> Transcript:
         context = self.model.llm.model_config.max_model_len
         return Transcript(self.params, self.turns, context, outcome)
-
-
-class Generation(Run[RequestOutput]):
-    @property
-    def counts(self) -> TokenCounts:
-        return self.outcome.counts
-
-    def events(self, keep_alive_seconds: float | None) -> AsyncGenerator[bytes]:
-        assert isinstance(self._job, GenerationJob)
-        return self._job.events(self, keep_alive_seconds)
-
-
-open_job = Run.open
-__all__ = ["Generation", "GenerationJob", "check_held_size", "complete", "open_job"]

@@ -97,10 +97,6 @@ class Job(ABC, Generic[Params, Output]):
     submissions: list[Submission[Params]]  # One for each prompt.
     wire_names: Mapping[str, str] = field(default_factory=dict)  # As in `JobOptions`.
 
-    @property
-    def is_streamed(self) -> bool:
-        return False
-
     @abstractmethod
     def write(self, outputs: list[Output], outcome: Outcome) -> Iterable[bytes]:
         """The body of a reply that is not streamed, from the output for each prompt."""

@@ -14,9 +14,5 @@ class PoolingJob(Job[PoolingParams, Pooled]):
     writer: Callable[[list[Pooled], TokenCounts], Iterable[bytes]]
     task: type[Task[PoolingParams, Pooled]] = Pool
 
-    @property
-    def num_texts(self) -> int:
-        return len(self.submissions)
-
     def write(self, outputs: list[Pooled], outcome: Outcome) -> Iterable[bytes]:
         return self.writer(outputs, outcome.counts)
