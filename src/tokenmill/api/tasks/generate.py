@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 import time
 from collections.abc import Callable, Iterable, Sequence
 
@@ -47,27 +46,24 @@ class Generate(Task[SamplingParams, RequestOutput]):
         eos_ids, constraint = config.eos_token_ids, params.structured_outputs
         num_scored = self._num_logprobs("prompt_logprobs", params.prompt_logprobs)
         sampling = self._sampling()
-        self._with_params = functools.partial(
-            operator.call,
-            n=params.n,
-            sampling=sampling,
-            seed=params.seed,
-            prompt_scoring=None if num_scored is None else Sampling(num_logprobs=num_scored),
-            min_tokens=params.min_tokens,
-            bans=self._bans(),
-            eos_ids=frozenset(() if params.ignore_eos and constraint is None else eos_ids),
-            repeats_eos=params.ignore_eos and constraint is not None,
-            main_eos_id=eos_ids[0] if eos_ids else None,
-            stop_ids=frozenset(params.stop_token_ids or ()),
-            shows_stop_token=params.include_stop_str_in_output,
-            matcher=None if constraint is None else self._compile(constraint),
-            update_interval=self._update_interval(sampling),
-        )
+        self._shared: dict[str, object] = {  # Fields of each `PreparedRequest`.
+            "n": params.n,
+            "sampling": sampling,
+            "seed": params.seed,
+            "prompt_scoring": None if num_scored is None else Sampling(num_logprobs=num_scored),
+            "min_tokens": params.min_tokens,
+            "bans": self._bans(),
+            "eos_ids": frozenset(() if params.ignore_eos and constraint is None else eos_ids),
+            "repeats_eos": params.ignore_eos and constraint is not None,
+            "main_eos_id": eos_ids[0] if eos_ids else None,
+            "stop_ids": frozenset(params.stop_token_ids or ()),
+            "shows_stop_token": params.include_stop_str_in_output,
+            "matcher": None if constraint is None else self._compile(constraint),
+            "update_interval": self._update_interval(sampling),
+        }
         if constraint is not None and stops:
             cut, keeps_stop = preparer.once(_stop_cutter).cut, params.include_stop_str_in_output
-            self._with_params.keywords["cut_at_stop"] = functools.partial(
-                cut, keeps_stop=keeps_stop
-            )
+            self._shared["cut_at_stop"] = functools.partial(cut, keeps_stop=keeps_stop)
 
     def read(self, prompt: object) -> Prompt:
         return read_prompt(self._model, prompt, self._options.tokenization)
@@ -76,8 +72,8 @@ class Generate(Task[SamplingParams, RequestOutput]):
         self, new_request: NewRequest, prompt: Prompt, limit: SizeLimit
     ) -> "ChoiceCollector":
         params = self._params
-        prepared: PreparedRequest = self._with_params(
-            new_request,
+        prepared = new_request(
+            **self._shared,
             rules=self._rules_for(len(prompt)),
             max_tokens=0 if self._options.score_only else self._max_tokens(len(prompt)),
             make_detokenizer=self._detokenizer_factory(prompt),
