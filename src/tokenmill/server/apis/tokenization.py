@@ -1,15 +1,17 @@
 """vLLM's routes to the model's tokenizer."""
 
 import functools
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from tokenmill.exceptions import VLLMValidationError
 from tokenmill.server.apis.fields import Int64, refuse_if_set
 from tokenmill.server.apis.openai.chat_tools import read_history, read_tools
 from tokenmill.server.apis.openai.errors import OPENAI_ERRORS
 from tokenmill.server.apis.openai.requests import ChatFields, Messages, ToolChoice
+from tokenmill.server.apis.other_fields import refuse_slips
 from tokenmill.server.http.endpoint import Content, ItemEndpoint, JsonEndpoint, RequestHead
 from tokenmill.server.jobs.build import chat_turn
 from tokenmill.server.jobs.request import ChatRequest, JsonObject
@@ -42,6 +44,10 @@ class TokenizeRequest(Struct):
     continue_final_message: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: JsonObject | None = None
+
+    @classmethod
+    def check_others(cls, given: Mapping[str, Raw]) -> None:
+        refuse_slips(given, cls.__struct_fields__)
 
 
 class Tokenized(Struct):

@@ -228,6 +228,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(several, path, fields, param
     assert several.post(path, body).error()["param"] == parameter
 
 
+def test_a_slip_in_a_field_of_tokenize_is_refused(several):
+    body = {"model": "embedder", "prompt": "a", "max_tokens": 5}
+    assert several.post("/tokenize", body).json()["count"] == 3
+    error = several.post("/tokenize", body | {"add_special_token": False}).error()
+    assert error["param"] == "add_special_token" and "add_special_tokens" in error["message"]
+
+
 def test_fields_that_clients_add_are_ignored(several):
     extra = {"user": "ann", "max_tokens": 5, "options": {"a": 1}, "dimension": None}
     assert vectors(several, TEXTS, **extra) == vectors(several, TEXTS)
