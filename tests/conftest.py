@@ -7,8 +7,8 @@ import weakref
 
 import pytest
 
+from tests.support.audit import audit
 from tests.support.tiny_model import make_tiny_llama
-from tokenmill.engine.audit import audit
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.records import Ledger
 

@@ -7,7 +7,7 @@ import pytest
 from tests.engine.helpers import lengths, prepared, tokens
 from tests.sim.answers import drain, make_engine, run_until, submit
 from tests.sim.fakes import Allowance, FakeDetokenizer, FakeRunner
-from tokenmill.engine.audit import audit
+from tests.support.audit import audit
 from tokenmill.engine.records import Ledger
 from tokenmill.engine.step import NOT_FINITE, Sampling
 from tokenmill.exceptions import GenerationError

@@ -5,7 +5,7 @@ import pytest
 from tests.engine.helpers import prepared, tokens
 from tests.sim.answers import deliver, drain, make_engine, run_until, submit
 from tests.sim.fakes import FakeRunner
-from tokenmill.engine.audit import audit
+from tests.support.audit import audit
 from tokenmill.engine.records import Ledger
 from tokenmill.engine.step import Sampling
 

@@ -24,7 +24,7 @@ from tests.sim.faults import FaultyRunner
 from tests.sim.liveness import Liveness
 from tests.sim.pooling import TextLiveness, as_pooling
 from tests.sim.scenario import make_disk_scenario, make_scenario
-from tokenmill.engine.audit import audit
+from tests.support.audit import audit
 from tokenmill.engine.drafts.model import DraftModel
 from tokenmill.engine.records import Counters, Ledger
 from tokenmill.engine.request import PreparedRequest, Prompt

@@ -5,13 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from tokenmill.api.arguments import (
-    PAUSE_MODES,
-    checked,
-    labels_of,
-    refuse_stat_loggers,
-    with_text,
-)
+from tokenmill.api.arguments import PAUSE_MODES, checked, labels_of, refuse_stat_loggers, with_text
 from tokenmill.api.base import EngineClient
 from tokenmill.api.collector import Collector, Output
 from tokenmill.api.failures import report_failure

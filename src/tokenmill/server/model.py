@@ -15,7 +15,7 @@ from tokenmill.server.settings import ANSWER_SETTINGS, ServerSettings
 from tokenmill.text.dialect import Dialect
 
 
-class Task(enum.Enum):
+class Need(enum.Enum):
     """What a route asks of a model, and the kinds that can do it, with the fittest first."""
 
     GENERATE = "generate text", ("generator",)

@@ -9,7 +9,7 @@ from tokenmill.api.metrics import EngineMetrics
 from tokenmill.exceptions import TokenmillError, VLLMValidationError
 from tokenmill.server.errors import ApiError
 from tokenmill.server.metrics import MergedMetrics, Reading, Readings
-from tokenmill.server.model import ServedModel, Task
+from tokenmill.server.model import Need, ServedModel
 from tokenmill.server.settings import ServerSettings
 from tokenmill.server.store import ResponseStore
 from tokenmill.utils import checks
@@ -68,18 +68,18 @@ class Service:
 
     def generator(self, name: str | None) -> ServedModel:
         """For a request that is answered with text."""
-        return self.pick(name, Task.GENERATE)
+        return self.pick(name, Need.GENERATE)
 
-    def pick(self, name: str | None, task: Task) -> ServedModel:
-        """The model of that name, if it can do the task. Without a name, the first that can."""
-        able = [model for kind in task.kinds for model in self.models if model.kind == kind]
+    def pick(self, name: str | None, need: Need) -> ServedModel:
+        """The model of that name, if it can meet the need. Without a name, the first that can."""
+        able = [model for kind in need.kinds for model in self.models if model.kind == kind]
         model = able[0] if able and not name else self.find(name)
-        if model.kind in task.kinds:
+        if model.kind in need.kinds:
             return model
         others = f"Use {_listed(able)}." if able else "This server has no model that can."
         raise ApiError(
             HTTPStatus.BAD_REQUEST,
-            f"The {model.kind} `{model.name}` cannot {task.phrase}. {others}",
+            f"The {model.kind} `{model.name}` cannot {need.phrase}. {others}",
             parameter="model",
         )
 

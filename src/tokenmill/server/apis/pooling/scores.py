@@ -16,13 +16,13 @@ from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
 from tokenmill.server.jobs.build import check_template, submission
 from tokenmill.server.jobs.job import TokenCounts
 from tokenmill.server.jobs.pooling import PoolingJob
-from tokenmill.server.model import ServedModel, Task
+from tokenmill.server.model import Need, ServedModel
 from tokenmill.server.service import Service
 from tokenmill.utils import checks
 
 
 def _score(service: Service, wire: requests.ScoreRequest, head: RequestHead) -> PoolingJob:
-    model = service.pick(wire.model, Task.SCORE)
+    model = service.pick(wire.model, Need.SCORE)
     options = translate.request_options(model, wire, head, "score-")
     own_score = "a pair's score is the model's own"
     refuse_if_set(wire, {"label_token_ids": own_score, "item_first": own_score})
@@ -37,7 +37,7 @@ def _score(service: Service, wire: requests.ScoreRequest, head: RequestHead) -> 
 
 
 def _rerank(service: Service, wire: requests.RerankRequest, head: RequestHead) -> PoolingJob:
-    model = service.pick(wire.model, Task.SCORE)
+    model = service.pick(wire.model, Need.SCORE)
     options = translate.request_options(model, wire, head, "rerank-")
     reasons = {
         "return_embeddings": "/v1/embeddings gives them",

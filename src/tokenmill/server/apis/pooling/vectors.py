@@ -18,7 +18,7 @@ from tokenmill.server.http.endpoint import JsonEndpoint, RequestHead
 from tokenmill.server.jobs.build import submission
 from tokenmill.server.jobs.job import TokenCounts
 from tokenmill.server.jobs.pooling import PoolingJob
-from tokenmill.server.model import ServedModel, Task
+from tokenmill.server.model import Need, ServedModel
 from tokenmill.server.service import Service
 from tokenmill.utils import checks
 
@@ -35,11 +35,11 @@ _VECTOR_REFUSALS = {
     "return_multivector": "/pooling gives a vector for each token, with the task token_embed",
 }
 _BYTE_ORDERS = {None: "=", "native": "=", "little": "<", "big": ">"}
-_POOLING_TASKS = {"embed": Task.EMBED, "token_embed": Task.EMBED, "classify": Task.CLASSIFY}
+_POOLING_TASKS = {"embed": Need.EMBED, "token_embed": Need.EMBED, "classify": Need.CLASSIFY}
 
 
 def _embed(service: Service, wire: requests.EmbeddingRequest, head: RequestHead) -> PoolingJob:
-    model, encode = service.pick(wire.model, Task.EMBED), _encoder(wire)
+    model, encode = service.pick(wire.model, Need.EMBED), _encoder(wire)
     if wire.task not in (None, "embed"):
         checks.refuse("task", f"embed; for Jina's tasks, {_USE_PROMPT_NAME}", wire.task)
 
@@ -50,7 +50,7 @@ def _embed(service: Service, wire: requests.EmbeddingRequest, head: RequestHead)
 
 
 def _pool(service: Service, wire: requests.PoolingRequest, head: RequestHead) -> PoolingJob:
-    model = service.pick(wire.model, _POOLING_TASKS[wire.task] if wire.task else Task.POOL)
+    model = service.pick(wire.model, _POOLING_TASKS[wire.task] if wire.task else Need.POOL)
     refuse_if_set(wire, {"data": "this server has no plugins, so send input"})
     encode = _encoder(wire)
 
@@ -61,7 +61,7 @@ def _pool(service: Service, wire: requests.PoolingRequest, head: RequestHead) ->
 
 
 def _classify(service: Service, wire: requests.ClassifyRequest, head: RequestHead) -> PoolingJob:
-    model = service.pick(wire.model, Task.CLASSIFY)
+    model = service.pick(wire.model, Need.CLASSIFY)
     refuse_if_set(wire, {"labels": "a classifier has its own"})
     pooling = model.llm.model_config.pooling
     assert pooling is not None

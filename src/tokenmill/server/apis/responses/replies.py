@@ -5,11 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tokenmill.server.apis.openai.replies import ErrorDetail
-from tokenmill.server.apis.responses.requests import (
-    ReasoningOptions,
-    TextOptions,
-    ToolChoice,
-)
+from tokenmill.server.apis.responses.requests import ReasoningOptions, TextOptions, ToolChoice
 from tokenmill.server.jobs.request import JsonObject
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]

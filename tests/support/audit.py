@@ -1,4 +1,4 @@
-"""Recomputes the engine's bookkeeping from its live requests. For tests and debugging."""
+"""Recomputes the engine's bookkeeping from its live requests."""
 
 import itertools
 from collections import Counter
