@@ -103,8 +103,8 @@ class _ChoiceParser:
         parts = self._parser.feed(choice.text)
         if choice.finished():
             parts += self._parser.finish()
-            if choice.finish_reason == "stop":
-                self._parser.check_calls()
+        # A client may run a call as soon as something follows it.
+        self._parser.check_calls(is_whole=choice.finish_reason == "stop")
         return parts
 
     def count_reasoning_tokens(self) -> int:

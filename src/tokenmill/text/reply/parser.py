@@ -1,7 +1,7 @@
 """A model's reply, sorted into reasoning, content and tool calls as its text arrives."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -63,8 +63,8 @@ class Reply:
                     content.append(text)
                 case CallStart():
                     calls.append((delta, []))
-                case ArgumentsDelta(index, text):
-                    calls[index][1].append(text)
+                case ArgumentsDelta(_, text):
+                    calls[-1][1].append(text)
         whole_calls = [Call(start.id, start.name, "".join(texts)) for start, texts in calls]
         return cls("".join(reasoning), "".join(content), whole_calls)
 
@@ -118,16 +118,16 @@ class ReplyWriter:
 
 
 ReadAnswer: TypeAlias = Callable[[Reader, ReplyWriter], Reading[None]]
+CallCheck: TypeAlias = Callable[[Call], None]  # Raises if the call must not be delivered.
 
 
 class ReplyParser:
     """Parses one choice. Joined, its deltas are the same however the text is split."""
 
-    def __init__(
-        self, read: ReadAnswer, writer: ReplyWriter, check_call: Callable[[Call], None] | None
-    ) -> None:
-        self._check_call = check_call
-        self._call_deltas: list[Delta] = []
+    def __init__(self, read: ReadAnswer, writer: ReplyWriter, checks: Sequence[CallCheck]) -> None:
+        self._checks = checks
+        self._unchecked: list[Delta] = []
+        self._num_ended = 0  # Of those, how many belong to what the reply has moved on from.
         self._reader, self._writer = Reader(), writer
         self._reading = read(self._reader, writer)
 
@@ -144,15 +144,19 @@ class ReplyParser:
         self._reader.end()
         return self._resume()
 
-    def check_calls(self) -> None:
-        """Raises if a call breaks a schema that it is held to. For a reply that was not cut off."""
-        if self._check_call is not None:
-            for call in Reply.of(self._call_deltas).calls:
-                self._check_call(call)
+    def check_calls(self, is_whole: bool = True) -> None:
+        """Raises if a call breaks what it is held to. An unfinished reply's last call may wait."""
+        count = len(self._unchecked) if is_whole else self._num_ended
+        deltas, self._unchecked[:count], self._num_ended = self._unchecked[:count], [], 0
+        for call in Reply.of(deltas).calls:
+            for check in self._checks:
+                check(call)
 
     def _resume(self) -> list[Delta]:
         next(self._reading, None)
         deltas = self._writer.take()
-        if self._check_call is not None:
-            self._call_deltas += (it for it in deltas if isinstance(it, CallStart | ArgumentsDelta))
+        for delta in deltas if self._checks else ():
+            if not isinstance(delta, ArgumentsDelta):
+                self._num_ended = len(self._unchecked)
+            self._unchecked.append(delta)
         return deltas
