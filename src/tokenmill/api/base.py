@@ -24,7 +24,6 @@ class EngineClient:
         self.model_config = model.config
         self.info = model.info
         self.adapters = model.adapters
-        self.grammars = model.grammars
         self.renderer = Renderer(model)
         self._model = model
         self._preparer = Preparer(args, model)

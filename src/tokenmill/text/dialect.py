@@ -18,8 +18,9 @@ from tokenmill.text.chat.messages import normalize_messages
 from tokenmill.text.chat.render import render_conversation
 from tokenmill.text.chat.traits import traits_of
 from tokenmill.text.grammar.lark import TooLarge
+from tokenmill.text.grammar.schema.shapes import Document
 from tokenmill.text.reply.markers import pieces_of
-from tokenmill.text.reply.parser import CallCheck, Reply, ReplyParser, ReplyWriter
+from tokenmill.text.reply.parser import Reply, ReplyParser, ReplyWriter
 from tokenmill.text.reply.reader import Reader, Reading
 from tokenmill.text.reply.reasoning import (
     GEMMA_CHANNEL,
@@ -89,7 +90,7 @@ class Turn:
     parallel_calls: bool
     forces_plain_json: bool
     has_format: bool  # The request has a constraint of its own.
-    checks: Sequence[CallCheck]
+    enforced: Mapping[str, Document]
 
     @property
     def names_tool(self) -> bool:
@@ -113,8 +114,9 @@ class Turn:
         return any(added_ids.get(piece) in skipped for each in markers for piece in pieces_of(each))
 
     def new_parser(self) -> ReplyParser:
+        check = functools.partial(check_call, self.enforced) if self.enforced else None
         functions = {} if self.offer.choice == "none" else self.offer.functions
-        return ReplyParser(self._read, ReplyWriter(functions, self.parallel_calls), self.checks)
+        return ReplyParser(self._read, ReplyWriter(functions, self.parallel_calls), check)
 
     def parse(self, text: str) -> Reply:
         parser = self.new_parser()
@@ -182,7 +184,6 @@ class Dialect:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
-        checks: Sequence[CallCheck] = (),
     ) -> Turn:
         """`constraint` is the request's own structured output.
 
@@ -254,7 +255,7 @@ class Dialect:
             parallel_tool_calls,
             is_plain,
             has_format,
-            [functools.partial(check_call, enforced), *checks] if enforced else checks,
+            enforced,
         )
 
     def _free_ids(self, tool_format: ToolFormat, thought: Thought | None) -> set[int]:

@@ -1,4 +1,3 @@
-import itertools
 import json
 import random
 import re
@@ -174,12 +173,6 @@ def test_a_copy_that_fills_a_lexer_alone_fails_alone(compiler, tagged, compiled)
     assert compute_masks([long]) == [None] and not long.is_complete() and not compiled
     assert short.accept(b) and short.is_complete() and a in allowed(root.copy())
     assert len(compiled) == 1
-
-
-def test_matching_a_text_gives_up_once_its_time_is_spent(compiler, monkeypatch):
-    matcher = compiler.compile(grammar="start: start start | /./")
-    monkeypatch.setattr("time.thread_time", itertools.count(step=0.1).__next__)
-    assert matcher.matches("🦉") and not matcher.matches("🦉" * 20)
 
 
 LONG_RUN = "[ab]((c{1000}){1000}){1000}"

@@ -6,7 +6,7 @@ from tests.support.fuzz import examples
 from tests.text.conversations import TOOLS, named, user
 from tests.text.vocabularies import template
 from tokenmill.text.dialect import Dialect
-from tokenmill.text.reply.parser import (
+from tokenmill.text.reply.parser import ReplyParser, ReplyWriter, (
     ArgumentsDelta,
     CallStart,
     ContentDelta,
@@ -186,3 +186,20 @@ def test_deep_nesting_is_no_harder_than_any_other_text(turns):
     arguments = '{"a": ' + "[" * 5000 + "]" * 5000 + "}"
     reply = turns["hermes"].parse(hermes(f'{{"name": "add", "arguments": {arguments}}}'))
     assert reply.calls[0].arguments == arguments
+
+
+def test_a_call_is_checked_as_soon_as_something_follows_it():
+    def read(reader, reply):
+        for name in "first", "second":
+            reply.start_call(name)
+            reply.arguments("{}")
+            yield
+
+    checked = []
+    parser = ReplyParser(read, ReplyWriter({}, True), lambda call: checked.append(call.name))
+    for expected in [], ["first"]:
+        parser.feed("x")
+        parser.check_calls(is_whole=False)
+        assert checked == expected
+    parser.check_calls()
+    assert checked == ["first", "second"]

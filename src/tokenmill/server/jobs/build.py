@@ -87,7 +87,6 @@ def chat_turn(model: ServedModel, request: ChatRequest) -> Turn:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=request.continue_final_message,
             template_kwargs=template_kwargs | (request.template_kwargs or {}),
-            checks=request.checks,
         )
 
 

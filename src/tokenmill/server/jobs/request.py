@@ -1,13 +1,11 @@
 """A request as the server thinks of it, whichever API it came by."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tokenmill.api.prepare import RequestOptions
 from tokenmill.api.prompts import Tokenization
 from tokenmill.sampling_params import SamplingParams
-from tokenmill.text.reply.parser import CallCheck
 
 JsonObject = dict[str, Any]
 
@@ -41,7 +39,6 @@ class ChatRequest:
     tools: list[JsonObject] | None = None
     tool_choice: str | JsonObject | None = None
     parallel_tool_calls: bool = True
-    checks: Sequence[CallCheck] = ()
     reasoning_effort: str | None = None
     documents: list[JsonObject] | None = None
     chat_template: str | None = None

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import time
 from collections.abc import Callable, Sequence
 
 import llguidance
@@ -26,8 +25,6 @@ _LIMITS = llguidance.LLParserLimits(
     max_lexer_states=250_000,
     verbose_errors=False,
 )
-# Of CPU. llguidance counts work only in masks, and an ambiguous grammar could take hours.
-_MAX_MATCH_SECONDS = 1
 
 
 def _is_spent(start: llguidance.LLMatcher) -> bool:
@@ -79,12 +76,6 @@ class Matcher:
         if self._failure or not self.state.is_accepting():
             return False
         return self._watch is None or self._watch.may_end()
-
-    def matches(self, text: str) -> bool:
-        """Whether `text` would complete it. False too if that takes too long to find out."""
-        other, deadline = self.copy(), time.thread_time() + _MAX_MATCH_SECONDS
-        fits = (time.thread_time() < deadline and other.accept(it) for it in self.index.spell(text))
-        return all(fits) and other.is_complete()
 
     def sift(self, mask: Mask) -> bytes | None:
         """llguidance's mask, less what would break the schema. None if the matcher has failed."""
@@ -189,10 +180,6 @@ class TokenIndex:
         states = [(matcher.state, row) for row, matcher in enumerate(matchers)]
         fill_next_token_bitmask_par(self._executor, states, rows)
         return [it.sift(row) for it, row in zip(matchers, rows.view(np.uint8), strict=True)]
-
-    def spell(self, text: str) -> list[int]:
-        """Unlike the tokenizer, this neither normalises the text nor finds special tokens in it."""
-        return self._tokens.greedy_tokenize(text)
 
     def mask_of(self, state: llguidance.LLMatcher) -> Mask:
         return np.frombuffer(state.compute_bitmask(), np.uint8)[: 4 * self._num_words].copy()

@@ -1,7 +1,7 @@
 """A model's reply, sorted into reasoning, content and tool calls as its text arrives."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -124,8 +124,8 @@ CallCheck: TypeAlias = Callable[[Call], None]  # Raises if the call must not be 
 class ReplyParser:
     """Parses one choice. Joined, its deltas are the same however the text is split."""
 
-    def __init__(self, read: ReadAnswer, writer: ReplyWriter, checks: Sequence[CallCheck]) -> None:
-        self._checks = checks
+    def __init__(self, read: ReadAnswer, writer: ReplyWriter, check: CallCheck | None) -> None:
+        self._check = check
         self._unchecked: list[Delta] = []
         self._num_ended = 0  # Of those, how many belong to what the reply has moved on from.
         self._reader, self._writer = Reader(), writer
@@ -148,14 +148,14 @@ class ReplyParser:
         """Raises if a call breaks what it is held to. An unfinished reply's last call may wait."""
         count = len(self._unchecked) if is_whole else self._num_ended
         deltas, self._unchecked[:count], self._num_ended = self._unchecked[:count], [], 0
-        for call in Reply.of(deltas).calls:
-            for check in self._checks:
-                check(call)
+        if self._check is not None:
+            for call in Reply.of(deltas).calls:
+                self._check(call)
 
     def _resume(self) -> list[Delta]:
         next(self._reading, None)
         deltas = self._writer.take()
-        for delta in deltas if self._checks else ():
+        for delta in deltas if self._check else ():
             if not isinstance(delta, ArgumentsDelta):
                 self._num_ended = len(self._unchecked)
             self._unchecked.append(delta)

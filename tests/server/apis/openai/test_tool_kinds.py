@@ -64,9 +64,9 @@ def test_a_history_of_function_calls_gives_the_prompt_of_tool_calls(thinker):
 
 @pytest.mark.parametrize("interval", [1, 100])
 def test_a_custom_tool_takes_text_both_ways(thinker, interval):
-    command = 'ls "a b"\t🦉'
-    thinker.script(hermes("shell", input=command) + hermes("add", a=7) + hermes("note", input=""))
-    tools = [SHELL, ADD_TOOL, {"type": "custom", "custom": {"name": "note"}}]
+    command = 'ls "a b"\n🦉'
+    thinker.script(hermes("shell", input=command) + hermes("add", a=7) + hermes("shell", input=""))
+    tools = [SHELL, ADD_TOOL]
     with thinker.openai() as client:
         (choice,) = client.chat.completions.create(model="tiny", messages=HI, tools=tools).choices
     first, second, third = choice.message.tool_calls
@@ -87,12 +87,6 @@ def test_a_custom_tool_takes_text_both_ways(thinker, interval):
     assert "Runs." in prompt and "ls .*" in prompt
     tokenized = thinker.post("/tokenize", {"messages": messages, "tools": tools}).json()
     assert tokenized["tokens"] == thinker.tokenizer.encode(prompt, False)
-
-
-def test_a_call_that_breaks_its_tools_grammar_is_an_error(thinker):
-    thinker.script(hermes("shell", input="rm a"))
-    error = thinker.chat(HI, tools=[SHELL, ADD_TOOL]).error()
-    assert error["param"] == "tools" and "'shell' with input that breaks" in error["message"]
 
 
 def test_a_custom_tool_can_be_forced(server):

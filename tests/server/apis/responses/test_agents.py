@@ -84,53 +84,12 @@ def test_namespaces_may_share_a_name(thinker):
 @either_way
 def test_a_custom_tool_works_both_ways(thinker, stream):
     thinker.script(hermes("plan", input='sow "oats"\n'))
-    response = respond(thinker, stream, tools=[custom("regex", 'sow "[a-z]+"\n')])
+    response = respond(thinker, stream, tools=[custom()])
     (call,) = response.output
     assert (call.type, call.name, call.input) == ("custom_tool_call", "plan", 'sow "oats"\n')
     result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Sown."}
     text = prompt(thinker, tools=[custom()], input=[HI, *replayed(response), result])
     assert all(words in text for words in ("lark grammar", r'{"input": "sow \"oats\"\n"}', "Sown."))
-
-
-# Like the grammar of Codex's apply_patch: an import, an alias, and a regex that may match nothing.
-EDITS = custom(
-    definition=r"""start: "Begin" LF file+ "End" LF?
-file: "File: " /(.+)/ LF added+
-added: "+" /(.*)/ LF -> line
-%import common.LF"""
-)
-EDIT = 'Begin\nFile: a b.py\n+"\uff1c🦉\\"\n+\n+</s>\nEnd'
-
-
-@either_way
-def test_a_call_that_fits_its_grammar_passes(thinker, stream):
-    thinker.script(hermes("plan", input=EDIT) + hermes("plan", input=EDIT + "\n"))
-    calls = respond(thinker, stream, tools=[EDITS, *TOOLS]).output
-    assert [call.input for call in calls] == [EDIT, EDIT + "\n"]
-
-
-@either_way
-@pytest.mark.parametrize("name", ["plan", "maths__plan"])
-@pytest.mark.parametrize("text", [EDIT.replace("+\n", "-\n"), EDIT[:-1]], ids=["wrong", "short"])
-def test_a_call_that_breaks_its_grammar_is_never_finished(thinker, stream, name, text):
-    thinker.script(hermes(name, input=text) + hermes("plan", input=EDIT))
-    reply = post(thinker, tools=[MATHS | {"tools": [EDITS]}], stream=stream)
-    sent = str(reply.named_events() if stream else reply.error())
-    assert "with input that breaks its grammar" in sent and "output_item.done" not in sent
-
-
-def test_a_call_that_is_cut_off_is_not_checked(thinker):
-    thinker.script(text := hermes("plan", input=EDIT))
-    limit = len(thinker.tokenizer.encode(text, False)) - 15
-    (call,) = post(thinker, tools=[EDITS], max_output_tokens=limit).json()["output"]
-    assert (call["type"], call["status"]) == ("custom_tool_call", "incomplete")
-
-
-def test_grammars_that_cannot_be_checked_are_refused(server):
-    error = post(server, tools=[custom(definition="start: lost")]).error()
-    assert error["param"] == "tools" and "'plan'" in error["message"] and "lost" in error["message"]
-    many = [custom() | {"name": f"plan{index}"} for index in range(65)]
-    assert "at most 64" in post(server, tools=many).error()["message"]
 
 
 @either_way

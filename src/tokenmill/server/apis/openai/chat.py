@@ -6,7 +6,7 @@ import msgspec
 
 from tokenmill.api.failures import naming_prompt
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
-from tokenmill.server.apis.custom_tools import ask_for_input, input_checks
+from tokenmill.server.apis.custom_tools import ask_for_input
 from tokenmill.server.apis.fields import refuse_if_set
 from tokenmill.server.apis.openai import replies, translate
 from tokenmill.server.apis.openai.chat_tools import read_history, read_tools
@@ -67,7 +67,6 @@ def _job(
         tools=tools.tools,
         tool_choice=tools.choice,
         parallel_tool_calls=wire.parallel_tool_calls is not False and not tools.is_legacy,
-        checks=input_checks(model, tools.grammars),
         reasoning_effort=wire.reasoning_effort,
         documents=wire.documents,
         chat_template=wire.chat_template,

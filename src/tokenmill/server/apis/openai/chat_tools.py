@@ -4,7 +4,6 @@ The kinds are functions, custom tools, and the older `functions`. Whatever has n
 passed on as it is, and refused by name when the prompt is rendered.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,7 +29,6 @@ class ForcedGrammar(NamedTuple):
 class ChatTools:
     tools: list[JsonObject]
     choice: str | JsonObject | None
-    grammars: dict[str, JsonObject]  # Of the custom tools that are called in JSON, by name.
     custom_names: frozenset[str] = frozenset()
     is_legacy: bool = False  # They came as `functions`, so a call goes back as `function_call`.
     forced_grammar: ForcedGrammar | None = None
@@ -57,17 +55,14 @@ def read_tools(wire: ChatFields) -> ChatTools:
             choice = named_choice(name)
         case word:
             choice = word
-    grammars = dict(_grammars(wire.tools or []))
-    if forced := _forced_grammar(grammars, tools, choice):
+    if forced := _forced_grammar(wire.tools or [], tools, choice):
         choice = "none"  # A grammar cannot be enforced inside a JSON string.
     names = frozenset(filter(None, custom_names))
-    return ChatTools(
-        tools, choice, {} if choice == "none" else grammars, names, bool(wire.functions), forced
-    )
+    return ChatTools(tools, choice, names, bool(wire.functions), forced)
 
 
 def _forced_grammar(
-    grammars: dict[str, JsonObject], allowed: list[JsonObject], choice: str | JsonObject | None
+    given: list[JsonObject], allowed: list[JsonObject], choice: str | JsonObject | None
 ) -> ForcedGrammar | None:
     if isinstance(choice, dict):
         forced, finish_reason = _name_of(choice), "stop"
@@ -75,17 +70,15 @@ def _forced_grammar(
         forced, finish_reason = _name_of(allowed[0]), "tool_calls"
     else:
         return None
-    return ForcedGrammar(forced, grammars[forced], finish_reason) if forced in grammars else None
-
-
-def _grammars(tools: list[JsonObject]) -> Iterator[tuple[str, JsonObject]]:
-    for tool in tools:
+    for tool in given:
         match tool:
             case {
                 "type": "custom",
                 "custom": {"name": name, "format": {"type": "grammar", "grammar": grammar}},
-            }:
-                yield name, custom_constraint(grammar["syntax"], grammar["definition"])
+            } if name == forced:
+                constraint = custom_constraint(grammar["syntax"], grammar["definition"])
+                return ForcedGrammar(name, constraint, finish_reason)
+    return None
 
 
 def as_functions(tools: list[JsonObject]) -> list[JsonObject]:

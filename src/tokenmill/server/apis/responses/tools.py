@@ -68,12 +68,6 @@ class Tools:
         """A model may leave out the namespace, or call a tool that does not exist."""
         return self._origins.get(self._resolve(name)) or Origin("function", name)
 
-    @property
-    def grammars(self) -> dict[str, JsonObject]:
-        """By each name under which the model may call the tool."""
-        names = self._origins.keys() | self._by_short_name.keys()
-        return {name: it for name in sorted(names) if (it := self.origin_of(name).grammar)}
-
     def offer(self, choice: str | ToolChoice | None) -> tuple[list[JsonObject], str | JsonObject]:
         """The tools and the tool choice of the chat request."""
         chosen: str | JsonObject

@@ -1,7 +1,7 @@
 """A Responses request, as a chat request."""
 
 from tokenmill.exceptions import UnsupportedError
-from tokenmill.server.apis.custom_tools import ask_for_input, input_checks
+from tokenmill.server.apis.custom_tools import ask_for_input
 from tokenmill.server.apis.fields import given, read_options, refuse_if_set
 from tokenmill.server.apis.responses import requests
 from tokenmill.server.apis.responses.history import History
@@ -44,7 +44,6 @@ def as_chat(
         tools=tools,
         tool_choice=tool_choice,
         parallel_tool_calls=wire.parallel_tool_calls is not False,
-        checks=[] if tool_choice == "none" else input_checks(model, history.tools.grammars),
         reasoning_effort=history.effort,
         template_kwargs=verbosity | (wire.chat_template_kwargs or {}),
         options=options,
