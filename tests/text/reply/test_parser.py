@@ -6,12 +6,14 @@ from tests.support.fuzz import examples
 from tests.text.conversations import TOOLS, named, user
 from tests.text.vocabularies import template
 from tokenmill.text.dialect import Dialect
-from tokenmill.text.reply.parser import ReplyParser, ReplyWriter, (
+from tokenmill.text.reply.parser import (
     ArgumentsDelta,
     CallStart,
     ContentDelta,
     ReasoningDelta,
     Reply,
+    ReplyParser,
+    ReplyWriter,
 )
 
 NOW = '{"name": "now", "arguments": {}}'
