@@ -46,8 +46,9 @@ class Masker:
         started = self._clock()
         masks = self._masks(choices)
         seconds = self._clock() - started
-        for choice, mask in zip(choices, masks, strict=True):
+        for choice, mask in zip(choices, masks, strict=False):  # The last may have to wait.
             choice.set_mask(mask)
+        for choice in choices:
             choice.mask_was_slow = seconds > _SLOW_SECONDS * len(choices)
         return seconds
 

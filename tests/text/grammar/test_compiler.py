@@ -153,7 +153,9 @@ def test_copies_that_fill_their_lexer_answer_as_each_would_alone(
     for _ in range(40 // batch_size):
         texts = {root.copy(): [] for _ in range(batch_size)}
         for _ in range(30):
-            masks = compute_masks(list(texts))
+            masks = []
+            while len(masks) < batch_size:
+                masks += compute_masks(list(texts)[len(masks) :])
             for mask, (matcher, ids) in zip(masks, texts.items(), strict=True):
                 is_complete = ids[-13:-12] == [a]
                 assert (mask, matcher.is_complete()) == (wanted[is_complete], is_complete)
@@ -206,6 +208,9 @@ def test_a_mask_that_costs_too_much_spares_other_uses_of_the_constraint(compiler
     assert compute_masks([costly]) == [None]
     assert "too many expressions" in costly.error
     assert can_write(tagged, sibling, "yes")
+    many = [sibling.copy() for _ in range(3)]
+    assert all(each.accept(newline) for each in many)
+    assert compute_masks(many) == [None]  # One call compiles for one matcher at most.
     assert can_write(tagged, earlier, "yes")
     assert can_write(tagged, compiler.compile(regex=pattern), "yes")
 

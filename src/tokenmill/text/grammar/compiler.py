@@ -110,6 +110,7 @@ def compute_masks(matchers: Sequence["Matcher"]) -> list[bytes | None]:
     """The tokens that each matcher allows next, in one call that releases the GIL once.
 
     Token t is allowed if bit t % 8 of byte t // 8 is set. None means that the matcher failed, and
-    its `error` says why. The matchers must come from one compiler.
+    its `error` says why. The matchers must come from one compiler. The list ends early, at a
+    matcher that had to compile a new lexer; ask again for the rest.
     """
     return matchers[0].index.masks(matchers) if matchers else []

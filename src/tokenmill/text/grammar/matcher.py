@@ -179,7 +179,13 @@ class TokenIndex:
         rows = np.empty((len(matchers), self._num_words), np.int32)
         states = [(matcher.state, row) for row, matcher in enumerate(matchers)]
         fill_next_token_bitmask_par(self._executor, states, rows)
-        return [it.sift(row) for it, row in zip(matchers, rows.view(np.uint8), strict=True)]
+        masks = []
+        for matcher, row in zip(matchers, rows.view(np.uint8), strict=True):
+            latest = matcher._latest[0]
+            masks.append(matcher.sift(row))
+            if matcher._latest[0] is not latest:  # Compiling may take seconds, so the rest wait.
+                break
+        return masks
 
     def mask_of(self, state: llguidance.LLMatcher) -> Mask:
         return np.frombuffer(state.compute_bitmask(), np.uint8)[: 4 * self._num_words].copy()
