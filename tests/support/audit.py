@@ -33,10 +33,10 @@ def audit(engine: Engine) -> Ledger:
     _audit_calls(queue)
     _audit_pool(engine.scheduler.cache.pool, [each.lease for each in queue.running])
     for drafter in engine.scheduler.drafters:
-        leases = drafter.leases()
-        _require(leases.keys() <= {*queue.running, *waiting}, "a drafter follows an ended choice")
-        if drafter.pool is not None:
-            _audit_pool(drafter.pool, leases.values())
+        followed = drafter._followers if drafter.pool else drafter._lookups
+        _require(followed.keys() <= {*queue.running, *waiting}, "a drafter follows an ended choice")
+        if drafter.pool:
+            _audit_pool(drafter.pool, [each.lease for each in followed.values()])
     return engine.ledger()
 
 

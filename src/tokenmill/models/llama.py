@@ -12,13 +12,15 @@ from tokenmill.models.gguf.settings import Settings, decoder_config
 from tokenmill.models.module import Module
 
 
-def llama_pass(config: Decoder, builder: Builder, root: Module, max_model_len: int) -> None:
+def llama_pass(
+    config: Decoder, builder: Builder, root: Module, max_model_len: int, qkv_bias: bool = False
+) -> None:
     m, (model, head) = Blocks(builder, config), text_modules(root)
     rope, windows = config.rotation.rope(max_model_len), config.windows()
 
     x = m.embed(model.embed_tokens)
     for layer, w in model.layers.numbered(config.num_hidden_layers):
-        q, k, v = m.qkv(m.norm(x, w.input_layernorm), w.self_attn)
+        q, k, v = m.qkv(m.norm(x, w.input_layernorm), w.self_attn, qkv_bias)
         mixed = m.attention(q, k, v, rope, windows[layer])
         m.attention_output(mixed, w.self_attn.o_proj, add_to=x)
         m.mlp(m.norm(x, w.post_attention_layernorm), w.mlp, add_to=x)

@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tokenmill.engine.cache.blocks import block_digest
@@ -34,45 +35,27 @@ class HasTokens(Protocol):
     tokens: list[int]
 
 
+@dataclass(slots=True, eq=False)
 class Lease:
     """Only the manager and its groups change it."""
 
-    __slots__ = (
-        "_block_size",
-        "_owner",
-        "digests",
-        "keeps_state",
-        "latest_snapshot",
-        "marks",
-        "num_committed",
-        "num_full_blocks",
-        "num_prompt_tokens",
-        "num_writable",
-        "saves",
-        "state_from",
-        "store_answers",
-        "tables",
-    )
+    _owner: HasTokens
+    _block_size: int
+    num_prompt_tokens: int
+    digests: list[bytes]  # The root, then one for each full block, made when it is first needed.
+    tables: list[BlockTable] = field(default_factory=list)  # One for each group, while it runs.
+    num_committed: int = 0  # Positions that have been offered to the prefix cache.
+    num_full_blocks: int = 0  # As of the end of its latest chunk.
+    num_writable: int = 0  # Below this position, no group needs to be asked for room.
+    marks: list[int] = field(default_factory=list)  # Where others are likely to resume.
+    # Which keys the slower tier has, so that each is asked once. None after a read has failed.
+    store_answers: dict[bytes, bool] | None = field(default_factory=dict)
 
-    def __init__(self, owner: HasTokens, root: bytes, block_size: int) -> None:
-        self.tables: list[BlockTable] = []  # One for each group, while the sequence runs.
-        self.num_prompt_tokens = len(owner.tokens)
-        self.num_committed = 0  # Positions that have been offered to the prefix cache.
-        self.num_full_blocks = 0  # As of the end of its latest chunk.
-        self.num_writable = 0  # Below this position, no group needs to be asked for room.
-        self.digests = [root]  # Then one for each full block, made when it is first needed.
-        self.marks: list[int] = []  # Ends of blocks from which others are likely to resume.
-        # Which keys the slower tier has, so that each is asked once. None after a read has failed.
-        self.store_answers: dict[bytes, bool] | None = {}
-
-        # The rest is for a recurrent state. The first two are those of the next `Chunk`.
-        self.state_from: BlockTable | tuple[()] = ()
-        self.saves: list[tuple[int, BlockTable]] = []
-        self.latest_snapshot = 0  # The position of the one that its next snapshot will replace.
-        self.keeps_state = False  # Whether each step must leave the state that it read intact.
-
-        self._owner = owner
-        self._block_size = block_size
+    # The rest is for a recurrent state. The first two are those of the next `Chunk`.
+    state_from: "BlockTable | tuple[()]" = ()
+    saves: list[tuple[int, BlockTable]] = field(default_factory=list)
+    latest_snapshot: int = 0  # The position of the one that its next snapshot will replace.
+    keeps_state: bool = False  # Whether each step must leave the state that it read intact.
 
     def digest_of(self, index: int) -> bytes:
         digests, size = self.digests, self._block_size

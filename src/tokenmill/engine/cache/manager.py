@@ -64,7 +64,7 @@ class CacheManager:
     def new_lease(self, owner: HasTokens, request_key: int, *keys: str | None) -> Lease:
         """Leases share blocks only if their `keys`, such as a salt and an adapter, are equal."""
         root = root_digest(*keys) if self._caches_prefixes else root_digest(*keys, request_key)
-        return Lease(owner, root, self._block_size)
+        return Lease(owner, self._block_size, len(owner.tokens), [root])
 
     def lookup(self, lease: Lease, limit: int) -> Hit:
         """The longest prefix of at most `limit` positions. Each group may shorten it in turn.

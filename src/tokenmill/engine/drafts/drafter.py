@@ -9,7 +9,6 @@ from typing import Protocol
 
 from tokenmill.engine.batch import Batch
 from tokenmill.engine.cache.blocks import BlockPool
-from tokenmill.engine.cache.lease import Lease
 from tokenmill.engine.sequence import Sequence
 
 
@@ -27,7 +26,3 @@ class Drafter(Protocol):
     def note_step(self, num_rows: int) -> None:
         """Every step is noted, with or without drafts."""
         return
-
-    def leases(self) -> Mapping[Sequence, Lease]:
-        """What it holds of `pool`."""
-        return {}

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tokenmill.engine.batch import Batch
-from tokenmill.engine.cache.lease import Lease
 from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.drafts.drafter import Drafter
 from tokenmill.engine.records import Counters
@@ -65,9 +64,6 @@ class ModelDrafter(Drafter):
         # The share of guesses that were right: of each kind, and of all kinds together.
         self._chances: dict[tuple[bool, int], float] = {}
         self._usual: dict[bool, float] = defaultdict(lambda: 0.6)
-
-    def leases(self) -> dict[Sequence, Lease]:
-        return {sequence: follower.lease for sequence, follower in self._followers.items()}
 
     def note_step(self, num_rows: int) -> None:
         self._earn(_ALLOWANCE * max(1, num_rows / self._free_rows))

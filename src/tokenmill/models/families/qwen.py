@@ -12,6 +12,7 @@ from tokenmill.models.experts import Mixture
 from tokenmill.models.gguf import tensor_names as names
 from tokenmill.models.gguf.architecture import Architecture
 from tokenmill.models.gguf.settings import Settings, decoder_config, take_narrow_experts
+from tokenmill.models.llama import llama_pass
 from tokenmill.models.module import Module
 
 
@@ -49,16 +50,7 @@ class Qwen2(_QwenSettings, frozen=True, kw_only=True):
     gguf = (Architecture("qwen2", model_type, decoder_config, names.LLAMA),)
 
     def record(self, builder: Builder, root: Module, max_model_len: int) -> None:
-        m, model = Blocks(builder, self), root.first_of(("model", ""))
-        rope, windows = self.rotation.rope(max_model_len), self.windows()
-
-        x = m.embed(model.embed_tokens)
-        for layer, w in model.layers.numbered(self.num_hidden_layers):
-            q, k, v = m.qkv(m.norm(x, w.input_layernorm), w.self_attn, bias=True)
-            mixed = m.attention(q, k, v, rope, windows[layer])
-            m.attention_output(mixed, w.self_attn.o_proj, add_to=x)
-            m.mlp(m.norm(x, w.post_attention_layernorm), w.mlp, add_to=x)
-        m.logits(m.norm(x, model.norm), root.lm_head, model.embed_tokens)
+        llama_pass(self, builder, root, max_model_len, qkv_bias=True)
 
     @classmethod
     def respell(cls, config: Config) -> Config:
