@@ -22,6 +22,7 @@ from tests.api.helpers import (
     until,
 )
 from tokenmill import AsyncEngineArgs, AsyncLLM, SamplingParams, TokensPrompt
+from tokenmill.api.stream import MergedStreams
 from tokenmill.api.workers import Lane
 from tokenmill.engine.records import Ledger
 from tokenmill.exceptions import EngineDeadError, QueueFullError
@@ -494,6 +495,21 @@ async def test_a_step_that_raises_fails_every_request_and_the_health_check(start
     await aborting
     assert (llm.errored, llm.is_running, llm.is_stopped) == (True, False, True)
     assert llm.ledger() == Ledger() and "no pages" in caplog.text
+
+
+@in_a_loop
+async def test_merged_streams_tell_of_a_failure_that_came_behind_an_unread_output(start):
+    llm, gate = start()
+    merged = MergedStreams([await llm.open("a", endless(output_kind=DELTA), "id")])
+    await gate.step_until(lambda: llm.stats().counters.steps == 2)
+    gate.failure = RuntimeError("no pages")
+    gate.open()
+    await llm.wait_stopped()
+
+    _, output = await merged.next_output()
+    assert len(output.outputs[0].token_ids) == 2
+    with pytest.raises(EngineDeadError, match="no pages"):
+        await asyncio.wait_for(merged.next_output(), PATIENCE)
 
 
 @in_a_loop

@@ -45,7 +45,7 @@ def test_drafts_are_kept_and_change_no_bit(tiny_folder, params):
         assert [answers(llm, [prompt], params)[0] for prompt in PROMPTS] == expected
         assert answers(llm, PROMPTS[:2], params) == expected[:2]
         assert llm.llm_engine.stats().counters.accepted_draft_tokens > (60 if params.n == 1 else 0)
-        assert llm.llm_engine._engine.scheduler.drafter.cache.pool.num_held == 0
+        assert llm.llm_engine._engine.scheduler.drafters[-1].pool.num_held == 0
 
 
 def test_a_model_that_always_misses_is_hardly_run(tiny_folder, tmp_path):

@@ -136,6 +136,7 @@ class MergedStreams(Generic[Output]):
                     about_prompt(error, index)
                 raise
             if output is not None:
+                self._due[index] = None  # A failure may have come behind this output.
                 return index, output
 
     async def only_outputs(self) -> list[Output]:
