@@ -63,78 +63,66 @@ INLINE Floats fold_group(Floats sum, Words dots, const RowGroup<kKind>& row, Flo
   return sum;
 }
 
-template <Format kFormat>
-INLINE void prefetch_weights(const uint8_t* from, int bytes, bool bypass_cache) {
-  // Two int16 streams lose a fifth of their speed to it.
-  if (kGemvStrips > 1 && kKindOf<kFormat>.dot == Dot::kShorts) return;
-  const uintptr_t ahead = uintptr_t(from) + kLookaheadBytes / kGemvStrips;
-  if (bypass_cache) {
-    UNROLL for (int at = 0; at < bytes; at += 64) prefetch_once(ahead + at);
-  } else {
-    UNROLL for (int at = 0; at < bytes; at += 64) prefetch(ahead + at);
-  }
-}
-
-// Adds a row's group times a strip's two panels. The group is the g-th of those at `codes`.
-template <Format kFormat, typename Group>
-INLINE void add_group_dots(Words (&dots)[1][2], const Group& row, const uint8_t* codes, int g,
-                           bool bypass_cache) {
-  constexpr Dot kDot = kKindOf<kFormat>.dot;
-  constexpr int kWords = sizeof(row.codes) / 4, kCount = kWords < kUnitQuads ? kWords : kUnitQuads;
-  constexpr int kBytes = kDot == Dot::kShorts ? kCount * kLineBytes : kUnitBytes<kFormat>;
-  KEEP_LOOP for (int first = 0; first < kWords; first += kUnitQuads) {
-    const uint8_t* unit = codes + first / kUnitQuads * kBytes;
-    if (g == 0) prefetch_weights<kFormat>(unit, kBytes, bypass_cache);
-    UNROLL for (int q = 0; q < kCount; ++q) {
-      const Words weights[] = {load_operand<kFormat>(unit, 0, g * kWords + q),
-                               load_operand<kFormat>(unit, 1, g * kWords + q)};
-      add_dots<kDot>(dots, reinterpret_cast<const uint8_t*>(row.codes) + 4 * (first + q), 0,
-                     weights);
-    }
-  }
-}
-
-// Scales a group's dots, and adds them to the sums of a strip's two panels.
-template <Format kFormat, typename Group>
-INLINE void fold_strip(float* sums, const Words (&dots)[2], const Group& row,
-                       const BlockScales<kFormat>& block, int group) {
-  UNROLL for (int p = 0; p < 2; ++p) {
-    const Floats scale = load(block.scales[group][p]);
-    const Floats offset = offset_of<kFormat>(scale, load(block.minimums[group][p]));
-    float* sum = sums + p * kLanes;
-    store(sum, fold_group<kKindOf<kFormat>>(load(sum), dots[p], row, scale, offset));
-  }
-}
-
 // GEMV: one row times `count` strips, `apart` bytes from each other. It unpacks in registers.
-// A block is read in slices, each a whole number of groups and of packed units. The strips
-// alternate slice by slice, so that memory serves them at once.
+//
+// From the outside in, the loops take: a block, with its scales; a slice of it, which is a whole
+// number of groups and of packed units; each strip, so that memory serves them at once; a group.
+// It is one function because GCC's code for Q8_0 measured 3% slower when it was split.
 template <Format kFormat>
 NOINLINE void int_row(const uint8_t* strip, int count, size_t apart, const MatmulTask& task,
                       float* out) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
   constexpr GroupKind kKind = kKindOf<kFormat>;
   constexpr int kSliceSize = kKind.size > kUnitSize ? kKind.size : kUnitSize;
-  constexpr int kSliceGroups = kSliceSize / kKind.size;
+  constexpr int kSliceGroups = kSliceSize / kKind.size, kWords = sizeof(RowGroup<kKind>::codes) / 4;
   constexpr int kSliceBytes = kSliceSize / kUnitSize * kUnitBytes<kFormat>;
   if (kGemvStrips == 1) count = 1;
   const bool bypass_cache = task.bypass_cache;
+  const auto prefetch_bytes = [&](const uint8_t* from, int bytes) {
+    if (kGemvStrips > 1 && kKind.dot == Dot::kShorts) return;  // Two int16 streams lose a fifth.
+    const uintptr_t ahead = uintptr_t(from) + kLookaheadBytes / kGemvStrips;
+    if (bypass_cache) {
+      UNROLL for (int at = 0; at < bytes; at += 64) prefetch_once(ahead + at);
+    } else {
+      UNROLL for (int at = 0; at < bytes; at += 64) prefetch(ahead + at);
+    }
+  };
   UNROLL for (int p = 0; p < 2 * kGemvStrips; ++p) store(out + p * kLanes, splat(0));
   const auto* row = reinterpret_cast<const RowGroup<kKind>*>(task.tiles);
   for (const auto* end = row + task.depth / kKind.size; row < end; strip += kThis.block_bytes) {
     BlockScales<kFormat> blocks[kGemvStrips];
     KEEP_LOOP for (int s = 0; s < count; ++s) {
-      prefetch_weights<kFormat>(strip + s * apart, kThis.header_bytes, bypass_cache);
+      prefetch_bytes(strip + s * apart, kThis.header_bytes);
       load_scales(strip + s * apart, blocks[s]);
     }
-    KEEP_LOOP for (int slice = 0; slice < kThis.block_size / kSliceSize;
-                   ++slice, row += kSliceGroups) {
+    KEEP_LOOP for (int slice = 0; slice < kThis.block_size / kSliceSize; ++slice, row += kSliceGroups) {
       KEEP_LOOP for (int s = 0; s < count; ++s) {
         const uint8_t* codes = strip + s * apart + kThis.header_bytes + slice * kSliceBytes;
         UNROLL for (int g = 0; g < kSliceGroups; ++g) {
+          // The group's exact dots with the strip's two panels, a packed unit at a time.
           Words dots[1][2] = {{start_of(row[g]), start_of(row[g])}};
-          add_group_dots<kFormat>(dots, row[g], codes, g, bypass_cache);
-          fold_strip(out + 2 * s * kLanes, dots[0], row[g], blocks[s], slice * kSliceGroups + g);
+          KEEP_LOOP for (int first = 0; first < kWords; first += kUnitQuads) {
+            constexpr int kCount = kWords < kUnitQuads ? kWords : kUnitQuads;
+            constexpr int kBytes =
+                kKind.dot == Dot::kShorts ? kCount * kLineBytes : kUnitBytes<kFormat>;
+            const uint8_t* unit = codes + first / kUnitQuads * kBytes;
+            if (g == 0) prefetch_bytes(unit, kBytes);
+            UNROLL for (int q = 0; q < kCount; ++q) {
+              const Words weights[] = {load_operand<kFormat>(unit, 0, g * kWords + q),
+                                       load_operand<kFormat>(unit, 1, g * kWords + q)};
+              add_dots<kKind.dot>(dots,
+                                  reinterpret_cast<const uint8_t*>(row[g].codes) + 4 * (first + q),
+                                  0, weights);
+            }
+          }
+          // Scaled, they join each panel's sums.
+          UNROLL for (int p = 0; p < 2; ++p) {
+            const int group = slice * kSliceGroups + g;
+            const Floats scale = load(blocks[s].scales[group][p]);
+            const Floats offset = offset_of<kFormat>(scale, load(blocks[s].minimums[group][p]));
+            float* sum = out + (2 * s + p) * kLanes;
+            store(sum, fold_group<kKind>(load(sum), dots[0][p], row[g], scale, offset));
+          }
         }
       }
     }
