@@ -67,8 +67,8 @@ def grammars(subject):
     """twelve slow grammars, and then a choice of two words"""
 
     def slow(number):
-        schema = {"type": "number", "multipleOf": 0.0123457 + number / 10**7}
-        return subject.server.complete("Hi", max_tokens=1, structured_outputs={"json": schema})
+        regex = "|".join(f"w{number}x{index}" for index in range(60_000))
+        return subject.server.complete("Hi", max_tokens=1, structured_outputs={"regex": regex})
 
     calls = [slow(number) for number in range(12)]
     wait_until(lambda: _gauge(subject, "preparing_requests") >= 10, "the grammars")

@@ -95,7 +95,8 @@ NOINLINE void int_row(const uint8_t* strip, int count, size_t apart, const Matmu
       prefetch_bytes(strip + s * apart, kThis.header_bytes);
       load_scales(strip + s * apart, blocks[s]);
     }
-    KEEP_LOOP for (int slice = 0; slice < kThis.block_size / kSliceSize; ++slice, row += kSliceGroups) {
+    KEEP_LOOP for (int slice = 0; slice < kThis.block_size / kSliceSize;
+                   ++slice, row += kSliceGroups) {
       KEEP_LOOP for (int s = 0; s < count; ++s) {
         const uint8_t* codes = strip + s * apart + kThis.header_bytes + slice * kSliceBytes;
         UNROLL for (int g = 0; g < kSliceGroups; ++g) {
