@@ -182,6 +182,9 @@ StoredMatrix read_matrix(nb::handle from) {
   READ(matrix, from, inputs);
   READ(matrix, from, transposed);
   READ(matrix, from, interleaved_heads);
+  const auto order = nb::cast<nb::bytes>(ATTRIBUTE(from, order));
+  const auto* rows = static_cast<const int32_t*>(order.data());
+  matrix.order.assign(rows, rows + order.size() / sizeof(int32_t));
   if (const nb::object table = ATTRIBUTE(from, scales); !table.is_none()) {
     StoredScales& scales = matrix.scales.emplace();
     scales.path = read_path(table);

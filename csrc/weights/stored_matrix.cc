@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cerrno>
@@ -136,6 +137,10 @@ MatrixReader::MatrixReader(const StoredMatrix& matrix)
   require(floats || matrix.inputs % info.block_size == 0, "a matrix's rows are not whole blocks");
   require(heads == 0 || (heads > 0 && heads % 2 == 0 && matrix.outputs % heads == 0),
           "a matrix is not made of whole heads");
+  const auto is_row = [&](int row) { return row >= 0 && row < matrix.outputs; };
+  require(matrix.order.empty() || (matrix.order.size() == size_t(matrix.outputs) && heads == 0 &&
+                                   std::ranges::all_of(matrix.order, is_row)),
+          "a matrix's order does not list its rows");
   const bool takes_scales = scaled || format_ == Format::kNvfp4;
   require((matrix.scales ? takes_scales : matrix.dtype != "MXFP4_SPLIT") &&
               !(matrix.transposed && (scaled || !floats)),
@@ -241,6 +246,10 @@ const uint8_t* MatrixReader::read_rows(int first, int count, std::vector<uint8_t
       run = std::min(count - done, half - place);
       read_run(row - row % (2 * half) + 2 * place + row / half % 2, 2, run, out + done * row_bytes_,
                spare);
+    }
+  } else if (!matrix_.order.empty()) {
+    for (int i = 0; i < count; ++i) {
+      read_run(matrix_.order[first + i], 1, 1, out + i * row_bytes_, spare);
     }
   } else {
     read_run(first, 1, count, out, spare);

@@ -31,6 +31,7 @@ struct StoredMatrix {
   bool transposed = false;
   int interleaved_heads = 0;
   std::optional<StoredScales> scales{};
+  std::vector<int32_t> order{};
 };
 
 // The matrix that lies `index` places behind this one, in a tensor that stacks them.

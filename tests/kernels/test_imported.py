@@ -63,6 +63,17 @@ def test_interleaved_heads_are_put_back_in_order(tmp_path, dtype, head_size):
     np.testing.assert_array_equal(unpacked(file, matrix), expected)
 
 
+@pytest.mark.parametrize("dtype", ["F32", "Q4_0"])
+def test_rows_are_packed_in_a_given_order(tmp_path, dtype):
+    file, blocks = WeightFile(tmp_path, 0), random_blocks(dtype, 70, 256)
+    order = file.random.permutation(70).astype(np.int32)
+    matrix = replace(file.store_blocks(blocks), order=order.tobytes())
+    np.testing.assert_array_equal(unpacked(file, matrix), blocks.values()[order])
+    for wrong in order[1:], order + 1, order - 1:
+        with pytest.raises(ModelLoadError, match="order does not list its rows"):
+            unpacked(file, replace(matrix, order=wrong.tobytes()))
+
+
 @pytest.mark.parametrize(
     ("scale_type", "rows", "columns"), [("F32", 32, 48), ("BF16", 1, 100), ("F16", 70, 100)]
 )

@@ -105,6 +105,8 @@ def read_matrix(matrix):
             np.fromfile(scales.path, np.uint8, size, offset=scales.offset), scales.dtype
         )
         values = values * table.reshape(shape)[np.ix_(rows, columns)]
+    if matrix.order:
+        values = values[np.frombuffer(matrix.order, np.int32)]
     if size := matrix.interleaved_heads:
         values = values.reshape(-1, size // 2, 2, matrix.inputs).swapaxes(1, 2)
     return values.reshape(matrix.outputs, matrix.inputs)

@@ -92,6 +92,8 @@ class Matrix:
     scales: Scales | None = None  # For SCALED_TYPES and NVFP4. In GGUF they may be left out.
     count: int = 1  # Experts of this shape that lie end to end, as do their tables of scales.
     first_row: int = 0  # Within the tensor that it was cut from.
+    # If not empty, the stored row of each output, as int32. They are bytes so that they hash.
+    order: bytes = dataclasses.field(default=b"", repr=False)
 
     @property
     def row_bytes(self) -> int:
@@ -100,7 +102,7 @@ class Matrix:
 
     def rows(self, start: int, count: int) -> "Matrix":
         """`count` of the outputs, from `start`, as a matrix of their own."""
-        assert not self.transposed and not self.interleaved_heads and self.count == 1
+        assert not (self.transposed or self.interleaved_heads or self.order) and self.count == 1
         return dataclasses.replace(
             self,
             name=f"{self.name}[{start}:{start + count}]",
