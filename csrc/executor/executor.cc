@@ -160,6 +160,7 @@ void Executor::start_pass() {
   pass_.rows.clear();
   pass_.runs.clear();
   pass_.draws.clear();
+  pass_.deferred.clear();
   ++pass_.rows_version;
 }
 
@@ -176,7 +177,10 @@ void Executor::run_ops(size_t first, size_t end) {
   for (size_t index = first; index < end && !pass_.rows.empty(); ++index) {
     pass_.next_weights = next_weights_[index];
     pass_.seconds = profile_.empty() ? nullptr : &profile_[index];
+    if (!ops_[index]->takes_deferred()) pass_.finish_deferred();
     ops_[index]->run(pass_);
+    // A profile charges each op with its own work.
+    if (pass_.seconds || index + 1 == end) pass_.finish_deferred();
     pass_.lap(&OpSeconds::second);
   }
 }

@@ -39,6 +39,7 @@ const AdaptedRow* DownProjections::of_pass(const Kernels& kernels, Pass& pass,
     if (const LowRank* change = change_of(run)) stride = std::max<size_t>(stride, change->rank);
   }
   if (!stride) return nullptr;
+  pass.finish_deferred();
   rows_.assign(pass.num_rows(), {});
   projected_.resize(pass.num_rows() * stride);
   tasks_.clear();

@@ -4,7 +4,7 @@
 namespace tokenmill {
 namespace {
 
-class CacheKv : public Op {
+class CacheKv : public RowOp {
  public:
   CacheKv(const Record& record, OpContext& context)
       : kernels_(context.kernels),
@@ -19,20 +19,17 @@ class CacheKv : public Op {
     layer_ = context.cache.add_layer({k_.width / head_size_, head_size_});
   }
 
-  void run(Pass& pass) override {
-    const int group = cache_.group(layer_);
-    pass.for_each_row([&](int row, int) {
-      const int position = pass.rows[row].position;
-      const size_t block =
-          pass.run_of(row).blocks(group)[position / kBlockSize] * cache_.block_bytes();
-      for (int column = 0, head = 0; column < k_.width; column += head_size_, ++head) {
-        kernels_.cache_head(k_.row(row) + column, v_.row(row) + column, head_size_,
-                            cache_.head(layer_, head) + block, position % kBlockSize);
-      }
-    });
+ private:
+  void run_row(const Pass& pass, int row, int) override {
+    const int group = cache_.group(layer_), position = pass.rows[row].position;
+    const size_t block =
+        pass.run_of(row).blocks(group)[position / kBlockSize] * cache_.block_bytes();
+    for (int column = 0, head = 0; column < k_.width; column += head_size_, ++head) {
+      kernels_.cache_head(k_.row(row) + column, v_.row(row) + column, head_size_,
+                          cache_.head(layer_, head) + block, position % kBlockSize);
+    }
   }
 
- private:
   const Kernels& kernels_;
   const KvCache& cache_;
   View k_, v_;

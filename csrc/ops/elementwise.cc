@@ -4,7 +4,7 @@
 namespace tokenmill {
 namespace {
 
-class Elementwise : public Op {
+class Elementwise : public RowOp {
  public:
   Elementwise(const Record& record, OpContext& context)
       : kernels_(context.kernels),
@@ -14,13 +14,11 @@ class Elementwise : public Op {
     require(x_.width == out_.width, "an elementwise op does not fit its columns");
   }
 
-  void run(Pass& pass) override {
-    pass.for_each_row([&](int row, int) {
-      kernels_.elementwise(epilogue_, x_.row(row), x_.width, out_.row(row));
-    });
+ private:
+  void run_row(const Pass&, int row, int) override {
+    kernels_.elementwise(epilogue_, x_.row(row), x_.width, out_.row(row));
   }
 
- private:
   const Kernels& kernels_;
   View x_, out_;
   Epilogue epilogue_;

@@ -27,6 +27,7 @@ class Linear : public Op {
     product_->run(pass, 0, pass.num_rows());
   }
 
+  bool takes_deferred() const override { return true; }
   std::span<const uint8_t> weights() const override { return matrix_.bytes(); }
 
  private:

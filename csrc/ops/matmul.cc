@@ -85,6 +85,12 @@ int count_tasks(const Kernels& kernels, const PackedBand& band, int num_rows, in
   return divide_up(band.num_strips, std::max(least, int(kTaskBytes / strip_work)));
 }
 
+// Whether whole strips would leave many workers waiting for the last few, as 50 do among 16.
+bool gains_by_cutting_strips(int num_strips, int num_tiles, int num_workers) {
+  return num_workers > 2 && 10 * divide_up(num_strips * num_tiles, num_workers) <
+                                9 * divide_up(num_strips, num_workers) * num_tiles;
+}
+
 }  // namespace
 
 std::vector<MatmulItem> matmul_items(const PackedMatrix& matrix, View x, View out,
@@ -117,7 +123,7 @@ void Matmul::run(const Kernels& kernels, Pass& pass, std::span<const MatmulItem>
                  int num_rows) {
   clear();
   for (const MatmulItem& item : items) divide(kernels, item, num_rows, pass.pool->size());
-  fill_tiles(kernels, *pass.pool, nullptr);
+  fill_tiles(kernels, pass, nullptr);
   multiply(kernels, pass, items);
 }
 
@@ -128,7 +134,7 @@ void Matmul::run_grouped(const Kernels& kernels, Pass& pass, std::span<const Mat
   for (const MatmulItem& item : items) {
     divide(kernels, item, int(item.rows.size()), pass.pool->size());
   }
-  fill_tiles(kernels, *pass.pool, prepared);
+  fill_tiles(kernels, pass, prepared);
   multiply(kernels, pass, items);
 }
 
@@ -178,15 +184,20 @@ void Matmul::divide(const Kernels& kernels, const MatmulItem& item, int num_rows
   num_tasks_ += divide_up(num_rows, block_rows) * tasks;
 }
 
-void Matmul::fill_tiles(const Kernels& kernels, ThreadPool& pool, const PreparedRows* prepared) {
+void Matmul::fill_tiles(const Kernels& kernels, Pass& pass, const PreparedRows* prepared) {
+  ThreadPool& pool = *pass.pool;
   const Tiles& last = tiles_.back();
+  // A row's deferred work joins its preparation, if each row is prepared just once.
+  if (tiles_.size() > 1 || last.num_rows != pass.num_rows() || !last.item->rows.empty()) {
+    pass.finish_deferred();
+  }
   const size_t overrun =
       kernels.byte_tile_height * sizeof(ByteGroup<kGroupSize>);  // Of a short tile.
   memory_.reserve(last.offset + last.num_rows * last.row_bytes + overrun);
   const int num_tiles = last.first_tile + last.count;
   // With fewer tiles than workers, several workers fill each.
-  const int parts = std::clamp(pool.size() / num_tiles, 1, std::max(1, last.height / 2));
-  const auto fill = [&](int task, int) {
+  const int parts = std::min(divide_up(pool.size(), num_tiles), last.height);
+  const auto fill = [&](int task, int worker) {
     const int index = task / parts, part = task % parts;
     const Tiles& tiles = std::ranges::upper_bound(tiles_, index, {}, &Tiles::first_tile)[-1];
     const MatmulItem& item = *tiles.item;
@@ -196,6 +207,7 @@ void Matmul::fill_tiles(const Kernels& kernels, ThreadPool& pool, const Prepared
     uint8_t* tile = memory_.data() + tiles.offset + first * tiles.row_bytes;
     for (int row = height * part / parts; row < height * (part + 1) / parts; ++row) {
       const int source = item.rows.empty() ? first + row : item.rows[first + row];
+      pass.run_deferred(source, worker);
       if (prepared) {
         copy_row(prepared->row(source), tiles.row_bytes, group_bytes(band.info()), tile, row,
                  height);
@@ -212,43 +224,74 @@ void Matmul::fill_tiles(const Kernels& kernels, ThreadPool& pool, const Prepared
   };
   int num_rows = 0;
   for (const Tiles& tiles : tiles_) num_rows += tiles.num_rows;
-  if (num_rows >= kMinJobRows) return pool.run(num_tiles * parts, fill);
-  for (int task = 0; task < num_tiles * parts; ++task) fill(task, 0);
+  if (num_rows >= kMinJobRows) {
+    pool.run(num_tiles * parts, fill);
+  } else {
+    for (int task = 0; task < num_tiles * parts; ++task) fill(task, 0);
+  }
+  pass.deferred.clear();
 }
 
 void Matmul::multiply(const Kernels& kernels, Pass& pass, std::span<const MatmulItem> items) {
   pass.lap(&OpSeconds::first);
   pass.pool->read_ahead(pass.next_weights.data(), pass.next_weights.size());
+  if (items.size() == 1 && divisions_[0].block_rows >= tiles_[0].num_rows &&
+      gains_by_cutting_strips(items[0].band->num_strips, tiles_[0].count, pass.pool->size())) {
+    return multiply_evenly(kernels, *pass.pool, items[0]);
+  }
   pass.pool->run(num_tasks_, [&](int index, int) {
     const auto division =
         std::ranges::upper_bound(divisions_, index, {}, &Division::first_task) - 1;
     const MatmulItem& item = items[division - divisions_.begin()];
-    const PackedBand& band = *item.band;
-    const Tiles& tiles = tiles_[division->tiles];
     const int own = index - division->first_task, per_block = division->tasks_per_block;
     const int first_row = own / per_block * division->block_rows;
-    const int64_t task = own % per_block;
-    const int strip = int(task * band.num_strips / per_block);
-    Epilogue epilogue = item.epilogue;
-    if (epilogue.adapted) epilogue.adapted += first_row;
-    (tiles.num_rows == 1 ? kernels.gemv : kernels.gemm)({
-        .format = band.format,
-        .strips = band.strip(strip),
-        .strip_bytes = band.strip_bytes,
-        .first_strip = strip,
-        .num_strips = int((task + 1) * band.num_strips / per_block) - strip,
-        .depth = band.depth,
-        .tiles = memory_.data() + tiles.offset + first_row * tiles.row_bytes,
-        .row_bytes = tiles.row_bytes,
-        .num_rows = std::min(division->block_rows, tiles.num_rows - first_row),
-        .tile_height = tiles.height,
-        .out = item.out.row(first_row),
-        .out_stride = item.out.stride,
-        .outputs = band.outputs,
-        .epilogue = epilogue,
-        .paired = tiles.paired,
-        .bypass_cache = kStreamingIsFast,
-    });
+    const int64_t task = own % per_block, strips = item.band->num_strips;
+    multiply_part(kernels, item, tiles_[division->tiles], first_row,
+                  first_row + division->block_rows, int(task * strips / per_block),
+                  int((task + 1) * strips / per_block));
+  });
+}
+
+// Each worker takes an equal run of tiles, counted strip by strip. Only neighbours share a strip.
+void Matmul::multiply_evenly(const Kernels& kernels, ThreadPool& pool,
+                             const MatmulItem& item) const {
+  const Tiles& tiles = tiles_[0];
+  const int total = item.band->num_strips * tiles.count, count = std::min(total, pool.size());
+  pool.run(count, [&](int task, int) {
+    const int end = (task + 1) * total / count;
+    for (int at = task * total / count; at < end;) {
+      const int strip = at / tiles.count, tile = at % tiles.count;
+      const int num_tiles = std::min(tiles.count - tile, end - at);
+      const int num_strips = tile ? 1 : std::max(1, (end - at) / tiles.count);
+      multiply_part(kernels, item, tiles, tile * tiles.height, (tile + num_tiles) * tiles.height,
+                    strip, strip + num_strips);
+      at += num_strips * num_tiles;
+    }
+  });
+}
+
+void Matmul::multiply_part(const Kernels& kernels, const MatmulItem& item, const Tiles& tiles,
+                           int first_row, int end_row, int first_strip, int end_strip) const {
+  const PackedBand& band = *item.band;
+  Epilogue epilogue = item.epilogue;
+  if (epilogue.adapted) epilogue.adapted += first_row;
+  (tiles.num_rows == 1 ? kernels.gemv : kernels.gemm)({
+      .format = band.format,
+      .strips = band.strip(first_strip),
+      .strip_bytes = band.strip_bytes,
+      .first_strip = first_strip,
+      .num_strips = end_strip - first_strip,
+      .depth = band.depth,
+      .tiles = memory_.data() + tiles.offset + first_row * tiles.row_bytes,
+      .row_bytes = tiles.row_bytes,
+      .num_rows = std::min(end_row, tiles.num_rows) - first_row,
+      .tile_height = tiles.height,
+      .out = item.out.row(first_row),
+      .out_stride = item.out.stride,
+      .outputs = band.outputs,
+      .epilogue = epilogue,
+      .paired = tiles.paired,
+      .bypass_cache = kStreamingIsFast,
   });
 }
 

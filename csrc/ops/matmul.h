@@ -36,7 +36,7 @@ class PreparedRows {
 
 class Matmul {
  public:
-  // Every item takes the first `num_rows` rows.
+  // Every item takes the first `num_rows` rows. The pass's deferred work is done first.
   void run(const Kernels& kernels, Pass& pass, std::span<const MatmulItem> items, int num_rows);
 
   // Every item takes its own `rows`, of which it has at least one. With `prepared`, which must
@@ -64,8 +64,11 @@ class Matmul {
   void clear();
   int find_tiles(const Kernels& kernels, const MatmulItem& item, int num_rows);
   void divide(const Kernels& kernels, const MatmulItem& item, int num_rows, int num_workers);
-  void fill_tiles(const Kernels& kernels, ThreadPool& pool, const PreparedRows* prepared);
+  void fill_tiles(const Kernels& kernels, Pass& pass, const PreparedRows* prepared);
   void multiply(const Kernels& kernels, Pass& pass, std::span<const MatmulItem> items);
+  void multiply_evenly(const Kernels& kernels, ThreadPool& pool, const MatmulItem& item) const;
+  void multiply_part(const Kernels& kernels, const MatmulItem& item, const Tiles& tiles,
+                     int first_row, int end_row, int first_strip, int end_strip) const;
 
   std::vector<Tiles> tiles_;
   std::vector<Division> divisions_;

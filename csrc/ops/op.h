@@ -56,8 +56,24 @@ class Op {
   // The pass has at least one row.
   virtual void run(Pass& pass) = 0;
 
+  // Whether `run` may start while the pass has deferred work. It must then add its own to that, or
+  // see it done.
+  virtual bool takes_deferred() const { return false; }
+
   // What `run` streams from memory, so that idle workers can start on it early.
   virtual std::span<const uint8_t> weights() const { return {}; }
+};
+
+// An op whose rows neither read nor write what belongs to another row of the pass.
+class RowOp : public Op {
+ public:
+  void run(Pass& pass) override {
+    pass.deferred.emplace_back([this, &pass](int row, int worker) { run_row(pass, row, worker); });
+  }
+  bool takes_deferred() const final { return true; }
+
+ private:
+  virtual void run_row(const Pass& pass, int row, int worker) = 0;
 };
 
 using OpFactory = std::unique_ptr<Op> (*)(const Record&, OpContext&);

@@ -12,7 +12,7 @@ struct Angles {
   uint64_t rows_version = 0;
 };
 
-class Rotate : public Op {
+class Rotate : public RowOp {
  public:
   Rotate(const Record& record, OpContext& context)
       : kernels_(context.kernels),
@@ -44,26 +44,26 @@ class Rotate : public Op {
   }
 
   void run(Pass& pass) override {
-    const int pairs = int(frequencies_.size());
-    const bool is_stale = angles_->rows_version != pass.rows_version;
-    if (is_stale) angles_->values.resize(pass.rows.size() * 2 * pairs);
-    pass.for_each_row([&](int row, int) {
-      float *cosines = angles_->values.data() + row * 2 * pairs, *sines = cosines + pairs;
-      if (is_stale) compute_angles(pass.rows[row], cosines, sines);
-      for (const View& heads : {q_, k_}) {
-        if (interleaved_) separate_pairs(heads.row(row), heads.width);
-        for (int first = 0, each = pairs / num_parts_; heads.width && first < pairs;
-             first += each) {
-          kernels_.rotate(heads.row(row) + 2 * first, heads.width / head_size_, head_size_,
-                          cosines + first, sines + first, each);
-        }
-      }
-      if (query_gain_ != 0) scale_queries(pass.rows[row].position, q_.row(row));
-    });
-    angles_->rows_version = pass.rows_version;
+    computes_angles_ = std::exchange(angles_->rows_version, pass.rows_version) != pass.rows_version;
+    if (computes_angles_) angles_->values.resize(pass.rows.size() * 2 * frequencies_.size());
+    RowOp::run(pass);
   }
 
  private:
+  void run_row(const Pass& pass, int row, int) override {
+    const int pairs = int(frequencies_.size());
+    float *cosines = angles_->values.data() + row * 2 * pairs, *sines = cosines + pairs;
+    if (computes_angles_) compute_angles(pass.rows[row], cosines, sines);
+    for (const View& heads : {q_, k_}) {
+      if (interleaved_) separate_pairs(heads.row(row), heads.width);
+      for (int first = 0, each = pairs / num_parts_; heads.width && first < pairs; first += each) {
+        kernels_.rotate(heads.row(row) + 2 * first, heads.width / head_size_, head_size_,
+                        cosines + first, sines + first, each);
+      }
+    }
+    if (query_gain_ != 0) scale_queries(pass.rows[row].position, q_.row(row));
+  }
+
   void separate_pairs(float* heads, int width) const {
     const size_t pairs = frequencies_.size();
     for (float* head = heads; head < heads + width; head += head_size_) {
@@ -102,6 +102,7 @@ class Rotate : public Op {
   float query_gain_;
   int query_period_;
   Angles* angles_;
+  bool computes_angles_ = false;  // In this pass.
 };
 
 const RegisterOp<Rotate> kRotateOp("Rotate");

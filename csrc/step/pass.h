@@ -5,6 +5,7 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -71,6 +72,10 @@ struct Pass {
 
   std::span<const uint8_t> next_weights;  // Of the next op that has any.
 
+  // Work that earlier ops have left for each row, in order. A job takes microseconds to hand over,
+  // which is more than a norm does, so one job does all of it.
+  std::vector<std::function<void(int row, int worker)>> deferred;
+
   OpSeconds* seconds = nullptr;  // Of the current op, if it is being timed.
   std::chrono::steady_clock::time_point lap_start;
 
@@ -84,11 +89,21 @@ struct Pass {
   // Calls body(row, worker) for each row, on the thread pool.
   template <class Body>
   void for_each_row(const Body& body) const {
-    const int task_rows = std::clamp(num_rows() / pool->size(), 2, 8);
+    const int task_rows = std::clamp(num_rows() / pool->size(), num_rows() < 8 ? 2 : 1, 8);
     pool->run(divide_up(num_rows(), task_rows), [&](int task, int worker) {
       const int end = std::min(num_rows(), (task + 1) * task_rows);
       for (int row = task * task_rows; row < end; ++row) body(row, worker);
     });
+  }
+
+  void run_deferred(int row, int worker) const {
+    for (const auto& work : deferred) work(row, worker);
+  }
+
+  void finish_deferred() {
+    if (deferred.empty()) return;
+    for_each_row([&](int row, int worker) { run_deferred(row, worker); });
+    deferred.clear();
   }
 
   const Run& run_of(int row) const {

@@ -232,3 +232,15 @@ def test_rows_that_nobody_draws_from_change_no_other(tmp_path):
     for each, positions in zip(chunks, [[3, 3, 20, 39], [], [0, 17]], strict=True):
         each.draws = [each.draws[position] for position in positions]
     np.testing.assert_array_equal(step_logits(runner, *chunks), expected[[3, 3, 20, 39, 0, 17]])
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_strips_that_are_cut_among_many_threads_give_the_same_bits(tmp_path, quantization):
+    program = random_program(tmp_path, 3)
+    tokens = list(range(17)) * 2
+    alone = load(program, quantization=quantization, threads=1)
+    for threads in 3, 16:
+        runner = load(program, quantization=quantization, threads=threads)
+        for rows in 7, 16, 34:
+            work = chunk(tokens, 0, rows, [0, 1, 2])
+            assert np.array_equal(step_logits(runner, work), step_logits(alone, work))
