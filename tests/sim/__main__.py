@@ -31,10 +31,13 @@ def main():
         action="store_true",
         help="add pictures and sounds; with --pooling, a tower alone",
     )
+    parser.add_argument("--grammars", action="store_true", help="constrain most requests")
     args = parser.parse_args()
 
     seeds = range(args.first, args.first + args.count)
-    run = functools.partial(_try_seed, pooling=args.pooling, disk=args.disk, spans=args.spans)
+    run = functools.partial(
+        _try_seed, pooling=args.pooling, disk=args.disk, spans=args.spans, grammars=args.grammars
+    )
     if args.real or min(args.processes, args.count) == 1:
         runner = _real_runner() if args.real else None
         _report(map(functools.partial(run, real_runner=runner), seeds), args.count)

@@ -18,11 +18,14 @@ from tokenmill.engine.drafts.model import ModelDrafter
 from tokenmill.engine.encodings import Encodings
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.failures import Failures
+from tokenmill.engine.masker import Masker
 from tokenmill.engine.prefill import PrefillPlanner
 from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.scout import Scout
 from tokenmill.engine.texts import TextPlanner
 
 BUGS, POOLING_BUGS, DISK_BUGS, SPAN_BUGS, TOWER_BUGS = {}, {}, {}, {}, {}
+GRAMMAR_BUGS = {}
 
 
 def bug(owner, name, symptom, bugs=BUGS):
@@ -119,6 +122,23 @@ def give_all_choices_one_seed(start, self, request, index):
 def restart_the_grammar_after_preemption(stop, self, sequence):
     sequence.choice._matcher = None
     stop(self, sequence)
+
+
+@bug(Masker, "confirm", "same answer|against the mask", GRAMMAR_BUGS)
+def trust_the_masks_of_a_draft(confirm, self, choice, mask):
+    confirm(self, choice, mask)
+    return choice.mask is not None
+
+
+@bug(Masker, "confirm", "same answer", GRAMMAR_BUGS)
+def draft_past_a_mask_that_fails(confirm, self, choice, mask):
+    return confirm(self, choice, mask) or (choice.mask is None and not choice.awaits_mask)
+
+
+@bug(Scout, "_follow", "same answer|against the mask", GRAMMAR_BUGS)
+def try_a_draft_on_the_choices_own_matcher(follow, self):
+    self._ahead = self._ahead and self._choice.matcher
+    return follow(self)
 
 
 @bug(Admission, "victims_for", "free slot")

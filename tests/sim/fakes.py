@@ -134,7 +134,8 @@ class FakeRunner:
         if token is None:
             seed = draw.seed if draw.sampling.temperature else 0
             token = _pick(chunk.tokens[draw.position :: -1], draw, hash((state, seed)))
-        return Drawn(token, -(hash((state, token)) % 2**40) / 2**36, 1, [], b"%d" % state)
+        masked = state + int.from_bytes(draw.mask or b"")  # A real logprob depends on its mask too.
+        return Drawn(token, -(hash((masked, token)) % 2**40) / 2**36, 1, [], b"%d" % state)
 
 
 class FakeDraftRunner(FakeRunner):
@@ -151,6 +152,7 @@ class FakeDraftRunner(FakeRunner):
         results = super().run(step)
         self._marks["steps of a draft model"] += 1
         for chunk in step.chunks:
+            self._marks["guesses under a mask"] += any(draw.mask for draw in chunk.draws)
             for index, (group, table) in enumerate(
                 zip(self.cache_groups, chunk.tables, strict=True)
             ):
@@ -256,7 +258,10 @@ class FakeDetokenizer:
 
 
 class FakeMatcher:
-    """Allows `length` tokens, each from a set that depends on those before it, and then EOS."""
+    """Allows `length` tokens, each from a set that depends on those before it, and then EOS.
+
+    An independent copy fails at other places, and some of its masks are wrong.
+    """
 
     def __init__(
         self, length, mask_fails_at=None, accept_fails_at=None, seconds=0.0, memory=UNLIMITED
@@ -265,14 +270,24 @@ class FakeMatcher:
         self._length, self._mask_fails_at, self._accept_fails_at = self._settings[:3]
         self.seconds, self._memory = seconds, memory
         self._accepted = ()
+        self._is_independent = False
 
     def copy(self):
         self._memory.use()
         copy = FakeMatcher(*self._settings)
-        copy._accepted = self._accepted
+        copy._accepted, copy._is_independent = self._accepted, self._is_independent
+        return copy
+
+    def independent_copy(self):
+        if self._length == 13:
+            return None
+        copy = FakeMatcher(self._length, 11, 16, self.seconds, self._memory).copy()
+        copy._accepted, copy._is_independent = self._accepted, True
         return copy
 
     def accept(self, token_id):
+        if self._is_independent and token_id not in self._allowed():
+            return False
         assert token_id in self._allowed(), "a token was drawn against the mask"
         self._memory.use()
         self._accepted += (token_id,)
@@ -285,7 +300,10 @@ class FakeMatcher:
         self._memory.use()
         if len(self._accepted) == self._mask_fails_at:
             return None
-        return sum(1 << token for token in self._allowed()).to_bytes(-(-vocab_size // 8), "little")
+        allowed = self._allowed()
+        if self._is_independent and sum(self._accepted) % 5 == 0:
+            allowed = range(VOCAB_SIZE)
+        return sum(1 << token for token in allowed).to_bytes(-(-vocab_size // 8), "little")
 
     def _allowed(self):
         return [EOS] if self.is_complete() else range(2 + sum(self._accepted) % 3, VOCAB_SIZE, 3)

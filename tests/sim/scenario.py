@@ -151,6 +151,21 @@ def make_disk_scenario(seed, real_runner=None, make_adapter=None):
     return _perhaps_with_a_draft_model(rng, scenario, longest)
 
 
+def with_grammars(scenario, seed):
+    """Most requests are constrained, and a step has room for their drafts."""
+    rng = random.Random(f"grammars {seed}")
+    for call in scenario.calls:
+        for index, (prepared, memory) in enumerate(call):
+            if rng.random() < 0.8:
+                failures = rng.choices([None, None, None, 3, 7], k=2)
+                seconds = rng.choice([0, 0, 0, 0.005, 0.02])
+                matcher = FakeMatcher(rng.randint(0, 40), *failures, seconds, memory)
+                ends = {"eos_ids": frozenset([EOS]), "repeats_eos": rng.random() < 0.2}
+                call[index] = replace(prepared, matcher=matcher, **ends), memory
+    config = replace(scenario.config, max_draft_tokens=rng.choice([2, 15]))
+    return replace(scenario, config=config, free_rows=rng.choice([5, 16]))
+
+
 def _disk_faults(rng):
     return DiskFaults(
         speed=rng.choice([1, 40, 40]),

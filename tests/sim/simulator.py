@@ -23,7 +23,7 @@ from tests.sim.fakes import FakeDraftRunner, FakeRunner, FakeScores, fake_adapte
 from tests.sim.faults import FaultyRunner
 from tests.sim.liveness import Liveness
 from tests.sim.pooling import TextLiveness, as_pooling
-from tests.sim.scenario import make_disk_scenario, make_scenario
+from tests.sim.scenario import make_disk_scenario, make_scenario, with_grammars
 from tests.sim.spans import FakeTower, with_spans
 from tests.support.audit import audit
 from tokenmill.engine.drafts.model import DraftModel
@@ -38,18 +38,27 @@ _MOST_STEPS = 50_000
 _totals = operator.attrgetter(*Counters.__slots__)
 
 
-def simulate(seed, real_runner=None, real_adapter=None, pooling=False, disk=False, spans=False):
+def simulate(
+    seed,
+    real_runner=None,
+    real_adapter=None,
+    pooling=False,
+    disk=False,
+    spans=False,
+    grammars=False,
+):
     """Returns how often each rare thing happened. A failure names its seed."""
     try:
         make_adapter = real_adapter if real_runner else fake_adapter
         scenario = (make_disk_scenario if disk else make_scenario)(seed, real_runner, make_adapter)
         scenario = with_spans(scenario, seed) if spans else scenario
+        scenario = with_grammars(scenario, seed) if grammars else scenario
         return _Simulation(
             seed, as_pooling(scenario, seed, spans) if pooling else scenario, real_runner
         ).run()
     except Exception as error:
         flag = " --real" * bool(real_runner) + " --pooling" * pooling + " --disk" * disk
-        flag += " --spans" * spans
+        flag += " --spans" * spans + " --grammars" * grammars
         error.add_note(
             f"Seed {seed}. Repeat it: python -m tests.sim --first {seed} --count 1{flag}"
         )
@@ -245,6 +254,7 @@ class _Simulation:
             if self.engine.scheduler.cache.sheds_blocks:
                 self._check_windows_and_state(sequence, chunk)
             if sequence.decoding:
+                self.marks["drafts under a grammar"] += sum(bool(it.mask) for it in chunk.draws[1:])
                 assert self.published.isdisjoint(self.runner.written_by(chunk)), (
                     "cache: a decode writes to a published block"
                 )

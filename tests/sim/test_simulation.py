@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tests.kernels.programs import load, random_program
-from tests.sim.bugs import BUGS, DISK_BUGS, POOLING_BUGS, SPAN_BUGS, TOWER_BUGS
+from tests.sim.bugs import BUGS, DISK_BUGS, GRAMMAR_BUGS, POOLING_BUGS, SPAN_BUGS, TOWER_BUGS
 from tests.sim.simulator import simulate
 
 RARE_THINGS = (
@@ -126,6 +126,23 @@ def test_the_promises_hold_for_pictures_and_sounds():
     marks = sum((simulate(seed, spans=True) for seed in range(150)), Counter())
     marks += sum((simulate(seed, spans=True, disk=True) for seed in range(300)), Counter())
     assert [name for name in RARE_THINGS + RARE_WITH_SPANS if marks[name] < 3] == []
+
+
+def test_the_promises_hold_for_drafts_under_a_grammar(tiny_loaded):
+    marks = sum((simulate(seed, grammars=True) for seed in range(80)), Counter())
+    rare = ("drafts under a grammar", "guesses under a mask", "states saved for drafts")
+    assert [name for name in RARE_THINGS + rare if marks[name] < 3] == []
+    marks = sum((simulate(seed, tiny_loaded.runner, grammars=True) for seed in range(6)), Counter())
+    assert marks["drafts under a grammar"] and marks["drafts accepted"]
+
+
+@pytest.mark.parametrize("bug", GRAMMAR_BUGS)
+def test_a_planted_bug_of_drafts_under_a_grammar_is_caught(monkeypatch, bug):
+    owner, name, faulty, symptom = GRAMMAR_BUGS[bug]
+    monkeypatch.setattr(owner, name, faulty)
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(80):
+            simulate(seed, grammars=True)
 
 
 def test_the_promises_hold_for_a_tower_alone():

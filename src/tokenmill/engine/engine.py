@@ -15,12 +15,13 @@ from tokenmill.engine.drafts.model import DraftModel, ModelDrafter
 from tokenmill.engine.drafts.ngram import NgramDrafter
 from tokenmill.engine.encodings import Encoding
 from tokenmill.engine.failures import Failures, NotFiniteError, run_apart
-from tokenmill.engine.masker import Masker, MaskFunction
+from tokenmill.engine.masker import Masker
 from tokenmill.engine.pacer import Pacer
 from tokenmill.engine.records import Counters, Ledger, Stats
 from tokenmill.engine.reporter import Reporter
 from tokenmill.engine.request import ChoiceUpdate, Request
 from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.scout import MaskFunction
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.step import NOT_FINITE, Chunk, Draw, Drawn, Runner, Step, pool_width
 from tokenmill.exceptions import GenerationError
@@ -62,7 +63,13 @@ class Engine:
         if hasattr(self, "scheduler"):
             self.scheduler.cache.pool.digests.clear()
         self.scheduler: Scheduler = Scheduler(
-            self._runner, self._config, self._pacer, self.counters, self._drafters(), self._store
+            self._runner,
+            self._config,
+            self._pacer,
+            self._masker,
+            self.counters,
+            self._drafters(),
+            self._store,
         )
         self.requests: dict[int, Request] = {}  # The one table of live requests, by our own key.
         self._updates: list[ChoiceUpdate] = []
@@ -162,6 +169,10 @@ class Engine:
         if sequence.decoding:
             choices = [choice]
             draws = chunk.draws = list(map(choice.draw_after, range(chunk.start, chunk.end)))
+            if sequence.scout is not None:
+                for draw, mask in zip(draws[1:], sequence.scout.masks, strict=False):
+                    draw.mask = mask
+                draws = draws[:1]
         else:
             choices = []
             if chunk.end == len(choice.tokens) and request.prepared.max_tokens:
@@ -260,7 +271,10 @@ class Engine:
             self._failures.out_of_memory(request, cause)
 
     def _absorb_decode(self, sequence: Sequence, results: list[Drawn], now: float) -> None:
-        """A result counts if every drafted token before it equals what was drawn there."""
+        """A result counts if every drafted token before it equals what was drawn there.
+
+        Under a constraint, it must also have been drawn under the mask that the choice now gets.
+        """
         choice, num_known = sequence.choice, sequence.num_computed + 1
         draft = choice.tokens[num_known:]
         del choice.tokens[num_known:]
@@ -273,6 +287,9 @@ class Engine:
             choice.accept(drawn)
             sequence.num_computed += 1
             if num_accepted == len(draft) or choice.tokens[-1] != draft[num_accepted]:
+                break
+            scout = None if choice.finish_reason else sequence.scout
+            if scout is not None and not self._masker.confirm(choice, scout.masks[num_accepted]):
                 break
             num_accepted += 1
         self.counters.accepted_draft_tokens += num_accepted

@@ -4,13 +4,11 @@ A choice with no mask sits the step out, which cannot change its answer.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.failures import Failures
+from tokenmill.engine.scout import MaskFunction, Scout
 from tokenmill.engine.sequence import Sequence
-
-MaskFunction = Callable[[list[Any]], list[bytes | None]]  # A mask per matcher; None if it failed.
 
 _CALL_SIZE = 16  # Masks in one call. A call releases the GIL once, and cannot be interrupted.
 _CALL_SECONDS = 0.1
@@ -51,6 +49,16 @@ class Masker:
         for choice in choices:
             choice.mask_was_slow = seconds > _SLOW_SECONDS * len(choices)
         return seconds
+
+    def new_scout(self, choice: Choice) -> Scout:
+        return Scout(choice, self._compute_masks, self._clock)
+
+    def confirm(self, choice: Choice, mask: bytes) -> bool:
+        """Gives the choice its next mask. True if it may go on with a draw made under `mask`."""
+        if choice.mask_was_slow:  # It must wait for its turn.
+            return False
+        self.compute([choice])
+        return choice.mask == mask
 
     def _compute_slow(self, choices: list[Choice]) -> None:
         """The request that has cost least goes first: it may only have shared a slow call."""

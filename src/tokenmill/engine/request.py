@@ -26,6 +26,9 @@ class Detokenizer(Protocol):
 class Matcher(Protocol):
     def copy(self) -> Self: ...
 
+    def independent_copy(self) -> Self | None:
+        """One whose work counts against no limit of this one's. None if that costs too much."""
+
     def accept(self, token_id: int) -> bool: ...
 
     def is_complete(self) -> bool: ...

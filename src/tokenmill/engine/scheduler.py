@@ -15,6 +15,7 @@ from tokenmill.engine.cache.tier import BlockStore
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.drafts.drafter import Drafter
 from tokenmill.engine.encodings import Encodings
+from tokenmill.engine.masker import Masker
 from tokenmill.engine.pacer import Pacer, TimeBudget
 from tokenmill.engine.prefill import PrefillPlanner
 from tokenmill.engine.queue import FairQueue
@@ -33,6 +34,7 @@ class Scheduler:
         runner: Runner,
         config: EngineConfig,
         pacer: Pacer,
+        masker: Masker,
         counters: Counters,
         drafters: list[Drafter],
         store: BlockStore | None,
@@ -44,6 +46,7 @@ class Scheduler:
         self._texts = None if runner.cache_groups else TextPlanner(self.queue, self.encodings)
         self._config = config
         self._pacer = pacer
+        self._masker = masker
         self._counters = counters
         self._free_rows = min(runner.free_rows, runner.max_rows)
         self.drafters = drafters  # Each is asked about the sequences that those before it left.
@@ -204,10 +207,13 @@ class Scheduler:
 
     def _add_drafts(self, batch: Batch) -> None:
         limits = {each: most for each in batch.chunks if (most := self._most_drafted(each)) > 0}
+        for sequence in limits:
+            if sequence.scout is None and sequence.request.prepared.matcher is not None:
+                sequence.scout = self._masker.new_scout(sequence.choice)
         for drafter in self.drafters:
             if limits:
                 for sequence, draft in drafter.propose(limits, batch).items():
-                    if draft:
+                    if draft := sequence.scout.walk(draft) if sequence.scout else draft:
                         self._add_draft(sequence, draft, batch)
                         del limits[sequence]
 
@@ -223,10 +229,12 @@ class Scheduler:
             self._counters.draft_tokens += len(draft)
 
     def _most_drafted(self, sequence: Sequence) -> int:
-        prepared = sequence.request.prepared
-        if not sequence.decoding or prepared.matcher is not None:
+        prepared, choice = sequence.request.prepared, sequence.choice
+        if not sequence.decoding:
             return 0
-        num_wanted = prepared.max_tokens - sequence.choice.num_generated - 1
+        if prepared.matcher is not None and (choice.mask is None or choice.mask_was_slow):
+            return 0
+        num_wanted = prepared.max_tokens - choice.num_generated - 1
         return min(self._config.max_draft_tokens, num_wanted)
 
 

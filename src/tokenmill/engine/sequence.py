@@ -3,6 +3,7 @@
 from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.request import Request
+from tokenmill.engine.scout import Scout
 from tokenmill.engine.step import Sampling
 
 
@@ -28,6 +29,7 @@ class Sequence:
         self.running = False  # It has a slot and blocks.
         self.decoding = False  # It is running, and only its latest token is not computed.
         self.blocked_since: int | None = None  # The step in which it first found too few blocks.
+        self.scout: Scout | None = None  # Under a constraint, once it may have drafts.
         request.num_started += 1
 
     @property

@@ -2,6 +2,9 @@
 
 A guess costs rows, never correctness: each position is drawn as if there were no draft, and the
 draft is kept only as far as it equals what was drawn.
+
+A constrained sequence has a `scout`. The scheduler cuts a draft where its grammar forbids a token,
+so a drafter may ignore it, but guesses better if it draws under `scout.mask_after(draft)`.
 """
 
 from collections.abc import Mapping

@@ -45,7 +45,7 @@ class _Follower:
 
     def __init__(self, sequence: Sequence, cache: CacheManager) -> None:
         request, prepared = sequence.request, sequence.request.prepared
-        self.choice = sequence.choice
+        self.choice, self.scout = sequence.choice, sequence.scout
         self.keys = (request.key, prepared.cache_salt)
         self.lease = cache.new_lease(self.choice, *self.keys, preamble_ends=prepared.preamble_ends)
         self.fork: Lease | None = None  # Only while it guesses.
@@ -185,12 +185,15 @@ class ModelDrafter(Drafter):
         return gained
 
     def _chunk(self, follower: _Follower, copies: Copies) -> Chunk | None:
+        guessed, mask = [guess.token for guess in follower.guesses], None
+        if follower.scout and (mask := follower.scout.mask_after(guessed)) is None:
+            return None
         if self.cache.state_blocks and follower.guesses and follower.fork is None:
             follower.fork = self.cache.new_lease(follower.choice, *follower.keys)
             self.cache.fork(follower.lease, follower.fork)
         choice, start = follower.choice, follower.num_computed
         lease = follower.fork or follower.lease
-        tokens = choice.tokens + [guess.token for guess in follower.guesses]
+        tokens = choice.tokens + guessed
         end = min(len(tokens), start + min(_CATCH_UP_ROWS, self.cache.max_chunk_rows))
         if end > self._model.max_model_len or not self.cache.reserve(lease, start, end, copies):
             return None
@@ -202,7 +205,7 @@ class ModelDrafter(Drafter):
         chunk.state_from, chunk.saves = lease.state_from, lease.saves
         if end == len(tokens):  # With the same seed, the two models tend to draw the same token.
             seed = choice.draw_after(len(choice.tokens) - 1).seed
-            chunk.draws = [Draw(end - 1, follower.sampling, seed)]
+            chunk.draws = [Draw(end - 1, follower.sampling, seed, mask=mask)]
         return chunk
 
     def _keep(self, follower: _Follower, drawn: Drawn) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import time
 from collections.abc import Callable, Sequence
 
 import llguidance
@@ -25,6 +26,7 @@ _LIMITS = llguidance.LLParserLimits(
     max_lexer_states=250_000,
     verbose_errors=False,
 )
+_MOST_SPARE_SECONDS = 0.1  # To compile a grammar again for drafts, which every stream waits for.
 
 
 def _is_spent(start: llguidance.LLMatcher) -> bool:
@@ -37,10 +39,14 @@ def _is_spent(start: llguidance.LLMatcher) -> bool:
 class Matcher:
     """One choice's place in its grammar. llguidance never raises, so `error` says if it failed."""
 
-    def __init__(self, index: "TokenIndex", source: Source) -> None:
+    def __init__(self, index: "TokenIndex", source: Source, is_spare: bool = False) -> None:
         self.index = index
-        self._grammar = source.grammar
+        self._source = source
+        self._is_spare = is_spare  # No answer rests on it, so it fails with its lexer.
+        self._spare: list[Matcher] = []  # At no text, once it is compiled. Copies share the list.
+        started = time.thread_time()
         self._start = index.compile(source.grammar)  # At no text, with the lexer of `state`.
+        self._compile_seconds = time.thread_time() - started
         self._latest = [self._start]  # The start that was compiled last. All copies share the list.
         self.state = self._start.deep_copy()
         self._token_ids: list[int] = []
@@ -55,6 +61,15 @@ class Matcher:
         other = copy.copy(self)
         other.state, other._token_ids = self.state.deep_copy(), self._token_ids.copy()
         return other
+
+    def independent_copy(self) -> "Matcher | None":
+        """On a second lexer, which it neither warms nor spends for this one or its plain copies."""
+        if self._compile_seconds > _MOST_SPARE_SECONDS:
+            return None
+        if not self._spare:
+            self._spare.append(Matcher(self.index, self._source, is_spare=True))
+        other = self._spare[0].copy()
+        return other if all(map(other.accept, self._token_ids)) else None
 
     def accept(self, token_id: int) -> bool:
         """False if the grammar does not allow the token; the matcher has then failed for good."""
@@ -90,9 +105,9 @@ class Matcher:
 
         So this replays the text on the latest lexer, and fails only on one that no other has used.
         """
-        while self._failure is None and _is_spent(self._start):
+        while not self._is_spare and self._failure is None and _is_spent(self._start):
             if is_unused := _is_spent(self._latest[0]):
-                self._latest[0] = self.index.compile(self._grammar)
+                self._latest[0] = self.index.compile(self._source.grammar)
             self._start = self._latest[0]
             self.state = self._start.deep_copy()
             if all(map(self.state.consume_token, self._token_ids)):
