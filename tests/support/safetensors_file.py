@@ -9,7 +9,7 @@ def stored_bytes(values, dtype):
     values = np.ascontiguousarray(values, np.float32)
     if dtype == "BF16":
         return (values.view(np.uint32) >> 16).astype("<u2").tobytes()
-    return values.astype({"F16": "<f2", "F32": "<f4", "I8": "i1"}[dtype]).tobytes()
+    return values.astype({"F16": "<f2", "F32": "<f4", "I8": "i1", "I64": "<i8"}[dtype]).tobytes()
 
 
 def file_bytes(header, data=b""):

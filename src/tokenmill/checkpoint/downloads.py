@@ -37,7 +37,8 @@ def _in_snapshot(name: str, commit: str, cache: CachedRepository) -> Iterator[Do
     files = files_in(folder)
     ggufs = GGUFNames(name, files)
     weights = sorted(it for it in files if it.endswith(".safetensors") and "/" not in it)
-    others = [folder / it for it in sorted(files) if it not in weights and not ggufs.matching(it)]
+    models = [it for it in sorted(files) if ggufs.matching(it) and not ggufs.only_drafts(it)]
+    others = [folder / it for it in sorted(files) if it not in weights and it not in models]
     records = [folder.parents[1] / "trees", folder.parents[1] / ".no_exist" / commit]
     has_safetensors = bool(weights) and layout.has_safetensors(files)
     if has_safetensors:
@@ -49,9 +50,9 @@ def _in_snapshot(name: str, commit: str, cache: CachedRepository) -> Iterator[Do
     published = GGUFNames(name, cache.listing(commit) or files)
     default = None if has_safetensors else _chosen(ggufs, None)
     tags = {_chosen(published, tag): tag for tag in ggufs.sizes_by_tag({}) if not is_gguf_name(tag)}
-    for file in sorted(filter(is_gguf_name, files)):
+    for file in filter(is_gguf_name, models):
         shards, tag = shard_names(file), tags.get(file, "")
-        if file == shards[0] and ggufs.matching(file) and files.issuperset(shards):
+        if file == shards[0] and files.issuperset(shards):
             names = [f"{name}:{tag}", f"hf.co/{name}:{tag}"] if tag else []
             names += [f"{name}/{file}", *(_spellings(name) if file == default else ())]
             paths = [folder / it for it in shards]

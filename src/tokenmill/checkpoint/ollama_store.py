@@ -3,6 +3,7 @@
 manifests/HOST/NAMESPACE/MODEL/TAG is a JSON list of layers, each of which is a file in blobs/.
 """
 
+import contextlib
 import hashlib
 import os
 import re
@@ -13,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.checkpoint.jsonfile import read_json_object
 from tokenmill.checkpoint.messages import quoted, unreadable_error
 from tokenmill.exceptions import ModelLoadError, UnsupportedError
 
@@ -130,6 +132,22 @@ def read_manifest(name: str, path: Path) -> OllamaModel:
         )
     except (ValueError, RecursionError) as error:
         raise ModelLoadError(f"Ollama's files for {name} are damaged: {error}.") from error
+
+
+def layers_beside(blob: Path, kind: str) -> set[str]:
+    """The names of the blobs of this kind that the manifests list with a model's weights."""
+    if blob.parent.name != "blobs":
+        return set()
+    found = set()
+    for path in blob.parent.parent.glob("manifests/*/*/*/*"):
+        with contextlib.suppress(ModelLoadError, KeyError, TypeError, AttributeError):
+            layers = [
+                (layer["mediaType"].removeprefix(_LAYER), layer["digest"].replace(":", "-"))
+                for layer in read_json_object(path)["layers"]
+            ]
+            if ("model", blob.name) in layers:
+                found |= {name for own, name in layers if own == kind and "/" not in name}
+    return found
 
 
 def _replaces_template(store: Path, layers: list[_Layer]) -> bool:

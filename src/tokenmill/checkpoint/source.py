@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tokenmill.checkpoint import layout
+from tokenmill.checkpoint import assistants, layout
 from tokenmill.checkpoint.gguf.container import GGUFFile
 from tokenmill.checkpoint.gguf.generation import generation_config
 from tokenmill.checkpoint.gguf.names import GGUFNames, is_gguf_name, shard_names
@@ -17,7 +17,7 @@ from tokenmill.checkpoint.gguf.projectors import ProjectorFile, find_projector
 from tokenmill.checkpoint.hub_cache import default_cache_folder
 from tokenmill.checkpoint.jsonfile import read_json_object
 from tokenmill.checkpoint.preview import preview_of
-from tokenmill.checkpoint.repository import Location, Repository, locate
+from tokenmill.checkpoint.repository import HubRepository, Location, Repository, locate
 from tokenmill.checkpoint.safetensors_checkpoint import SafetensorsCheckpoint
 from tokenmill.checkpoint.stamps import FileStamps
 from tokenmill.exceptions import ModelLoadError
@@ -51,6 +51,8 @@ class ModelSource:
         self._prefer = prefer
         self._config_from = config_from
         self._stamps = FileStamps()
+        self.is_fresh = False  # Whether it has downloaded weights.
+        self._original: ModelSource | None = None  # Of a preview.
         self._cache_folder = (
             Path(os.path.expanduser(download_dir)) if download_dir else default_cache_folder()
         )
@@ -149,12 +151,31 @@ class ModelSource:
         file = self._gguf
         return find_projector(self._location, self._gguf_shards[0], file) if file else None
 
+    def assistant(self, may_download: bool) -> "ModelSource | None":
+        """What seems to be the assistant of a Gemma 4. Without `may_download`, no Hub is asked.
+
+        Raises ModelLoadError if there should be one that cannot be had.
+        """
+        if self._original:
+            return self._original.assistant(may_download)
+        if shards := self._gguf_shards:
+            found = assistants.beside_gguf(self._location, shards[0], may_download)
+        else:
+            found = assistants.beside_safetensors(self._repository, self.locate_other, may_download)
+        if found is None:
+            return None
+        repository, file, is_file = found
+        place = repository.folder if is_file else repository.name
+        source = ModelSource(f"{place}/{file}" if file else place)
+        source._location = found
+        return source
+
     def locate_other(self, name: str) -> Location:
         """With this source's cache and token."""
         return locate(name, "main", self._cache_folder, self._token)
 
     def weights(self) -> SafetensorsCheckpoint:
-        return SafetensorsCheckpoint(self.name, self._fetch(self._safetensors_shards()))
+        return SafetensorsCheckpoint(self.name, self._fetch_weights(self._safetensors_shards()))
 
     @contextlib.contextmanager
     def preview(self, above_bytes: int) -> Iterator["ModelSource | None"]:
@@ -175,8 +196,12 @@ class ModelSource:
                 return
             source = copy.copy(self)
             source._location = self._location._replace(repository=stand_ins)
-            source._stamps = FileStamps()
+            source._stamps, source._original = FileStamps(), self
             yield source
+
+    @property
+    def is_preview(self) -> bool:
+        return self._original is not None
 
     def gguf_sizes(self) -> dict[str, int]:
         """The bytes of each GGUF model in the repository, by tag."""
@@ -200,7 +225,7 @@ class ModelSource:
     def _gguf(self) -> GGUFFile | None:
         if not self._gguf_shards:
             return None
-        first, *_ = self._fetch(self._gguf_shards)
+        first, *_ = self._fetch_weights(self._gguf_shards)
         repository, tag, is_file = self._location
         return GGUFFile(repository.folder / tag if tag and is_file else first)
 
@@ -268,6 +293,11 @@ class ModelSource:
         paths = [self._repository.folder / file for file in files]
         self._stamps.note(paths)
         return paths
+
+    def _fetch_weights(self, files: Sequence[str]) -> list[Path]:
+        if isinstance(self._repository, HubRepository) and self._repository.missing(files):
+            self.is_fresh = True
+        return self._fetch(files)
 
     def _missing_error(self, file: str) -> ModelLoadError:
         if self._repository.hub_error:

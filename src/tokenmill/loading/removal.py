@@ -13,7 +13,7 @@ from huggingface_hub import (
     scan_cache_dir,
 )
 
-from tokenmill.checkpoint.gguf.names import is_gguf_name, is_projector
+from tokenmill.checkpoint.gguf.names import is_drafter, is_gguf_name, is_projector
 from tokenmill.checkpoint.repository import repository_of
 from tokenmill.exceptions import TokenmillError
 from tokenmill.loading.catalog import Catalog, Entry
@@ -132,10 +132,11 @@ def _weights_of(entry: Entry, files: Collection[CachedFileInfo]) -> list[CachedF
 
 
 def _is_other_model(entry: Entry, file: CachedFileInfo) -> bool:
-    """Beside a GGUF file, other weights are another model, and its tower is not."""
+    """Beside a GGUF file, other weights are another model, and its tower and drafter are not."""
     name = file.file_name
     if is_gguf_name(name):
-        return not is_projector(name)
+        drafts_for_it = is_drafter(name) and not is_drafter(entry.files[0].name)
+        return not (is_projector(name) or (entry.is_gguf and drafts_for_it))
     return entry.is_gguf and name.endswith((".safetensors", ".bin", ".onnx", ".pt", ".pth"))
 
 

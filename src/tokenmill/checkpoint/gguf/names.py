@@ -18,6 +18,7 @@ _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf",
 _TAG = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)(?=[./-])", re.I)
 _UNSUPPORTED_TAG = re.compile(r"Q4_0_\d_\d|IQ\d_(K|BN)|\w+_R\d+$")  # Retired, or ik_llama.cpp's.
 _DRAFTER = re.compile(r"(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+_ASSISTANT = re.compile(r"(?<![a-z\d])(mtp|assistant)(?![a-z\d])", re.IGNORECASE)
 _WORD = re.compile(r"[^\W_]+")
 _BITS = re.compile(r"\d+")
 
@@ -59,7 +60,7 @@ class GGUFNames:
         self._projectors = sorted(filter(is_projector, files))
         self._all = sorted({shard_names(name)[0] for name in files if _is_model(name)})
         # If there is nothing else, the prefix may be part of a model's own name.
-        self._models = [name for name in self._all if not _is_drafter(name)] or self._all
+        self._models = [name for name in self._all if not is_drafter(name)] or self._all
 
     def __bool__(self) -> bool:
         return bool(self._models)
@@ -114,6 +115,33 @@ class GGUFNames:
         near = (it for it in self._projectors if model.startswith(it[: it.rfind("/") + 1]))
         return sorted((name for name in near if stem_of(name) not in others), key=distance)
 
+    def assistants(self, model: str, by_prefix: bool) -> list[str]:
+        """The files whose names say that they may draft for the model, with the best first.
+
+        `by_prefix` takes only llama.cpp's own form, which starts with "mtp-".
+        """
+
+        def is_marked(name: str) -> bool:
+            base = name.rpartition("/")[2]
+            return bool(base.lower().startswith("mtp-") if by_prefix else _ASSISTANT.search(base))
+
+        def stem(name: str) -> str:
+            return stem_of(_ASSISTANT.sub("", name))
+
+        def distance(name: str) -> tuple[int, ...]:
+            return -shared(name), name.count("/"), abs(_bits(name) - _bits(model))
+
+        def shared(name: str) -> int:
+            shorter, longer = sorted((stem(name), stem(model)), key=len)
+            return len(shorter) if longer.startswith(shorter) else 0
+
+        marked = [name for name in self._all if name != model and is_marked(name)]
+        is_alone = len({stem(name) for name in self._all if name not in marked}) <= 1
+        return sorted((name for name in marked if is_alone or shared(name)), key=distance)
+
+    def only_drafts(self, name: str) -> bool:
+        return (first := shard_names(name)[0]) in self._all and first not in self._models
+
     def sizes_by_tag(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """The bytes of the model that each tag would choose, of the tags that can run."""
         totals = {}
@@ -151,7 +179,7 @@ def _bits(name: str) -> int:
     return int(bits[0][:2]) if bits else 16
 
 
-def _is_drafter(name: str) -> bool:
+def is_drafter(name: str) -> bool:
     """Layers that only propose tokens for the model beside them."""
     return bool(_DRAFTER.match(name.rpartition("/")[2]))
 

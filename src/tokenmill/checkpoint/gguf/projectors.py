@@ -1,18 +1,16 @@
 """Which file holds the tower of a GGUF model: llama.cpp's `mmproj`, or a layer of Ollama's."""
 
-import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenmill.checkpoint.gguf.container import GGUFFile
 from tokenmill.checkpoint.gguf.names import GGUFNames, has_tag, is_projector, stem_of
-from tokenmill.checkpoint.jsonfile import read_json_object
 from tokenmill.checkpoint.messages import quoted
+from tokenmill.checkpoint.ollama_store import layers_beside
 from tokenmill.checkpoint.repository import HubRepository, Location, Repository, files_in
 from tokenmill.checkpoint.stamps import FileStamps
 from tokenmill.exceptions import ModelLoadError
 
-_LAYER = "application/vnd.ollama.image."
 _ADVICE = "Name the right one with --mmproj or mmproj=."
 
 
@@ -87,17 +85,7 @@ def _plain(name: object) -> str:
 
 def _ollamas_projector(blob: Path) -> str | None:
     """The name of the blob that the model's manifests list beside it."""
-    if blob.parent.name != "blobs":
-        return None
-    found = set()
-    for path in blob.parent.parent.glob("manifests/*/*/*/*"):
-        with contextlib.suppress(ModelLoadError, KeyError, TypeError, AttributeError):
-            layers = [
-                (layer["mediaType"].removeprefix(_LAYER), layer["digest"].replace(":", "-"))
-                for layer in read_json_object(path)["layers"]
-            ]
-            if ("model", blob.name) in layers:
-                found |= {name for kind, name in layers if kind == "projector" and "/" not in name}
+    found = layers_beside(blob, "projector")
     if len(found) > 1:
         raise ModelLoadError(f"Ollama's manifests give {blob.name} several projectors. {_ADVICE}")
     return next(iter(found), None)

@@ -24,6 +24,9 @@ _POOLING_ENDINGS = (
     "ForPreTraining",
 )
 
+# Their model_types, and their architectures in the GGUF files of llama.cpp and ik_llama.cpp.
+ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant", "gemma4-assistant", "gemma4_mtp")
+
 
 def _find_families() -> Iterator[type[Definition]]:
     yield Llama
@@ -76,6 +79,7 @@ def architecture_of(file: GGUFFile) -> Architecture:
     if file.metadata.get("general.type") == "adapter":
         raise ValueError("general.type is 'adapter', and LoRA adapters load only from PEFT's files")
     name, known = file.metadata.get("general.architecture"), gguf_architectures()
+    _refuse_assistant(name)
     for each in sorted(known, key=lambda each: not (each.sign or each.lacks)):
         if each.fits(file):
             return each
@@ -84,7 +88,16 @@ def architecture_of(file: GGUFFile) -> Architecture:
     )
 
 
+def _refuse_assistant(kind: object) -> None:
+    if kind in ASSISTANTS:
+        raise ValueError(
+            "it is an assistant, which only drafts tokens for a Gemma 4 model. Run that model, "
+            "and name this one as the model of speculative_config"
+        )
+
+
 def _name_of(kind: _Kind) -> PublishedName:
+    _refuse_assistant(kind.model_type)
     given, known = kind.architectures or (), published_names()
     for each in known:
         if each.architecture in given:
