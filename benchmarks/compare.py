@@ -19,9 +19,11 @@ from statistics import median
 from benchmarks import workloads
 from benchmarks.ceilings import Ceilings
 from benchmarks.chart import ratio_chart
-from benchmarks.family_files import MAKERS
+from benchmarks.family_files import MAKERS, shallow_name
 from benchmarks.peers.gguf_files import gguf_file
-from benchmarks.sides import PAIRINGS, ik_side, peer_side, tokenmill_side
+from benchmarks.peers.ik_speed import SETTINGS
+from benchmarks.sides import PAIRINGS, Start, difference_side, ik_side, peer_side, tokenmill_side
+from benchmarks.widths import LAYERS
 from tests.support.real_models import SMOLLM2_360M
 from tokenmill.runner import host
 from tokenmill.runner.runtime import choose_target
@@ -38,7 +40,14 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--openvino-python", default=sys.executable, help="has openvino-genai")
     parser.add_argument("--openvino-model", help="an fp16 export; adds OpenVINO beside 16-bit")
-    parser.add_argument("--ik-bench", type=Path, help="ik_llama.cpp's llama-batched-bench")
+    parser.add_argument(
+        "--ik-bench",
+        type=Path,
+        help="ik_llama.cpp's llama-batched-bench; a mixture needs llama-bench beside it",
+    )
+    parser.add_argument(
+        "--ik-settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), help="those to try"
+    )
     parser.add_argument("--only-ik", action="store_true", help="leave llama.cpp out")
     parser.add_argument("--formats", nargs="+", default=list(PAIRINGS))
     parser.add_argument(
@@ -51,37 +60,49 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[str, Pairs]:
+def make_sides(args: argparse.Namespace, source: str, name: str) -> tuple[str, dict[str, Start]]:
+    """The model that tokenmill loads, and every side."""
     name, _, against = name.partition(":")
     quantization, llama_format = PAIRINGS.get(name, (None, name))
     llama_format = against or llama_format
     is_file = name not in PAIRINGS
     subprocess.run(
-        [args.llama_python, "-m", "benchmarks.peers.gguf_files", args.model, llama_format],
+        [args.llama_python, "-m", "benchmarks.peers.gguf_files", source, llama_format],
         check=True,
         stdout=sys.stderr,
     )
-    file = gguf_file(args.model, llama_format)
-    model = str(file) if is_file else args.model
+    file = gguf_file(source, llama_format)
+    model = str(file) if is_file else source
     if not is_file and args.model in MAKERS:
-        model = str(gguf_file(args.model, "BF16"))
+        model = str(gguf_file(source, "BF16"))
     peer = "llama.cpp" if is_file else llama_format
     threads = ["--threads", args.threads]
     starts = {
         "ours": tokenmill_side(model, quantization, *threads, "--dtype", args.dtype),
     }
     if not args.only_ik:
+        longest = max(workloads.LONG.get(each, 2000) for each in args.workloads)
         starts[peer] = peer_side(
-            args.llama_python, "llama_speed", args.model, llama_format, *threads
+            args.llama_python, "llama_speed", source, llama_format, *threads, "--longest", longest
         )
     if args.ik_bench:
         starts["ik_llama.cpp" if is_file else f"ik_llama.cpp's {llama_format}"] = ik_side(
-            args.ik_bench, file, args.threads
+            args.ik_bench, file, args.threads, args.ik_settings
         )
     if args.openvino_model and name == "16-bit":
         starts["OpenVINO"] = peer_side(
             args.openvino_python, "openvino_speed", args.openvino_model, *threads
         )
+    return model, starts
+
+
+def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[str, Pairs]:
+    model, starts = make_sides(args, args.model, name)
+    if args.model in LAYERS:
+        _, shallow = make_sides(args, shallow_name(args.model), name)
+        starts = {side: difference_side(start, shallow[side]) for side, start in starts.items()}
+    name = name.partition(":")[0]
+    quantization, _ = PAIRINGS.get(name, (None, name))
     ceilings = Ceilings(model, args.dtype, quantization, args.threads)
     bounded = ("solo", "prefill") if name == "16-bit" else ("solo",)
     results: dict[str, Pairs] = defaultdict(lambda: defaultdict(list))
@@ -92,7 +113,7 @@ def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[s
                 figures = {}
                 for side in reversed(sides) if number % 2 else sides:
                     figures[side] = sides[side](workload)
-                    if side == "ours" and workload in bounded:
+                    if side == "ours" and workload in bounded and args.model not in LAYERS:
                         measured = ceilings.measure(workload, figures[side][workload])
                         limits[f"{name} {workload}"].append(measured)
                 print(f"round {number + 1}, {name}: {figures}", file=sys.stderr)

@@ -5,6 +5,10 @@ python -m benchmarks.compare --model granite-moe --formats Q8_0 Q4_K_M
 
 granite-moe has real weights. qwen3.5 has random ones at the 0.8B model's shape, and 7b-widths is
 four layers of Mistral 7B's shape.
+
+heads-64, heads-128 and heads-256 stand for one random layer, for long contexts. Each is two files,
+of two layers and of one, and benchmarks.compare takes the difference of their times. A shallow
+model alone would flatter tokenmill, which computes its last layer for only a prompt's last row.
 """
 
 import argparse
@@ -15,7 +19,7 @@ from pathlib import Path
 import gguf
 
 from benchmarks.peers.gguf_files import add_tokenizer, path_for
-from benchmarks.widths import QWEN35_SMALL, WIDTHS_7B
+from benchmarks.widths import LAYERS, QWEN35_SMALL, WIDTHS_7B
 from tests.models.conftest import save_random_model
 from tests.models.gguf.converter import convert
 from tests.text.vocabularies import GRANITE3, SMOLLM2, hub_folder
@@ -49,7 +53,11 @@ MAKERS = {
     "granite-moe": granite_moe,
     "qwen3.5": partial(random_model, QWEN35_SMALL),
     "7b-widths": partial(random_model, WIDTHS_7B),
-}
+} | {name: partial(random_model, settings) for name, settings in LAYERS.items()}
+
+
+def shallow_name(name: str) -> str:
+    return f"{name}-shallow"
 
 
 def main() -> None:
@@ -57,6 +65,9 @@ def main() -> None:
     parser.add_argument("names", nargs="+", choices=MAKERS)
     for name in parser.parse_args().names:
         MAKERS[name](path_for(name, "BF16"))
+        if name in LAYERS:
+            settings = LAYERS[name] | {"num_hidden_layers": 1}
+            random_model(settings, path_for(shallow_name(name), "BF16"))
 
 
 if __name__ == "__main__":

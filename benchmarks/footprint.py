@@ -58,6 +58,8 @@ def long(model: str) -> None:
     llm = LLM(model, enable_prefix_caching=False)
     info = llm.llm_engine.info
     for length in workloads.LONG.values():
+        if length >= info.max_model_len:
+            break
         prompt = TokensPrompt(prompt_token_ids=workloads.random_tokens(length))
         start = time.perf_counter()
         llm.generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)

@@ -17,6 +17,7 @@ from tests.support.live_server import server_process
 
 # Runs the named workload, and gives tokens a second for each of its columns.
 Side = Callable[[str], dict[str, float]]
+Start = contextlib.AbstractContextManager[Side]
 
 
 class Pairing(NamedTuple):
@@ -65,8 +66,20 @@ def _post(port: int, prompt: list[int], w: Workload) -> None:
 
 
 @contextlib.contextmanager
-def ik_side(program: Path, file: Path, threads: int) -> Iterator[Side]:
-    yield ik_speed.BatchedBench(program, file, threads).measure
+def ik_side(program: Path, file: Path, threads: int, settings: list[str]) -> Iterator[Side]:
+    yield ik_speed.IkBench(program, file, threads, settings).measure
+
+
+@contextlib.contextmanager
+def difference_side(deep: Start, shallow: Start) -> Iterator[Side]:
+    """The speed of the layers that one model has more than another."""
+    with deep as run_deep, shallow as run_shallow:
+
+        def run(name: str) -> dict[str, float]:
+            slow, fast = run_deep(name), run_shallow(name)
+            return {column: 1 / (1 / slow[column] - 1 / fast[column]) for column in slow}
+
+        yield run
 
 
 @contextlib.contextmanager

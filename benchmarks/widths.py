@@ -69,6 +69,14 @@ WIDTHS_7B = _text(
     tie_word_embeddings=True,
 )
 
+# The layers of SmolLM2-360M and Qwen3-1.7B, and those of Qwen3.5-2B that attend, as Llama's.
+_LONG = {"vocab_size": 49152, "max_position_embeddings": 16384, "tie_word_embeddings": True}
+LAYERS = {
+    "heads-64": _text("llama", 960, 2560, 15, 5, **_LONG),
+    "heads-128": _text("llama", 2048, 6144, 16, 8, **_LONG),
+    "heads-256": _text("llama", 2048, 6144, 8, 2, **_LONG),
+}
+
 MODELS = {
     "Mixtral-8x7B": _text("mixtral", 4096, 14336, 32, 8, num_hidden_layers=1, num_local_experts=3),
     "Qwen3-30B-A3B": _text(

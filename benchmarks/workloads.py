@@ -31,11 +31,17 @@ STANDARD = {
     "fanout": Workload(prompt=512, output=64, n=8, temperature=0.8, top_p=0.95),
 }
 # Reads a prompt of this many tokens, then continues it from the cache.
-LONG = {"2k": 2000, "4k": 4000, "8k": 8000}
+LONG = {"2k": 2000, "4k": 4000, "8k": 8000, "16k": 16000}
+LONG_OUTPUT = 64
 NAMES = [*STANDARD, *LONG]
 
 # Completes these prompts at the same time.
 Complete = Callable[[list[list[int]], Workload], None]
+
+
+def context_size(prompt: int) -> int:
+    """The cells that a peer's cache gets for a long prompt."""
+    return 8192 if prompt + LONG_OUTPUT < 8192 else 16384
 
 
 def random_tokens(count: int) -> list[int]:
@@ -50,9 +56,10 @@ def measure(name: str, complete: Complete) -> dict[str, float]:
     """Tokens a second by the wall clock, for each column that the workload fills."""
     if name in LONG:
         prefix = random_tokens(LONG[name])
+        read, write = Workload(prompt=len(prefix), output=1), Workload(prompt=1, output=LONG_OUTPUT)
         return {
-            f"prefill {name}": _rate([[prefix]], Workload(prompt=len(prefix), output=1), complete),
-            f"solo {name}": _rate([[[*prefix, 1000]]], Workload(prompt=1, output=64), complete),
+            f"prefill {name}": _rate([[prefix]], read, complete),
+            f"solo {name}": _rate([[[*prefix, 1000]]], write, complete),
         }
     workload = STANDARD[name]
     prefix = random_tokens(workload.shared)

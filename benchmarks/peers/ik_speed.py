@@ -1,43 +1,88 @@
-"""The workloads on ik_llama.cpp's own `llama-batched-bench`, which the user supplies.
+"""The workloads on ik_llama.cpp's own benchmark programs, which the user supplies.
 
-There is no HTTP, sampling or detokenising, and it cannot express a shared prefix. No one setting is
-best everywhere, so a workload's first round tries each, and its later rounds use the fastest.
+There is no HTTP, sampling or detokenising, and they cannot express a shared prefix. No one setting
+is best everywhere, so a workload's first round tries each, and its later rounds use the fastest.
+
+`llama-batched-bench` feeds token 0 throughout, so a mixture would use the same few experts for
+every row. A mixture runs on `llama-bench`, which draws its tokens but has only one stream.
 """
 
+import json
 import subprocess
+import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.workloads import LONG, STANDARD, Workload
-
-# Repacking at run time, and keys in 8 bits, which is coarser than tokenmill's 16.
-SETTINGS = [[], ["-rtr"], ["-ctk", "q8_0"], ["-rtr", "-ctk", "q8_0"]]
+from benchmarks.workloads import LONG, LONG_OUTPUT, STANDARD, Workload, context_size
+from tokenmill.checkpoint.gguf.header import read_header
 
 
-class BatchedBench:
-    def __init__(self, program: Path, file: Path, threads: int) -> None:
-        self._command = [program.resolve(), "-m", file, "-t", threads]
-        self._settings: dict[str, list[list[str]]] = {}
+class Setting(NamedTuple):
+    repacks: bool
+    key_type: str  # q8_0 is coarser than tokenmill's 16 bits.
+
+
+SETTINGS = {
+    "plain": Setting(False, "f16"),
+    "rtr": Setting(True, "f16"),
+    "q8": Setting(False, "q8_0"),
+    "rtr+q8": Setting(True, "q8_0"),
+}
+
+
+class IkBench:
+    def __init__(self, batched_bench: Path, file: Path, threads: int, names: Sequence[str]) -> None:
+        metadata = read_header(file).metadata
+        self._is_mixture = bool(metadata.get(f"{metadata['general.architecture']}.expert_count"))
+        program = batched_bench.with_name("llama-bench") if self._is_mixture else batched_bench
+        self._command = [program.resolve(), "-m", file.resolve(), "-t", threads]
+        self._names = list(names)
+        self._fastest: dict[str, list[str]] = {}
 
     def measure(self, name: str) -> dict[str, float]:
-        if name in STANDARD and STANDARD[name].shared:
+        w = STANDARD.get(name) or Workload(prompt=LONG[name], output=LONG_OUTPUT + 1)
+        if w.shared or (self._is_mixture and w.concurrency * w.n > 1):
             return {}
-        tried = [(self._run(name, flags), flags) for flags in self._settings.get(name, SETTINGS)]
-        winners = {c: max(tried, key=lambda run: run[0][c]) for c in tried[0][0]}
-        self._settings[name] = [f for f in SETTINGS if any(f == w for _, w in winners.values())]
-        return {column: figures[column] for column, (figures, _) in winners.items()}
+        run = self._run_single if self._is_mixture else self._run_batched
+        names = self._fastest.get(name, self._names)
+        tried = {each: run(name, w, SETTINGS[each]) for each in names}
+        winners = {c: max(tried, key=lambda each: tried[each][c]) for c in tried[names[0]]}
+        print(f"ik_llama.cpp: {tried}", file=sys.stderr)
+        self._fastest[name] = [each for each in names if each in winners.values()]
+        return {column: tried[each][column] for column, each in winners.items()}
 
-    def _run(self, name: str, flags: list[str]) -> dict[str, float]:
-        w = STANDARD.get(name) or Workload(prompt=LONG[name], output=65)
+    def _run_batched(self, name: str, w: Workload, setting: Setting) -> dict[str, float]:
         streams = w.concurrency * w.n
-        command = [*self._command, *flags, "-c", 8192 if name in LONG else 4096, "-npl", streams]
-        command += ["-npp", w.prompt, "-ntg", max(w.output - 1, 1), *["-pps"] * (w.n > 1)]
-        with tempfile.TemporaryDirectory() as folder:  # It leaves a log where it runs.
-            text = subprocess.check_output(
-                [*map(str, command)], cwd=folder, stderr=subprocess.STDOUT, errors="replace"
-            )
+        flags = ["-ctk", setting.key_type, *["-rtr"] * setting.repacks, *["-pps"] * (w.n > 1)]
+        flags += ["-c", context_size(w.prompt) if name in LONG else 4096, "-npl", streams]
+        text = self._output(*flags, "-npp", w.prompt, "-ntg", max(w.output - 1, 1))
         cells = [line for line in text.splitlines() if line.startswith("|")][-1].split("|")
         prompt_rate, output_rate, total_seconds = (float(cells[i]) for i in (6, 8, 9))
         if name in LONG:
             return {f"prefill {name}": prompt_rate, f"solo {name}": output_rate}
         return {name: prompt_rate if w.output == 1 else streams * w.output / total_seconds}
+
+    def _run_single(self, name: str, w: Workload, setting: Setting) -> dict[str, float]:
+        flags = ["-ctk", setting.key_type, "-rtr", int(setting.repacks), "-r", w.repeats]
+
+        def seconds(*test: object) -> float:
+            text = self._output(*flags, "-o", "json", "-n", 0, *test, stderr=subprocess.DEVNULL)
+            (result,) = json.loads(text[text.index("[\n") :])
+            return result["avg_ns"] / 1e9
+
+        both = f"{w.prompt},{w.output - 1}"
+        if name in LONG:
+            return {
+                f"prefill {name}": w.prompt / seconds("-p", w.prompt),
+                f"solo {name}": LONG_OUTPUT / seconds("-p", 0, "-gp", both),
+            }
+        if w.output == 1:
+            return {name: w.prompt / seconds("-p", w.prompt)}
+        return {name: w.output / seconds("-p", 0, "-pg", both)}
+
+    def _output(self, *flags: object, stderr: int = subprocess.STDOUT) -> str:
+        command = [str(word) for word in (*self._command, *flags)]
+        with tempfile.TemporaryDirectory() as folder:  # It leaves a log where it runs.
+            return subprocess.check_output(command, cwd=folder, stderr=stderr, errors="replace")

@@ -13,7 +13,7 @@ import llama_cpp as ll
 import numpy as np
 
 from benchmarks.peers.gguf_files import gguf_file
-from benchmarks.workloads import LONG, Workload, answer_requests
+from benchmarks.workloads import LONG, Workload, answer_requests, context_size
 
 BATCH = 2048
 Row = tuple[int, int, int, bool]  # Token, position, sequence, and whether its logits are wanted.
@@ -58,7 +58,7 @@ class Llama:
 
     def context_for(self, length: int, w: Workload, flash: bool) -> Any:
         if length >= min(LONG.values()):
-            return self.context(8192, 1, False, flash)
+            return self.context(context_size(length), 1, False, flash)
         # A unified cache shares cells; a split one attends over less when nothing is shared.
         if w.shared or w.n > 1:
             return self.context(2048, 16, True, flash)
@@ -115,11 +115,14 @@ def main() -> None:
     parser.add_argument("form")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--flash-attention", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--longest", type=int, default=2000, help="of the prompts to come")
     args = parser.parse_args()
     llama = Llama(args.model, args.form, args.threads)
     # Making a context takes time, which must not count.
-    for length, w in (2000, Workload(1, 1)), (1, Workload(1, 1, n=2)), (1, Workload(1, 1, 2)):
-        llama.context_for(length, w, args.flash_attention)
+    for length in 2000, args.longest:
+        llama.context_for(length, Workload(1, 1), args.flash_attention)
+    for w in Workload(1, 1, n=2), Workload(1, 1, 2):
+        llama.context_for(1, w, args.flash_attention)
     answer_requests(lambda prompts, w: llama.complete(prompts, w, args.flash_attention))
 
 
