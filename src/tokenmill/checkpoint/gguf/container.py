@@ -12,7 +12,7 @@ from tokenmill.checkpoint.gguf.header import Header, TensorRecord, malformed_err
 from tokenmill.checkpoint.gguf.names import shard_names
 from tokenmill.checkpoint.messages import cut_short_error, quoted
 from tokenmill.checkpoint.stored import StoredTensor
-from tokenmill.checkpoint.tensors import BLOCKS
+from tokenmill.checkpoint.tensors import BLOCKS, Block
 from tokenmill.exceptions import ModelLoadError
 
 _DEFAULT_ALIGNMENT = 32
@@ -63,6 +63,8 @@ _TYPE_NAMES = {
 _CONTESTED_TYPES = ("Q2_0", "F8_E4M3")
 _TYPES_WITH_FACTORS = ("NVFP4", "F8_E4M3")
 _ROTATION_KEYS = "prism.hadamard."
+_TOKEN_LIST = "masked_embd_ordering"  # Of a Gemma 4 assistant. No other tensor may be of integers.
+_BLOCKS = BLOCKS | {"I32": Block(1, 4)}
 
 
 class GGUFFile:
@@ -148,7 +150,7 @@ def located_tensors(header: Header) -> list[StoredTensor]:
         dtype = _type_name(header.path, record)
         if problem := _misplacement(record, dtype, alignment, end):
             raise malformed_error(header.path, f"tensor {quoted(record.name)} {problem}")
-        size = math.prod(record.shape) // BLOCKS[dtype].weights * BLOCKS[dtype].size
+        size = math.prod(record.shape) // _BLOCKS[dtype].weights * _BLOCKS[dtype].size
         offset = data_start + record.offset
         tensors.append(StoredTensor(record.name, header.path, dtype, record.shape, offset, size))
         end = record.offset + size
@@ -171,7 +173,7 @@ def _is_real(record: TensorRecord) -> bool:
 
 def _type_name(path: Path, record: TensorRecord) -> str:
     name = _TYPE_NAMES.get(record.type_id, f"number {record.type_id}")
-    if name not in BLOCKS:
+    if name not in (_BLOCKS if record.name == _TOKEN_LIST else BLOCKS):
         raise ModelLoadError(
             f"Tensor {quoted(record.name)} in {path} has type {name}, which tokenmill "
             "does not run. Use the model's Q4_K_M, IQ4_XS or Q8_0 file."
@@ -183,7 +185,7 @@ def _misplacement(record: TensorRecord, dtype: str, alignment: int, end: int) ->
     """`end` is where the tensor before this one ends."""
     if not record.shape or 0 in record.shape:
         return "is empty"
-    if record.shape[-1] % (weights := BLOCKS[dtype].weights):
+    if record.shape[-1] % (weights := _BLOCKS[dtype].weights):
         return f"has rows of {record.shape[-1]:,} weights, but a block of {dtype} has {weights}"
     if record.offset % alignment:
         return f"does not start at a multiple of {alignment} bytes"
