@@ -6,7 +6,7 @@ import math
 from array import array
 from collections import defaultdict
 
-from tokenmill.engine.step import Adapter, Drawn, GroupShape
+from tokenmill.engine.step import Adapter, Draw, Drawn, GroupShape
 
 VOCAB_SIZE = 24
 EOS, SECOND_EOS = 0, 1
@@ -296,6 +296,9 @@ class FakeMatcher:
     def is_complete(self):
         return len(self._accepted) == self._length
 
+    def guesser(self, prompt):
+        return FakeGuesser(prompt, self._memory)
+
     def mask(self, vocab_size):
         self._memory.use()
         if len(self._accepted) == self._mask_fails_at:
@@ -307,6 +310,24 @@ class FakeMatcher:
 
     def _allowed(self):
         return [EOS] if self.is_complete() else range(2 + sum(self._accepted) % 3, VOCAB_SIZE, 3)
+
+
+class FakeGuesser:
+    """Guesses as the runner tends to draw, but sometimes not at all or against the mask."""
+
+    def __init__(self, prompt, memory):
+        self._tokens, self._memory = list(prompt), memory
+
+    def extend(self, token_ids):
+        self._memory.use()
+        self._tokens += token_ids
+
+    def guess(self, draft, mask):
+        tokens = self._tokens + draft
+        if len(tokens) % 7 == 0:
+            return None
+        draw = Draw(0, None, mask=mask if len(tokens) % 11 else None)
+        return _pick(tokens[::-1], draw, 1), f"kind {len(tokens) % 3}", 0.9
 
 
 def mask_function(vocab_size, clock):

@@ -34,7 +34,7 @@ def audit(engine: Engine) -> Ledger:
     _audit_pool(engine.scheduler.cache.pool, [each.lease for each in queue.running])
     _audit_encodings(engine)
     for drafter in engine.scheduler.drafters:
-        followed = drafter._followers if drafter.pool else drafter._lookups
+        followed = drafter._lookups if hasattr(drafter, "_lookups") else drafter._followers
         _require(followed.keys() <= {*queue.running, *waiting}, "a drafter follows an ended choice")
         if drafter.pool:
             _audit_pool(drafter.pool, [each.lease for each in followed.values()])

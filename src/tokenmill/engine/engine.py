@@ -11,6 +11,7 @@ from tokenmill.engine.cache.tier import BlockStore
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.drafts.drafter import Drafter
+from tokenmill.engine.drafts.grammar import GrammarDrafter
 from tokenmill.engine.drafts.model import DraftModel, ModelDrafter
 from tokenmill.engine.drafts.ngram import NgramDrafter
 from tokenmill.engine.encodings import Encoding
@@ -162,6 +163,7 @@ class Engine:
         drafters: list[Drafter] = [NgramDrafter(free_rows, config.min_draft_match)]
         if model := self._draft_model:
             drafters.append(ModelDrafter(model, free_rows, config.enable_prefix_caching))
+        drafters.insert(0, GrammarDrafter(free_rows, precedes_a_model=len(drafters) > 1))
         return drafters if config.max_draft_tokens else []
 
     def _ask_for_draws(self, sequence: Sequence, chunk: Chunk, batch: Batch) -> None:

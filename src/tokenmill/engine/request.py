@@ -23,6 +23,14 @@ class Detokenizer(Protocol):
     def take(self) -> str: ...
 
 
+class Guesser(Protocol):
+    def extend(self, token_ids: Sequence[int]) -> None:
+        """Reads the reply's next tokens."""
+
+    def guess(self, draft: Sequence[int], mask: bytes) -> tuple[int, str, float] | None:
+        """A token for after the draft, the kind of guess, and that kind's usual chance."""
+
+
 class Matcher(Protocol):
     def copy(self) -> Self: ...
 
@@ -32,6 +40,8 @@ class Matcher(Protocol):
     def accept(self, token_id: int) -> bool: ...
 
     def is_complete(self) -> bool: ...
+
+    def guesser(self, prompt: Sequence[int]) -> Guesser: ...
 
 
 class Scores(Protocol):

@@ -10,6 +10,7 @@ import numpy as np
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from tokenmill.exceptions import UnsupportedError, VLLMValidationError
+from tokenmill.text.grammar.guesser import Guesser
 from tokenmill.text.grammar.lark import MAX_GRAMMAR_BYTES, TooLarge
 from tokenmill.text.grammar.sieve import Mask, Sieve
 from tokenmill.text.grammar.source import Source
@@ -92,6 +93,9 @@ class Matcher:
             return False
         return self._watch is None or self._watch.may_end()
 
+    def guesser(self, prompt: Sequence[int]) -> Guesser:
+        return Guesser(self.index.texts, self.index.first_token, prompt)
+
     def sift(self, mask: Mask) -> bytes | None:
         """llguidance's mask, less what would break the schema. None if the matcher has failed."""
         if self.state.is_error():
@@ -173,7 +177,7 @@ class TokenIndex:
             raise UnsupportedError(problem, parameter="structured_outputs")
         width = max(vocab_size, len(tokenizer))  # Either can be the larger.
         listed = _TokenList(tokenizer, width, eos_token_ids)
-        self.texts = list(listed.tokens)
+        self.texts, self._encode = list(listed.tokens), tokenizer.encode_phrase
         tokens = llguidance.TokenizerWrapper(listed)
         try:
             self._tokens = llguidance.LLTokenizer(tokens, eos_token=eos_token_ids)
@@ -201,6 +205,14 @@ class TokenIndex:
             if matcher._latest[0] is not latest:  # Compiling may take seconds, so the rest wait.
                 break
         return masks
+
+    def first_token(self, text: bytes) -> int | None:
+        """How the tokenizer would begin this text in the middle of another."""
+        # Some put a space before a text. A character of another class takes that instead.
+        token_ids = self._encode(
+            ("a" if text[:1].isdigit() else "0") + text.decode(errors="ignore")
+        )
+        return next((it for it in token_ids[1:] if text.startswith(self.texts[it])), None)
 
     def mask_of(self, state: llguidance.LLMatcher) -> Mask:
         return np.frombuffer(state.compute_bitmask(), np.uint8)[: 4 * self._num_words].copy()

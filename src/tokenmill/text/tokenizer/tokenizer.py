@@ -185,6 +185,10 @@ class Tokenizer:
         ids += frame.after
         return ids
 
+    def encode_phrase(self, text: str) -> list[int]:
+        """For a few words, which take less time than getting the GIL back."""
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
+
     def offsets(self, text: str) -> Iterator[tuple[int, int]]:
         """Where each token of a raw text starts and ends, in characters."""
         return offsets_in_windows(self._backend, text)
