@@ -1,5 +1,5 @@
-// Attention in which every query sees every position, as in a tower. Lanes hold queries, so the
-// softmax needs no work across lanes, and no query can change another's bits.
+// Attention in which every query sees every position, as in a tower or BERT. Lanes hold queries, so
+// the softmax needs no work across lanes, and no query can change another's bits.
 //
 // Order, for one query: within a tract, a weight is 2^13 * exp(score - the tract's exact maximum),
 // rounded to an integer. Both products and the total of the weights are exact. Tracts are folded
@@ -13,6 +13,9 @@ constexpr int kQueryVectors = kRegisters == 1 ? 2 : 1;
 constexpr int kTractTileHeight = kPairsProducts ? kPairedTileHeight : kQueryTileHeight;
 constexpr int kTractWords = kTractSize / 2;
 static_assert(kTractSize % kTractTileHeight == 0);
+
+// Of a tract's values and weights, word i is paired with this much further on.
+INLINE int half_of_words(int num_positions) { return (num_positions + 3) / 4; }
 
 // Where the parts of a tract lie. Heads are padded with zeros.
 template <class Byte>
@@ -29,7 +32,7 @@ struct TractLayout {
 
   int size, half;  // Word i of a key is paired with word i + half.
   Byte* keys;      // [position][size] codes
-  Byte* values;    // [position / 2][size][2] codes. Word i is paired with word i + kTractWords / 2.
+  Byte* values;    // [position / 2][size][2] codes
   Byte *key_starts, *value_starts, *value_scales, *key_scale;
 };
 
@@ -44,35 +47,58 @@ INLINE Words short_pairs(Floats low, Floats high) {
   return (bits_of(low) & 0xffff) | bits_of(high) << 16;
 }
 
-void write_tract(const TractRows& rows, uint8_t* tract) {
-  const TractLayout at(tract, rows.head_size);
-  float room[2][kMaxHeadSize], scale = 0;
-  const auto head = [&](const float* first, size_t stride, int row) {
-    return padded_head(first + row * stride, rows.head_size, room[row % 2]);
-  };
-  for (int row = 0; row < rows.count; ++row) {
-    const float own =
-        short_scale(head(rows.k, rows.k_stride, row), at.size, kHeadLength, kLargestKey);
-    scale = (own > scale ? own : scale) + nan_unless_finite(own);
-  }
-  write(at.key_scale, scale);
-  for (int row = 0; row < kTractSize; ++row) {
-    auto* codes = reinterpret_cast<int16_t*>(at.keys) + row * at.size;
-    if (row < rows.count) store_shorts(codes, head(rows.k, rows.k_stride, row), at.size, scale);
-    if (row >= rows.count) __builtin_memset(codes, 0, at.size * sizeof(int16_t));
-    write(at.key_starts + 4 * row, negated_own_term(codes, 2 * at.half));
-  }
+// What `short_scale` gives for these sums of squares and largest sizes, if they are finite.
+INLINE Floats head_scales(Floats squares, Floats top) {
+  return max(square_root(squares) * splat(1 / kHeadLength), top * splat(1 / kLargestKey));
+}
 
+// The largest `short_scale` of the keys, for one square root.
+INLINE float scale_of_keys(const TractRows& rows, int size) {
+  float room[kMaxHeadSize];
+  Floats longest = splat(0), top = splat(1e-15f), overflow = splat(0);
+  for (int row = 0; row < rows.count; ++row) {
+    const float* key = padded_head(rows.k + row * rows.k_stride, rows.head_size, room);
+    Floats squares = splat(0);
+    for (int d = 0; d < size; d += kLanes) {
+      __builtin_prefetch(rows.v + row * rows.v_stride + d);
+      squares = fma(load(key + d), load(key + d), squares);
+      top = max(abs(load(key + d)), top);
+    }
+    squares = sum_of_lanes(squares);
+    longest = max(squares, longest);
+    overflow = overflow + (squares - squares);
+  }
+  return lane(head_scales(longest, max_of_lanes(top)) + overflow, 0);
+}
+
+INLINE void write_keys(const TractRows& rows, const TractLayout<uint8_t>& at) {
+  const float scale = scale_of_keys(rows, at.size);
+  write(at.key_scale, scale);
+  auto* codes = reinterpret_cast<int16_t*>(at.keys);
+  float room[kMaxHeadSize];
+  for (int row = 0; row < rows.count; ++row) {
+    const float* key = padded_head(rows.k + row * rows.k_stride, rows.head_size, room);
+    store_shorts(codes + row * at.size, key, at.size, scale);
+  }
+  // A tile reads past the last key, but those scores are not used.
+  for (int row = 0; row < rows.count && kPairsProducts; ++row) {
+    write(at.key_starts + 4 * row, negated_own_term(codes + row * at.size, 2 * at.half));
+  }
+}
+
+INLINE void write_values(const TractRows& rows, const TractLayout<uint8_t>& at) {
+  const int count = rows.count, half = half_of_words(count);
+  float room[kLanes];
   for (int d = 0; d < at.size; d += kLanes) {
     Floats values[kTractSize], total = splat(0), top = splat(1e-15f);
-    for (int row = 0; row < kTractSize; ++row) {
-      const int count = smaller(kLanes, rows.head_size - d);
-      values[row] = row < rows.count
-                        ? load(padded_head(rows.v + row * rows.v_stride + d, count, room[0]))
-                        : splat(0);
-      total = total + abs(values[row]);
-      top = max(abs(values[row]), top);
+    const int width = smaller(kLanes, rows.head_size - d);
+    for (int row = 0; row < count; ++row) {
+      const Floats value = load(padded_head(rows.v + row * rows.v_stride + d, width, room));
+      values[row] = value;
+      total = total + abs(value);
+      top = max(abs(value), top);
     }
+    for (int row = count; row < 4 * half; ++row) values[row] = splat(0);
     const Floats scales =
         max(top * splat(1 / kLargestValue), total * splat(1 / kValueTotal)) + (total - total);
     store(at.value_scales + 4 * d, bits_of(scales));
@@ -84,11 +110,17 @@ void write_tract(const TractRows& rows, uint8_t* tract) {
       return codes;
     };
     Words start = splat_word(0);
-    for (int index = 0; index < kTractWords / 2; ++index) {
-      start = less_own_term(start, word(index), word(index + kTractWords / 2));
+    for (int index = 0; index < half; ++index) {
+      start = less_own_term(start, word(index), word(index + half));
     }
     store(at.value_starts + 4 * d, start);
   }
+}
+
+void write_tract(const TractRows& rows, uint8_t* tract) {
+  const TractLayout at(tract, rows.head_size);
+  write_keys(rows, at);
+  write_values(rows, at);
 }
 
 // Up to kQueryVectors * 16 queries, on their way through the tracts.
@@ -156,13 +188,15 @@ INLINE Floats rounded_power(Floats x) {
 
 NOINLINE void weigh_tract(float key_scale, int count, QueryLanes& own) {
   constexpr float kLn2 = 0.693147181f;
+  const int half = half_of_words(count);
   for (int v = 0; v < kQueryVectors; ++v) {
-    for (int row = count; row < kTractSize; ++row) own.scores[row][v] = splat(-kInfinity);
+    for (int row = count; row < 4 * half; ++row) own.scores[row][v] = splat(-kInfinity);
     Floats best[] = {splat(-kInfinity), splat(-kInfinity)};
-    UNROLL for (int row = 0; row < kTractSize; ++row) best[row % 2] =
-        max(own.scores[row][v], best[row % 2]);
+    for (int first = 0; first < 4 * half; first += 4) {
+      UNROLL for (int i = 0; i < 4; ++i) best[i % 2] = max(own.scores[first + i][v], best[i % 2]);
+    }
     const Floats top = max(best[0], best[1]), scale = own.scales[v] * splat(key_scale);
-    KEEP_LOOP for (int index = 0; index < kTractWords; ++index) {
+    KEEP_LOOP for (int index = 0; index < 2 * half; ++index) {
       Floats pair[2];
       UNROLL for (int i = 0; i < 2; ++i) {
         pair[i] = rounded_power(fma(own.scores[2 * index + i][v] - top, scale, splat(kWeightBits)));
@@ -170,8 +204,8 @@ NOINLINE void weigh_tract(float key_scale, int count, QueryLanes& own) {
       own.weights[index][v] = short_pairs(pair[0], pair[1]);
     }
     Words start = splat_word(0), total = splat_word(0);
-    for (int index = 0; index < kTractWords / 2; ++index) {
-      const Words first = own.weights[index][v], second = own.weights[index + kTractWords / 2][v];
+    for (int index = 0; index < half; ++index) {
+      const Words first = own.weights[index][v], second = own.weights[index + half][v];
       if (kPairsProducts) start = less_own_term(start, first, second);
       total = less_own_term(total, first + second, splat_word(0xffffffff));
     }
@@ -185,12 +219,12 @@ NOINLINE void weigh_tract(float key_scale, int count, QueryLanes& own) {
 }
 
 template <int kRows>
-NOINLINE void sum_values(const TractLayout<const uint8_t>& at, int first, int end,
+NOINLINE void sum_values(const TractLayout<const uint8_t>& at, int count, int first,
                          QueryLanes& own) {
-  for (; first + kRows <= end; first += kRows) {
+  for (; first + kRows <= 4 * at.half; first += kRows) {
     Words dots[kRows][kQueryVectors];
     multiply_lanes(dots, at.value_starts + 4 * first, own.weight_starts, at.values + 4 * first, 4,
-                   4 * at.size, kTractWords / 2, own.weights);
+                   4 * at.size, half_of_words(count), own.weights);
     UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats scale = splat(read<float>(at.value_scales + 4 * (first + r)));
       UNROLL for (int v = 0; v < kQueryVectors; ++v) {
@@ -199,63 +233,88 @@ NOINLINE void sum_values(const TractLayout<const uint8_t>& at, int first, int en
       }
     }
   }
-  if constexpr (kRows > 4) sum_values<4>(at, first, end, own);
-  if constexpr (kRows == 4 && kTractTileHeight % 4) sum_values<2>(at, first, end, own);
+  if constexpr (kRows > 4) sum_values<4>(at, count, first, own);
+  if constexpr (kRows == 4 && kTractTileHeight % 4) sum_values<2>(at, count, first, own);
 }
 
-INLINE void load_query_lanes(const UnmaskedTask& task, int first, int count, QueryLanes& own) {
-  constexpr int kWidth = kQueryVectors * kLanes;
+// Rounds the queries of one vector as `short_scale` and `store_shorts` would, but across lanes.
+// Lanes past the last query repeat it.
+NOINLINE void load_query_lanes(const UnmaskedTask& task, int first, int v, QueryLanes& own) {
   const TractLayout at(task.tracts, task.head_size);
-  float room[kMaxHeadSize], scales[kWidth];
-  int16_t codes[kMaxHeadSize];
-  for (int i = 0; i < kWidth; ++i) {
-    if (i < count) {  // The other lanes repeat the last.
-      const float* q = padded_head(task.q + (first + i) * task.q_stride, task.head_size, room);
-      scales[i] = short_scale(q, at.size, kHeadLength, kLargestKey);
-      store_shorts(codes, q, at.size, scales[i]);
+  Floats squares[kLanes], top = splat(1e-15f);
+  for (int d = 0; d < at.size; d += kLanes) {
+    Floats rows[kLanes], block[kLanes];
+    float room[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      const float* q = task.q + smaller(first + i, task.num_queries - 1) * task.q_stride + d;
+      __builtin_prefetch(q + kQueryVectors * kLanes * task.q_stride);
+      rows[i] = load(padded_head(q, smaller(kLanes, task.head_size - d), room));
     }
-    scales[i] = scales[smaller(i, count - 1)];
-    for (int word = 0; word < 2 * at.half; ++word) {
-      write(reinterpret_cast<uint8_t*>(own.codes[word]) + 4 * i, read<uint32_t>(codes + 2 * word));
+    transpose(rows, block);
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+      own.sums[d + i][v] = block[i];  // They are not yet in use.
+      squares[i] = fma(block[i], block[i], d ? squares[i] : splat(0));
+      top = max(abs(block[i]), top);
     }
   }
-  for (int v = 0; v < kQueryVectors; ++v) {
-    own.scales[v] = load(scales + v * kLanes) * splat(task.scale * 1.44269504f);
-    own.starts[v] = splat_word(0);
-    for (int word = 0; word < at.half; ++word) {
-      own.starts[v] =
-          less_own_term(own.starts[v], own.codes[word][v], own.codes[word + at.half][v]);
+  UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    UNROLL for (int i = 0; i < distance; ++i) squares[i] = squares[i] + squares[i + distance];
+  }
+  const Floats scales = head_scales(squares[0], top) + (squares[0] - squares[0]);
+  const Floats inverse = splat(1) / scales;
+  const auto word = [&](int index) {
+    Floats pair[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      pair[i] = fma(own.sums[2 * index + i][v], inverse, splat(kRounder));
+      own.sums[2 * index + i][v] = splat(0);
     }
-    own.tops[v] = splat(-kInfinity);
-    own.totals[v] = splat(0);
-    for (int d = 0; d < 4 * at.half; ++d) own.sums[d][v] = splat(0);
+    return own.codes[index][v] = short_pairs(pair[0], pair[1]);
+  };
+  Words start = splat_word(0);
+  for (int index = 0; index < at.half; ++index) {
+    start = less_own_term(start, word(index), word(index + at.half));
+  }
+  own.starts[v] = start;
+  own.scales[v] = scales * splat(task.scale * 1.44269504f);
+  own.tops[v] = splat(-kInfinity);
+  own.totals[v] = splat(0);
+}
+
+NOINLINE void store_query_lanes(const UnmaskedTask& task, int first, int v, const QueryLanes& own) {
+  const int count = smaller(kLanes, task.num_queries - first);
+  const Floats inverse = splat(1) / own.totals[v];
+  for (int d = 0; d < task.head_size; d += kLanes) {
+    Floats block[kLanes], rows[kLanes];
+    UNROLL for (int i = 0; i < kLanes; ++i) block[i] = own.sums[d + i][v] * inverse;
+    transpose(block, rows);
+    for (int i = 0; i < count; ++i) {
+      float* out = task.out + (first + i) * task.out_stride + d;
+      __builtin_prefetch(out + kQueryVectors * kLanes * task.out_stride, 1);
+      if (d + kLanes <= task.head_size) {
+        store(out, rows[i]);
+      } else {
+        __builtin_memcpy(out, &rows[i], (task.head_size - d) * sizeof(float));
+      }
+    }
   }
 }
 
 void attend_unmasked(const UnmaskedTask& task, AttentionScratch& scratch) {
-  constexpr int kWidth = kQueryVectors * kLanes;
   auto& own = reinterpret_cast<QueryLanes&>(scratch);
-  for (int first = 0; first < task.num_queries; first += kWidth) {
-    const int count = smaller(kWidth, task.num_queries - first);
-    load_query_lanes(task, first, count, own);
+  for (int first = 0; first < task.num_queries; first += kQueryVectors * kLanes) {
+    for (int v = 0; v < kQueryVectors; ++v) load_query_lanes(task, first + v * kLanes, v, own);
     const uint8_t* tract = task.tracts;
     for (int left = task.num_positions; left > 0; left -= kTractSize, tract += task.tract_bytes) {
       const TractLayout at(tract, task.head_size);
+      const int count = smaller(left, kTractSize);
       // A known stride saves the registers that would address each row.
-      (at.size == 64   ? score_tract<64>
+      (at.size == 32   ? score_tract<32>
+       : at.size == 64 ? score_tract<64>
        : at.size == 80 ? score_tract<80>
-                       : score_tract<0>)(at, smaller(left, kTractSize), own);
-      weigh_tract(read<float>(at.key_scale), smaller(left, kTractSize), own);
-      sum_values<kTractTileHeight>(at, 0, 4 * at.half, own);
+                       : score_tract<0>)(at, count, own);
+      weigh_tract(read<float>(at.key_scale), count, own);
+      sum_values<kTractTileHeight>(at, count, 0, own);
     }
-    for (int v = 0; v < kQueryVectors; ++v) {
-      const Floats inverse = splat(1) / own.totals[v];
-      for (int d = 0; d < task.head_size; ++d) own.sums[d][v] = own.sums[d][v] * inverse;
-    }
-    for (int i = 0; i < count; ++i) {
-      float* out = task.out + (first + i) * task.out_stride;
-      for (int d = 0; d < task.head_size; ++d)
-        out[d] = read<float>(reinterpret_cast<uint8_t*>(own.sums[d]) + 4 * i);
-    }
+    for (int v = 0; v < kQueryVectors; ++v) store_query_lanes(task, first + v * kLanes, v, own);
   }
 }

@@ -136,6 +136,36 @@ INLINE Floats max_of_lanes(Floats a) {
   return max(a, swap_lanes<1>(a));
 }
 
+// Of a square of registers, swaps the two blocks of this size that are off each diagonal.
+template <int kDistance>
+INLINE void transpose_blocks(FloatRegister (&a)[kRegisterLanes]) {
+  IntRegister is_second;
+  UNROLL for (int i = 0; i < kRegisterLanes; ++i) is_second[i] = i & kDistance ? -1 : 0;
+  UNROLL for (int i = 0; i < kRegisterLanes; ++i) {
+    if (i & kDistance) continue;
+    FloatRegister &low = a[i], &high = a[i + kDistance];
+    const FloatRegister swapped = swap_within<kDistance>(is_second < 0 ? low : high);
+    low = is_second < 0 ? swapped : low;
+    high = is_second < 0 ? high : swapped;
+  }
+  if constexpr (kDistance > 1) transpose_blocks<kDistance / 2>(a);
+}
+
+// Lane j of `to[i]` becomes lane i of `from[j]`.
+INLINE void transpose(const Floats (&from)[kLanes], Floats (&to)[kLanes]) {
+  UNROLL for (int at = 0; at < kRegisters * kRegisters; ++at) {
+    const int down = at / kRegisters, across = at % kRegisters;
+    FloatRegister square[kRegisterLanes];
+    UNROLL for (int i = 0; i < kRegisterLanes; ++i) {
+      square[i] = from[down * kRegisterLanes + i].r[across];
+    }
+    transpose_blocks<kRegisterLanes / 2>(square);
+    UNROLL for (int i = 0; i < kRegisterLanes; ++i) {
+      to[across * kRegisterLanes + i].r[down] = square[i];
+    }
+  }
+}
+
 // A hint, so the address need not be valid.
 INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);

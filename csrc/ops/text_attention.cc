@@ -1,4 +1,5 @@
 // Attention within whole texts. Keys and values are scratch, which every layer uses in turn.
+// They lie in a tower's tracts if every position sees all others plainly, and otherwise in blocks.
 #include <numeric>
 
 #include "ops/op.h"
@@ -72,6 +73,8 @@ class TextAttention : public Op {
       bias_ = &context.shared<DistanceBias>(std::move(key));
       bias_->spread(table, q_.width / head_size_, context.pass_rows);
     }
+    const int longest = record.integer("pass_rows");
+    is_unmasked_ = std::min(before_, after_) >= longest && !soft_cap_ && !bias_ && scale_ > 0;
     context.limits.whole_texts = true;
     context.limits.num_positions = std::min(context.limits.num_positions, context.pass_rows);
     scratch_.workers.reserve(context.num_workers * sizeof(AttentionScratch));
@@ -82,16 +85,23 @@ class TextAttention : public Op {
     const int num_heads = k_.width / head_size_, num_pieces = int(scratch_.pieces.size());
     scratch_.blocks.reserve(num_heads * block_bytes() * scratch_.first_blocks.back());
     pass.pool->run(num_pieces * num_heads, [&](int task, int) {
-      store(pass, scratch_.pieces[task / num_heads], task % num_heads);
+      const Piece piece = scratch_.pieces[task / num_heads];
+      if (is_unmasked_) return store_tract(pass, piece, task % num_heads);
+      store(pass, piece, task % num_heads);
     });
     pass.lap(&OpSeconds::first);
     pass.pool->run(num_pieces * num_heads, [&](int task, int worker) {
-      attend(pass, scratch_.pieces[task / num_heads], task % num_heads, worker);
+      const Piece piece = scratch_.pieces[task / num_heads];
+      if (is_unmasked_) return attend_unmasked(pass, piece, task % num_heads, worker);
+      attend(pass, piece, task % num_heads, worker);
     });
   }
 
  private:
-  size_t block_bytes() const { return KvShape{1, head_size_}.head_bytes(); }
+  int block_size() const { return is_unmasked_ ? kTractSize : kBlockSize; }
+  size_t block_bytes() const {
+    return is_unmasked_ ? tract_bytes(head_size_) : KvShape{1, head_size_}.head_bytes();
+  }
   uint8_t* blocks_of(int head, int run) const {
     const size_t first = size_t(head) * scratch_.first_blocks.back() + scratch_.first_blocks[run];
     return scratch_.blocks.data() + first * block_bytes();
@@ -99,18 +109,47 @@ class TextAttention : public Op {
 
   void arrange(const Pass& pass) {
     Scratch& s = scratch_;
-    const int most_rows = kMaxQueries / (q_.width / k_.width);
+    const int most_rows = is_unmasked_ ? kTractSize : kMaxQueries / (q_.width / k_.width);
     s.first_blocks.assign(1, 0);
     s.pieces.clear();
     for (const Run& run : pass.runs) {
       const int index = int(s.first_blocks.size()) - 1;
-      s.first_blocks.push_back(s.first_blocks.back() + divide_up(run.num_rows, kBlockSize));
+      s.first_blocks.push_back(s.first_blocks.back() + divide_up(run.num_rows, block_size()));
       for (int done = 0; done < run.num_rows; done += most_rows) {
         s.pieces.push_back({index, run.first_row + done, std::min(most_rows, run.num_rows - done)});
       }
     }
     s.ascending.resize(s.first_blocks.back() + 1);
     std::iota(s.ascending.begin(), s.ascending.end(), 0);
+  }
+
+  void store_tract(const Pass& pass, Piece piece, int head) const {
+    const int tract = pass.rows[piece.first_row].position / kTractSize;
+    kernels_.write_tract({.k = k_.row(piece.first_row) + head * head_size_,
+                          .v = v_.row(piece.first_row) + head * head_size_,
+                          .k_stride = k_.stride,
+                          .v_stride = v_.stride,
+                          .count = piece.num_rows,
+                          .head_size = head_size_},
+                         blocks_of(head, piece.run) + tract * block_bytes());
+  }
+
+  void attend_unmasked(const Pass& pass, Piece piece, int head, int worker) const {
+    const int sharing = q_.width / k_.width;
+    for (int member = 0; member < sharing; ++member) {
+      const int column = (head * sharing + member) * head_size_;
+      kernels_.attend_unmasked({.q = q_.row(piece.first_row) + column,
+                                .out = out_.row(piece.first_row) + column,
+                                .q_stride = q_.stride,
+                                .out_stride = out_.stride,
+                                .num_queries = piece.num_rows,
+                                .tracts = blocks_of(head, piece.run),
+                                .tract_bytes = block_bytes(),
+                                .num_positions = pass.runs[piece.run].num_rows,
+                                .head_size = head_size_,
+                                .scale = scale_},
+                               scratch_.workers.data<AttentionScratch>()[worker]);
+    }
   }
 
   void store(const Pass& pass, Piece piece, int head) const {
@@ -156,6 +195,7 @@ class TextAttention : public Op {
   float scale_, soft_cap_;
   int before_, after_;
   DistanceBias* bias_ = nullptr;
+  bool is_unmasked_;
 };
 
 const RegisterOp<TextAttention> kTextAttentionOp("TextAttention");
