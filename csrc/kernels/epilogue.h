@@ -55,8 +55,7 @@ INLINE void prefetch_outputs(const MatmulTask& task, int first_row, int rows, in
   }
 }
 
-// `sums` is [rows][32].
-NOINLINE void finish_tile(const MatmulTask& task, int first_row, int rows, int strip, float* sums) {
+NOINLINE void finish_any(const MatmulTask& task, int first_row, int rows, int strip, float* sums) {
   const Epilogue epilogue = task.epilogue;
   const size_t stride = task.out_stride;
   const bool has_second = strip * kStripWidth + kLanes < task.outputs;
@@ -89,4 +88,44 @@ NOINLINE void finish_tile(const MatmulTask& task, int first_row, int rows, int s
       if (has_second) emit(out + kLanes, activate(second, epilogue));
     }
   }
+}
+
+// The same for a whole strip with a bias, and no adapter, scale or gate. Encoders have many such
+// tiles of little depth, where the choices of `finish_any` would take longer than its arithmetic.
+template <Activation kActivation, Combine kCombine>
+NOINLINE void finish_biased(const MatmulTask& task, int first_row, int rows, int strip,
+                            float* sums) {
+  const float* bias = task.epilogue.bias + strip * kStripWidth;
+  const size_t stride = task.out_stride;
+  float* out = output_of(task, first_row, strip);
+  KEEP_LOOP for (int r = 0; r < rows; ++r, sums += kStripWidth, out += stride) {
+    UNROLL for (int at = 0; at < kStripWidth; at += kLanes) {
+      const Floats y = activate(load(sums + at) + load(bias + at), {.activation = kActivation});
+      store(out + at, kCombine == Combine::kAdd ? load(out + at) + y : y);
+    }
+  }
+}
+
+using FinishTile = void (*)(const MatmulTask&, int first_row, int rows, int strip, float* sums);
+
+INLINE FinishTile finisher_of(const MatmulTask& task, int strip) {
+  using enum Activation;
+  const Epilogue& epilogue = task.epilogue;
+  const bool is_whole = strip * kStripWidth + kLanes < task.outputs;
+  if (!is_whole || !epilogue.bias || epilogue.adapted || epilogue.gated || epilogue.scale != 1) {
+    return finish_any;
+  }
+  const auto is = [&](Activation activation, Combine combine) {
+    return epilogue.activation == activation && epilogue.combine == combine;
+  };
+  if (is(kNone, Combine::kReplace)) return finish_biased<kNone, Combine::kReplace>;
+  if (is(kNone, Combine::kAdd)) return finish_biased<kNone, Combine::kAdd>;
+  if (is(kGelu, Combine::kReplace)) return finish_biased<kGelu, Combine::kReplace>;
+  if (is(kGeluTanh, Combine::kReplace)) return finish_biased<kGeluTanh, Combine::kReplace>;
+  return finish_any;
+}
+
+// `sums` is [rows][32].
+NOINLINE void finish_tile(const MatmulTask& task, int first_row, int rows, int strip, float* sums) {
+  finisher_of(task, strip)(task, first_row, rows, strip, sums);
 }

@@ -4,7 +4,7 @@
 namespace tokenmill {
 namespace {
 
-class Norm : public Op {
+class Norm : public RowOp {
  public:
   Norm(const Record& record, OpContext& context)
       : kernels_(context.kernels),
@@ -31,21 +31,19 @@ class Norm : public Op {
                  .accumulate = record.flag("accumulate")};
   }
 
-  void run(Pass& pass) override {
-    pass.for_each_row([&](int row, int worker) {
-      for (int column = 0; column < x_.width; column += settings_.length) {
-        const float* x = x_.row(row) + column;
-        float* out = out_.row(row) + column;
-        if (heads_.empty()) {
-          kernels_.norm(settings_, x, out);
-        } else {
-          norm_apart(x, out, heads_[worker]);
-        }
+ private:
+  void run_row(const Pass&, int row, int worker) override {
+    for (int column = 0; column < x_.width; column += settings_.length) {
+      const float* x = x_.row(row) + column;
+      float* out = out_.row(row) + column;
+      if (heads_.empty()) {
+        kernels_.norm(settings_, x, out);
+      } else {
+        norm_apart(x, out, heads_[worker]);
       }
-    });
+    }
   }
 
- private:
   // The kernel takes whole vectors, so it would run into the next head.
   void norm_apart(const float* x, float* out, std::vector<float>& head) const {
     std::fill(std::copy_n(x, settings_.length, head.begin()), head.end(), 0.f);
