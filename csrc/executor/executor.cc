@@ -1,6 +1,7 @@
 #include "executor/executor.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace tokenmill {
 namespace {
@@ -56,7 +57,15 @@ Executor::Executor(const Kernels& kernels, int num_workers,
                    int num_blocks)
     : context_{kernels, num_workers, matrices, {vocab_size, num_blocks, kMaxPositions}} {
   require(vocab_size > 0, "the vocabulary is empty");
-  const std::string last = program.ops.empty() ? "" : program.ops.back().type;
+  std::vector<std::vector<int>> routes = program.routes;
+  if (routes.empty()) {
+    std::vector<int>& all = routes.emplace_back(program.ops.size());
+    std::iota(all.begin(), all.end(), 0);
+  }
+  for (const std::vector<int>& ops : routes) {
+    for (const int op : ops) require(size_t(op) < program.ops.size(), "no such op");
+  }
+  const std::string last = routes[0].empty() ? "" : program.ops[routes[0].back()].type;
   is_tower_ = last == "WriteRows" || last == "WriteKv";
   require(is_tower_ || last == "Logits" || last == "Vectors",
           "a program must end in logits, vectors or a sheet");
@@ -82,16 +91,26 @@ Executor::Executor(const Kernels& kernels, int num_workers,
   }
   context_.cache.allocate(num_blocks);
 
-  require(std::ranges::any_of(ops_, [](const auto& op) { return !op->weights().empty(); }),
-          "a program must have a matmul");
-  for (size_t index = 0; index < ops_.size(); ++index) {
-    size_t next = index + 1;  // After the head comes the start of the next pass.
-    while (ops_[next % ops_.size()]->weights().empty()) ++next;
-    next_weights_.push_back(ops_[next % ops_.size()]->weights());
-  }
+  for (const std::vector<int>& ops : routes) routes_.push_back(route_through(ops));
+  route_ = &routes_[0];
 }
 
-std::vector<Drawn> Executor::run(ThreadPool& pool, const Step& step, float* logits) {
+Executor::Route Executor::route_through(const std::vector<int>& ops) const {
+  const auto weights = [&](size_t index) { return ops_[ops[index % ops.size()]]->weights(); };
+  require(std::ranges::any_of(ops, [&](int op) { return !ops_[op]->weights().empty(); }),
+          "a program must have a matmul");
+  Route route;
+  for (size_t index = 0; index < ops.size(); ++index) {
+    size_t next = index + 1;  // After the head comes the start of the next pass.
+    while (weights(next).empty()) ++next;
+    route.push_back({size_t(ops[index]), weights(next)});
+  }
+  return route;
+}
+
+std::vector<Drawn> Executor::run(ThreadPool& pool, const Step& step, float* logits, size_t route) {
+  require(route < routes_.size(), "no such route");
+  route_ = &routes_[route];
   require(!is_tower_, "a tower takes no steps");
   const int touched = check_step(step, context_.limits, context_.cache.groups());
   touched_blocks_.store(std::max(touched, touched_blocks()), std::memory_order_relaxed);
@@ -132,7 +151,7 @@ std::vector<Drawn> Executor::run(ThreadPool& pool, const Step& step, float* logi
 void Executor::run(ThreadPool& pool, const TowerPiece& piece) {
   const int num_rows = piece.end - piece.start;
   require(is_tower_, "the program is not a tower");
-  require(piece.first_op >= 0 && size_t(piece.end_op) <= ops_.size(), "no such op");
+  require(piece.first_op >= 0 && size_t(piece.end_op) <= route_->size(), "no such op");
   require(piece.start >= 0 && num_rows > 0 && num_rows <= context_.pass_rows &&
               piece.end <= piece.num_positions && piece.num_positions <= kMaxPositions,
           "a piece's positions are out of range");
@@ -152,7 +171,7 @@ void Executor::run(ThreadPool& pool, const TowerPiece& piece) {
 }
 
 void Executor::finish_pass() {
-  run_ops(0, ops_.size());
+  run_ops(0, route_->size());
   start_pass();
 }
 
@@ -175,10 +194,11 @@ void Executor::run_ops(size_t first, size_t end) {
     }
   }
   for (size_t index = first; index < end && !pass_.rows.empty(); ++index) {
-    pass_.next_weights = next_weights_[index];
-    pass_.seconds = profile_.empty() ? nullptr : &profile_[index];
-    if (!ops_[index]->takes_deferred()) pass_.finish_deferred();
-    ops_[index]->run(pass_);
+    const auto& [op, next_weights] = (*route_)[index];
+    pass_.next_weights = next_weights;
+    pass_.seconds = profile_.empty() ? nullptr : &profile_[op];
+    if (!ops_[op]->takes_deferred()) pass_.finish_deferred();
+    ops_[op]->run(pass_);
     // A profile charges each op with its own work.
     if (pass_.seconds || index + 1 == end) pass_.finish_deferred();
     pass_.lap(&OpSeconds::second);

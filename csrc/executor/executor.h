@@ -14,6 +14,8 @@ namespace tokenmill {
 struct Program {
   std::vector<Record> ops;
   std::vector<int> buffer_widths;
+  // Each lists the ops that a step may take, in order. With none, a step takes them all.
+  std::vector<std::vector<int>> routes{};
 };
 
 // Some positions of one stage of a tower: a run of ops in which positions meet only in sheets.
@@ -31,7 +33,8 @@ class Executor {
   Executor(const Executor&) = delete;  // The ops point into it.
 
   // The pool has `num_workers` threads. If `logits` is not null, it receives the row of each draw.
-  std::vector<Drawn> run(ThreadPool& pool, const Step& step, float* logits = nullptr);
+  std::vector<Drawn> run(ThreadPool& pool, const Step& step, float* logits = nullptr,
+                         size_t route = 0);
 
   void run(ThreadPool& pool, const TowerPiece& piece);
 
@@ -50,6 +53,13 @@ class Executor {
   const std::vector<OpSeconds>& profile() const { return profile_; }
 
  private:
+  struct Stop {
+    size_t op;
+    std::span<const uint8_t> next_weights;
+  };
+  using Route = std::vector<Stop>;
+
+  Route route_through(const std::vector<int>& ops) const;
   void start_pass();
   void run_ops(size_t first, size_t end);
   void finish_pass();
@@ -59,7 +69,8 @@ class Executor {
   int usual_pass_rows_;  // A span that sees both ways may make a pass longer.
   bool is_tower_;
   std::vector<std::unique_ptr<Op>> ops_;
-  std::vector<std::span<const uint8_t>> next_weights_;  // For each op.
+  std::vector<Route> routes_;
+  const Route* route_ = nullptr;  // Of the current step.
   Pass pass_;
   std::atomic<int> touched_blocks_{0};
   std::vector<OpSeconds> profile_;

@@ -89,6 +89,7 @@ class Attention : public Op {
         scale_(record.number("scale")),
         soft_cap_(record.has("soft_cap") ? record.number("soft_cap") : 0),
         window_(record.has("window") ? record.integer("window") : kNoWindow),
+        first_(record.has("first") ? record.integer("first") : 0),
         both_ways_(record.has("both_ways") && record.integer("both_ways")) {
     require(q_.width == num_heads() * kv_.head_size && out_.width == q_.width,
             "queries, keys and values do not fit together");
@@ -97,6 +98,7 @@ class Attention : public Op {
     require(q_rotated_.width == num_heads() * kv_.rotated_size,
             "the rotated parts of queries and keys do not fit together");
     require(window_ > 0, "a window must be positive");
+    require(first_ >= 0, "the first position is negative");
     if (record.has("sinks")) {
       sinks_ = record.vector("sinks");
       require(sinks_.size() == size_t(num_heads()), "there must be one sink for each query head");
@@ -145,7 +147,7 @@ class Attention : public Op {
             .q = q_.row(member.row) + column,
             .out = out_.row(member.row) + column,
             .blocks = member.blocks,
-            .begin = std::max(0, member.position + 1 - window_),
+            .begin = std::max(std::min(first_, member.position), member.position + 1 - window_),
             .end = both_ways_ ? member.end_seen : member.position + 1,
             .shared = head == 0 ? member.shared : kAllShared,
             .sink = sinks_.empty() ? nullptr : &sinks_[query_head],
@@ -202,7 +204,7 @@ class Attention : public Op {
   std::map<int, RowGroups>& groups_by_table_;
   RowGroups* groups_ = nullptr;
   float scale_, soft_cap_;
-  int window_;
+  int window_, first_;
   bool both_ways_;
   std::vector<float> sinks_;
 };

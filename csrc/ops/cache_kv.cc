@@ -1,4 +1,4 @@
-// Writes each row's keys and values to a new layer of the KV cache.
+// Writes each row's keys and values to a layer of the KV cache.
 #include "ops/op.h"
 
 namespace tokenmill {
@@ -16,7 +16,11 @@ class CacheKv : public RowOp {
             "the head size must be a multiple of 16, up to 512");
     require(k_.width % head_size_ == 0 && v_.width == k_.width,
             "keys and values do not fit together");
-    layer_ = context.cache.add_layer({k_.width / head_size_, head_size_});
+    const KvShape shape{k_.width / head_size_, head_size_};
+    layer_ = record.has("layer") ? record.integer("layer") : context.cache.add_layer(shape);
+    const KvShape held = cache_.shape(layer_);
+    require(held.num_heads == shape.num_heads && held.head_size == head_size_ && !held.rotated_size,
+            "keys and values do not fit their layer");
   }
 
  private:

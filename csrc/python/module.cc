@@ -113,8 +113,8 @@ class Model {
   }
 
   void start(std::vector<std::pair<std::string, Fields>> ops, std::vector<int> buffer_widths,
-             int vocab_size, int num_blocks) {
-    Program program{{}, std::move(buffer_widths)};
+             int vocab_size, int num_blocks, std::vector<std::vector<int>> routes) {
+    Program program{{}, std::move(buffer_widths), std::move(routes)};
     for (auto& [type, fields] : ops) program.ops.push_back({std::move(type), std::move(fields)});
     alone([&] {
       const FloatMode mode;
@@ -123,10 +123,10 @@ class Model {
     });
   }
 
-  nb::object run(nb::handle from) {
+  nb::object run(nb::handle from, size_t route) {
     const Step step = read_step(from);
     return write_results(on_reserved_cores([&](ThreadPool& pool) {
-      std::vector<Drawn> drawn = executor().run(pool, step);
+      std::vector<Drawn> drawn = executor().run(pool, step, nullptr, route);
       require_intact();
       return drawn;
     }));
@@ -141,14 +141,15 @@ class Model {
   }
 
   void compute_logits(nb::handle from,
-                      nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> out) {
+                      nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> out,
+                      size_t route) {
     const Step step = read_step(from);
     size_t num_draws = 0;
     for (const Chunk& chunk : step.chunks) num_draws += chunk.draws.size();
     on_reserved_cores([&](ThreadPool& pool) {
       require(out.shape(0) == num_draws && out.shape(1) == size_t(executor().vocab_size()),
               "the array needs a row per draw and a column per token");
-      executor().run(pool, step, out.data());
+      executor().run(pool, step, out.data(), route);
       require_intact();
     });
   }
@@ -300,10 +301,12 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int, int>())
       .def("pack", &Model::pack)
       .def("place", &Model::place)
-      .def("start", &Model::start)
-      .def("run", &Model::run)
+      .def("start", &Model::start, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("routes") = std::vector<std::vector<int>>())
+      .def("run", &Model::run, nb::arg(), nb::arg("route") = 0)
       .def("run_piece", &Model::run_piece)
-      .def("compute_logits", &Model::compute_logits, nb::arg(), nb::arg().noconvert())
+      .def("compute_logits", &Model::compute_logits, nb::arg(), nb::arg().noconvert(),
+           nb::arg("route") = 0)
       .def("make_adapter", &Model::make_adapter)
       .def("block", &Model::block, nb::rv_policy::reference_internal)
       .def("touched_blocks", &Model::touched_blocks)

@@ -151,6 +151,13 @@ Chunk read_chunk(nb::handle from, Samplings& samplings) {
   for (const nb::handle pair : ATTRIBUTE(from, spans))
     chunk.spans.push_back(read_span(pair[0], pair[1]));
   READ(chunk, from, rope_shift);
+  if (const nb::object kept = ATTRIBUTE(from, kept); !kept.is_none()) {
+    chunk.kept = read_memory(kept, PyBUF_WRITABLE);
+  }
+  if (const nb::object hidden = ATTRIBUTE(from, hidden); !hidden.is_none()) {
+    chunk.hidden = read_memory(hidden, PyBUF_SIMPLE);
+    READ(chunk, from, vocabulary);
+  }
   chunk.state_from = read_table(ATTRIBUTE(from, state_from));
   for (const nb::handle save : ATTRIBUTE(from, saves)) {
     Save& own = chunk.saves.emplace_back(0, read_table(save[1]));

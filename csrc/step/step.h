@@ -77,6 +77,9 @@ struct Chunk {
   int pair_start = std::numeric_limits<int>::max();  // Where the second token type begins.
   std::vector<Span> spans{};                         // Those that it touches, in order.
   int rope_shift = 0;  // The sum of those of the spans that have ended before it.
+  std::span<const uint8_t> hidden{};
+  std::span<uint8_t> kept{};
+  Table vocabulary{};  // The first id of each run, and one past its last.
 };
 
 struct Step {

@@ -32,11 +32,19 @@ def main():
         help="add pictures and sounds; with --pooling, a tower alone",
     )
     parser.add_argument("--grammars", action="store_true", help="constrain most requests")
+    parser.add_argument("--head", action="store_true", help="give the model a drafting head")
     args = parser.parse_args()
+    if args.head and (args.real or args.pooling):
+        parser.error("--head is for the fake runner, and for models that generate")
 
     seeds = range(args.first, args.first + args.count)
     run = functools.partial(
-        _try_seed, pooling=args.pooling, disk=args.disk, spans=args.spans, grammars=args.grammars
+        _try_seed,
+        pooling=args.pooling,
+        disk=args.disk,
+        spans=args.spans,
+        grammars=args.grammars,
+        head=args.head,
     )
     if args.real or min(args.processes, args.count) == 1:
         runner = _real_runner() if args.real else None

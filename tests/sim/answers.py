@@ -30,10 +30,10 @@ class Answer:
         self.error = update.error
 
 
-def make_engine(runner, draft_model=None, store=None, **settings):
+def make_engine(runner, draft_model=None, store=None, head=None, **settings):
     clock = getattr(runner, "clock", Clock())
     masks = mask_function(runner.vocab_size, clock)
-    return Engine(runner, EngineConfig(**settings), clock, masks, draft_model, store)
+    return Engine(runner, EngineConfig(**settings), clock, masks, draft_model, store, head)
 
 
 class AnsweredRequest(Request):

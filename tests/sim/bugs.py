@@ -14,6 +14,7 @@ from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.cache.recurrent import Recurrent
 from tokenmill.engine.cache.window import SlidingWindow
 from tokenmill.engine.choice import Choice
+from tokenmill.engine.drafts.head import HeadDrafter
 from tokenmill.engine.drafts.model import ModelDrafter
 from tokenmill.engine.encodings import Encodings
 from tokenmill.engine.engine import Engine
@@ -25,7 +26,7 @@ from tokenmill.engine.scout import Scout
 from tokenmill.engine.texts import TextPlanner
 
 BUGS, POOLING_BUGS, DISK_BUGS, SPAN_BUGS, TOWER_BUGS = {}, {}, {}, {}, {}
-GRAMMAR_BUGS = {}
+GRAMMAR_BUGS, HEAD_BUGS = {}, {}
 
 
 def bug(owner, name, symptom, bugs=BUGS):
@@ -286,6 +287,26 @@ def keep_the_state_of_the_guesses(drop_fork, self, follower):
 def keep_a_drafters_snapshot_that_was_never_taken(step, self, followers):
     self.cache.retract = lambda *_: None
     return step(self, followers)
+
+
+@bug(HeadDrafter, "forget", "keeps an ended choice's state", HEAD_BUGS)
+def keep_the_state_of_an_ended_choice(forget, self, sequence):
+    self._followers.pop(sequence, None)
+
+
+@bug(HeadDrafter, "_follow", "starts from a wrong state", HEAD_BUGS)
+def start_from_the_state_of_a_rejected_draft(follow, self, sequence):
+    if kept := self._kept.get(sequence):
+        self._kept[sequence] = kept._replace(end=sequence.num_computed)
+    return follow(self, sequence)
+
+
+@bug(HeadDrafter, "propose", "head reads a wrong entry", HEAD_BUGS)
+def guess_before_the_copies_are_made(propose, self, limits, batch):
+    copies, batch.copies = batch.copies, []
+    drafts = propose(self, limits, batch)
+    batch.copies = copies + batch.copies
+    return drafts
 
 
 @bug(CacheManager, "_marks", "same answer")

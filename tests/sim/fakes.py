@@ -95,7 +95,7 @@ class FakeRunner:
         for index, (group, table) in enumerate(zip(self.cache_groups, chunk.tables, strict=True)):
             if group.state_blocks:
                 return self._advance(chunk, table, group.state_blocks, weights)
-            seen = table[_first_seen(group, start) // size :]
+            seen = table[first_seen(group, start) // size :]
             assert min(seen) >= 0 and max(seen) < self.num_blocks, "cache: a block is missing"
             entry = blocks[table[(start - 1) // size]][(start - 1) % size] if start else index
             for position in range(start, chunk.end):
@@ -119,11 +119,13 @@ class FakeRunner:
 
     def _draw(self, chunk, draw):
         assert chunk.start <= draw.position < chunk.end, "cache: a draw is outside its chunk"
+        if chunk.kept and (at := len(chunk.kept) - 8 * (chunk.end - draw.position)) >= 0:
+            chunk.kept[at : at + 8] = hidden_state(chunk.tokens[: draw.position + 1])
         states = self._states[id(chunk)]
         read = states[draw.position - chunk.start].copy() if states else []
         for group, table in zip(self.cache_groups, chunk.tables, strict=True):
             if not group.state_blocks:
-                first = _first_seen(group, draw.position)
+                first = first_seen(group, draw.position)
                 index, skipped = divmod(first, self.block_size)
                 seen = itertools.chain.from_iterable(map(self._blocks.__getitem__, table[index:]))
                 read += itertools.islice(seen, skipped, skipped + draw.position + 1 - first)
@@ -159,7 +161,7 @@ class FakeDraftRunner(FakeRunner):
                 if group.state_blocks:
                     self._check_state(chunk, table)
                     continue
-                entry, first = index, _first_seen(group, chunk.start)
+                entry, first = index, first_seen(group, chunk.start)
                 for position, token in enumerate(chunk.tokens[: chunk.end]):
                     entry = hash((entry, token, 0))
                     block, offset = divmod(position, self.block_size)
@@ -192,7 +194,11 @@ def _beside_tokens(chunk):
     return numbers
 
 
-def _first_seen(group, position):
+def hidden_state(tokens):
+    return hash(tuple(tokens)).to_bytes(8, signed=True)
+
+
+def first_seen(group, position):
     return 0 if group.window is None else max(position + 1 - group.window, 0)
 
 

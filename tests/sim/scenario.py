@@ -46,6 +46,7 @@ class Scenario:
     restart_chance: float = 0.0
     disk: DiskFaults | None = None
     draft: DraftShape | None = None
+    head: bool = False
     earlier_prompts: tuple[list[int], ...] = ()  # An earlier engine has left them on the disk.
 
 

@@ -21,6 +21,7 @@ from tests.sim.answers import (
 from tests.sim.disk import FakeDisk
 from tests.sim.fakes import FakeDraftRunner, FakeRunner, FakeScores, fake_adapter
 from tests.sim.faults import FaultyRunner
+from tests.sim.head import FakeHead, with_head
 from tests.sim.liveness import Liveness
 from tests.sim.pooling import TextLiveness, as_pooling
 from tests.sim.scenario import make_disk_scenario, make_scenario, with_grammars
@@ -46,6 +47,7 @@ def simulate(
     disk=False,
     spans=False,
     grammars=False,
+    head=False,
 ):
     """Returns how often each rare thing happened. A failure names its seed."""
     try:
@@ -53,12 +55,13 @@ def simulate(
         scenario = (make_disk_scenario if disk else make_scenario)(seed, real_runner, make_adapter)
         scenario = with_spans(scenario, seed) if spans else scenario
         scenario = with_grammars(scenario, seed) if grammars else scenario
+        scenario = with_head(scenario, seed) if head else scenario
         return _Simulation(
             seed, as_pooling(scenario, seed, spans) if pooling else scenario, real_runner
         ).run()
     except Exception as error:
         flag = " --real" * bool(real_runner) + " --pooling" * pooling + " --disk" * disk
-        flag += " --spans" * spans + " --grammars" * grammars
+        flag += " --spans" * spans + " --grammars" * grammars + " --head" * head
         error.add_note(
             f"Seed {seed}. Repeat it: python -m tests.sim --first {seed} --count 1{flag}"
         )
@@ -88,9 +91,13 @@ class _Simulation:
         )
         if self.disk and scenario.earlier_prompts:
             self._fill_the_disk(runner)
+        fake = FakeHead(runner, scenario, self.rng, self.marks) if scenario.head else None
+        settings = dataclasses.asdict(scenario.config)
         self.engine = make_engine(
-            self.runner, draft_model, self.disk, **dataclasses.asdict(scenario.config)
+            self.runner, draft_model, self.disk, fake and fake.head, **settings
         )
+        if fake:
+            fake.engine = self.engine
         self.tower = FakeTower(scenario, self.runner, self.rng, self.marks)
         self.tower.engine = self.engine
         self.engine.reporter.observers.append(self)

@@ -4,7 +4,15 @@ from dataclasses import replace
 import pytest
 
 from tests.kernels.programs import load, random_program
-from tests.sim.bugs import BUGS, DISK_BUGS, GRAMMAR_BUGS, POOLING_BUGS, SPAN_BUGS, TOWER_BUGS
+from tests.sim.bugs import (
+    BUGS,
+    DISK_BUGS,
+    GRAMMAR_BUGS,
+    HEAD_BUGS,
+    POOLING_BUGS,
+    SPAN_BUGS,
+    TOWER_BUGS,
+)
 from tests.sim.simulator import simulate
 
 RARE_THINGS = (
@@ -143,6 +151,26 @@ def test_a_planted_bug_of_drafts_under_a_grammar_is_caught(monkeypatch, bug):
     with pytest.raises(AssertionError, match=symptom):
         for seed in range(80):
             simulate(seed, grammars=True)
+
+
+def test_the_promises_hold_for_a_drafting_head():
+    marks = sum((simulate(seed, head=True) for seed in range(80)), Counter())
+    for kind in "disk", "spans", "grammars":
+        marks += sum((simulate(seed, head=True, **{kind: True}) for seed in range(25)), Counter())
+    rare = (
+        *("guesses over a layer of the head's", "guesses over the model's layers", "later guesses"),
+        *("guesses after a fork", "heads out of memory", "blocks restored", "spans encoded"),
+    )
+    assert [name for name in RARE_THINGS + rare if marks[name] < 3] == []
+
+
+@pytest.mark.parametrize("bug", HEAD_BUGS)
+def test_a_planted_bug_of_a_head_is_caught(monkeypatch, bug):
+    owner, name, faulty, symptom = HEAD_BUGS[bug]
+    monkeypatch.setattr(owner, name, faulty)
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in [*LUCKY_SEEDS.get(bug, ()), *range(300)]:
+            simulate(seed, head=True)
 
 
 def test_the_promises_hold_for_a_tower_alone():

@@ -36,6 +36,8 @@ def audit(engine: Engine) -> Ledger:
     for drafter in engine.scheduler.drafters:
         followed = drafter._lookups if hasattr(drafter, "_lookups") else drafter._followers
         _require(followed.keys() <= {*queue.running, *waiting}, "a drafter follows an ended choice")
+        kept = getattr(drafter, "_kept", {})
+        _require(kept.keys() <= {*queue.running, *waiting}, "a head keeps an ended choice's state")
         if drafter.pool:
             _audit_pool(drafter.pool, [each.lease for each in followed.values()])
     return engine.ledger()

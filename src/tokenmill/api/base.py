@@ -12,6 +12,7 @@ from tokenmill.engine.engine import Engine
 from tokenmill.engine.records import Ledger, Observer, Stats
 from tokenmill.exceptions import EngineDeadError
 from tokenmill.loading import LoadedModel
+from tokenmill.loading.heads import drafting_head
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.text.grammar.compiler import compute_masks
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
@@ -39,8 +40,15 @@ class EngineClient:
         )
         if model.config.pooling is not None:  # Nobody decodes, but a short text waits for a step.
             config = dataclasses.replace(config, idle_step_seconds=busy_step_seconds)
+        head = drafting_head(args, model.runner)
         self._engine = Engine(
-            model.runner, config, time.monotonic, compute_masks, model.draft_model, model.store
+            model.runner,
+            config,
+            time.monotonic,
+            compute_masks,
+            model.draft_model,
+            model.store,
+            head,
         )
 
     @property

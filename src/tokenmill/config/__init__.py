@@ -122,8 +122,9 @@ class EngineArgs(MediaArgs, UnusedArgs):
             self.kv_cache_dir = checks.text("kv_cache_dir", self.kv_cache_dir)
             if not self.enable_prefix_caching:
                 checks.refuse("kv_cache_dir", "left out without prefix caching", self.kv_cache_dir)
-        if self.draft_model is not None:
-            checks.text("speculative_config's model", self.draft_model)
+        if (drafter := self.draft_model or self.head_model) is not None:
+            checks.text("speculative_config's model", drafter)
+        if self.draft_model is not None or self.wants_head:
             own = self.speculative_config or {}
             checks.one_of(
                 "speculative_config's quantization",
@@ -171,7 +172,7 @@ class EngineArgs(MediaArgs, UnusedArgs):
         if not self.speculation:
             return 0
         count = (self.speculative_config or {}).get("num_speculative_tokens")
-        if count is None or not (self._asks_for_ngrams() or self.draft_model):
+        if count is None or not self._has_known_method():
             return _MAX_DRAFT_TOKENS
         return int(count)
 
@@ -181,6 +182,25 @@ class EngineArgs(MediaArgs, UnusedArgs):
         config = self.speculative_config or {}
         is_model = config.get("method") in (None, "draft_model") and not self._asks_for_ngrams()
         return config.get("model") if is_model and self.speculation else None
+
+    @property
+    def asks_for_head(self) -> bool:
+        """vLLM also has a name for each family, such as qwen3_next_mtp, and treats all alike."""
+        method = (self.speculative_config or {}).get("method")
+        return self.speculation and isinstance(method, str) and method.split("_")[-1] == "mtp"
+
+    @property
+    def wants_head(self) -> bool:
+        """A model's drafting head runs unless another source of drafts is named."""
+        config = self.speculative_config or {}
+        names_ngrams = self._asks_for_ngrams() and (config.get("method") or config.get("model"))
+        return self.speculation and not (names_ngrams or self.draft_model)
+
+    @property
+    def head_model(self) -> str | None:
+        """The name of a checkpoint that holds the head, if that is not the model's own."""
+        name = (self.speculative_config or {}).get("model")
+        return name if self.asks_for_head and name != self.model else None
 
     @property
     def min_draft_match(self) -> int:
@@ -202,8 +222,8 @@ class EngineArgs(MediaArgs, UnusedArgs):
     def ignored_options(self) -> list[str]:
         """The options that were given and have no effect."""
         names = super().ignored_options()
-        if not (self._asks_for_ngrams() or self.draft_model):
-            names.append("speculative_config (drafts come from n-grams or a smaller model only)")
+        if not self._has_known_method():
+            names.append("speculative_config (its methods here are ngram, draft_model and mtp)")
         else:
             unknown = (self.speculative_config or {}).keys() - _SPECULATIVE_KEYS
             names += sorted(f"speculative_config.{key}" for key in unknown)
@@ -218,6 +238,9 @@ class EngineArgs(MediaArgs, UnusedArgs):
             for key, value in (self.structured_outputs_config or {}).items()
             if value and key not in (*_JSON_OPTIONS, *_BACKEND_OPTIONS)
         ]
+
+    def _has_known_method(self) -> bool:
+        return bool(self._asks_for_ngrams() or self.draft_model or self.asks_for_head)
 
     def _asks_for_ngrams(self) -> bool:
         config = self.speculative_config or {}

@@ -143,8 +143,8 @@ def _add_capacity_flags(add: AddFlag) -> None:
     add("gpu_memory_utilization", "the most of the memory to use", type=float, metavar="SHARE")
     add("enable_prefix_caching", "reuse the KV of earlier prompts", **SWITCH)
     add("scheduling_policy", " or ".join(SCHEDULING_POLICIES), metavar="POLICY")
-    add("speculation", "draft tokens from the request's own text", **SWITCH)
-    add("speculative_config", "a draft model, and settings for n-gram drafts", **_JSON)
+    add("speculation", "draft tokens from the request's text and the model's head", **SWITCH)
+    add("speculative_config", "a draft model or head, and settings for drafts", **_JSON)
 
 
 def _add_generation_flags(add: AddFlag) -> None:

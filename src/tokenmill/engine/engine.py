@@ -7,11 +7,13 @@ import random
 from collections.abc import Callable
 
 from tokenmill.engine.batch import Batch
+from tokenmill.engine.cache.manager import CacheManager
 from tokenmill.engine.cache.tier import BlockStore
 from tokenmill.engine.choice import Choice
 from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.drafts.drafter import Drafter
 from tokenmill.engine.drafts.grammar import GrammarDrafter
+from tokenmill.engine.drafts.head import Head, HeadDrafter
 from tokenmill.engine.drafts.model import DraftModel, ModelDrafter
 from tokenmill.engine.drafts.ngram import NgramDrafter
 from tokenmill.engine.encodings import Encoding
@@ -43,8 +45,9 @@ class Engine:
         compute_masks: MaskFunction,
         draft_model: DraftModel | None = None,
         store: BlockStore | None = None,
+        head: Head | None = None,
     ) -> None:
-        self._draft_model, self._store = draft_model, store
+        self._draft_model, self._store, self._head = draft_model, store, head
         self.counters = Counters()
         self.reporter = Reporter(self.counters)
         self._runner = runner
@@ -69,7 +72,7 @@ class Engine:
             self._pacer,
             self._masker,
             self.counters,
-            self._drafters(),
+            self._drafters,
             self._store,
         )
         self.requests: dict[int, Request] = {}  # The one table of live requests, by our own key.
@@ -157,12 +160,14 @@ class Engine:
     def block_states(self) -> bytes:
         return self.scheduler.cache.pool.states(self._width)
 
-    def _drafters(self) -> list[Drafter]:
+    def _drafters(self, cache: CacheManager) -> list[Drafter]:
         """The cheapest first."""
         config, free_rows = self._config, min(self._runner.free_rows, self._runner.max_rows)
         drafters: list[Drafter] = [NgramDrafter(free_rows, config.min_draft_match)]
         if model := self._draft_model:
             drafters.append(ModelDrafter(model, free_rows, config.enable_prefix_caching))
+        if self._head:
+            drafters.append(HeadDrafter(self._head, cache, free_rows, self._runner.vocab_size))
         drafters.insert(0, GrammarDrafter(free_rows, precedes_a_model=len(drafters) > 1))
         return drafters if config.max_draft_tokens else []
 

@@ -5,7 +5,7 @@ A step gives rows to decoding sequences, then to prefill, and any that are still
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from tokenmill.engine.admission import Admission
@@ -36,7 +36,7 @@ class Scheduler:
         pacer: Pacer,
         masker: Masker,
         counters: Counters,
-        drafters: list[Drafter],
+        make_drafters: Callable[[CacheManager], list[Drafter]],
         store: BlockStore | None,
     ):
         self.cache = CacheManager(runner, config.enable_prefix_caching, counters, store)
@@ -49,7 +49,8 @@ class Scheduler:
         self._masker = masker
         self._counters = counters
         self._free_rows = min(runner.free_rows, runner.max_rows)
-        self.drafters = drafters  # Each is asked about the sequences that those before it left.
+        # Each is asked about the sequences that those before it left.
+        self.drafters = make_drafters(self.cache)
         self._was_overtaken = False  # In the latest step with prefill.
         self._next_search = math.inf  # The step in which to look at the queue even without news.
 
@@ -133,7 +134,7 @@ class Scheduler:
         if self.drafters and batch.num_rows < self._free_rows:
             self._add_drafts(batch)
         for drafter in self.drafters:
-            drafter.note_step(batch.num_rows)
+            drafter.note_step(batch)
         return batch
 
     def _pace_wide_calls(

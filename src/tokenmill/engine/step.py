@@ -109,6 +109,13 @@ class Chunk:
     spans: Sequence[tuple[Span, memoryview]] = ()  # Those that it touches, with their encodings.
     rope_shift: int = 0  # The sum of those of the spans that have ended before it.
 
+    # The rest is for a model with a drafting head. Hidden states are rows of fp32.
+    kept: bytearray | None = None  # Gets the hidden states of its last positions, if they draw.
+    skims: bool = False  # The head may take rougher states of these positions, which cost less.
+    hidden: bytes | None = None  # What the head starts from, for each position.
+    # The runs of ids that the head scores, if not all: the first of each, and one past its last.
+    vocabulary: Sequence[int] = ()
+
 
 @dataclass(slots=True)
 class Step:
@@ -132,6 +139,17 @@ class Drawn(NamedTuple):
     # In fp32: a pooling model's output, whose `token` is 0 or NOT_FINITE, or else the attention
     # that `Sampling.aligned_positions` asks for.
     vector: bytes = b""
+
+
+class HeadFacts(NamedTuple):
+    """Of a drafting head. Costs are in steps of its model for one row."""
+
+    hidden_bytes: int  # Of one hidden state.
+    has_layer: bool  # In the cache. Without one, it makes every guess from the same position.
+    cost: float  # Of a guess, without the logits that `Chunk.vocabulary` can narrow.
+    vocabulary_cost: float  # Of those logits, for all ids.
+    row_cost: float  # What a further row of the model reads and writes for itself alone.
+    digest: str = ""
 
 
 class Neighbors(Protocol):

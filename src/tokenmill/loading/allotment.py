@@ -3,13 +3,14 @@
 So a model has the same context, and so the same answers, whatever else is loaded at the time.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.loading import environment
+from tokenmill.loading import environment, heads
 from tokenmill.loading.budget import MemoryBudget, MemoryNeed, divide_caches, size_text
 from tokenmill.loading.fit import size_cache
 from tokenmill.loading.plan import Plan
@@ -32,6 +33,9 @@ def allot(plan: Plan, room: int) -> Allotment:
 
     A small model keeps to half of the room, so that any two of them fit, if it loses little by it.
     """
+    if _may_drop_head(plan):
+        alone = allot(plan.without_head(), room)
+        return _with_head(alone, plan, room // 2 if alone.num_bytes <= room // 2 else room)
     plan = _with_draft_cache(plan, room)
     need = whole_need(plan)
     if (least := need.weights + need.least_cache) > room:
@@ -53,6 +57,14 @@ def allot(plan: Plan, room: int) -> Allotment:
 
 def allot_together(plans: Sequence[Plan], room: int, *, leaves_half: bool) -> list[Allotment]:
     """For models that stay loaded."""
+    if any(map(_may_drop_head, plans)):
+        bare = [plan.without_head() if _may_drop_head(plan) else plan for plan in plans]
+        shares = allot_together(bare, room, leaves_half=leaves_half)
+        for index, plan in enumerate(plans):
+            if _may_drop_head(plan):
+                left = room - sum(each.num_bytes for each in shares)
+                shares[index] = _with_head(shares[index], plan, shares[index].num_bytes + left)
+        return shares
     plans = [_with_draft_cache(plan, room) for plan in plans]
     needs = list(map(whole_need, plans))
     spare = room - sum(need.weights for need in needs)
@@ -60,6 +72,25 @@ def allot_together(plans: Sequence[Plan], room: int, *, leaves_half: bool) -> li
         spare = min(spare, max(spare // 2, sum(need.least_cache for need in needs)))
     caches = divide_caches(needs, min(spare, environment.kv_cache_bytes() or spare))
     return list(map(_with_cache, plans, needs, caches))
+
+
+def _may_drop_head(plan: Plan) -> bool:
+    return plan.program.draft_head is not None and not plan.keeps_head
+
+
+def _with_head(alone: Allotment, plan: Plan, most_bytes: int) -> Allotment:
+    """A drafting head comes on top of a model's share, if it fits. The context stays the same."""
+    plan = replace(plan, keeps_head=True)
+    with contextlib.suppress(ModelLoadError):  # A cache of a given size may be too small for it.
+        need = whole_need(plan.with_options(max_model_len=alone.context))
+        cache_bytes = need.context_cache
+        if alone.context == plan.options.max_model_len:
+            cache_bytes = max(cache_bytes, alone.plan.options.kv_cache_memory_bytes or 0)
+        both = _with_cache(plan, need, cache_bytes)
+        if both.num_bytes <= most_bytes and both.context == alone.context:
+            return both
+    heads.log_no_room(plan.args)
+    return alone
 
 
 def _with_draft_cache(plan: Plan, room: int) -> Plan:

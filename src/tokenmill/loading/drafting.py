@@ -32,6 +32,7 @@ def draft_args(args: EngineArgs) -> EngineArgs:
         gpu_memory_utilization=args.gpu_memory_utilization,
         max_num_batched_tokens=args.max_num_batched_tokens,
         max_num_seqs=_CACHED_SEQUENCES,
+        speculation=False,
         skip_tokenizer_init=True,
         generation_config="vllm",
     )

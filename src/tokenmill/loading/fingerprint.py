@@ -36,4 +36,5 @@ def fingerprint(
 
 def cache_fingerprint(runner: NativeRunner) -> str:
     """Covers only what a block of the cache depends on, so that other options may change."""
-    return f"{__version__} {runner.target} {runner.weight_format} {runner.weight_digest}"
+    name = f"{__version__} {runner.target} {runner.weight_format} {runner.weight_digest}"
+    return f"{name} {runner.head.digest}" if runner.head and runner.head.has_layer else name

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from tokenmill.config import EngineArgs
 from tokenmill.engine.step import pool_width
-from tokenmill.loading import drafting, environment
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.loading import drafting, environment, heads
 from tokenmill.loading.adapters import Adapters
 from tokenmill.loading.fingerprint import cache_fingerprint, fingerprint
 from tokenmill.loading.fit import RunnerOptions, fit
@@ -40,14 +41,21 @@ def load_model(args: EngineArgs) -> LoadedModel:
 def load(plan: Plan, vocab_size: int | None = None) -> LoadedModel:
     """`vocab_size` is for a model that must draw from the same tokens as another."""
     environment.bind_to_cores()
+    may_drop_head = plan.program.draft_head is not None and not plan.keeps_head
+    lacks_room = may_drop_head and not heads.has_room(
+        plan.args, plan.program, plan.options, plan.packs
+    )
+    plan = plan.without_head() if lacks_room else plan
     if plan.is_preview:
         fit(plan.program, plan.options, plan.source.gguf_sizes())  # Refuses what is too large.
         plan = download(plan)
     args = plan.args
 
     with contextlib.ExitStack() as held:
-        runner, tokenizer = _runner_and_tokenizer(plan, vocab_size or plan.model.vocab_size)
+        runner, tokenizer = _start(plan, vocab_size or plan.model.vocab_size)
         held.callback(runner.close)
+        if lacks_room:
+            heads.log_no_room(args)
         _warn_of_differences(plan, runner)
         if speech := _speech(plan, runner):
             held.callback(speech.tower.runner.close)
@@ -124,6 +132,19 @@ def _speech(plan: Plan, runner: NativeRunner) -> LoadedSpeech | None:
         return LoadedSpeech(family, Tower(builder.finish_tower(), runner, runner.neighbors))
     tower = load_tower(family.record_tower, checkpoint, plan.options, runner, plan.packs)
     return LoadedSpeech(family, tower)
+
+
+def _start(plan: Plan, vocab_size: int) -> tuple[NativeRunner, Tokenizer | None]:
+    """Damage shows only as weights are packed. In a head, it must not stop the model."""
+    try:
+        return _runner_and_tokenizer(plan, vocab_size)
+    except ModelLoadError as error:
+        if plan.program.draft_head is None or plan.args.asks_for_head:
+            raise
+        reason = str(error)
+    started = _runner_and_tokenizer(plan.without_head(), vocab_size)
+    heads.log_left_out(plan.args, reason)
+    return started
 
 
 def _runner_and_tokenizer(plan: Plan, vocab_size: int) -> tuple[NativeRunner, Tokenizer | None]:

@@ -12,7 +12,7 @@ from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs, PoolerConfig
 from tokenmill.engine.config import EngineConfig
 from tokenmill.exceptions import ModelLoadError, TokenmillError, UnsupportedError
-from tokenmill.loading import drafting, environment, fit
+from tokenmill.loading import drafting, environment, fit, heads
 from tokenmill.loading.budget import MemoryNeed, cache_room, divide_caches
 from tokenmill.loading.defaults import GenerationDefaults, generation_defaults
 from tokenmill.loading.fit import RunnerOptions
@@ -47,6 +47,7 @@ class Plan:
     tower_bytes: int = 0  # Of a tower that loads with the model.
     engine_config: EngineConfig = field(default_factory=EngineConfig)  # For its bounds on media.
     draft: "Plan | None" = None
+    keeps_head: bool = False  # If not, a drafting head is left out where memory is short.
     # Made from the headers of weights that are still on the Hub. Its program has the right
     # shapes, but zeros for vectors.
     is_preview: bool = False
@@ -97,6 +98,9 @@ class Plan:
             options = replace(options, max_num_seqs=args.max_num_seqs)
             options, _ = with_room_for_sound(self.model, options, config)
         return replace(self, args=args, options=options, engine_config=config)
+
+    def without_head(self) -> Self:
+        return replace(self, program=replace(self.program, draft_head=None))
 
     def with_options(self, **changes: object) -> Self:
         return replace(self, options=replace(self.options, **changes))  # type: ignore[arg-type]
@@ -155,7 +159,10 @@ def download(preview: Plan) -> Plan:
     """The same plan over the real weights."""
     real = _read(preview.args, preview.source, preview.options.max_model_len)
     config = preview.engine_config
-    return replace(real, options=preview.options, engine_config=config, draft=preview.draft)
+    real = replace(real, options=preview.options, engine_config=config, draft=preview.draft)
+    if preview.program.draft_head is None:  # No memory has been set aside for one.
+        return real.without_head()
+    return replace(real, keeps_head=preview.keeps_head)
 
 
 def _plan_model(args: EngineArgs, preview_above: int, longest: int | None = None) -> Plan:
@@ -184,13 +191,15 @@ def _read(args: EngineArgs, source: ModelSource, longest: int | None) -> Plan:
     if model.speech and not model.is_transducer:
         options, tower_bytes = with_room_for_sound(model, options, EngineConfig())
     spans = vision.layout if isinstance(vision, VisionPlan) else None
+    program = model.record(options.max_model_len, spans)
     return Plan(
         args=args,
         source=source,
         model=model,
         defaults=defaults,
         options=options,
-        program=model.record(options.max_model_len, spans),
+        program=heads.with_head(args, source, model, program, options.max_model_len),
+        keeps_head=args.asks_for_head,
         vision=vision,
         tower_bytes=tower_bytes,
         tokenizer_source=tokenizer_source,

@@ -250,6 +250,7 @@ class CacheKv:
     k: Columns
     v: Columns
     head_size: int
+    layer: int | None = None  # One that exists, in place of a new one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -281,6 +282,7 @@ class Attention:
     sinks: Vector | None = None  # One for each query head.
     q_rotated: Columns | None = None  # Over a latent: what meets the further part of its keys.
     both_ways: int = 0  # If not 0, a row of a span of up to this length sees ahead to its end.
+    first: int | None = None  # Later positions do not see those before it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -588,6 +590,29 @@ class Logits:
     scale: float = 1.0
 
 
+@dataclass(frozen=True, eq=False)
+class ReadHidden:
+    """out = the hidden state that a drafting head starts from."""
+
+    out: Columns
+
+
+@dataclass(frozen=True, eq=False)
+class KeepHidden:
+    """Hands x to the chunks that ask for their hidden states."""
+
+    x: Columns
+
+
+@dataclass(frozen=True, eq=False)
+class DraftLogits:
+    """Like Logits, for the ids in the `vocabulary` of the pass's chunks. No other is drawn."""
+
+    x: Columns
+    head: Matrix
+    scale: float = 1.0
+
+
 Op: TypeAlias = (
     Embed
     | Overlay
@@ -623,6 +648,9 @@ Op: TypeAlias = (
     | SelectiveScan
     | SelectRows
     | Logits
+    | ReadHidden
+    | KeepHidden
+    | DraftLogits
 )
 
 Recurrent: TypeAlias = Convolve | DeltaRule | SelectiveScan
@@ -634,3 +662,22 @@ Mixing: TypeAlias = CacheKv | CacheLatent | Recurrent | TextAttention | PoolRows
 class Program:
     ops: tuple[Op, ...]
     buffer_widths: tuple[int, ...]  # Layers reuse buffers, so a model needs only a handful.
+    draft_head: "DraftHead | None" = None
+
+
+@dataclass(frozen=True)
+class DraftHead:
+    """A few layers that guess a model's next token from its hidden state, over its KV cache.
+
+    A head may have a layer of its own in that cache. Its entry at a position is made from that
+    position's token and the state before it, so a block still depends on no later token.
+    """
+
+    draft: Program
+    # Fills that layer in the model's own pass. It reads the states before their last norm.
+    cover: Program | None = None
+    quantization: str | None = "int8"  # For its own matrices, unless they are quantised already.
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return (self.cover, self.draft) if self.cover else (self.draft,)

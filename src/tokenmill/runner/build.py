@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import TypeAlias
 
@@ -12,9 +12,11 @@ import msgspec
 import numpy as np
 
 from tokenmill import _native
+from tokenmill.models.ops import Op
 from tokenmill.runner import host
 from tokenmill.runner.adapter_sites import sites_of
 from tokenmill.runner.formats import Stack, WeightPlan, stacks_of
+from tokenmill.runner.head import head_facts, join_head
 from tokenmill.runner.packs.folder import PackFolder
 from tokenmill.runner.packs.pack import Pack
 from tokenmill.runner.runner import NativeRunner, is_any_running
@@ -51,9 +53,8 @@ class WeightStore:
             else:
                 self._pack = None
             self._add_matrices(is_packed=False)
-        self._ops = op_records(plan)
-        self._digest = hashlib.sha256(msgspec.msgpack.encode(self._ops))  # Ops hold the vectors.
-        self._digest.update(b"".join(digest.to_bytes(8) for digest in self._digests))
+        self._joined = join_head(plan.program)
+        self._ops = op_records(plan, self._joined.ops)
 
     def _read_pack(self) -> bool:
         if self._pack is None or not self._pack.read(self._threads):
@@ -81,7 +82,10 @@ class WeightStore:
         """Runs the plan's program over the packed matrices, with a cache of its own."""
         plan = self._plan
         block_bytes, groups = cache_layout(plan.program)
-        self._model.start(self._ops, plan.program.buffer_widths, vocab_size, num_blocks)
+        _, buffer_widths, routes = self._joined
+        self._model.start(self._ops, buffer_widths, vocab_size, num_blocks, routes)
+        num_ops, num_stacks = len(plan.program.ops), plan.num_own_stacks
+        head_digest = _digest(self._ops[num_ops:], self._digests[num_stacks:])
         if self._pack and not self._is_read:
             self._pack.write_soon(self._digests, is_any_running)
         return NativeRunner(
@@ -97,11 +101,20 @@ class WeightStore:
             weight_format=plan.format_name,
             weight_bytes=plan.num_bytes,
             step_bytes=plan.step_bytes,
-            weight_digest=self._digest.hexdigest(),
+            weight_digest=_digest(self._ops[:num_ops], self._digests[:num_stacks]),
             block_bytes=block_bytes,
             adapter_sites=sites_of(plan),
             pack=self._pack,
+            head=head_facts(plan, block_bytes * groups[-1].state_blocks, head_digest)
+            if routes
+            else None,
         )
+
+
+def _digest(ops: list[OpRecord], matrix_digests: list[int]) -> str:
+    digest = hashlib.sha256(msgspec.msgpack.encode(ops))  # Ops hold the vectors.
+    digest.update(b"".join(each.to_bytes(8) for each in matrix_digests))
+    return digest.hexdigest()
 
 
 def _with_progress(sizes: dict[Stack, int]) -> Iterator[Stack]:
@@ -129,11 +142,11 @@ def _free_rows(target: str, threads: int) -> int:
     return int(_native.free_rows(target) * growth)
 
 
-def op_records(plan: WeightPlan) -> list[OpRecord]:
+def op_records(plan: WeightPlan, ops: Sequence[Op]) -> list[OpRecord]:
     """Each op's class name and fields, as csrc/ops/record.h describes them."""
     numbers = {stack: number for number, stack in enumerate(plan.packings)}
     records = []
-    for op in plan.program.ops:
+    for op in ops:
         matrices = {name: numbers[stack] for name, stack in stacks_of(op).items()}
         wishes = {"pass_rows": getattr(op, "pass_rows", None)}
         records.append((type(op).__name__, dict(_flatten(vars(op) | matrices | wishes))))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from tokenmill.exceptions import ModelLoadError
 from tokenmill.models.ops import (
     Activation,
     CacheKv,
+    DraftHead,
     Embed,
     Experts,
     HeadLinear,
@@ -90,35 +91,53 @@ class WeightPlan:
     ) -> None:
         self._eight_bits = "INT8N" if prefers_narrow else "INT8"
         self._dtype, self._quantization, self._prefers_int16 = dtype, quantization, prefers_int16
-        ops = tuple(each for op in program.ops for each in _split_mixed_gate(op))
-        self.program = replace(program, ops=ops)
+        self.program = _split_mixed_gates(program)
+        ops = self.program.ops
         self._has_experts = any(isinstance(op, Experts) for op in ops)
         self.packings: dict[Stack, Packing] = {}
         self.sizes: dict[Stack, int] = {}
-        bytes_by_format: Counter[str] = Counter()
         for index, op in enumerate(ops):
             for stack in stacks_of(op).values():
                 if stack not in self.packings:
-                    bands = self._bands(stack, index)
-                    # Balancing a token table makes the logits worse.
-                    balanced = isinstance(op, Linear | HeadLinear | Experts)
-                    packing = Packing(bands=bands, balanced=balanced, **stack._asdict())
-                    self.packings[stack] = packing
-                    self.sizes[stack] = size = _native.packed_bytes(packing)
-                    bytes_by_format[bands[0][1]] += size
-        self.step_bytes = sum(
+                    self._add(op, stack, self._bands(stack, index))
+        bytes_by_format: Counter[str] = Counter()
+        for stack, size in self.sizes.items():
+            bytes_by_format[self.packings[stack].bands[0][1]] += size
+        self.format_name = quantization or bytes_by_format.most_common(1)[0][0].lower()
+        self.step_bytes = self.bytes_read(ops)
+        self.num_own_stacks = len(self.packings)  # Those of a drafting head come after them.
+        if head := self.program.draft_head:
+            self._add_head(head)
+        self.num_bytes = sum(self.sizes.values())
+
+    def bytes_read(self, ops: Iterable[Op]) -> int:
+        """The weights that one row reads in these ops."""
+        return sum(
             int(self.sizes[stack] * _share_read(op))
             for op in ops
             for stack in stacks_of(op).values()
         )
-        self.num_bytes = bytes_by_format.total()
-        self.format_name = quantization or bytes_by_format.most_common(1)[0][0].lower()
+
+    def _add(self, op: Op, stack: Stack, bands: list[tuple[int, str]]) -> None:
+        # Balancing a token table makes the logits worse.
+        balanced = isinstance(op, Linear | HeadLinear | Experts)
+        self.packings[stack] = Packing(bands=bands, balanced=balanced, **stack._asdict())
+        self.sizes[stack] = _native.packed_bytes(self.packings[stack])
+
+    def _add_head(self, head: DraftHead) -> None:
+        name = "INT4" if head.quantization == "int4" else self._eight_bits
+        for op in (op for program in head.programs for op in program.ops):
+            for stack in stacks_of(op).values():
+                if stack in self.packings:
+                    continue
+                is_fixed = _is_exact(op) or any(map(_is_imported, stack.parts))
+                is_rounded = head.quantization and not is_fixed
+                self._add(op, stack, [(0, name)] if is_rounded else self._stored_bands(stack, op))
 
     def _bands(self, stack: Stack, index: int) -> list[tuple[int, str]]:
         op = self.program.ops[index]
-        parts, is_exact = stack.parts, isinstance(op, Linear) and op.exact
-        if self._quantization and not is_exact:
-            for part in filter(_is_imported, parts):
+        if self._quantization and not _is_exact(op):
+            for part in filter(_is_imported, stack.parts):
                 raise ModelLoadError(
                     f"{part.name} in {part.path} is already quantised, as {part.dtype}, and "
                     f"{self._quantization} would round it twice. Leave quantization out."
@@ -129,8 +148,10 @@ class WeightPlan:
                 (first, self._eight_bits if name == "INT8" else name)
                 for first, name in self._int4_bands(index)
             ]
+        return self._stored_bands(stack, op)
 
-        dtype = "float32" if is_exact else self._dtype
+    def _stored_bands(self, stack: Stack, op: Op) -> list[tuple[int, str]]:
+        parts, dtype = stack.parts, "float32" if _is_exact(op) else self._dtype
         plain = self._plain_format([part for part in parts if not _is_imported(part)], dtype)
         bands: list[tuple[int, str]] = []
         first = 0
@@ -184,12 +205,24 @@ def _share_read(op: Op) -> float:
     """Of its weights, for one row."""
     if isinstance(op, Experts):
         return op.routing.top_k / op.num_experts
-    return not isinstance(op, Embed)
+    return getattr(op, "share_read", not isinstance(op, Embed))
+
+
+def _is_exact(op: Op) -> bool:
+    return isinstance(op, Linear) and op.exact
 
 
 def _is_imported(matrix: Matrix) -> bool:
     """Whether it runs on the codes and scales of its file."""
     return _native.format_read_from(matrix.dtype) not in FLOAT_TYPES
+
+
+def _split_mixed_gates(program: Program) -> Program:
+    ops = tuple(each for op in program.ops for each in _split_mixed_gate(op))
+    if head := program.draft_head:
+        cover = head.cover and _split_mixed_gates(head.cover)
+        head = replace(head, draft=_split_mixed_gates(head.draft), cover=cover)
+    return replace(program, ops=ops, draft_head=head)
 
 
 def _split_mixed_gate(op: Op) -> Iterator[Op]:

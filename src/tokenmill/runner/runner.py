@@ -12,10 +12,20 @@ import numpy.typing as npt
 
 from tokenmill import _native
 from tokenmill.checkpoint.adapter import Change
-from tokenmill.engine.step import Chunk, Draw, Drawn, GroupShape, Sampling, Step, pool_width
+from tokenmill.engine.step import (
+    Chunk,
+    Draw,
+    Drawn,
+    GroupShape,
+    HeadFacts,
+    Sampling,
+    Step,
+    pool_width,
+)
 from tokenmill.exceptions import EngineDeadError
 from tokenmill.runner.adapter_sites import Site
 from tokenmill.runner.adapters import match_changes
+from tokenmill.runner.head import DRAFTING, SKIMMING, USUAL
 from tokenmill.runner.neighbors import NativeNeighbors
 from tokenmill.runner.packs.pack import Pack
 
@@ -41,6 +51,7 @@ class NativeRunner:
     block_bytes: int
     adapter_sites: Mapping[str, list[Site]]
     pack: Pack | None = None
+    head: HeadFacts | None = None  # If it has a drafting head.
     block_size: int = _native.BLOCK_SIZE
 
     def __post_init__(self) -> None:
@@ -56,11 +67,16 @@ class NativeRunner:
 
     def run(self, step: Step) -> list[Drawn]:
         model = self.model
+        skims = self.head is not None and any(chunk.skims for chunk in step.chunks)
         try:
             self.neighbors.step_asked()
-            return list(itertools.starmap(Drawn, model.run(step)))
+            return list(itertools.starmap(Drawn, model.run(step, SKIMMING if skims else USUAL)))
         finally:
             self.neighbors.step_ended(model.waited_seconds())
+
+    def draft(self, step: Step) -> list[Drawn]:
+        """Runs the drafting head alone."""
+        return list(itertools.starmap(Drawn, self.model.run(step, DRAFTING)))
 
     def make_adapter(self, changes: Mapping[str, Change]) -> object:
         """The `weights` of an `Adapter`. Raises ValueError if the changes do not fit this model."""

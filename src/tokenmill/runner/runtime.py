@@ -50,8 +50,11 @@ def plan_weights(program: Program, dtype: str, quantization: str | None) -> Weig
 @native_errors()
 def cache_layout(program: Program) -> tuple[int, tuple[GroupShape, ...]]:
     """The bytes of a block, and the groups, as the native cache will have them."""
-    readers = [op for op in program.ops if isinstance(op, Attention)]
-    writers = [op for op in program.ops if isinstance(op, CacheKv | CacheLatent)]
+    ops, head = program.ops, program.draft_head
+    if head and head.cover:
+        ops += head.cover.ops
+    readers = [op for op in ops if isinstance(op, Attention)]
+    writers = [op for op in ops if isinstance(op, CacheKv | CacheLatent)]
     layers = []
     for number, layer in enumerate(writers):
         windows = [reader.window for reader in readers if reader.layer == number]
@@ -60,7 +63,7 @@ def cache_layout(program: Program) -> tuple[int, tuple[GroupShape, ...]]:
             layers.append((1, (layer.latent.width + layer.rotated.width) // 2, widest))
         else:
             layers.append((layer.k.width // layer.head_size, layer.head_size, widest))
-    declared = [op.state for op in program.ops if isinstance(op, Recurrent)]
+    declared = [op.state for op in ops if isinstance(op, Recurrent)]
     states = [(state.num_pieces, state.piece_size) for state in declared]
     block_bytes, groups = _native.cache_layout(layers, states)
     uncut_rows = max((reader.both_ways for reader in readers), default=0)

@@ -26,6 +26,6 @@ class Drafter(Protocol):
     def forget(self, sequence: Sequence) -> None:
         """Gives back all that it holds for a sequence that has ended."""
 
-    def note_step(self, num_rows: int) -> None:
-        """Every step is noted, with or without drafts."""
+    def note_step(self, batch: Batch) -> None:
+        """Every step is noted before it runs, with or without drafts."""
         return

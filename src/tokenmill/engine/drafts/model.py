@@ -71,8 +71,8 @@ class ModelDrafter(Drafter):
         self._chances: dict[tuple[bool, int], float] = {}
         self._usual: dict[bool, float] = defaultdict(lambda: 0.6)
 
-    def note_step(self, num_rows: int) -> None:
-        self._earn(_ALLOWANCE * max(1, num_rows / self._free_rows))
+    def note_step(self, batch: Batch) -> None:
+        self._earn(_ALLOWANCE * max(1, batch.num_rows / self._free_rows))
 
     def forget(self, sequence: Sequence) -> None:
         if (follower := self._followers.pop(sequence, None)) is not None:

@@ -25,8 +25,9 @@ from tokenmill.models.families.qwen import take_sections
 from tokenmill.models.gguf import tensor_names as names
 from tokenmill.models.gguf.architecture import Architecture
 from tokenmill.models.gguf.settings import Settings, decoder_config, take_narrow_experts
+from tokenmill.models.head_builder import HeadBuilder
 from tokenmill.models.module import Module
-from tokenmill.models.ops import Activation, Columns, Rope
+from tokenmill.models.ops import Activation, Columns, DraftHead, Program, Rope
 from tokenmill.models.rope import Fraction, RopeSettings, Sections
 
 LINEAR = "linear_attention"
@@ -121,12 +122,53 @@ class Qwen35(Decoder, frozen=True, kw_only=True):
             else:
                 mixed = self._gated_attention(builder, m, normed, w.self_attn, rope)
                 m.attention_output(mixed, w.self_attn.o_proj, add_to=x)
-            normed = m.norm(x, w.post_attention_layernorm)
-            if mixture := self.mixture_in(layer):
-                mixture.record(builder, normed, w.mlp, add_to=x)
-            else:
-                m.mlp(normed, w.mlp, add_to=x)
+            self._feed_forward(builder, m, x, w, layer)
         m.logits(m.norm(x, model.norm), head, model.embed_tokens)
+
+    def record_draft_head(
+        self, model: Program, root: Module, max_model_len: int
+    ) -> DraftHead | None:
+        """The MTP layer. A checkpoint with several has its first make every guess."""
+        if not root.mtp.fc.exists():
+            return None
+        w, rope = root.mtp.layers.child("0"), self.rotation.rope(max_model_len)
+
+        cover = HeadBuilder(model)
+        m = Blocks(cover, self, norms_add_one=True)
+        hidden = m.norm(cover.read_hidden(), text_modules(root)[0].norm)
+        x = self._join(cover, cover.previous(hidden), root.mtp)
+        kv_width, attention = self.qkv_widths[1], w.self_attn
+        parts = (attention.k_proj, kv_width), (attention.v_proj, kv_width)
+        k, v = m.project(m.norm(x, w.input_layernorm), *parts)
+        m.norm_heads(k, attention.k_norm)
+        cover.cache(k, v, self.head_size, rope)
+
+        draft = HeadBuilder(model)
+        m = Blocks(draft, self, norms_add_one=True)
+        x = self._join(draft, draft.read_hidden(), root.mtp)
+        mixed = self._gated_attention(draft, m, m.norm(x, w.input_layernorm), attention, rope)
+        m.attention_output(mixed, attention.o_proj, add_to=x)
+        self._feed_forward(draft, m, x, w, layer=0)
+        x = m.norm(x, root.mtp.norm)
+        draft.keep_hidden(x)
+        draft.draft_logits(x, draft.target_logits.head)
+        return DraftHead(draft.finish(), cover.finish())
+
+    def _join(self, builder: HeadBuilder, hidden: Columns, w: Module) -> Columns:
+        """The token's embedding and the state before it, normed and projected together."""
+        width, embedded = hidden.width, builder.embed_like_target()
+        both, halves = builder.joined(width, width)
+        norms = w.pre_fc_norm_embedding, w.pre_fc_norm_hidden
+        for x, half, norm in zip((embedded, hidden), halves, norms, strict=True):
+            builder.norm_into(x, half, norm.vector(width) + np.float32(1), self.rms_norm_eps)
+        return builder.linear(both, w.fc.projection(width, both.width))
+
+    def _feed_forward(self, builder: Builder, m: Blocks, x: Columns, w: Module, layer: int) -> None:
+        normed = m.norm(x, w.post_attention_layernorm)
+        if mixture := self.mixture_in(layer):
+            mixture.record(builder, normed, w.mlp, add_to=x)
+        else:
+            m.mlp(normed, w.mlp, add_to=x)
 
     def _gated_attention(
         self, builder: Builder, m: Blocks, x: Columns, w: Module, rope: Rope

@@ -14,6 +14,12 @@ from tokenmill.models.definition import MAX_COUNT
 from tokenmill.models.gguf.architecture import Architecture
 
 _DRAFTER_KEYS = ("block_count", "nextn_predict_layers")
+_HEAD_MODULES = {
+    "eh_proj": "fc",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "shared_head_norm": "norm",
+}
 _ROTATED = (".q_proj.weight", ".k_proj.weight", ".q_proj.bias", ".k_proj.bias")
 
 
@@ -38,16 +44,19 @@ class GGUFCheckpoint:
             for stored, name in architecture.tensor_names.items()
             for layer in range(min(len(layers), MAX_COUNT))
         }
-        drafter = tuple(f"blk.{layer}." for layer in _drafter_layers(file, architecture.name))
-        tensors = {name: each for name, each in tensors.items() if not name.startswith(drafter)}
+        head_layers = _head_layers(file, architecture.name)
+        heads = tuple(f"blk.{layer}." for layer in head_layers)
+        names = {stored: name for stored, name in names.items() if not stored.startswith(heads)}
+        if head_layers:
+            names |= _head_names(architecture, head_layers[0])
         for stored in tensors:
-            if stored not in names:
+            if stored not in names and not stored.startswith(heads):
                 raise ModelLoadError(
                     f"Cannot run {model_name}: its tensor {quoted(stored)} is not supported "
                     f"in the architecture {architecture.name}."
                 )
         self.tensors: Mapping[str, StoredTensor] = {
-            names[stored]: tensor for stored, tensor in tensors.items()
+            names[stored]: tensor for stored, tensor in tensors.items() if stored in names
         }
         self._stored_names = {name: stored for stored, name in names.items()}
 
@@ -68,6 +77,7 @@ class GGUFCheckpoint:
         if self._is_interleaved(name):
             return values.reshape(-1, self._head_size // 2, 2).swapaxes(1, 2).flatten()
         is_norm = name.endswith("norm.weight") and ".linear_attn." not in name
+        is_norm |= name.startswith("mtp.pre_fc_norm_")
         if self._architecture.norms_include_one and is_norm:
             return values - np.float32(1)  # Adding 1 again gives the converter's sum exactly.
         return values
@@ -81,10 +91,23 @@ class GGUFCheckpoint:
         return find_tensor(self, name, shape)
 
 
-def _drafter_layers(file: GGUFFile, architecture: str) -> range:
-    """The last blocks may be a model that drafts tokens. It changes no answer, and is not run."""
+def _head_names(architecture: Architecture, layer: int) -> dict[str, str]:
+    """A drafting head's block, under the names that Qwen's checkpoints have for it."""
+    names = {
+        stored.format(layer): name.replace("model.layers.{}.", "mtp.layers.0.")
+        for stored, name in architecture.tensor_names.items()
+        if name.startswith("model.layers.{}.")
+    }
+    return names | {
+        f"blk.{layer}.nextn.{stored}.weight": f"mtp.{name}.weight"
+        for stored, name in _HEAD_MODULES.items()
+    }
+
+
+def _head_layers(file: GGUFFile, architecture: str) -> range:
+    """The last blocks may be a drafting head. No answer needs them, so none is refused."""
     end, count = (file.metadata.get(f"{architecture}.{key}") for key in _DRAFTER_KEYS)
-    if isinstance(end, int) and isinstance(count, int) and count <= MAX_COUNT:
+    if isinstance(end, int) and isinstance(count, int) and count < min(end, MAX_COUNT):
         return range(end - count, end)
     return range(0)
 

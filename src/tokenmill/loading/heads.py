@@ -1,0 +1,88 @@
+"""Finds a model's drafting head. One that nobody asked for never stands in the model's way."""
+
+import logging
+from dataclasses import replace
+
+from tokenmill.checkpoint.source import ModelSource
+from tokenmill.config import EngineArgs
+from tokenmill.engine.drafts.head import Head
+from tokenmill.exceptions import ModelLoadError
+from tokenmill.loading import environment
+from tokenmill.loading.fit import RunnerOptions, fit
+from tokenmill.models.head_builder import HasDraftHead
+from tokenmill.models.model import Model, refusing
+from tokenmill.models.module import Module
+from tokenmill.models.ops import DraftHead, Program
+from tokenmill.runner.packs.folder import PackFolder
+from tokenmill.runner.runner import NativeRunner
+
+logger = logging.getLogger(__name__)
+
+_AMPLE_CONTEXT = 32768
+
+
+def with_head(
+    args: EngineArgs, source: ModelSource, model: Model, program: Program, max_model_len: int
+) -> Program:
+    if not args.wants_head:
+        return program
+    try:
+        head = _find(args, source, model, program, max_model_len)
+    except ModelLoadError as error:
+        if args.asks_for_head:
+            raise
+        log_left_out(args, str(error))
+        return program
+    if head is None:
+        if args.asks_for_head:
+            raise ModelLoadError(
+                f"speculative_config asks for a drafting head, but {args.head_model or args.model} "
+                "has none that can run here. Leave its method out."
+            )
+        return program
+    quantization = (args.speculative_config or {}).get("quantization") or head.quantization
+    return replace(program, draft_head=replace(head, quantization=quantization))
+
+
+def _find(
+    args: EngineArgs, source: ModelSource, model: Model, program: Program, max_model_len: int
+) -> DraftHead | None:
+    if model.head or args.head_model or not isinstance(model.definition, HasDraftHead):
+        return None
+    checkpoint = model.open_checkpoint()
+    with refusing(source.name, checkpoint.config_name):
+        return model.definition.record_draft_head(program, Module(checkpoint), max_model_len)
+
+
+def has_room(
+    args: EngineArgs, program: Program, options: RunnerOptions, packs: PackFolder | None
+) -> bool:
+    """Whether the head leaves the model its context, which answers and the fingerprint rest on.
+
+    A context that is cut to the free memory differs from one start to the next in any case, so
+    there it is enough that an ample one remains.
+    """
+    try:
+        context = fit(program, options, packs=packs)[1].max_model_len
+    except ModelLoadError:
+        return False
+    if context == options.max_model_len:
+        return True
+    alone = fit(replace(program, draft_head=None), options, packs=packs)[1].max_model_len
+    is_given = args.kv_cache_memory_bytes or environment.kv_cache_bytes() or options.num_blocks
+    varies = not is_given and alone < options.max_model_len
+    return context == alone or (varies and context >= _AMPLE_CONTEXT)
+
+
+def drafting_head(args: EngineArgs, runner: NativeRunner) -> Head | None:
+    """What an engine needs of the head that has been loaded."""
+    longest = (args.speculative_config or {}).get("max_model_len") or runner.max_model_len
+    return runner.head and Head(runner.head, runner.draft, longest)
+
+
+def log_no_room(args: EngineArgs) -> None:
+    log_left_out(args, "There is no memory for it beside the context. Lower max_model_len.")
+
+
+def log_left_out(args: EngineArgs, reason: str) -> None:
+    logger.warning("Running %s without its drafting head. %s", args.model, reason)

@@ -1,0 +1,256 @@
+"""A model's own drafting head: it saves steps, backs off when it misses, and changes no bit."""
+
+import contextlib
+import random
+
+import numpy as np
+import pytest
+
+from tests.api.helpers import answer
+from tests.support.gguf_model import quantized
+from tests.support.refusal import refused
+from tests.support.safetensors_file import safetensors_bytes
+from tests.support.tiny_head import (
+    HEAD_CONFIG,
+    counting_tensors,
+    gguf_tensors,
+    random_tensors,
+    write_head_gguf,
+)
+from tests.support.tiny_model import write_llama
+from tokenmill import LLM, EngineArgs, SamplingParams
+from tokenmill.loading import budget
+from tokenmill.loading.allotment import allot, allot_together
+from tokenmill.loading.fingerprint import cache_fingerprint
+from tokenmill.loading.load import load_model
+from tokenmill.loading.plan import plan
+from tokenmill.lora.request import LoRARequest
+
+OPTIONS = {"skip_tokenizer_init": True, "threads": 1}
+PROMPTS = [random.Random(length).choices(range(128), k=length) for length in (1, 40, 150)]
+
+
+def params(max_tokens=60, **fields):
+    fields = {"temperature": 0, "logprobs": 1, "seed": 3} | fields
+    return SamplingParams(max_tokens=max_tokens, detokenize=False, ignore_eos=True, **fields)
+
+
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory):
+    return str(write_llama(tmp_path_factory.mktemp("counter"), HEAD_CONFIG, counting_tensors()))
+
+
+@pytest.fixture(scope="module")
+def misser(tmp_path_factory):
+    return str(write_llama(tmp_path_factory.mktemp("misser"), HEAD_CONFIG, random_tensors()))
+
+
+def loaded(folder, **options):
+    return contextlib.closing(load_model(EngineArgs(str(folder), **OPTIONS | options)))
+
+
+@contextlib.contextmanager
+def drafting(folder, cost=0.05, row_cost=0.0, **options):
+    """At a large model's costs, and with no n-grams. `guesses` has every first guess."""
+    options["speculative_config"] = {"prompt_lookup_min": 64, **options.pop("config", {})}
+    with loaded(folder, **options) as model:
+        runner, draft, guesses = model.runner, model.runner.draft, {}
+        runner.head = runner.head._replace(cost=cost, vocabulary_cost=0, row_cost=row_cost)
+        runner.free_rows = 6
+
+        def watched(step):
+            results = draft(step)
+            llm.num_guesses += 1
+            for chunk, drawn in zip(step.chunks, results, strict=True):
+                if chunk.tokens in [s.choice.tokens for s in running(llm)]:
+                    guesses[tuple(chunk.tokens)] = drawn
+            return results
+
+        runner.draft = watched
+        llm = LLM.from_engine_args(EngineArgs(folder, **OPTIONS | options), model)
+        llm.guesses, llm.num_guesses = guesses, 0
+        yield llm
+        assert not any(llm.llm_engine.ledger())
+        drafter = llm.llm_engine._engine.scheduler.drafters[-1]
+        assert not drafter._followers and not drafter._kept
+
+
+def running(llm):
+    return llm.llm_engine._engine.scheduler.queue.running
+
+
+def answers(llm, prompts, params, **options):
+    return list(map(answer, llm.generate(prompts, params, use_tqdm=False, **options)))
+
+
+def counters(llm):
+    return llm.llm_engine.stats().counters
+
+
+@pytest.mark.parametrize(
+    "params",
+    [params(), params(n=2, temperature=0.9, presence_penalty=0.5)],
+    ids=["greedy", "sampled"],
+)
+def test_drafts_are_kept_and_change_no_bit(counter, params):
+    plain = LLM(counter, speculation=False, **OPTIONS)
+    expected = answers(plain, PROMPTS, params)
+    with drafting(counter) as llm:
+        assert llm.llm_engine.info.fingerprint == plain.llm_engine.info.fingerprint
+        assert [answers(llm, [prompt], params)[0] for prompt in PROMPTS] == expected
+        if params.n == 1:
+            assert counters(llm).accepted_draft_tokens == counters(llm).draft_tokens
+            assert counters(llm).steps < 3 * 60 / 3.5
+        assert counters(llm).accepted_draft_tokens > 60
+        assert answers(llm, PROMPTS, params) == expected
+
+
+def test_it_drafts_with_no_setting_at_all(tmp_path):
+    config = HEAD_CONFIG | {"num_hidden_layers": 16, "layer_types": HEAD_CONFIG["layer_types"] * 8}
+    llm = LLM(str(write_llama(tmp_path, config, counting_tensors(config))), **OPTIONS)
+    llm.generate([[5]], params(), use_tqdm=False)
+    has_free_rows = llm.llm_engine._model.runner.free_rows > 1
+    assert (counters(llm).accepted_draft_tokens > 20) == has_free_rows
+
+
+@pytest.mark.parametrize(
+    ("options", "event"),
+    [
+        ({}, "prefix_cache_hits"),
+        ({"max_num_batched_tokens": 16}, "forks"),
+        ({"num_gpu_blocks_override": 26, "max_model_len": 256}, "preemptions"),
+    ],
+)
+def test_its_guesses_do_not_depend_on_how_the_cache_was_filled(counter, options, event):
+    """Their logprobs show every entry of the head's layer, and the state that it started from."""
+    prompts, sampled = [PROMPTS[2], [*PROMPTS[2][:140], 7]], params(90, n=2, temperature=1.0)
+    config = {"num_speculative_tokens": 1}
+    with drafting(counter, cost=0, config=config, enable_prefix_caching=False) as llm:
+        expected = [answers(llm, [prompt], sampled)[0] for prompt in prompts]
+        alone = llm.guesses
+    with drafting(counter, cost=0, config=config, **options) as llm:
+        assert [answers(llm, [prompt], sampled)[0] for prompt in prompts] == expected
+        assert answers(llm, prompts, sampled) == expected
+        assert getattr(counters(llm), event)
+        both = llm.guesses.keys() & alone.keys()
+        assert len(both) > 100 and all(llm.guesses[each] == alone[each] for each in both)
+
+
+def test_its_layer_comes_back_from_the_disk_and_is_kept_apart_there(counter, tmp_path):
+    seen = []
+    for _ in range(2):
+        with drafting(counter, kv_cache_dir=str(tmp_path)) as llm:
+            seen.append((answers(llm, PROMPTS[2:], params()), llm.guesses))
+            hits = counters(llm).prefix_cache_hits
+    assert hits and seen[0] == seen[1]
+    with loaded(counter) as model, loaded(counter, speculation=False) as plain:
+        assert cache_fingerprint(model.runner) != cache_fingerprint(plain.runner)
+
+
+def test_an_adapter_changes_the_model_alone(counter, tmp_path):
+    random, module = np.random.default_rng(0), "base_model.model.model.layers.1.mlp.down_proj"
+    shapes = {"A": (4, 160), "B": (128, 4)}
+    tensors = {f"{module}.lora_{n}.weight": random.normal(0, 0.1, s) for n, s in shapes.items()}
+    (tmp_path / "adapter_model.safetensors").write_bytes(safetensors_bytes(tensors, "F32"))
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 4}')
+    adapter = {"lora_request": LoRARequest("own", 1, str(tmp_path))}
+    plain = LLM(counter, speculation=False, enable_lora=True, **OPTIONS)
+    expected = answers(plain, PROMPTS[1:2], params(), **adapter)
+    assert expected != answers(plain, PROMPTS[1:2], params())
+    with drafting(counter, enable_lora=True) as llm:
+        assert answers(llm, PROMPTS[1:2], params(), **adapter) == expected
+        assert counters(llm).accepted_draft_tokens > 30
+
+
+def test_a_head_that_always_misses_is_hardly_run(misser):
+    with drafting(misser, cost=0.1) as llm:
+        for prompt in PROMPTS * 2:
+            llm.generate([prompt], params(200), use_tqdm=False)
+    spent = 0.1 * llm.num_guesses + 0.1 * counters(llm).draft_tokens
+    assert 0 < spent < 0.04 * counters(llm).steps
+
+
+def test_it_drafts_again_once_its_guesses_are_right_again(counter):
+    with drafting(counter) as llm:
+        llm.llm_engine._engine.scheduler.drafters[-1]._usual[False] = 0.0
+        llm.generate(PROMPTS[:1], params(100), use_tqdm=False)
+        assert counters(llm).accepted_draft_tokens > 50
+
+
+def test_crowds_and_costly_rows_get_no_drafts(counter):
+    with drafting(counter) as llm:
+        llm.generate([PROMPTS[0]] * 6, params(), use_tqdm=False)
+        assert llm.num_guesses == 0
+    with drafting(counter, row_cost=0.95) as llm:
+        llm.generate(PROMPTS[:1], params(), use_tqdm=False)
+        assert counters(llm).draft_tokens == 0
+
+
+@pytest.mark.parametrize("method", ["mtp", "qwen3_next_mtp"])
+def test_vllms_settings_bound_the_drafts(counter, method):
+    config = {"method": method, "num_speculative_tokens": 2, "max_model_len": 32}
+    with drafting(counter, config=config) as llm:
+        llm.generate(PROMPTS[:1], params(), use_tqdm=False)
+        assert counters(llm).draft_tokens == 2 * counters(llm).drafts > 0
+        assert max(map(len, llm.guesses)) in range(30, 33)
+
+
+@pytest.mark.parametrize(
+    "options", [{"speculation": False}, {"speculative_config": {"method": "ngram"}}]
+)
+def test_it_is_not_loaded_if_it_is_not_wanted(counter, options):
+    with loaded(counter) as model, loaded(counter, **options) as plain:
+        assert model.runner.head and not plain.runner.head
+        assert plain.runner.weight_bytes < model.runner.weight_bytes
+
+
+@pytest.mark.parametrize("lacking", ["mtp.", "mtp.norm"])
+def test_a_model_that_lacks_it_runs_unless_it_was_asked_for(tmp_path, lacking, caplog):
+    tensors = {name: x for name, x in random_tensors().items() if not name.startswith(lacking)}
+    with loaded(write_llama(tmp_path, HEAD_CONFIG, tensors)) as model:
+        assert model.runner.head is None
+    assert ("mtp.norm.weight" in caplog.text) == (lacking == "mtp.norm")
+    with refused("has none" if lacking == "mtp." else "mtp.norm.weight"):
+        LLM(str(tmp_path), speculative_config={"method": "mtp"}, **OPTIONS)
+
+
+def test_a_head_that_turns_out_damaged_does_not_stop_the_model(tmp_path, caplog):
+    stored = gguf_tensors(random_tensors(), HEAD_CONFIG)
+    damaged = stored["blk.2.ffn_up.weight"] = quantized(stored["blk.2.ffn_up.weight"], "Q8_0")
+    damaged.data[0, :2] = 255  # The first scale becomes NaN.
+    path = write_head_gguf(tmp_path / "model.gguf", HEAD_CONFIG, stored)
+    with loaded(path) as model:
+        assert model.runner.head is None and "without its drafting head" in caplog.text
+    with refused("damaged"):
+        LLM(str(path), speculative_config={"method": "mtp"}, **OPTIONS)
+
+
+def test_it_gives_way_where_it_would_shorten_the_context(counter, caplog):
+    with loaded(counter, speculation=False) as plain:
+        size = 20 * plain.runner.block_bytes
+    with loaded(counter, speculation=False, kv_cache_memory_bytes=size) as plain:
+        fingerprint = plain.info.fingerprint
+    with loaded(counter, kv_cache_memory_bytes=size) as model:
+        assert model.runner.head is None and model.info.fingerprint == fingerprint
+    assert "without its drafting head" in caplog.text
+
+
+def test_it_gives_way_where_the_weights_alone_fit(counter, monkeypatch):
+    need = plan(EngineArgs(counter, speculation=False, **OPTIONS)).memory_need()
+    memory = budget.MemoryBudget(budget.WORKING_BYTES + need.weights + need.context_cache)
+    monkeypatch.setattr(budget, "memory_budget", lambda *_: memory)
+    with loaded(counter, gpu_memory_utilization=1.0) as model:
+        assert model.runner.head is None and model.runner.max_model_len == 512
+
+
+def test_on_a_shelf_it_is_counted_and_leaves_the_context_as_it_is(counter):
+    own, plain = (plan(EngineArgs(counter, speculation=on, **OPTIONS)) for on in (True, False))
+    least, kept = allot(plain, 2**30).num_bytes - plain.memory_need().wanted_cache, set()
+    for room in (*range(least + 2**18, least + 2**21, 2**17), 2**30):
+        for take in allot, lambda it, room: allot_together([it], room, leaves_half=True)[0]:
+            with_head, alone = take(own, room), take(plain, room)
+            has_head = with_head.plan.program.draft_head is not None
+            assert with_head.context == alone.context and with_head.num_bytes <= room
+            assert (with_head.num_bytes > alone.num_bytes) == has_head
+            kept.add(has_head)
+    assert kept == {True, False}
