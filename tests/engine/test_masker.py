@@ -2,8 +2,10 @@
 
 import itertools
 
+import pytest
+
 from tests.sim.answers import deliver, drain, make_engine, run_until, submit
-from tests.sim.fakes import EOS, FakeMatcher, FakeRunner
+from tests.sim.fakes import EOS, FakeGuesser, FakeMatcher, FakeRunner
 from tokenmill.engine.request import PreparedRequest, Prompt
 from tokenmill.engine.step import Sampling
 
@@ -73,3 +75,34 @@ def test_cheap_masks_cost_no_step():
         drain(engine)
         steps.append(runner.rows_per_step)
     assert steps[0] == steps[1]
+
+
+@pytest.mark.parametrize("slow_part", ["masks", "guesses"])
+def test_drafts_that_are_slow_to_try_cost_little_more_than_one_try(monkeypatch, slow_part):
+    runner, guess = FakeRunner(num_blocks=2048), FakeGuesser.guess
+
+    def guess_slowly(*args):
+        runner.clock.now += SLOW
+        return guess(*args)
+
+    if slow_part == "masks":
+        monkeypatch.setattr(
+            FakeMatcher, "independent_copy", lambda _: FakeMatcher(1000, seconds=SLOW)
+        )
+    else:
+        monkeypatch.setattr(FakeGuesser, "guess", guess_slowly)
+    engine = make_engine(runner, max_draft_tokens=15)
+    submit(engine, prepared(100, seconds=0.0))
+    drain(engine)
+    in_steps = len(runner.rows_per_step) * runner.free_rows * runner.row_seconds
+    assert runner.clock.now - in_steps == pytest.approx(SLOW)
+
+
+def test_a_crowd_under_grammars_tries_no_draft(monkeypatch):
+    for name in "independent_copy", "guesser":
+        monkeypatch.delattr(FakeMatcher, name)
+    runner = FakeRunner(num_blocks=2048)
+    engine = make_engine(runner, max_draft_tokens=15)
+    submit(engine, prepared(20, seconds=0.0, n=runner.free_rows))
+    drain(engine)
+    assert engine.counters.draft_tokens == 0

@@ -4,7 +4,8 @@ Its matchers share no limit with the choice's own, so no path that it tries can 
 Nor is it trusted: a draw under its mask counts only if the choice's own mask turns out the same.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenmill.engine.choice import Choice
@@ -35,7 +36,7 @@ class Scout:
 
     def mask_after(self, draft: list[int]) -> bytes | None:
         """For the token after the draft. None if the draft cannot be checked that far."""
-        if len(self.walk(draft)) < len(draft):
+        if len(self.walk(draft)) < len(draft) or self._seconds <= 0 or self._has_given_up:
             return None
         return self.masks[len(draft) - 1] if draft else self._choice.mask
 
@@ -48,11 +49,21 @@ class Scout:
             self._path, self.masks, self._ahead = [], [], None
         try:
             for token in draft[len(self._path) :]:
-                if not (self._may_try(token) and self._follow() and self._extend(token)):
+                if not (self._may_try(token) and self._follow()):
                     break
+                with self.paying():
+                    if not self._extend(token):
+                        break
         except MemoryError:  # No answer needs a draft.
             self._has_given_up, self._behind, self._ahead = True, None, None
         return draft[: len(self._path)]
+
+    @contextlib.contextmanager
+    def paying(self) -> Iterator[None]:
+        """The block's time comes out of the account."""
+        started = self._clock()
+        yield
+        self._seconds -= self._clock() - started
 
     def _may_try(self, token: int) -> bool:
         """A token that ends the choice needs no row, and may change how the next is drawn."""
@@ -66,24 +77,22 @@ class Scout:
         """Catches up with the choice, as far as there is time. True if some is left."""
         choice = self._choice
         while self._seconds > 0 and self._num_followed < len(choice.tokens):
-            started, own = self._clock(), choice.request.prepared.matcher
+            own, token = choice.request.prepared.matcher, choice.tokens[self._num_followed]
             assert own is not None
-            self._behind = self._behind or own.independent_copy()
-            if self._behind is None or not self._behind.accept(choice.tokens[self._num_followed]):
-                self._has_given_up, self._behind = True, None
-                return False
+            with self.paying():
+                self._behind = self._behind or own.independent_copy()
+                if self._behind is None or not self._behind.accept(token):
+                    self._has_given_up, self._behind = True, None
+                    return False
             self._num_followed += 1
-            self._seconds -= self._clock() - started
         return self._seconds > 0
 
     def _extend(self, token: int) -> bool:
         assert self._behind is not None
-        started = self._clock()
         ahead = self._ahead if self._path else self._behind.copy()
         self._ahead = None
         if ahead is not None and ahead.accept(token) and (mask := self._compute_masks([ahead])[0]):
             self.masks.append(mask)
             self._path.append(token)
             self._ahead = ahead
-        self._seconds -= self._clock() - started
         return self._ahead is not None

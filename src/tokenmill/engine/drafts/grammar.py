@@ -60,7 +60,9 @@ class _Follower:
         draft: list[int] = []
         reach, gain = 1.0, 0.0
         while len(draft) < limit and (mask := self._scout.mask_after(draft)):
-            if (guess := self._guesser.guess(draft, mask)) is None:
+            with self._scout.paying():
+                guess = self._guesser.guess(draft, mask)
+            if guess is None:
                 break
             token, kind, usual_chance = guess
             self._guesses.append((token, kind))
