@@ -4,7 +4,8 @@
     python -m benchmarks.compare --llama-python PYTHON --formats Q4_K_M
 
 A format in capitals is a GGUF file, which every side then runs. `int4:Q4_K_M` sets one of
-tokenmill's own formats against a file.
+tokenmill's own formats against a file. In `int8@Q8_0`, tokenmill converts the file that the others
+run as it is.
 Run it from the repository's root with nothing else running. docs/measurements.md has the method.
 """
 
@@ -22,7 +23,15 @@ from benchmarks.chart import ratio_chart
 from benchmarks.family_files import MAKERS, shallow_name
 from benchmarks.peers.gguf_files import gguf_file
 from benchmarks.peers.ik_speed import SETTINGS
-from benchmarks.sides import PAIRINGS, Start, difference_side, ik_side, peer_side, tokenmill_side
+from benchmarks.sides import (
+    PAIRINGS,
+    Start,
+    difference_side,
+    ik_side,
+    pairing,
+    peer_side,
+    tokenmill_side,
+)
 from benchmarks.widths import LAYERS
 from tests.support.real_models import SMOLLM2_360M
 from tokenmill.runner import host
@@ -63,7 +72,7 @@ def parse_arguments() -> argparse.Namespace:
 def make_sides(args: argparse.Namespace, source: str, name: str) -> tuple[str, dict[str, Start]]:
     """The model that tokenmill loads, and every side."""
     name, _, against = name.partition(":")
-    quantization, llama_format = PAIRINGS.get(name, (None, name))
+    quantization, llama_format = pairing(name)
     llama_format = against or llama_format
     is_file = name not in PAIRINGS
     subprocess.run(
@@ -102,7 +111,7 @@ def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[s
         _, shallow = make_sides(args, shallow_name(args.model), name)
         starts = {side: difference_side(start, shallow[side]) for side, start in starts.items()}
     name = name.partition(":")[0]
-    quantization, _ = PAIRINGS.get(name, (None, name))
+    quantization, _ = pairing(name)
     ceilings = Ceilings(model, args.dtype, quantization, args.threads)
     bounded = ("solo", "prefill") if name == "16-bit" else ("solo",)
     results: dict[str, Pairs] = defaultdict(lambda: defaultdict(list))

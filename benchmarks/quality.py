@@ -1,6 +1,9 @@
 """What each weight format loses against 16-bit, for tokenmill and for llama.cpp, on prose and code.
 
 python -m benchmarks.quality --llama-python PYTHON
+
+Among the formats, `Q8_0` is llama.cpp on that GGUF file, `@Q8_0` is tokenmill on it, and
+`int8@Q8_0` is tokenmill's conversion of it.
 """
 
 import argparse
@@ -13,7 +16,8 @@ from pathlib import Path
 import numpy as np
 from scipy.special import log_softmax
 
-from benchmarks.sides import PAIRINGS
+from benchmarks.peers.gguf_files import gguf_file
+from benchmarks.sides import PAIRINGS, pairing
 from tests.support.real_models import SMOLLM2_360M
 from tokenmill.checkpoint.source import ModelSource
 from tokenmill.loading.fit import RunnerOptions
@@ -32,7 +36,7 @@ NUM_TOKENS = 512  # Of each text.
 
 def our_logits(model: str, name: str, texts: list[list[int]]) -> tuple[list[np.ndarray], int]:
     definition = open_model(ModelSource(model))
-    options = RunnerOptions(max_model_len=NUM_TOKENS, quantization=PAIRINGS[name].quantization)
+    options = RunnerOptions(max_model_len=NUM_TOKENS, quantization=pairing(name).quantization)
     runner = load_runner(definition.record(NUM_TOKENS), definition.vocab_size, options)
     with contextlib.closing(runner):
         return [runner.logits(tokens) for tokens in texts], runner.weight_bytes
@@ -71,6 +75,12 @@ def main() -> None:
     for name in args.formats:
         if name in PAIRINGS:
             engine, (logits, size) = "tokenmill", our_logits(args.model, name, texts)
+        elif "@" in name:
+            form = pairing(name).llama_format
+            command = [args.llama_python, "-m", "benchmarks.peers.gguf_files", args.model, form]
+            subprocess.run(command, check=True, stdout=sys.stderr)
+            file = str(gguf_file(args.model, form))
+            engine, (logits, size) = "tokenmill", our_logits(file, name, texts)
         else:
             runs = [llama_logits(args.llama_python, args.model, name, each) for each in texts]
             engine, logits, size = "llama.cpp", [each for each, _ in runs], runs[0][1]

@@ -32,6 +32,12 @@ PAIRINGS = {
 }
 
 
+def pairing(name: str) -> Pairing:
+    """An own format, a file such as `Q8_0`, or the one made of the other: `int8@Q8_0`."""
+    quantization, _, file = name.rpartition("@")
+    return PAIRINGS.get(name) or Pairing(quantization or None, file)
+
+
 def quantization_flags(quantization: str | None) -> list[str]:
     return ["--quantization", quantization] if quantization else []
 
