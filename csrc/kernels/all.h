@@ -10,7 +10,8 @@
 //   widen_halves, narrow_to_halves, store_low_bytes, store_low_shorts, high_halves
 //   look_up                            replaces each byte, which is below 16, by a table's entry
 //   dot<kDot>                          adds to each lane the products of its weights and codes
-//   kByteOffset                        what `dot` wants added to the weights of Dot::kBytes
+//   byte_pairs, short_pairs            the products of Dot::kHalves and Dot::kShorts, added to
+//   nothing kByteOffset                        what `dot` wants added to the weights of Dot::kBytes
 //   kSmallIsSigned                     whether it takes those of Dot::kSmall as signed
 //   small_start, small_finish          finish(start + dots) is the sum for Dot::kSmall
 
@@ -18,12 +19,14 @@
 #include "kernels/vector.h"
 #include "kernels/math.h"
 #include "kernels/prepare_rows.h"
+#include "kernels/narrow_rows.h"
 #include "kernels/adapter.h"
 #include "kernels/epilogue.h"
 #include "kernels/matmul_float.h"
 #include "kernels/unpack.h"
 #include "kernels/matmul_int.h"
 #include "kernels/matmul_paired.h"
+#include "kernels/matmul_narrow.h"
 #include "kernels/matmul.h"
 #include "kernels/convert.h"
 #include "kernels/rowwise.h"
@@ -46,14 +49,15 @@ constexpr Kernels make_kernels(const char* name) {
       .query_tile_height = kQueryTileHeight,
       .byte_tile_height = 0,
       .paired_tile_height = kPairsProducts ? kPairedTileHeight : 0,
+      .quad_tile_height = kQuadTileHeight,
       .gemv_strips = kGemvStrips,
       .free_rows = kFreeRows,
-      .prefers_narrow = kPrefersInt16 && kByteOffset == 0,  // x86 without VNNI.
+      .prefers_narrow = kPrefersNarrow,
       .prefers_int16 = kPrefersInt16,
       .measure_inputs = measure_inputs,
       .convert_strip = convert_strip,
       .read_column = read_column,
-      .prepare_row = prepare_row,
+      .prepare_row = prepare_any_row,
       .gemv = gemv,
       .gemm = gemm,
       .project_down = project_down,

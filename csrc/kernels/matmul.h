@@ -1,5 +1,7 @@
 // GEMV and GEMM for every format: the walk over strips, and the choice of kernel.
 
+constexpr bool kPrefersNarrow = kPrefersInt16 && kByteOffset == 0;  // x86 without VNNI.
+
 template <Format kFormat>
 constexpr bool kIsFloat = kInfo<kFormat>.rows == RowType::kFloats;
 
@@ -10,6 +12,10 @@ INLINE void multiply_row(const MatmulTask& task, const uint8_t* strip, int count
   if constexpr (kIsFloat<kFormat>) {
     Lookahead ahead{uintptr_t(strip) + kLookaheadBytes, 64, task.bypass_cache};
     float_tile<kFormat>(strip, task.tiles, 1, task.depth, ahead, sums);
+  } else if constexpr (kInfo<kFormat>.narrow == Narrow::kQuads) {
+    quads_row<kFormat>(strip, count, apart, task, sums);
+  } else if constexpr (kInfo<kFormat>.narrow == Narrow::kTwins) {
+    twins_row<kFormat>(strip, count, apart, task, sums);
   } else {
     int_row<kFormat>(strip, count, apart, task, sums);
   }
@@ -66,6 +72,8 @@ template <Format kFormat>
 INLINE void gemm_as(const MatmulTask& task) {
   if constexpr (kIsFloat<kFormat>) {
     float_gemm<kFormat>(task);
+  } else if constexpr (kInfo<kFormat>.narrow != Narrow::kNo) {
+    narrow_gemm<kFormat>(task);
   } else if (task.paired) {
     if constexpr (kPairsProducts && kFormat == Format::kInt15) {
       int_gemm(task, paired_tile<kGroupSize>, pair_shorts);
@@ -91,7 +99,14 @@ INLINE void gemm_as(const MatmulTask& task) {
 }
 
 void gemv(const MatmulTask& task) {
-  with_format(task.format, [&]<Format kFormat>() { gemv_as<kFormat>(task); });
+  with_format(task.format, [&]<Format kFormat>() {
+    // A target that would not choose a narrow format is spared compiling its GEMV.
+    if constexpr (kInfo<kFormat>.narrow != Narrow::kNo && !kPrefersNarrow) {
+      narrow_gemm<kFormat>(task);
+    } else {
+      gemv_as<kFormat>(task);
+    }
+  });
 }
 
 void gemm(const MatmulTask& task) {

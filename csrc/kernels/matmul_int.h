@@ -66,6 +66,17 @@ INLINE Floats fold_group(Floats sum, Words dots, const RowGroup<kKind>& row, Flo
   return sum;
 }
 
+// For GEMV: fetches as many bytes as it is about to read, a little further on.
+template <int kBytes>
+INLINE void read_ahead(const uint8_t* from, bool bypass_cache) {
+  const uintptr_t ahead = uintptr_t(from) + kLookaheadBytes / kGemvStrips;
+  if (bypass_cache) {
+    UNROLL for (int at = 0; at < kBytes; at += 64) prefetch_once(ahead + at);
+  } else {
+    UNROLL for (int at = 0; at < kBytes; at += 64) prefetch(ahead + at);
+  }
+}
+
 // GEMV: one row times `count` strips, `apart` bytes from each other. It unpacks in registers.
 //
 // From the outside in, the loops take: a block, with its scales; a slice of it, which is a whole
@@ -81,21 +92,14 @@ NOINLINE void int_row(const uint8_t* strip, int count, size_t apart, const Matmu
   constexpr int kSliceBytes = kSliceSize / kUnitSize * kUnitBytes<kFormat>;
   if (kGemvStrips == 1) count = 1;
   const bool bypass_cache = task.bypass_cache;
-  const auto prefetch_bytes = [&](const uint8_t* from, int bytes) {
-    if (kGemvStrips > 1 && kKind.dot == Dot::kShorts) return;  // Two int16 streams lose a fifth.
-    const uintptr_t ahead = uintptr_t(from) + kLookaheadBytes / kGemvStrips;
-    if (bypass_cache) {
-      UNROLL for (int at = 0; at < bytes; at += 64) prefetch_once(ahead + at);
-    } else {
-      UNROLL for (int at = 0; at < bytes; at += 64) prefetch(ahead + at);
-    }
-  };
+  // Two streams of int16 lose a fifth by it.
+  constexpr bool kReadsAhead = kGemvStrips == 1 || kKind.dot != Dot::kShorts;
   UNROLL for (int p = 0; p < 2 * kGemvStrips; ++p) store(out + p * kLanes, splat(0));
   const auto* row = reinterpret_cast<const RowGroup<kKind>*>(task.tiles);
   for (const auto* end = row + task.depth / kKind.size; row < end; strip += kThis.block_bytes) {
     BlockScales<kFormat> blocks[kGemvStrips];
     KEEP_LOOP for (int s = 0; s < count; ++s) {
-      prefetch_bytes(strip + s * apart, kThis.header_bytes);
+      if (kReadsAhead) read_ahead<kThis.header_bytes>(strip + s * apart, bypass_cache);
       load_scales(strip + s * apart, blocks[s]);
     }
     KEEP_LOOP for (int slice = 0; slice < kThis.block_size / kSliceSize;
@@ -110,7 +114,7 @@ NOINLINE void int_row(const uint8_t* strip, int count, size_t apart, const Matmu
             constexpr int kBytes =
                 kKind.dot == Dot::kShorts ? kCount * kLineBytes : kUnitBytes<kFormat>;
             const uint8_t* unit = codes + first / kUnitQuads * kBytes;
-            if (g == 0) prefetch_bytes(unit, kBytes);
+            if (kReadsAhead && g == 0) read_ahead<kBytes>(unit, bypass_cache);
             UNROLL for (int q = 0; q < kCount; ++q) {
               const Words weights[] = {load_operand<kFormat>(unit, 0, g * kWords + q),
                                        load_operand<kFormat>(unit, 1, g * kWords + q)};
@@ -296,6 +300,7 @@ NOINLINE void int_tile(TileTask& task, int rows) {
 
 // The inputs of a piece. Its codes take 16 KB, and stay in the first-level cache for all tiles.
 constexpr int kPieceDepth = 512;
+constexpr size_t kPieceBytes = kPieceDepth / 16 * sizeof(Unpacked<{16, Dot::kSmall, true}>);
 
 // GEMM, blocked over depth. The sums wait in memory between pieces, which changes no bit.
 NOINLINE void int_gemm(const MatmulTask& task, void (*multiply_tile)(TileTask&, int),
@@ -311,12 +316,14 @@ NOINLINE void int_gemm(const MatmulTask& task, void (*multiply_tile)(TileTask&, 
   const int unit = format.block_size > kGroupSize ? format.block_size : kGroupSize;
   const int piece_depth = (task.depth + num_pieces * unit - 1) / (num_pieces * unit) * unit;
   const int height = task.tile_height, num_tiles = (task.num_rows + height - 1) / height;
-  const bool is_halved = height > kTwoPanelHeight && height <= kIntTileHeight;
+  const bool is_halved = format.narrow != Narrow::kNo
+                             ? kRegisters > 1
+                             : height > kTwoPanelHeight && height <= kIntTileHeight;
   const int slices = num_tiles * (is_halved ? 2 : 1) * piece_depth / (2 * word_inputs);
   const size_t piece_bytes = piece_depth / format.block_size * format.block_bytes;
   const size_t group_bytes = task.row_bytes / (task.depth / format.group_size);
   const int sharing = task.num_rows * task.row_bytes > kCachedRowBytes ? kMaxSharingStrips : 1;
-  alignas(64) uint8_t unpacked[kPieceDepth / 16 * sizeof(Unpacked<{16, Dot::kSmall, true}>)];
+  alignas(64) uint8_t unpacked[kPieceBytes];
   alignas(64) float sums[kMaxSharingStrips][kMaxBlockRows][kStripWidth];
 
   for (int done = 0; done < task.num_strips; done += sharing) {

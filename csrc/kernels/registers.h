@@ -26,4 +26,5 @@ enum class Dot {
   kShorts,  // Two pairs of signed 16-bit values.
   kBytes,   // Four pairs of signed bytes.
   kSmall,   // Four small unsigned weights times signed bytes. See FormatInfo::center.
+  kHalves,  // Two pairs of unsigned weights times signed bytes, to each half of the lane.
 };

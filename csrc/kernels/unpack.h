@@ -1,9 +1,10 @@
 // Reads the blocks of an integer format, whose layout is in weights/formats.h. All of it is exact.
 
 template <Format kFormat>
-constexpr Dot kDotOf = kInfo<kFormat>.bits == 16 ? Dot::kShorts
-                       : kInfo<kFormat>.center   ? Dot::kSmall
-                                                 : Dot::kBytes;
+constexpr Dot kDotOf = kInfo<kFormat>.bits == 16              ? Dot::kShorts
+                       : kInfo<kFormat>.narrow != Narrow::kNo ? Dot::kHalves
+                       : kInfo<kFormat>.center                ? Dot::kSmall
+                                                              : Dot::kBytes;
 
 constexpr int kUnitQuads = kUnitSize / 4;  // A quad is four inputs of one column, a byte each.
 
@@ -43,6 +44,8 @@ INLINE Words load_operand(const uint8_t* unit, int panel, int index) {
     return load_words(unit + index * kLineBytes + panel * sizeof(Words));
   } else {
     const Words values = load_quad<kFormat>(unit, panel, index);
+    if (kDotOf<kFormat> == Dot::kHalves)
+      return kInfo<kFormat>.center ? values : values ^ 0x80808080;
     // Values that fill a byte do not fit a signed one, so their center is taken off here.
     if (kSmallIsSigned && kInfo<kFormat>.center == 128) return values ^ 0x80808080;
     return kDotOf<kFormat> == Dot::kBytes ? values ^ kByteOffset * 0x01010101 : values;
@@ -130,21 +133,33 @@ INLINE void load_scales(const uint8_t* block, BlockScales<kFormat>& out) {
   }
 }
 
+// The input of a block whose code is packed at this place.
+template <Format kFormat>
+INLINE int input_at(int place) {
+  constexpr int kSize = kInfo<kFormat>.group_size;
+  if (kInfo<kFormat>.narrow != Narrow::kTwins) return place;
+  const int own = place % (2 * kSize), word = own / 4;
+  return place - own + own % 4 / 2 * kSize + word / 8 * 16 + word % 4 * 4 + word / 4 % 2 * 2 +
+         own % 2;
+}
+
 template <Format kFormat>
 void read_byte_column(const uint8_t* strip, int panel, int index, int depth, float* out) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
-  for (const float* end = out + depth; out < end; strip += kThis.block_bytes) {
+  for (const float* end = out + depth; out < end;
+       out += kThis.block_size, strip += kThis.block_bytes) {
     BlockScales<kFormat> block;
     load_scales(strip, block);
     KEEP_LOOP for (int k = 0; k < kThis.block_size; k += 4) {
       const uint8_t* unit = strip + kThis.header_bytes + k / kUnitSize * kUnitBytes<kFormat>;
       int8_t values[kLanes][4];
       store(reinterpret_cast<uint8_t*>(values), load_quad<kFormat>(unit, panel, k % kUnitSize / 4));
-      const int group = k / kThis.group_size;
-      KEEP_LOOP for (const int8_t byte : values[index]) {
+      KEEP_LOOP for (int i = 0; i < 4; ++i) {
+        const int8_t byte = values[index][i];
+        const int input = input_at<kFormat>(k + i), group = input / kThis.group_size;
         const int value = kThis.center ? uint8_t(byte) : byte;
         const float scaled = block.scales[group][panel][index] * float(value - kThis.zero);
-        *out++ = kThis.has_minimum ? scaled + block.minimums[group][panel][index] : scaled;
+        out[input] = kThis.has_minimum ? scaled + block.minimums[group][panel][index] : scaled;
       }
     }
   }

@@ -21,20 +21,29 @@ constexpr int kMinJobRows = 12;
 
 const bool kStreamingIsFast = streaming_is_fast();
 
+// The inputs of a row that share a scale, or for floats a vector.
+int row_group_size(const FormatInfo& format) {
+  if (format.rows == RowType::kFloats) return kLanes;
+  return format.group_size * (format.narrow == Narrow::kTwins ? 2 : 1);
+}
+
 // A tile holds the first group of each of its rows, then the second, and so on.
 size_t group_bytes(const FormatInfo& format, bool paired = false) {
+  const int size = row_group_size(format);
+  if (format.narrow == Narrow::kQuads)
+    return size == 16 ? sizeof(QuadGroup<16>) : sizeof(QuadGroup<32>);
+  if (format.narrow == Narrow::kTwins)
+    return size == 32 ? sizeof(TwinGroups<32>) : sizeof(TwinGroups<64>);
   if (paired && format.rows == RowType::kBytes) return sizeof(ShortGroup<kUnitSize>);
   return format.rows == RowType::kFloats   ? kLanes * sizeof(float)
          : format.rows == RowType::kShorts ? sizeof(ShortGroup<kGroupSize>)
-         : format.group_size == 64         ? sizeof(ByteGroup<64>)
-         : format.group_size == 16         ? sizeof(ByteGroup<16>)
+         : size == 64                      ? sizeof(ByteGroup<64>)
+         : size == 16                      ? sizeof(ByteGroup<16>)
                                            : sizeof(ByteGroup<32>);
 }
 
 size_t row_bytes(const PackedBand& band, bool paired = false) {
-  const FormatInfo& format = band.info();
-  const int group_size = format.rows == RowType::kFloats ? kLanes : format.group_size;
-  return band.depth / group_size * group_bytes(format, paired);
+  return band.depth / row_group_size(band.info()) * group_bytes(band.info(), paired);
 }
 
 // Copies a tile of one row to place `row` of a taller one.
@@ -51,20 +60,24 @@ bool need_same_rows(const MatmulItem& a, const MatmulItem& b) {
   const FormatInfo &first = a.band->info(), &second = b.band->info();
   return a.x.data == b.x.data && a.band->input_scales == b.band->input_scales &&
          first.rows == second.rows && first.group_size == second.group_size &&
-         first.center == second.center && first.row_length == second.row_length &&
-         std::ranges::equal(a.rows, b.rows);
+         first.narrow == second.narrow && first.center == second.center &&
+         first.row_length == second.row_length && std::ranges::equal(a.rows, b.rows);
 }
 
 // INT15, and the imported formats whose values fill a signed byte.
 bool can_be_paired(const FormatInfo& format) {
   if (format.rows == RowType::kShorts) return format.row_length;
-  return format.rows == RowType::kBytes && !format.center && format.group_size == kUnitSize;
+  return format.rows == RowType::kBytes && format.narrow == Narrow::kNo && !format.center &&
+         format.group_size == kUnitSize;
 }
 
 int tile_height(const Kernels& kernels, const FormatInfo& format, int num_rows) {
-  const int most = format.bits >= 16 ? kernels.float_tile_height : kernels.int_tile_height;
+  const int most = format.bits >= 16                 ? kernels.float_tile_height
+                   : format.narrow == Narrow::kQuads ? kernels.quad_tile_height
+                                                     : kernels.int_tile_height;
   // AMX computes whole tiles, and repays that only from about two of them on.
-  if (kernels.byte_tile_height && format.bits <= 8 && 2 * num_rows > 3 * kernels.byte_tile_height)
+  if (kernels.byte_tile_height && format.bits <= 8 && format.narrow == Narrow::kNo &&
+      2 * num_rows > 3 * kernels.byte_tile_height)
     return kernels.byte_tile_height;
   return divide_up(num_rows, divide_up(num_rows, most));  // 8 rows are 4 + 4, not 6 + 2.
 }

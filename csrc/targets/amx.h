@@ -104,7 +104,7 @@ void amx_gemm(const MatmulTask& task) {
   with_format(task.format, [&]<Format kFormat>() {
     if constexpr (kFormat == Format::kInt8 || kFormat == Format::kQ8_0) {
       int_gemm(task, amx_tile<Packed<kFormat>>, nullptr);
-    } else if constexpr (kInfo<kFormat>.bits <= 8) {
+    } else if constexpr (kInfo<kFormat>.bits <= 8 && kInfo<kFormat>.narrow == Narrow::kNo) {
       constexpr GroupKind kKind{kKindOf<kFormat>.size, Dot::kBytes, kKindOf<kFormat>.has_offset};
       int_gemm(task, amx_tile<Unpacked<kKind>>, unpack_piece<kFormat, true>);
     }

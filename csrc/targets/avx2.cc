@@ -59,6 +59,12 @@ INLINE void store_low_bytes(int8_t* to, WordRegister a) {
                                                     _mm256_extracti128_si256(bytes, 1)));
 }
 
+INLINE WordRegister byte_pairs(WordRegister weights, WordRegister codes) {
+  return (WordRegister)_mm256_maddubs_epi16((__m256i)weights, (__m256i)codes);
+}
+INLINE WordRegister short_pairs(WordRegister a, WordRegister b) {
+  return (WordRegister)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
 INLINE WordRegister add_pairs(__m256i shorts) {
   return (WordRegister)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
 }

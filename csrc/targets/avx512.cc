@@ -23,6 +23,8 @@ INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister cod
   // In assembly, because GCC 12 copies the sum to another register and back around the intrinsic.
   if (kDot == Dot::kShorts) {
     asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(codes));
+  } else if (kDot == Dot::kHalves) {
+    asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(byte_pairs(weights, codes)));
   } else {
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(codes));
   }

@@ -45,3 +45,9 @@ INLINE void store_low_shorts(int16_t* to, WordRegister a) {
 INLINE void store_low_bytes(int8_t* to, WordRegister a) {
   _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8((__m512i)a));
 }
+INLINE WordRegister byte_pairs(WordRegister weights, WordRegister codes) {
+  return (WordRegister)_mm512_maddubs_epi16((__m512i)weights, (__m512i)codes);
+}
+INLINE WordRegister short_pairs(WordRegister a, WordRegister b) {
+  return (WordRegister)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}

@@ -40,6 +40,22 @@ struct ByteGroup {
   uint32_t start;  // What a sum starts from, to cancel the weights' center.
 };
 
+// The same for the narrow formats.
+template <int kSize>
+struct QuadGroup {
+  int8_t codes[kSize];
+  uint32_t multipliers[kSize / 8];  // Of the scale: one in each half, for two words of codes.
+  float scale;
+  uint32_t start;
+};
+
+template <int kSize>
+struct TwinGroups {
+  int8_t codes[kSize];  // Woven as the weights are.
+  float scale, totals[2];
+  uint32_t start;  // For each half.
+};
+
 enum class Activation {
   kNone,
   kSilu,
@@ -253,9 +269,10 @@ struct Kernels {
   int float_tile_height, int_tile_height, query_tile_height;
   int byte_tile_height;    // If not 0, the height for byte formats once an integer tile is full.
   int paired_tile_height;  // If not 0, the height for the formats that can be paired.
+  int quad_tile_height;    // The height for Narrow::kQuads.
   int gemv_strips;         // How many strips GEMV reads side by side.
   int free_rows;        // About how many rows two cores compute while they read the weights once.
-  bool prefers_narrow;  // Whether INT8N runs faster than INT8.
+  bool prefers_narrow;  // Whether INT8N and the narrow formats are the faster.
   bool prefers_int16;   // Whether 16-bit weights run faster as integers than as floats.
 
   // Loading. `strip` is in a float format. `balance` multiplies the weights of each input.

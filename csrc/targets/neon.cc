@@ -53,12 +53,23 @@ INLINE uint32_t small_start(uint32_t center, uint32_t first_pairs, uint32_t seco
 }
 INLINE WordRegister small_finish(WordRegister sum) { return sum; }
 
+INLINE WordRegister byte_pairs(WordRegister weights, WordRegister codes) {
+  const uint16x8_t w = (uint16x8_t)weights;
+  const int16x8_t x = (int16x8_t)codes;
+  const uint16x8_t even = (uint16x8_t)vshrq_n_s16(vshlq_n_s16(x, 8), 8);
+  return (WordRegister)((w & 0xff) * even + (w >> 8) * (uint16x8_t)vshrq_n_s16(x, 8));
+}
+INLINE WordRegister short_pairs(WordRegister a, WordRegister b) {
+  const int16x8_t w = (int16x8_t)a, x = (int16x8_t)b;
+  return (WordRegister)vpaddq_s32(vmull_s16(vget_low_s16(w), vget_low_s16(x)),
+                                  vmull_high_s16(w, x));
+}
+
 template <Dot kDot>
 INLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
-  if (kDot == Dot::kShorts) {
-    const int16x8_t w = (int16x8_t)weights, x = (int16x8_t)codes;
-    return sum + (WordRegister)vpaddq_s32(vmull_s16(vget_low_s16(w), vget_low_s16(x)),
-                                          vmull_high_s16(w, x));
+  if (kDot == Dot::kShorts) return sum + short_pairs(weights, codes);
+  if (kDot == Dot::kHalves) {
+    return (WordRegister)((uint16x8_t)sum + (uint16x8_t)byte_pairs(weights, codes));
   }
   return (WordRegister)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)codes);
 }

@@ -78,12 +78,25 @@ INLINE WordRegister small_finish(WordRegister sum) { return sum; }
 
 template <Dot kDot>
 NOINLINE WordRegister dot(WordRegister sum, WordRegister weights, WordRegister codes) {
+  if (kDot == Dot::kHalves) {
+    typedef uint16_t Halves __attribute__((vector_size(kRegisterBytes)));
+    typedef int16_t Signed __attribute__((vector_size(kRegisterBytes)));
+    const Halves w = (Halves)weights, x = (Halves)codes;
+    const Halves even = (Halves)((Signed)(x << 8) >> 8), odd = (Halves)((Signed)x >> 8);
+    return (WordRegister)((Halves)sum + (w & 0xff) * even + (w >> 8) * odd);
+  }
   constexpr int kBits = kDot == Dot::kShorts ? 16 : 8;
   for (int shift = 0; shift < 32; shift += kBits) {
     const auto part = [&](WordRegister a) { return (IntRegister)(a << shift) >> (32 - kBits); };
     sum += (WordRegister)(part(weights) * part(codes));
   }
   return sum;
+}
+INLINE WordRegister byte_pairs(WordRegister weights, WordRegister codes) {
+  return dot<Dot::kHalves>(WordRegister{}, weights, codes);
+}
+INLINE WordRegister short_pairs(WordRegister a, WordRegister b) {
+  return dot<Dot::kShorts>(WordRegister{}, a, b);
 }
 
 #include "kernels/all.h"

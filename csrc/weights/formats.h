@@ -76,8 +76,23 @@ enum class Format {
   kIq2S,
   kIq3Xxs,
   kIq3S,
+
+  // The narrow formats follow, in the order of kNarrowed.
 };
-constexpr int kNumFormats = int(Format::kIq3S) + 1;
+constexpr int kNumPlainFormats = int(Format::kIq3S) + 1;
+
+// x86 without VNNI adds products of bytes fastest in 16 bits. A word then keeps two sums: its low
+// half for inputs 4i and 4i + 1, and its high half for the others. Widening them multiplies each by
+// an integer at no cost. A narrow format has an imported format's weights, and uses that integer.
+enum class Narrow {
+  kNo,
+  // For values that fill a byte. Two words make two sums of four inputs, and the integers give each
+  // four a scale of their own, which keeps the sum small.
+  kQuads,
+  // For small values with sub-scales. Two groups are woven together, one in each half, and share
+  // the rows' scale. The integers are their sub-scales.
+  kTwins,
+};
 
 // What rows of activations become before they meet a format's weights.
 enum class RowType {
@@ -124,6 +139,9 @@ struct FormatInfo {
 
   // Derived by `completed`.
   int scale_bytes = 0, header_bytes = 0, block_bytes = 0;
+
+  Narrow narrow = Narrow::kNo;
+  Format plain = {};  // The format that a narrow one has the weights of. Otherwise, itself.
 };
 
 consteval FormatInfo completed(FormatInfo format) {
@@ -158,7 +176,7 @@ constexpr int8_t kIq3XxsTable[16] = {4,  12,  20,  28,  36,  44,  52,  62,
 constexpr int8_t kIq3STable[16] = {17, 19, 21, 23, 25, 27, 29, 31, 15, 13, 11, 9, 7, 5, 3, 1};
 
 // clang-format off
-constexpr FormatInfo kFormats[kNumFormats] = {
+constexpr FormatInfo kPlainFormats[kNumPlainFormats] = {
   //         name      rows                    bits group scale            zero minimum table   sub     center row length
   completed({"F32",    RowType::kFloats,       32}),
   completed({"F16",    RowType::kFloats,       16}),
@@ -197,7 +215,41 @@ constexpr FormatInfo kFormats[kNumFormats] = {
   completed({"IQ3_XXS", RowType::kBytes, 4, 32, ScaleType::kF16, 0,  false, kIq3XxsTable, 4, 0,  0,  0, 256, SubType::kOdd, 0.25}),
   completed({"IQ3_S",   RowType::kBytes, 4, 32, ScaleType::kF16, 16, false, kIq3STable,   4, 0,  16, 0, 256, SubType::kOdd}),
 };
+
+constexpr struct { const char* name; Format plain; } kNarrowed[] = {
+  {"Q8_0N", Format::kQ8_0}, {"IQ4_NLN", Format::kIq4Nl}, {"IQ4_XSN", Format::kIq4Xs},
+  {"IQ2_XXSN", Format::kIq2Xxs}, {"IQ2_XSN", Format::kIq2Xs}, {"IQ2_SN", Format::kIq2S},
+  {"IQ3_XXSN", Format::kIq3Xxs},
+  {"Q2_KN", Format::kQ2K}, {"Q3_KN", Format::kQ3K}, {"Q4_KN", Format::kQ4K},
+  {"Q5_KN", Format::kQ5K}, {"Q6_KN", Format::kQ6K},
+};
 // clang-format on
+constexpr int kNumFormats = kNumPlainFormats + sizeof(kNarrowed) / sizeof(kNarrowed[0]);
+
+struct FormatTable {
+  FormatInfo rows[kNumFormats];
+};
+
+consteval FormatTable all_formats() {
+  FormatTable table{};
+  FormatInfo* row = table.rows;
+  for (int index = 0; index < kNumPlainFormats; ++index, ++row) {
+    *row = kPlainFormats[index];
+    row->plain = Format(index);
+  }
+  for (const auto& each : kNarrowed) {
+    *row = table.rows[int(each.plain)];
+    row->name = each.name;
+    row->narrow = row->center ? Narrow::kTwins : Narrow::kQuads;
+    // Whole bytes are raised as they are packed, so that tiles can read them in place.
+    if (row->bits == 8) row->zero = row->center = 128;
+    ++row;
+  }
+  return table;
+}
+
+constexpr FormatTable kFormatTable = all_formats();
+static constexpr const FormatInfo (&kFormats)[kNumFormats] = kFormatTable.rows;
 
 template <Format kFormat>
 constexpr FormatInfo kInfo = kFormats[int(kFormat)];

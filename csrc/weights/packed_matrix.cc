@@ -176,7 +176,7 @@ class StripReader {
   // Columns of padding keep the arena's zeros, so their scales are zero.
   void repack(const PackedBand& band, int strip, int worker) {
     for_each_run(band, strip, worker, [&](auto& part, const uint8_t* rows, int column, int count) {
-      require(part.format() == band.format, "an imported format needs a matrix of its type");
+      require(part.format() == band.info().plain, "an imported format needs a matrix of its type");
       if (!repack_rows(band.format, rows, count, band.depth, band.strip(strip), column,
                        part.factor())) {
         part.fail_as_damaged();

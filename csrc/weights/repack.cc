@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <iterator>
 #include <stdexcept>
 
 #include "weights/gguf_blocks.h"
@@ -26,6 +27,22 @@ void put_plane(uint8_t*& to, const uint32_t* quads) {
       word |= (*quads++ >> kFrom & in_each_byte((1 << kBits) - 1)) << shift;
     }
     put(to, word);
+  }
+}
+
+// A word gets two inputs of a group, and the same two of the next. Of each 16 inputs, 4i and 4i + 1
+// come first, and then the others.
+template <int kSize>
+void weave_groups(Block& block) {
+  constexpr int kQuads = kSize / 4;
+  uint32_t woven[2 * kQuads];
+  for (uint32_t* quads = block.quads; quads != std::end(block.quads); quads += 2 * kQuads) {
+    for (int q = 0; q < kQuads; ++q) {
+      const uint32_t first = quads[q], second = quads[kQuads + q];
+      woven[q / 4 * 8 + q % 4] = (first & 0xffff) | second << 16;
+      woven[q / 4 * 8 + q % 4 + 4] = first >> 16 | (second & 0xffff0000);
+    }
+    std::memcpy(quads, woven, sizeof(woven));
   }
 }
 
@@ -64,14 +81,18 @@ template <Format kFormat>
 bool repack_as(const uint8_t* rows, int count, int depth, uint8_t* strip, int first_column,
                float factor) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
-  constexpr int kBytes = Stored<kFormat>::kBytes;
+  constexpr int kBytes = Stored<kThis.plain>::kBytes;
   constexpr uint16_t kExponent = kThis.scale == ScaleType::kF16 ? 0x7c00 : 0x7f80;
   const size_t num_blocks = depth / kThis.block_size;
   bool damaged = !std::isfinite(factor);
   for (size_t b = 0; b < num_blocks; ++b, strip += kThis.block_bytes) {
     for (int i = 0; i < count; ++i) {
       Block block;
-      Stored<kFormat>::decode(rows + (i * num_blocks + b) * kBytes, block);
+      Stored<kThis.plain>::decode(rows + (i * num_blocks + b) * kBytes, block);
+      if constexpr (kThis.narrow == Narrow::kTwins) weave_groups<kThis.group_size>(block);
+      if constexpr (kThis.center == 128) {
+        for (int q = 0; q < kThis.block_size / 4; ++q) block.quads[q] ^= in_each_byte(128);
+      }
       if constexpr (kThis.scale != ScaleType::kF32)
         damaged |= (block.scale & kExponent) == kExponent;
       if constexpr (kThis.has_minimum) damaged |= (block.minimum & kExponent) == kExponent;
@@ -96,7 +117,8 @@ Result with_imported(Format format, const Body& body) {
 }  // namespace
 
 size_t stored_block_bytes(Format format) {
-  return with_imported<size_t>(format, []<Format kFormat>() { return Stored<kFormat>::kBytes; });
+  return with_imported<size_t>(
+      format, []<Format kFormat>() { return Stored<kInfo<kFormat>.plain>::kBytes; });
 }
 
 bool repack_rows(Format format, const uint8_t* rows, int count, int depth, uint8_t* strip,

@@ -116,8 +116,9 @@ Format format_read_from(const std::string& dtype) {
   if (dtype == "F8_E4M3") return Format::kF32;
   if (dtype == "MXFP4_SPLIT") return Format::kMxfp4;
   const Format format = format_named(dtype);
-  const RowType rows = kFormats[int(format)].rows;
-  require(rows == RowType::kFloats || rows == RowType::kBytes, "no file has that type");
+  const FormatInfo& info = kFormats[int(format)];
+  require(info.rows == RowType::kFloats || (info.rows == RowType::kBytes && info.plain == format),
+          "no file has that type");
   return format;
 }
 
