@@ -3,8 +3,10 @@
 // Order, with quads: a group's sum of value * code * multiplier is an exact integer. Groups are
 // folded in ascending order, each by sum = fma(integer, row scale * column scale, sum).
 //
-// Order, with twins: blocks ascend. A block first adds fma(row total, column minimum, sum) for each
-// group. Each twin's sum of value * code * sub-scale is then an exact integer, folded as above.
+// Order, with twins: a twin's sum of value * code * sub-scale is an exact integer. A block's twins
+// are folded in ascending order, by part = fma(integer, row scale, part). Blocks then ascend, each
+// by sum = fma(part, column scale, sum), and for each group sum = fma(row total, column minimum,
+// sum).
 
 template <int kRows, int kVectors, class Body>
 INLINE void for_each_sum(const Body& body) {
@@ -59,8 +61,10 @@ INLINE void multiply_twins(Words (&sums)[kRows][kVectors], const TwinGroups<kSiz
   }
 }
 
-INLINE Words weigh_halves(Words halves, Words multipliers) {
-  EACH_REGISTER(Words, short_pairs(halves.r[i], multipliers.r[i]));
+INLINE Floats fold_twins(Floats part, Words halves, Words multipliers, float row_scale) {
+  UNROLL for (int i = 0; i < kRegisters; ++i) halves.r[i] =
+      short_pairs(halves.r[i], multipliers.r[i]);
+  return fma(from_signed(halves), splat(row_scale), part);
 }
 
 // What a block of twins has beside its codes, for each column.
@@ -102,14 +106,20 @@ NOINLINE void load_twin_scales(const uint8_t* block, TwinScalesOf<kFormat>& out)
   }
 }
 
+// Adds a block to the sums, and leaves its parts zero for the next.
 template <int kRows, int kPanels, class Scales>
-INLINE void add_minimums(float* out, const TwinGroups<Scales::kSize>* tile, const Scales& scales,
-                         int first_panel) {
+INLINE void fold_block(float* out, float (&parts)[kRows][kPanels][kLanes],
+                       const TwinGroups<Scales::kSize>* tile, const Scales& scales,
+                       int first_panel) {
   Floats sums[kRows][kPanels];
   for_each_sum<kRows, kPanels>([&](int r, int p) __attribute__((always_inline)) {
-    sums[r][p] = load(out + r * kStripWidth + p * kLanes);
+    sums[r][p] = fma(load(parts[r][p]), load(scales.scale[first_panel + p]),
+                     load(out + r * kStripWidth + p * kLanes));
+    store(parts[r][p], splat(0));
+    forget_memory();
   });
-  KEEP_LOOP for (int twin = 0; twin < Scales::kTwins; ++twin, tile += kRows) {
+  KEEP_LOOP for (int twin = 0; twin < Scales::kTwins && Scales::kHasMinimum;
+                 ++twin, tile += kRows) {
     UNROLL for (int half = 0; half < 2; ++half) {
       Floats minimums[kPanels];
       UNROLL for (int p = 0; p < kPanels; ++p) {
@@ -177,13 +187,13 @@ NOINLINE void twins_row(const uint8_t* strip, int count, size_t apart, const Mat
   if (kGemvStrips == 1) count = 1;
   const bool bypass_cache = task.bypass_cache;
   UNROLL for (int p = 0; p < 2 * kGemvStrips; ++p) store(out + p * kLanes, splat(0));
+  alignas(64) float parts[kGemvStrips][1][2][kLanes] = {};
   const auto* row = reinterpret_cast<const TwinGroups<Scales::kSize>*>(task.tiles);
   for (const auto* end = row + task.depth / Scales::kSize; row < end; strip += kThis.block_bytes) {
     Scales blocks[kGemvStrips];
     KEEP_LOOP for (int s = 0; s < count; ++s) {
       read_ahead<kThis.header_bytes>(strip + s * apart, bypass_cache);
       load_twin_scales<kFormat>(strip + s * apart, blocks[s]);
-      if constexpr (kThis.has_minimum) add_minimums<1, 2>(out + s * kStripWidth, row, blocks[s], 0);
     }
     KEEP_LOOP for (int twin = 0; twin < Scales::kTwins; ++twin, ++row) {
       KEEP_LOOP for (int s = 0; s < count; ++s) {
@@ -196,11 +206,14 @@ NOINLINE void twins_row(const uint8_t* strip, int count, size_t apart, const Mat
               return load_operand<kFormat>(unit, p, word % kUnitQuads);
             });
         UNROLL for (int p = 0; p < 2; ++p) {
-          float* sum = out + (2 * s + p) * kLanes;
-          const Words exact = weigh_halves(dots[0][p], load_words(blocks[s].multipliers[twin][p]));
-          store(sum, fold_exact(load(sum), exact, row->scale, load(blocks[s].scale[p])));
+          const Words multipliers = load_words(blocks[s].multipliers[twin][p]);
+          store(parts[s][0][p],
+                fold_twins(load(parts[s][0][p]), dots[0][p], multipliers, row->scale));
         }
       }
+    }
+    KEEP_LOOP for (int s = 0; s < count; ++s) {
+      fold_block(out + s * kStripWidth, parts[s], row - Scales::kTwins, blocks[s], 0);
     }
   }
 }
@@ -299,12 +312,15 @@ NOINLINE void twin_panels(TileTask& task, int panel) {
   constexpr int kSize = Scales::kSize;
   float* out = task.sums + panel * kLanes;
   const auto* tile = reinterpret_cast<const TwinGroups<kSize>*>(task.rows);
+  alignas(64) float parts[kRows][kNarrowPanels][kLanes];
+  asm volatile("" ::"r"(parts) : "memory");  // They must not take registers from the products.
+  for_each_sum<kRows, kNarrowPanels>(
+      [&](int r, int p) __attribute__((always_inline)) { store(parts[r][p], splat(0)); });
   const auto* block = reinterpret_cast<const UnpackedTwins<Scales>*>(task.piece);
   uintptr_t ahead = task.ahead;
   const uintptr_t ahead_step = task.ahead_step, to_next_rows = task.next_rows - uintptr_t(tile);
   for (const auto* end = block + task.depth / 256; block < end; ++block) {
     const Scales& scales = block->scales;
-    if constexpr (Scales::kHasMinimum) add_minimums<kRows, kNarrowPanels>(out, tile, scales, panel);
     KEEP_LOOP for (int twin = 0; twin < Scales::kTwins; ++twin, tile += kRows) {
       fetch_share<kSize, kRows * sizeof(*tile)>(ahead, ahead_step, uintptr_t(tile) + to_next_rows,
                                                 panel);
@@ -314,12 +330,12 @@ NOINLINE void twin_panels(TileTask& task, int panel) {
             return load_words(block->words[panel + p][twin * kSize / 4 + word]);
           });
       for_each_sum<kRows, kNarrowPanels>([&](int r, int p) __attribute__((always_inline)) {
-        float* sum = out + r * kStripWidth + p * kLanes;
-        const Words exact =
-            weigh_halves(dots[r][p], load_words(scales.multipliers[twin][panel + p]));
-        store(sum, fold_exact(load(sum), exact, tile[r].scale, load(scales.scale[panel + p])));
+        const Words multipliers = load_words(scales.multipliers[twin][panel + p]);
+        store(parts[r][p], fold_twins(load(parts[r][p]), dots[r][p], multipliers, tile[r].scale));
+        forget_memory();
       });
     }
+    fold_block(out, parts, tile - Scales::kTwins * kRows, scales, panel);
   }
   task.ahead = ahead;
 }
