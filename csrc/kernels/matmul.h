@@ -74,14 +74,10 @@ INLINE void gemm_as(const MatmulTask& task) {
     float_gemm<kFormat>(task);
   } else if constexpr (kInfo<kFormat>.narrow != Narrow::kNo) {
     narrow_gemm<kFormat>(task);
-  } else if (task.paired) {
-    if constexpr (kPairsProducts && kFormat == Format::kInt15) {
-      int_gemm(task, paired_tile<kGroupSize>, pair_shorts);
-    } else if constexpr (kPairsProducts && kDotOf<kFormat> == Dot::kBytes &&
-                         kInfo<kFormat>.group_size == kUnitSize) {
-      int_gemm(task, paired_tile<kUnitSize>, pair_bytes<kFormat>);
-    }
   } else if constexpr (kFormat == Format::kInt15) {
+    if constexpr (kPairsProducts) {
+      if (task.paired) return int_gemm(task, paired_tile, pair_shorts);
+    }
     gemm_as<Format::kInt16>(task);
   } else {
     // Unpacking once for all tiles pays if there are enough of them, and something to unpack.

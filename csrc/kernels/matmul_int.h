@@ -306,7 +306,7 @@ constexpr size_t kPieceBytes = kPieceDepth / 16 * sizeof(Unpacked<{16, Dot::kSma
 NOINLINE void int_gemm(const MatmulTask& task, void (*multiply_tile)(TileTask&, int),
                        void (*unpack)(const uint8_t*, int, uint8_t*)) {
   const FormatInfo& format = kFormats[int(task.format)];
-  const int word_inputs = format.rows == RowType::kShorts || task.paired ? 2 : 4;
+  const int word_inputs = format.rows == RowType::kShorts ? 2 : 4;
   // A tall tile of int16 reads its weights slowly enough for the second-level cache.
   const int deepest = word_inputs == 4  ? kPieceDepth
                       : kRegisters == 1 ? 2 * kPieceDepth

@@ -40,9 +40,8 @@ INLINE Words less_own_term(Words start, Words first, Words second) {
 }
 
 // A group of a strip. Word i of a column is paired with word i + kHalf.
-template <int kSize>
 struct alignas(64) PairedGroup {
-  static constexpr int kHalf = kSize / 4;
+  static constexpr int kHalf = kGroupSize / 4;
 
   float scales[2][kLanes];
   uint8_t starts[2][sizeof(Words)];
@@ -50,7 +49,7 @@ struct alignas(64) PairedGroup {
 };
 
 NOINLINE void pair_shorts(const uint8_t* block, int depth, uint8_t* piece) {
-  using Group = PairedGroup<kGroupSize>;
+  using Group = PairedGroup;
   auto* out = reinterpret_cast<Group*>(piece);
   for (; depth > 0; depth -= kGroupSize, block += kInfo<Format::kInt15>.block_bytes, ++out) {
     UNROLL for (int panel = 0; panel < 2; ++panel) {
@@ -70,50 +69,18 @@ NOINLINE void pair_shorts(const uint8_t* block, int depth, uint8_t* piece) {
   }
 }
 
-// Signed bytes take as many instructions as shorts do, so they gain as much from being widened.
-// Inputs 4i and 4i + 2 make one word, which is paired with that of 4i + 1 and 4i + 3.
-template <Format kFormat>
-NOINLINE void pair_bytes(const uint8_t* block, int depth, uint8_t* piece) {
-  constexpr FormatInfo kThis = kInfo<kFormat>;
-  static_assert(!kThis.has_minimum);
-  typedef int16_t Signed __attribute__((vector_size(kRegisterBytes)));
-  const auto odd_bytes = [](Words quad) {
-    EACH_REGISTER(Words, WordRegister(Signed(quad.r[i]) >> 8));
-  };
-  auto* out = reinterpret_cast<PairedGroup<kUnitSize>*>(piece);
-  for (; depth > 0; depth -= kThis.block_size, block += kThis.block_bytes) {
-    BlockScales<kFormat> scales;
-    load_scales(block, scales);
-    KEEP_LOOP for (int group = 0; group < kBlockGroups<kFormat>; ++group, ++out) {
-      const uint8_t* unit = block + kThis.header_bytes + group * kUnitBytes<kFormat>;
-      KEEP_LOOP for (int panel = 0; panel < 2; ++panel) {
-        Words start = splat_word(0);
-        UNROLL for (int q = 0; q < kUnitQuads; ++q) {
-          const Words quad = load_quad<kFormat>(unit, panel, q);
-          const Words first = odd_bytes(quad << 8), second = odd_bytes(quad);
-          store(out->words[panel][q][0], first);
-          store(out->words[panel][q][1], second);
-          start = less_own_term(start, first, second);
-        }
-        store(out->starts[panel], start);
-        store(out->scales[panel], load(scales.scales[group][panel]));
-      }
-    }
-  }
-}
-
 // The same order as `int_panels`, and so the same bits.
-template <int kSize, int kRows>
+template <int kRows>
 NOINLINE void paired_panel(TileTask& task, int panel) {
-  using Group = PairedGroup<kSize>;
+  using Group = PairedGroup;
   float* out = task.sums + panel * kLanes;
   for (int r = 0; r < kRows && task.is_first; ++r) store(out + r * kStripWidth, splat(0));
-  const auto* tile = reinterpret_cast<const ShortGroup<kSize>*>(task.rows);
+  const auto* tile = reinterpret_cast<const ShortGroup<kGroupSize>*>(task.rows);
   const auto* group = reinterpret_cast<const Group*>(task.piece);
   const uintptr_t to_next_rows = task.next_rows - uintptr_t(tile);
   const uintptr_t step = task.ahead_step * Group::kHalf;
   uintptr_t ahead = task.ahead;
-  for (const Group* end = group + task.depth / kSize; group < end; ++group, tile += kRows) {
+  for (const Group* end = group + task.depth / kGroupSize; group < end; ++group, tile += kRows) {
     KEEP_LOOP for (uintptr_t at = 0; at < step; at += 64) prefetch(ahead + at);
     ahead += step;
     UNROLL for (size_t at = 0; at < kRows * sizeof(*tile); at += 128) {
@@ -128,7 +95,7 @@ NOINLINE void paired_panel(TileTask& task, int panel) {
       const auto& words = group->words[panel][word];
       const Words weights[2][1] = {{load_words(words[0])}, {load_words(words[1])}};
       const int16_t* codes = tile->codes + 2 * word;
-      add_two_dots<true>(dots, codes, codes + kSize / 2, sizeof(*tile), weights);
+      add_two_dots<true>(dots, codes, codes + kGroupSize / 2, sizeof(*tile), weights);
     }
     const Floats scale = load(group->scales[panel]);
     UNROLL for (int r = 0; r < kRows; ++r) {
@@ -139,9 +106,8 @@ NOINLINE void paired_panel(TileTask& task, int panel) {
   task.ahead = ahead;
 }
 
-template <int kSize>
 NOINLINE void paired_tile(TileTask& task, int rows) {
   with_constant<kPairedTileHeight>(rows, [&]<int kRows>() {
-    for (int panel = 0; panel < 2; ++panel) paired_panel<kSize, kRows>(task, panel);
+    for (int panel = 0; panel < 2; ++panel) paired_panel<kRows>(task, panel);
   });
 }

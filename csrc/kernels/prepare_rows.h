@@ -194,27 +194,6 @@ void to_shorts(const RowTask& task) {
   }
 }
 
-// The codes of `to_bytes`, with the even inputs and then the odd ones.
-void to_widened_bytes(const RowTask& task) {
-  constexpr int kHalf = kUnitSize / 2;
-  auto* out = reinterpret_cast<ShortGroup<kUnitSize>*>(task.tile) + task.row;
-  ByteGroup<kUnitSize> groups[kBatch];
-  for (int first = 0; first < task.depth; first += kBatch * kUnitSize) {
-    const int depth = smaller(kBatch * kUnitSize, task.depth - first);
-    to_bytes<kUnitSize>({task.x + first, nullptr, depth, reinterpret_cast<uint8_t*>(groups), 0, 1},
-                        0);
-    for (int g = 0; g < depth / kUnitSize; ++g, out += task.height) {
-      for (int k = 0; k < kHalf; ++k) {
-        const int16_t both = read<int16_t>(groups[g].codes + 2 * k);
-        out->codes[k] = int16_t(both << 8) >> 8;
-        out->codes[kHalf + k] = both >> 8;
-      }
-      out->scale = groups[g].scale;
-      out->start = negated_own_term(out->codes, kHalf);
-    }
-  }
-}
-
 void to_floats(const RowTask& task) {
   float* out = reinterpret_cast<float*>(task.tile) + task.row * kLanes;
   const float* x = task.x;
@@ -234,7 +213,6 @@ void prepare_row(const FormatInfo& format, const RowTask& task) {
                   ? to_rotated_bytes<32>
                   : to_rotated_bytes<64>)(task, format.center, format.row_length);
     case RowType::kBytes:
-      if (kPairsProducts && task.paired) return to_widened_bytes(task);
       return (format.group_size == 16 ? to_bytes<16> : to_bytes<32>)(task, format.center);
   }
 }

@@ -28,13 +28,12 @@ int row_group_size(const FormatInfo& format) {
 }
 
 // A tile holds the first group of each of its rows, then the second, and so on.
-size_t group_bytes(const FormatInfo& format, bool paired = false) {
+size_t group_bytes(const FormatInfo& format) {
   const int size = row_group_size(format);
   if (format.narrow == Narrow::kQuads)
     return size == 16 ? sizeof(QuadGroup<16>) : sizeof(QuadGroup<32>);
   if (format.narrow == Narrow::kTwins)
     return size == 32 ? sizeof(TwinGroups<32>) : sizeof(TwinGroups<64>);
-  if (paired && format.rows == RowType::kBytes) return sizeof(ShortGroup<kUnitSize>);
   return format.rows == RowType::kFloats   ? kLanes * sizeof(float)
          : format.rows == RowType::kShorts ? sizeof(ShortGroup<kGroupSize>)
          : size == 64                      ? sizeof(ByteGroup<64>)
@@ -42,8 +41,8 @@ size_t group_bytes(const FormatInfo& format, bool paired = false) {
                                            : sizeof(ByteGroup<32>);
 }
 
-size_t row_bytes(const PackedBand& band, bool paired = false) {
-  return band.depth / row_group_size(band.info()) * group_bytes(band.info(), paired);
+size_t row_bytes(const PackedBand& band) {
+  return band.depth / row_group_size(band.info()) * group_bytes(band.info());
 }
 
 // Copies a tile of one row to place `row` of a taller one.
@@ -62,13 +61,6 @@ bool need_same_rows(const MatmulItem& a, const MatmulItem& b) {
          first.rows == second.rows && first.group_size == second.group_size &&
          first.narrow == second.narrow && first.center == second.center &&
          first.row_length == second.row_length && std::ranges::equal(a.rows, b.rows);
-}
-
-// INT15, and the imported formats whose values fill a signed byte.
-bool can_be_paired(const FormatInfo& format) {
-  if (format.rows == RowType::kShorts) return format.row_length;
-  return format.rows == RowType::kBytes && format.narrow == Narrow::kNo && !format.center &&
-         format.group_size == kUnitSize;
 }
 
 int tile_height(const Kernels& kernels, const FormatInfo& format, int num_rows) {
@@ -163,15 +155,14 @@ int Matmul::find_tiles(const Kernels& kernels, const MatmulItem& item, int num_r
   for (int index = item.rows.empty() ? 0 : std::max(0, known - 1); index < known; ++index) {
     if (need_same_rows(*tiles_[index].item, item)) return index;
   }
-  // The rows of a grouped job may have been prepared already.
   const bool paired = kernels.paired_tile_height && num_rows >= kLeastPairedRows &&
-                      item.rows.empty() && can_be_paired(item.band->info());
+                      item.band->format == Format::kInt15;
   const int height =
       paired ? kernels.paired_tile_height : tile_height(kernels, item.band->info(), num_rows);
   const Tiles last = known ? tiles_.back() : Tiles{};
   tiles_.push_back({.item = &item,
                     .offset = round_up(last.offset + last.num_rows * last.row_bytes, 64),
-                    .row_bytes = row_bytes(*item.band, paired),
+                    .row_bytes = row_bytes(*item.band),
                     .num_rows = num_rows,
                     .count = divide_up(num_rows, height),
                     .height = height,
@@ -230,8 +221,7 @@ void Matmul::fill_tiles(const Kernels& kernels, Pass& pass, const PreparedRows* 
                                           .depth = band.depth,
                                           .tile = tile,
                                           .row = row,
-                                          .height = height,
-                                          .paired = tiles.paired});
+                                          .height = height});
       }
     }
   };

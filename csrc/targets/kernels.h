@@ -29,7 +29,7 @@ template <int kSize>
 struct ShortGroup {
   int16_t codes[kSize];
   float scale;
-  uint32_t start;  // As in kernels/matmul_paired.h, for the formats that it takes.
+  uint32_t start;  // As in kernels/matmul_paired.h, for INT15.
 };
 
 template <int kSize>
@@ -133,7 +133,6 @@ struct RowTask {
   int depth;
   uint8_t* tile;
   int row, height;
-  bool paired = false;  // As in MatmulTask. Bytes are then widened to a ShortGroup.
 };
 
 struct NormWeights {
@@ -268,7 +267,7 @@ struct Kernels {
   const char* name;
   int float_tile_height, int_tile_height, query_tile_height;
   int byte_tile_height;    // If not 0, the height for byte formats once an integer tile is full.
-  int paired_tile_height;  // If not 0, the height for the formats that can be paired.
+  int paired_tile_height;  // If not 0, the height for INT15.
   int quad_tile_height;    // The height for Narrow::kQuads.
   int gemv_strips;         // How many strips GEMV reads side by side.
   int free_rows;        // About how many rows two cores compute while they read the weights once.

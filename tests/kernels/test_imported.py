@@ -12,6 +12,7 @@ from tokenmill import _native
 from tokenmill.checkpoint.tensors import GGUF_TYPES, Matrix, Scales
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.models import ops
+from tokenmill.runner.formats import NARROWED
 from tools import grids
 
 TARGETS = _native.targets()
@@ -27,6 +28,14 @@ WIDER_BITS = {
     "TQ1_0": 2.07,
     "NVFP4": 5,
 }
+
+
+@pytest.fixture(params=[*GGUF_TYPES, *(f"{name}N" for name in sorted(NARROWED))])
+def any_type(request, monkeypatch):
+    """Each type of a file, as every target then runs it: plain, or narrow."""
+    is_narrow = request.param not in GGUF_TYPES
+    monkeypatch.setattr(_native, "prefers_narrow", lambda _: is_narrow)
+    return request.param[:-1] if is_narrow else request.param
 
 
 def table_times_head(table, head):
@@ -45,11 +54,10 @@ def unpacked(file, matrix, **options):
     return np.hstack(rows)[:, : matrix.inputs]
 
 
-@pytest.mark.parametrize("dtype", GGUF_TYPES)
 @pytest.mark.parametrize("target", TARGETS)
-def test_unpacked_weights_equal_the_gguf_packages(tmp_path, monkeypatch, target, dtype):
+def test_unpacked_weights_equal_the_gguf_packages(tmp_path, monkeypatch, target, any_type):
     monkeypatch.setenv("TOKENMILL_KERNELS", target)
-    file, blocks = WeightFile(tmp_path, 0), random_blocks(dtype, 70, 512)
+    file, blocks = WeightFile(tmp_path, 0), random_blocks(any_type, 70, 512)
     np.testing.assert_array_equal(unpacked(file, file.store_blocks(blocks)), blocks.values())
 
 
@@ -100,11 +108,10 @@ def test_mxfp4_of_safetensors_keeps_its_codes(tmp_path):
     np.testing.assert_array_equal(unpacked(file, matrix), read_matrix(matrix))
 
 
-@pytest.mark.parametrize("dtype", GGUF_TYPES)
-def test_gemv_and_gemm_give_one_product_on_every_target(tmp_path, monkeypatch, dtype):
+def test_gemv_and_gemm_give_one_product_on_every_target(tmp_path, monkeypatch, any_type):
     file = WeightFile(tmp_path, 0)
-    depth = 608 if GGUF_TYPES[dtype].weights == 32 else 768
-    head = file.store_blocks(random_blocks(dtype, 150, depth))
+    depth = 608 if GGUF_TYPES[any_type].weights == 32 else 768
+    head = file.store_blocks(random_blocks(any_type, 150, depth))
     program, tokens = table_times_head(file.matrix(150, depth, "F32"), head), list(range(40))
     expected = load(program).logits(tokens)
     # Rounding a row to bytes errs by about 1/190.
@@ -121,6 +128,7 @@ def test_gemv_and_gemm_give_one_product_on_every_target(tmp_path, monkeypatch, d
 @pytest.mark.parametrize("dtype", GGUF_TYPES)
 def test_sums_do_not_overflow_at_the_extremes(tmp_path, monkeypatch, dtype, fill):
     """Every code is the same byte, and every activation rounds to 127 or to -127."""
+    monkeypatch.setattr(_native, "prefers_narrow", lambda _: False)
     file = WeightFile(tmp_path, 0)
     data = np.full((512 // GGUF_TYPES[dtype].weights, GGUF_TYPES[dtype].size), fill, np.uint8)
     set_scales(dtype, data, np.ones((2, len(data))))
@@ -131,6 +139,48 @@ def test_sums_do_not_overflow_at_the_extremes(tmp_path, monkeypatch, dtype, fill
         np.testing.assert_allclose(
             load(program).logits([0, 1]), run_program(program, [0, 1]), rtol=1e-5, atol=0.05
         )
+
+
+def hard_rows(random):
+    """Rows that fill a narrow sum: of one sign, of sizes that all round up, and far from 1."""
+    even = np.ones((24, 256)) * random.uniform(0.5, 1, (24, 1))
+    even[8:, ::16] *= random.uniform(1, 4, (16, 1))
+    signs = [np.resize(each, 256) for each in ([1, -1], [1, 1, -1, -1], [1] * 4 + [-1] * 4)]
+    rows = np.vstack([even, even[:3] * signs, np.abs(random.normal(size=(5, 256)))])
+    return np.vstack([rows, -rows, rows[:2] * 1e-18, rows[:2] * 1e18])
+
+
+@pytest.mark.parametrize("dtype", sorted(NARROWED))
+def test_narrow_sums_do_not_overflow_at_the_extremes(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(_native, "prefers_narrow", lambda _: True)
+    file, kind = WeightFile(tmp_path, 0), GGUF_TYPES[dtype]
+    fills = np.repeat([0x00, 0x77, 0x7F, 0x80, 0xFF], 256 // kind.weights)
+    data = np.repeat(fills.astype(np.uint8)[:, None], kind.size, axis=1)
+    set_scales(dtype, data, np.ones((2, len(data))))
+    blocks, rows = Blocks(dtype, data.reshape(5, -1)), hard_rows(file.random)
+    weights = np.tile(blocks.values(), (14, 1))[: len(rows)]
+    head = file.store_blocks(Blocks(dtype, np.tile(blocks.data, (14, 1))[: len(rows)]))
+    program, tokens = table_times_head(file.store(rows, "F32"), head), range(len(rows))
+    # Four equal inputs have codes of 31 or 32. One wrapped sum would err by 2 / 64 or more.
+    allowed = np.abs(rows) @ np.abs(weights).T / 60
+    for target in TARGETS:
+        monkeypatch.setenv("TOKENMILL_KERNELS", target)
+        assert (np.abs(load(program).logits(tokens) - rows @ weights.T) <= allowed).all()
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_a_value_that_is_not_finite_reaches_every_output(tmp_path, any_type, value):
+    file = WeightFile(tmp_path, 0)
+    x, out = ops.Columns(0, 256), ops.Columns(2, 256)
+    bias = np.zeros(256, np.float32)
+    bias[77] = value
+    program = (
+        ops.Embed(x, file.matrix(32, 256, "F32")),
+        ops.CacheKv(UNUSED, UNUSED, 16),
+        ops.Linear(x, out, (file.matrix(256, 256, "F32"),), bias),
+        ops.Logits(out, file.store_blocks(random_blocks(any_type, 32, 256))),
+    )
+    assert np.isnan(load(ops.Program(program, (256, 16, 256))).logits([0, 1])).all()
 
 
 @pytest.mark.parametrize("seed", range(8))

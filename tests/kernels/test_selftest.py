@@ -10,9 +10,11 @@ import pytest
 
 from tokenmill import _native
 from tokenmill.checkpoint.tensors import FLOAT_TYPES, GGUF_TYPES
+from tokenmill.runner.formats import NARROWED
 
 ROOT = Path(__file__).parents[2]
 FORMATS = {*FLOAT_TYPES, "INT16", "INT15", "INT8", "INT8N", "INT6", "INT5", "INT4", *GGUF_TYPES}
+FORMATS |= {f"{name}N" for name in NARROWED}
 
 
 def require_tools(*names):

@@ -28,6 +28,11 @@ from tokenmill.models.ops import (
 
 _EXACT_DTYPES = {"float", "float32"}
 _NARROW_DTYPES = {"half": "F16", "float16": "F16", "bfloat16": "BF16"}
+# The imported formats that have a narrow form, whose name adds an N.
+NARROWED = frozenset(
+    {"Q8_0", "IQ4_NL", "IQ4_XS", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"}
+    | {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"}
+)
 
 
 class Stack(NamedTuple):
@@ -90,6 +95,7 @@ class WeightPlan:
         prefers_narrow: bool = False,
     ) -> None:
         self._eight_bits = "INT8N" if prefers_narrow else "INT8"
+        self._narrowed = NARROWED if prefers_narrow else frozenset()
         self._dtype, self._quantization, self._prefers_int16 = dtype, quantization, prefers_int16
         self.program = _split_mixed_gates(program)
         ops = self.program.ops
@@ -102,7 +108,7 @@ class WeightPlan:
                     self._add(op, stack, self._bands(stack, index))
         bytes_by_format: Counter[str] = Counter()
         for stack, size in self.sizes.items():
-            bytes_by_format[self.packings[stack].bands[0][1]] += size
+            bytes_by_format[self.packings[stack].bands[0][1].removesuffix("N")] += size
         self.format_name = quantization or bytes_by_format.most_common(1)[0][0].lower()
         self.step_bytes = self.bytes_read(ops)
         self.num_own_stacks = len(self.packings)  # Those of a drafting head come after them.
@@ -119,6 +125,7 @@ class WeightPlan:
         )
 
     def _add(self, op: Op, stack: Stack, bands: list[tuple[int, str]]) -> None:
+        bands = [(first, f"{name}N" if name in self._narrowed else name) for first, name in bands]
         # Balancing a token table makes the logits worse.
         balanced = isinstance(op, Linear | HeadLinear | Experts)
         self.packings[stack] = Packing(bands=bands, balanced=balanced, **stack._asdict())
