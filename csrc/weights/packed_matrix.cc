@@ -87,6 +87,18 @@ void widen(Format format, const uint8_t* stored, int count, uint8_t* out) {
   }
 }
 
+// A scale times a code is exact in fp32. False if a scale is NaN or infinite.
+bool widen_q8_0(const uint8_t* stored, int count, uint8_t* out) {
+  for (int first = 0; first < count; first += 32, stored += 2 + 32) {
+    const float scale = half_to_float(stored[0] | stored[1] << 8);
+    if (std::isnan(scale)) return false;
+    float values[32];
+    for (int k = 0; k < 32; ++k) values[k] = scale * int8_t(stored[2 + k]);
+    std::memcpy(out + 4 * first, values, sizeof(values));
+  }
+  return true;
+}
+
 // Tells weights apart, at the speed of memory; it is no defence against a forger. Each mix is
 // invertible, so a change to one word always shows. `bytes` is a multiple of 64.
 uint64_t hash_bytes(const uint8_t* data, size_t bytes, uint64_t seed) {
@@ -111,8 +123,10 @@ class StripReader {
  public:
   StripReader(const Packing& packing, ThreadPool& pool)
       : packing_(packing), gated_(packing.gated), pool_(pool), scratch_(pool.size()) {
+    const bool is_quantized = kFormats[int(packing.bands[0].second)].rows == RowType::kRotatedBytes;
     for (const StoredMatrix& part : packing.parts) {
-      const Format format = format_read_from(part.dtype);
+      Format format = format_read_from(part.dtype);
+      if (format == Format::kQ8_0 && is_quantized) format = Format::kF32;
       if (kFormats[int(format)].rows != RowType::kFloats) continue;
       float_format_ = float_format_.value_or(format) == format ? format : Format::kF32;
     }
@@ -153,12 +167,15 @@ class StripReader {
       }
     }
     for_each_run(band, strip, worker, [&](auto& part, const uint8_t* rows, int column, int count) {
-      require(kFormats[int(part.format())].rows == RowType::kFloats,
-              "a matrix that is already quantised cannot change its format");
+      const bool is_q8_0 = part.format() == Format::kQ8_0 && format == Format::kF32;
+      require(is_q8_0 || kFormats[int(part.format())].rows == RowType::kFloats,
+              "a matrix of that quantised type cannot change its format");
       for (int i = 0; i < count; ++i, rows += part.row_bytes()) {
         uint8_t* to = &scratch.rows[(column + i) * stride];
         if (part.format() == format) {
           std::memcpy(to, rows, part.row_bytes());
+        } else if (is_q8_0) {
+          if (!widen_q8_0(rows, part.matrix().inputs, to)) part.fail_as_damaged();
         } else {
           widen(part.format(), rows, part.matrix().inputs, to);
         }

@@ -7,7 +7,7 @@ import pytest
 
 from tests.kernels.programs import WeightFile, chunk, load, relative_error, step_logits
 from tests.models.reference import read_matrix, run_program
-from tests.support.gguf_model import Blocks, quantized, random_blocks, set_scales
+from tests.support.gguf_model import Blocks, random_blocks, set_scales
 from tokenmill import _native
 from tokenmill.checkpoint.tensors import GGUF_TYPES, Matrix, Scales
 from tokenmill.exceptions import ModelLoadError
@@ -246,9 +246,3 @@ def test_a_scale_that_is_not_a_number_is_refused(tmp_path, dtype):
         stored.write(b"\xff" * GGUF_TYPES[dtype].size)
     with pytest.raises(ModelLoadError, match=f"{matrix.name}.*NaN or infinity"):
         load(table_times_head(matrix, matrix))
-
-
-def test_quantised_weights_are_never_rounded_again(tmp_path):
-    matrix = WeightFile(tmp_path, 0).store_blocks(quantized(np.eye(32), "Q8_0"))
-    with pytest.raises(ModelLoadError, match="already quantised, as Q8_0, and int4"):
-        load(table_times_head(matrix, matrix), quantization="int4")

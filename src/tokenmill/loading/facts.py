@@ -18,7 +18,7 @@ from tokenmill.loading.catalog import Catalog, Entry
 from tokenmill.loading.fit import most_packed_bytes
 from tokenmill.loading.model import Kind
 from tokenmill.loading.plan import Plan, plan
-from tokenmill.runner.formats import is_imported
+from tokenmill.runner.formats import can_quantize, is_imported
 
 
 class Form(NamedTuple):
@@ -81,8 +81,9 @@ def forms_of(planned: Plan) -> list[Form]:
         return Form(name, weights, least, whole)
 
     forms = [own := form("default")]
-    if not (is_imported(planned.program) or planned.model.speech):
-        if (half := form("--dtype half", dtype="half")).weight_bytes < own.weight_bytes * 0.9:
+    if can_quantize(planned.program) and not planned.model.speech:
+        half = own if is_imported(planned.program) else form("--dtype half", dtype="half")
+        if half.weight_bytes < own.weight_bytes * 0.9:
             forms.append(half)
         forms += (form(f"--quantization {name}", quantization=name) for name in ("int8", "int4"))
     with contextlib.suppress(ModelLoadError):  # Only the Hub knows of the other files.

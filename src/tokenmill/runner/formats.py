@@ -83,6 +83,12 @@ def is_imported(program: Program) -> bool:
     return any(_is_imported(part) for stack in stacks for part in stack.parts)
 
 
+def can_quantize(program: Program) -> bool:
+    """Whether int8 and int4 can be made of all its weights."""
+    stacks = (stack for op in program.ops for stack in stacks_of(op).values())
+    return not any(_is_coarse(part) for stack in stacks for part in stack.parts)
+
+
 class WeightPlan:
     """The packed form of every distinct stack in a program. Nothing is read yet."""
 
@@ -144,10 +150,11 @@ class WeightPlan:
     def _bands(self, stack: Stack, index: int) -> list[tuple[int, str]]:
         op = self.program.ops[index]
         if self._quantization and not _is_exact(op):
-            for part in filter(_is_imported, stack.parts):
+            for part in filter(_is_coarse, stack.parts):
                 raise ModelLoadError(
                     f"{part.name} in {part.path} is already quantised, as {part.dtype}, and "
-                    f"{self._quantization} would round it twice. Leave quantization out."
+                    f"{self._quantization} would round it twice. Leave quantization out, or "
+                    "use a Q8_0 or 16-bit file."
                 )
             if self._quantization == "int8":
                 return [(0, self._eight_bits)]
@@ -230,6 +237,11 @@ def _split_mixed_gates(program: Program) -> Program:
         cover = head.cover and _split_mixed_gates(head.cover)
         head = replace(head, draft=_split_mixed_gates(head.draft), cover=cover)
     return replace(program, ops=ops, draft_head=head)
+
+
+def _is_coarse(matrix: Matrix) -> bool:
+    """Too coarse to quantise again: int8 would mend none of its error, and int4 would double it."""
+    return _is_imported(matrix) and matrix.dtype != "Q8_0"
 
 
 def _split_mixed_gate(op: Op) -> Iterator[Op]:
