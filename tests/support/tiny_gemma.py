@@ -5,7 +5,7 @@ Tokens have orthogonal embeddings, so a matrix can move each to the next. The la
 
 import numpy as np
 
-from tests.support.gguf_model import quantized, write_gguf
+from tests.support.gguf_model import Blocks, quantized, write_gguf
 from tests.support.tiny_model import write_llama
 
 SIZE = 128  # Of the vocabulary, and the width.
@@ -14,7 +14,7 @@ GEMMA = {
     "model_type": "gemma4_text",
     "vocab_size": SIZE,
     "hidden_size": SIZE,
-    "intermediate_size": 64,
+    "intermediate_size": 1536,  # So that a step costs several guesses.
     "num_hidden_layers": 2,
     "layer_types": ["sliding_attention", "full_attention"],
     "num_attention_heads": 2,
@@ -26,12 +26,15 @@ GEMMA = {
     "hidden_size_per_layer_input": 0,
     "tie_word_embeddings": False,
 }
+_NARROW = GEMMA | {"intermediate_size": 32, "tie_word_embeddings": True}
 _TABLE = np.linalg.qr(np.random.default_rng(0).standard_normal((SIZE, SIZE)))[0]
 _GGUF_NAMES = {
     "model.layers": "blk",
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
     "lm_head": "output",
+    "masked_embedding.token_ordering": "masked_embd_ordering",
+    "masked_embedding.": "masked_embd_",
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
@@ -48,7 +51,7 @@ _GGUF_NAMES = {
 
 def write_gemma(path):
     """A folder, or a file if the name ends in .gguf."""
-    tensors = _layers(has_keys=True) | {"model.embed_tokens.weight": _TABLE}
+    tensors = _layers(GEMMA, has_keys=True) | {"model.embed_tokens.weight": _TABLE}
     tensors["lm_head.weight"] = np.roll(_TABLE, 1, axis=0)
     if path.suffix != ".gguf":
         return write_llama(path, GEMMA, tensors)
@@ -60,15 +63,15 @@ def write_assistant(path, reads="token", centroids=False, **changes):
     steps = {"token": 1, "state": 2, "nothing": 50}[reads]
     one, zero = np.eye(SIZE), np.zeros((SIZE, SIZE))
     head = np.roll(_TABLE, steps, axis=0)
-    tensors = _layers(has_keys=False) | {
+    tensors = _layers(_NARROW, has_keys=False) | {
         "model.embed_tokens.weight": head,
         "pre_projection.weight": np.hstack([zero, one] if reads == "state" else [one, zero]),
         "post_projection.weight": _TABLE.T @ np.roll(_TABLE, 1, axis=0),
     }
     config = {"model_type": "gemma4_assistant", "backbone_hidden_size": SIZE}
-    config["text_config"] = text = GEMMA | {"tie_word_embeddings": True} | changes
+    config["text_config"] = text = _NARROW | changes
     if path.suffix == ".gguf":
-        return write_as_gguf(path, "gemma4-assistant", text, tensors)
+        return write_as_gguf(path, "gemma4-assistant", config | text, tensors)
     if centroids:
         order = np.random.default_rng(1).permutation(SIZE)
         tensors["masked_embedding.token_ordering"] = "I64", order
@@ -79,7 +82,7 @@ def write_assistant(path, reads="token", centroids=False, **changes):
 
 
 def write_as_gguf(path, architecture, config, tensors, dtype="BF16"):
-    """With the keys and names of llama.cpp's converter, which drops an assistant's centroids."""
+    """With the keys and names of llama.cpp."""
     sliding = [kind == "sliding_attention" for kind in config["layer_types"]]
     heads, full_size = config["num_key_value_heads"], config["global_head_dim"]
     full_heads = config.get("num_global_key_value_heads") or heads
@@ -97,35 +100,69 @@ def write_as_gguf(path, architecture, config, tensors, dtype="BF16"):
         "attention.sliding_window_pattern": sliding,
         "rope.freq_base": 1e6,
     }
-    if "post_projection.weight" in tensors:
-        settings["embedding_length_out"] = len(tensors["post_projection.weight"])
+    if architecture == "gemma4-assistant":
+        settings["embedding_length_out"] = config["backbone_hidden_size"]
+        settings["centroid_top_k"] = config.get("centroid_intermediate_top_k")
         settings["nextn_predict_layers"] = settings["attention.shared_kv_layers"] = len(sliding)
     stored = {"rope_freqs.weight": np.where(np.arange(full_size // 2) < full_size // 8, 1, 1e30)}
     for name, values in tensors.items():
         for old, new in _GGUF_NAMES.items():
             name = name.replace(old, new)
-        if "masked_embedding" not in name:
-            stored[name] = quantized(np.float32(values), dtype) if values.ndim > 1 else values
+        if name == "masked_embd_ordering":
+            stored[name] = Blocks("I32", values.astype("<i4").view(np.uint8))
+        else:
+            is_ready = isinstance(values, Blocks) or values.ndim == 1
+            stored[name] = values if is_ready else quantized(values, dtype)
+    if architecture == "gemma4_mtp":
+        _as_ik_llama_cpp_has_it(settings, stored, config)
     metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     return write_gguf(path, architecture, metadata | {"tokenizer.ggml.model": "none"}, stored)
 
 
-def _layers(has_keys):
-    random, tensors = np.random.default_rng(2), {"model.norm.weight": np.ones(SIZE)}
-    for index, size in enumerate((32, 64)):
-        shapes = {"self_attn.q_proj": (2 * size, SIZE), "self_attn.o_proj": (SIZE, 2 * size)}
-        shapes |= {"mlp.gate_proj": (64, SIZE), "mlp.up_proj": (64, SIZE)}
-        shapes["mlp.down_proj"] = SIZE, 64
-        layer = {"self_attn.q_norm": np.ones(size)}
+def _as_ik_llama_cpp_has_it(settings, stored, config):
+    """For an assistant with centroids."""
+    settings["backbone_embedding_length"] = config["backbone_hidden_size"]
+    settings["centroid_top_k"] = config["centroid_intermediate_top_k"]
+    del stored["rope_freqs.weight"]
+    for side in "pre", "post":
+        stored[f"mtp_{side}_proj.weight"] = stored.pop(f"nextn.{side}_projection.weight")
+    stored["mtp_centroids.weight"] = centroids = stored.pop("masked_embd_centroids.weight")
+    places = np.argsort(stored.pop("masked_embd_ordering").data.view("<i4"))
+    stored["mtp_token_ordering.weight"] = places // (len(places) // len(centroids.data))
+
+
+def layer_shapes(config, has_keys):
+    """Of the layers' tensors and the final norm."""
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    shapes = {"model.norm.weight": (width,)}
+    for index, kind in enumerate(config["layer_types"]):
+        is_full = kind == "full_attention"
+        size = config["global_head_dim" if is_full else "head_dim"]
+        is_merged = is_full and config.get("attention_k_eq_v")
+        kv_heads = config["num_global_key_value_heads" if is_merged else "num_key_value_heads"]
+        q_width = size * config["num_attention_heads"]
+        heads = {"q_proj": (q_width, width), "o_proj": (width, q_width), "q_norm": (size,)}
         if has_keys:
-            shapes |= dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (size, SIZE))
-            layer["self_attn.k_norm"] = np.full(size, size**-0.5)
-        layer |= {name: random.normal(0, shape[1] ** -0.5, shape) for name, shape in shapes.items()}
-        for name in "input", "pre_feedforward":
-            layer[f"{name}_layernorm"] = np.ones(SIZE)
-        for name in "post_attention", "post_feedforward":
-            layer[f"{name}_layernorm"] = np.full(SIZE, 0.3 if has_keys else 0.1)
-        tensors |= {f"model.layers.{index}.{name}.weight": value for name, value in layer.items()}
-        tensors[f"model.layers.{index}.layer_scalar"] = np.ones(1)
+            names = ["k_proj"] if is_merged else ["k_proj", "v_proj"]
+            heads |= dict.fromkeys(names, (kv_heads * size, width)) | {"k_norm": (size,)}
+        layer = {f"self_attn.{name}": shape for name, shape in heads.items()}
+        layer |= dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (inner, width))
+        layer["mlp.down_proj"] = width, inner
+        for name in "input", "post_attention", "pre_feedforward", "post_feedforward":
+            layer[f"{name}_layernorm"] = (width,)
+        shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
+        shapes[f"model.layers.{index}.layer_scalar"] = (1,)
+    return shapes
+
+
+def _layers(config, has_keys):
+    random, tensors = np.random.default_rng(2), {}
+    for name, shape in layer_shapes(config, has_keys).items():
+        if len(shape) == 2:
+            tensors[name] = random.normal(0, shape[1] ** -0.5, shape)
+        elif ".post_" in name:  # These set the noise.
+            tensors[name] = np.full(shape, 1.4 if has_keys else 0.1)
+        else:
+            tensors[name] = np.full(shape, shape[0] ** -0.5 if "k_norm" in name else 1.0)
     return tensors

@@ -8,6 +8,7 @@ from tokenmill.config import EngineArgs
 from tokenmill.engine.drafts.head import Head
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.loading import environment
+from tokenmill.loading.assistants import find_assistant
 from tokenmill.loading.fit import RunnerOptions, fit
 from tokenmill.models.head_builder import HasDraftHead
 from tokenmill.models.model import Model, refusing
@@ -47,7 +48,9 @@ def with_head(
 def _find(
     args: EngineArgs, source: ModelSource, model: Model, program: Program, max_model_len: int
 ) -> DraftHead | None:
-    if model.head or args.head_model or not isinstance(model.definition, HasDraftHead):
+    if args.head_model or not isinstance(model.definition, HasDraftHead):
+        return find_assistant(args, source, model, program)
+    if model.head:
         return None
     checkpoint = model.open_checkpoint()
     with refusing(source.name, checkpoint.config_name):

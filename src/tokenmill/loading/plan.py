@@ -12,7 +12,7 @@ from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs, PoolerConfig
 from tokenmill.engine.config import EngineConfig
 from tokenmill.exceptions import ModelLoadError, TokenmillError, UnsupportedError
-from tokenmill.loading import drafting, environment, fit, heads
+from tokenmill.loading import assistants, drafting, environment, fit, heads
 from tokenmill.loading.budget import MemoryNeed, cache_room, divide_caches
 from tokenmill.loading.defaults import GenerationDefaults, generation_defaults
 from tokenmill.loading.fit import RunnerOptions
@@ -117,6 +117,7 @@ def plan(args: EngineArgs) -> Plan:
             "otherwise from the first token.",
             parameter="structured_outputs_config",
         )
+    args = assistants.with_method(args)
     own = _plan_model(args, preview_above=fit.safetensors_that_fit())
     if own.config.kind in ("generator", "embedder", "transcriber"):  # Others need only a config.
         own.source.require_cached(MODULES if own.model.head else GENERATION_CONFIG)

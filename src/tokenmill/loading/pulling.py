@@ -1,11 +1,14 @@
 """Downloads all that a later load needs, and nothing else."""
 
+import contextlib
+
 from tokenmill.checkpoint.hub import Progress as Progress
 from tokenmill.checkpoint.hub import Report, watching
 from tokenmill.checkpoint.preview import headers_first
 from tokenmill.checkpoint.repository import on_the_hub, repository_of
 from tokenmill.config import EngineArgs
 from tokenmill.exceptions import ModelLoadError
+from tokenmill.loading.assistants import find_assistant
 from tokenmill.loading.budget import size_text
 from tokenmill.loading.facts import forms_of
 from tokenmill.loading.plan import Plan, download, plan
@@ -40,6 +43,9 @@ def pull(args: EngineArgs, report: Report = lambda _: None, *, any_size: bool = 
             planned = download(planned)
         if isinstance(planned.vision, VisionPlan):
             planned.vision.open()  # A load would leave a projector until the first picture.
+        if planned.args.wants_head and not planned.program.draft_head:
+            with contextlib.suppress(ModelLoadError):  # The plan has said why it has none.
+                find_assistant(args, planned.source, planned.model, planned.program, pulls=True)
     return list(fetched)
 
 

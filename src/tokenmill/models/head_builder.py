@@ -105,5 +105,10 @@ class HeadBuilder(Builder):
     def draft_logits(self, x: Columns, head: Matrix, scale: float = 1.0) -> None:
         self._ops.append(ops.DraftLogits(x, head, scale))
 
+    def centroid_logits(
+        self, x: Columns, scores: Columns, head: Matrix, tokens: Vector, top_k: int
+    ) -> None:
+        self._ops.append(ops.CentroidLogits(x, scores, head, tokens, top_k))
+
     def finish(self) -> Program:
         return self._place(self._ops)

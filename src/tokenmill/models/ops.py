@@ -613,6 +613,24 @@ class DraftLogits:
     scale: float = 1.0
 
 
+@dataclass(frozen=True, eq=False)
+class CentroidLogits:
+    """Like Logits, for the `top_k` groups of ids with a row's largest `scores`. No other is drawn.
+
+    The groups have one size, and lie one after the other in `head`.
+    """
+
+    x: Columns
+    scores: Columns
+    head: Matrix
+    tokens: Vector  # The id of each output of `head`.
+    top_k: int
+
+    @property
+    def share_read(self) -> float:
+        return self.top_k / self.scores.width
+
+
 Op: TypeAlias = (
     Embed
     | Overlay
@@ -651,6 +669,7 @@ Op: TypeAlias = (
     | ReadHidden
     | KeepHidden
     | DraftLogits
+    | CentroidLogits
 )
 
 Recurrent: TypeAlias = Convolve | DeltaRule | SelectiveScan

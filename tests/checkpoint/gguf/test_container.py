@@ -70,6 +70,11 @@ def test_tensors_of_every_type_are_found(path, alignment):
     assert contents(GGUFFile(path)) == WRITTEN
 
 
+def test_a_tensor_of_no_dimensions_is_one_number(path):
+    path.write_bytes(raw_file(records=[record(shape=())]).ljust(64, b"\0") + struct.pack("<f", 0.5))
+    assert contents(GGUFFile(path)) == {"t": ("F32", (1,), struct.pack("<f", 0.5))}
+
+
 def test_values_of_every_type_are_read(path):
     values = {
         "UINT8": 255,

@@ -183,7 +183,7 @@ def _type_name(path: Path, record: TensorRecord) -> str:
 
 def _misplacement(record: TensorRecord, dtype: str, alignment: int, end: int) -> str | None:
     """`end` is where the tensor before this one ends."""
-    if not record.shape or 0 in record.shape:
+    if 0 in record.shape:
         return "is empty"
     if record.shape[-1] % (weights := _BLOCKS[dtype].weights):
         return f"has rows of {record.shape[-1]:,} weights, but a block of {dtype} has {weights}"

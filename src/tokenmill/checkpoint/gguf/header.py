@@ -161,7 +161,8 @@ class _Parser:
         name, rank = self._string(), self._number("<I")
         if rank > MAX_RANK:
             raise self._malformed(f"tensor {quoted(name)} claims {rank:,} dimensions")
-        shape = [self._number("<Q") for _ in range(rank)]
+        # With no dimensions it is one number, as ik_llama.cpp writes Gemma 4's scale of a layer.
+        shape = [self._number("<Q") for _ in range(rank)] or [1]
         return TensorRecord(name, tuple(reversed(shape)), self._number("<I"), self._number("<Q"))
 
     def _count(self, what: str, limit: int) -> int:
