@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.text.constrained import EOS_IDS, allowed, compiler_for
-from tokenmill.text.grammar.compiler import compute_masks
+from tokenmill.text.grammar.compiler import GrammarCompiler, compute_masks
 from tokenmill.text.grammar.json_place import Part, place_in
 
 RECORD = {"guest": "Ottoline Varga", "mail": "o.varga@example.net", "nights": 14, "rate": 89.5}
@@ -69,6 +69,14 @@ def test_a_passage_is_copied_with_its_escapes(compiler, tagged):
 )
 def test_forced_text_and_an_option_that_the_prompt_names(compiler, tagged, constraint, reply):
     assert misses(tagged, compiler.compile(**constraint), "We had snow.", reply) == []
+
+
+@pytest.mark.parametrize("start", ["<tool_call>", "<tool_call> | </tool_call>"])
+def test_a_token_that_the_model_has_no_row_for_is_never_guessed(compiler, tagged, start):
+    (first_added,) = tagged.encode("<think>")
+    for each, can_guess in (compiler, True), (GrammarCompiler(tagged, first_added, EOS_IDS), False):
+        matcher = each.compile(grammar=f"start: {start}")
+        assert bool(matcher.guesser([]).guess([], compute_masks([matcher])[0])) == can_guess
 
 
 @pytest.mark.parametrize("vocabulary", ["tagged", "sentencepiece"])

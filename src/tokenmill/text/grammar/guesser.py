@@ -66,9 +66,11 @@ class Guesser:
         self,
         texts: Sequence[bytes],
         first_token: Callable[[bytes], int | None],
+        vocab_size: int,
         prompt: Sequence[int],
     ) -> None:
         self._texts, self._first_token = texts, first_token
+        self._vocab_size = vocab_size  # The model's. It cannot read the tokenizer's later tokens.
         text = b"".join(map(texts.__getitem__, prompt[-_PROMPT_TOKENS:]))
         for character, escape in _ESCAPES.items():  # As a JSON string would copy it.
             text = text.replace(character, escape)
@@ -84,12 +86,13 @@ class Guesser:
         reply = self._reply + b"".join(map(self._texts.__getitem__, draft))
         options = _Options(mask, self._texts)
         if options.count == 1:
-            return next(iter(options.few.values())), "only token", 1.0
+            (only,) = options.few.values()
+            return (only, "only token", 1.0) if only < self._vocab_size else None
         place = place_in(reply)
         texts = self._in_json(reply, place, options) if place else iter(())
         for kind, text in itertools.chain(texts, self._among(options.branches)):
             token = self._first_token(text[:_LOOKAHEAD]) if text else None
-            if token is not None and mask[token // 8] >> token % 8 & 1:
+            if token is not None and token < self._vocab_size and mask[token // 8] >> token % 8 & 1:
                 return token, kind, _CHANCES[kind]
         return None
 

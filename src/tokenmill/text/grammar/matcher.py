@@ -94,7 +94,7 @@ class Matcher:
         return self._watch is None or self._watch.may_end()
 
     def guesser(self, prompt: Sequence[int]) -> Guesser:
-        return Guesser(self.index.texts, self.index.first_token, prompt)
+        return Guesser(self.index.texts, self.index.first_token, self.index.vocab_size, prompt)
 
     def sift(self, mask: Mask) -> bytes | None:
         """llguidance's mask, less what would break the schema. None if the matcher has failed."""
@@ -177,6 +177,7 @@ class TokenIndex:
             raise UnsupportedError(problem, parameter="structured_outputs")
         width = max(vocab_size, len(tokenizer))  # Either can be the larger.
         listed = _TokenList(tokenizer, width, eos_token_ids)
+        self.vocab_size = vocab_size
         self.texts, self._encode = list(listed.tokens), tokenizer.encode_phrase
         tokens = llguidance.TokenizerWrapper(listed)
         try:
