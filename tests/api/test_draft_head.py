@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -56,6 +57,7 @@ def drafting(folder, cost=0.05, row_cost=0.0, **options):
     with loaded(folder, **options) as model:
         runner, draft, guesses = model.runner, model.runner.draft, {}
         runner.head = runner.head._replace(cost=cost, vocabulary_cost=0, row_cost=row_cost)
+        runner.head = runner.head._replace(weights_per_byte=1)
         runner.free_rows = 6
 
         def watched(step):
@@ -145,6 +147,28 @@ def test_its_layer_comes_back_from_the_disk_and_is_kept_apart_there(counter, tmp
     assert hits and seen[0] == seen[1]
     with loaded(counter) as model, loaded(counter, speculation=False) as plain:
         assert cache_fingerprint(model.runner) != cache_fingerprint(plain.runner)
+
+
+def test_only_the_end_of_a_prompt_is_covered_with_exact_states(counter):
+    skimmed = {}
+    for max_tokens in 1, 4, 60:
+        with drafting(counter, max_num_batched_tokens=50) as llm:
+            runner = llm.llm_engine._model.runner
+            with mock.patch.object(runner, "run", wraps=runner.run) as run:
+                llm.generate(PROMPTS[2:], params(max_tokens), use_tqdm=False)
+        chunks = (chunk for call in run.call_args_list for chunk in call.args[0].chunks)
+        skimmed[max_tokens] = max((chunk.end for chunk in chunks if chunk.skims), default=0)
+    assert skimmed[1] == 150 and 50 < skimmed[4] <= 150 - 3 * 16 and skimmed[60] == 0
+
+
+def test_it_scores_the_common_ids_and_those_near_the_sequences_own(tmp_path):
+    config = HEAD_CONFIG | {"vocab_size": 40000, "tie_word_embeddings": True}
+    with drafting(str(write_llama(tmp_path, config, random_tensors(config)))) as llm:
+        drafter = llm.llm_engine._engine.scheduler.drafters[-1]
+        with mock.patch.object(drafter, "_run", wraps=drafter._run) as run:
+            llm.generate([[5, 35000, 39999]], params(3, allowed_token_ids=[7]), use_tqdm=False)
+    (chunk,) = run.call_args.args[0].chunks
+    assert chunk.vocabulary == [0, 32768, 34816, 35072, 39936, 40000]
 
 
 def test_an_adapter_changes_the_model_alone(counter, tmp_path):

@@ -19,6 +19,8 @@ import pytest
 from tests.models.cases import CASES
 from tests.models.conftest import save_random_model
 from tests.support.refusal import refused
+from tests.support.tiny_head import HEAD_CONFIG, random_tensors
+from tests.support.tiny_model import write_llama
 from tests.support.tiny_seer import photo
 from tokenmill import LLM, EngineArgs, SamplingParams
 from tokenmill.loading import load_model
@@ -92,6 +94,17 @@ def bits(model):
 def only_file(folder):
     (path,) = folder.path.iterdir()
     return path
+
+
+def test_a_drafting_head_is_packed_with_its_model(load, run, tmp_path):
+    config = HEAD_CONFIG | {"vocab_size": 211}
+    model = write_llama(tmp_path / "headed", config, random_tensors(config))
+    (first, did_pack), (second, did_again) = run(model), run(model)
+    assert did_pack and not did_again
+    assert first == second == run(model, speculation=False)[0]
+    with load(model) as mapped, load(model, pack_dir_bytes=0) as fresh:
+        assert mapped.runner.pack and not fresh.runner.pack
+        assert mapped.runner.head == fresh.runner.head is not None
 
 
 def weights_in(source):

@@ -125,7 +125,7 @@ class EngineArgs(MediaArgs, UnusedArgs):
         if (drafter := self.draft_model or self.head_model) is not None:
             checks.text("speculative_config's model", drafter)
         if self.draft_model is not None or self.wants_head:
-            own = self.speculative_config or {}
+            own = self.draft_settings
             checks.one_of(
                 "speculative_config's quantization",
                 own.get("quantization") or "int8",
@@ -171,10 +171,7 @@ class EngineArgs(MediaArgs, UnusedArgs):
         """The longest draft; 0 without speculation."""
         if not self.speculation:
             return 0
-        count = (self.speculative_config or {}).get("num_speculative_tokens")
-        if count is None or not self._has_known_method():
-            return _MAX_DRAFT_TOKENS
-        return int(count)
+        return int(self.draft_settings.get("num_speculative_tokens") or _MAX_DRAFT_TOKENS)
 
     @property
     def draft_model(self) -> str | None:
@@ -182,6 +179,11 @@ class EngineArgs(MediaArgs, UnusedArgs):
         config = self.speculative_config or {}
         is_model = config.get("method") in (None, "draft_model") and not self._asks_for_ngrams()
         return config.get("model") if is_model and self.speculation else None
+
+    @property
+    def draft_settings(self) -> dict[str, Any]:
+        """`speculative_config`, unless it is for a method that is ignored."""
+        return (self.speculative_config or {}) if self._has_known_method() else {}
 
     @property
     def asks_for_head(self) -> bool:

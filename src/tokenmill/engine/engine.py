@@ -163,7 +163,8 @@ class Engine:
     def _drafters(self, cache: CacheManager) -> list[Drafter]:
         """The cheapest first."""
         config, free_rows = self._config, min(self._runner.free_rows, self._runner.max_rows)
-        drafters: list[Drafter] = [NgramDrafter(free_rows, config.min_draft_match)]
+        ngrams = NgramDrafter(free_rows, config.min_draft_match, self._head is not None)
+        drafters: list[Drafter] = [ngrams]
         if model := self._draft_model:
             drafters.append(ModelDrafter(model, free_rows, config.enable_prefix_caching))
         if self._head:

@@ -149,6 +149,7 @@ class HeadFacts(NamedTuple):
     cost: float  # Of a guess, without the logits that `Chunk.vocabulary` can narrow.
     vocabulary_cost: float  # Of those logits, for all ids.
     row_cost: float  # What a further row of the model reads and writes for itself alone.
+    weights_per_byte: float = 1.0  # The more, the less of a row's arithmetic their reading hides.
     digest: str = ""
 
 

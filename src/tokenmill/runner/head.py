@@ -63,11 +63,14 @@ def head_facts(plan: WeightPlan, state_bytes: int, digest: str) -> HeadFacts:
     assert head is not None and isinstance(logits, ops.Logits)
     narrowed = plan.bytes_read(op for op in head.draft.ops if isinstance(op, ops.DraftLogits))
     experts = plan.bytes_read(op for op in plan.program.ops if isinstance(op, ops.Experts))
+    parts = (part for stack in plan.packings for part in stack.parts)
+    num_weights = sum(part.count * part.outputs * part.inputs for part in parts)
     return HeadFacts(
         hidden_bytes=4 * logits.x.width,
         has_layer=head.cover is not None,
         cost=_OVERHEAD * (plan.bytes_read(head.draft.ops) - narrowed) / plan.step_bytes,
         vocabulary_cost=_OVERHEAD * narrowed / plan.step_bytes,
         row_cost=(experts + state_bytes) / plan.step_bytes,
+        weights_per_byte=num_weights / plan.num_bytes,
         digest=digest,
     )

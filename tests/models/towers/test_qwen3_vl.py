@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from tests.api.test_draft_head import drafting as drafting_head
 from tests.api.test_draft_model import answers, drafting
 from tests.models.cases import CASES
 from tests.models.towers.helpers import (
@@ -20,6 +21,8 @@ from tests.models.towers.helpers import (
     save_seeing_model,
 )
 from tests.sim.answers import drain, make_engine, submit
+from tests.support.safetensors_file import safetensors_bytes
+from tests.support.tiny_head import random_tensors
 from tokenmill import LLM, SamplingParams
 from tokenmill.exceptions import RequestFailedError, UnsupportedError, VLLMValidationError
 from tokenmill.loading.budget import MemoryBudget
@@ -186,6 +189,31 @@ def test_drafts_and_forks_after_a_picture_change_no_bit(seeing, case):
         assert [answers(llm, [prompt], params)[0] for prompt in prompts] == expected
         counters = llm.llm_engine.stats().counters
         assert 0 < counters.accepted_draft_tokens < counters.draft_tokens
+
+
+def test_a_drafting_head_reads_pictures_and_changes_no_bit(seeing, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    case = "qwen3.5-moe-with-vision"
+    folder = shutil.copytree(seeing(case), tmp_path / "headed")
+    head = random_tensors(CASES[case]["text_config"])
+    (folder / "head.safetensors").write_bytes(
+        safetensors_bytes({name: each for name, each in head.items() if name.startswith("mtp.")})
+    )
+    tensors = {}
+    for shard in folder.glob("*.safetensors*"):
+        tensors |= load_file(shard) if shard.suffix == ".safetensors" else {}
+        shard.unlink()
+    save_file(tensors, folder / "model.safetensors")
+    options = {"threads": 1, "kv_cache_memory_bytes": 64 << 20, "skip_tokenizer_init": False}
+    prompts = [asking("ab, " * 12, picture(200, 90), picture(70, 150))]
+    params = SamplingParams(seed=3, temperature=2, max_tokens=60, logprobs=1, ignore_eos=True)
+    expected, guesses = answers(LLM(str(folder), speculation=False, **options), prompts, params), []
+    for rows in 2048, 16:
+        with drafting_head(str(folder), max_num_batched_tokens=rows, **options) as llm:
+            assert answers(llm, prompts, params) == expected
+            guesses.append(llm.guesses)
+    assert guesses[0] == guesses[1] != {}
 
 
 def test_a_requests_size_outranks_the_engines_max_pixels(seeing):

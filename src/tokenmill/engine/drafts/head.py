@@ -20,7 +20,7 @@ from tokenmill.engine.drafts.drafter import Drafter
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.step import NOT_FINITE, Chunk, Draw, Drawn, HeadFacts, Step
 
-_ROW_COST = 0.5  # Of all the free rows together: they are not quite free.
+_ROW_COST = 0.5  # Of all the free rows together, at 8 bits a weight: they are not quite free.
 _ALLOWANCE = 0.02  # The share of all work that may go to finding out whether guesses pay again.
 _CONFIDENCE_LEVELS = 5
 _LEARNING_RATE = 0.05
@@ -64,6 +64,8 @@ class _Follower:
         self.guesses: list[_Guess] = []  # With any last one that got no row.
         self.draft: list[int] = []
         self.reach = 1.0  # The chance that the whole draft is right.
+        self.num_expected = 1.0  # The tokens that its step should give.
+        self.spent = 0.0  # On the draft's guesses and rows.
         self.hidden = b""
         self.vocabulary: list[int] = []  # As in `Chunk`.
         self.vocabulary_share = 1.0
@@ -73,6 +75,7 @@ class _Follower:
         tokens, num_pages = self.choice.tokens, len(self._pages)
         self._pages.update(token // _PAGE_IDS for token in tokens[self.num_known :])
         self.num_known, self.guesses, self.draft, self.reach = len(tokens), [], [], 1.0
+        self.num_expected, self.spent = 1.0, 0.0
         if len(self._pages) > num_pages or not self.vocabulary:
             edges = sorted(self._pages ^ {page + 1 for page in self._pages})
             self.vocabulary = [min(edge * _PAGE_IDS, self._vocab_size) for edge in edges]
@@ -84,7 +87,7 @@ class HeadDrafter(Drafter):
         """`cache` is the model's own."""
         self._head, self._run, self._longest = head
         self._cache, self._free_rows, self._vocab_size = cache, free_rows, vocab_size
-        self._row_cost = _ROW_COST / free_rows + head.facts.row_cost
+        self._row_cost = _ROW_COST / free_rows * head.facts.weights_per_byte + head.facts.row_cost
         self._followers: dict[Sequence, _Follower] = {}
         self._kept: dict[Sequence, _Kept] = {}  # By the latest step.
         self._credit = 0.0
@@ -166,10 +169,12 @@ class HeadDrafter(Drafter):
         """What a token costs without drafts. A batch shares the reading of the weights."""
         return (1 + (len(batch.chunks) - 1) * self._row_cost) / len(batch.chunks)
 
+    def _guess_cost(self, follower: _Follower) -> float:
+        return self._head.cost + follower.vocabulary_share * self._head.vocabulary_cost
+
     def _is_worth_a_guess(self, followers: list[_Follower], batch: Batch) -> bool:
         """If they are not worth their first, the allowance may pay for it."""
-        share = max(each.vocabulary_share for each in followers)
-        cost = self._head.cost + share * self._head.vocabulary_cost
+        cost = max(map(self._guess_cost, followers))
         gains = (self._gain(each, self._usual[each.is_sampled], batch) for each in followers)
         if sum(max(gain, 0) for gain in gains) > cost:
             return True
@@ -180,7 +185,7 @@ class HeadDrafter(Drafter):
 
     def _gain(self, follower: _Follower, chance: float, batch: Batch) -> float:
         """Of a row for one more guess. The better the draft so far, the cheaper a token is."""
-        saved = self._token_cost(batch) / math.sqrt(1 + len(follower.draft) * follower.reach)
+        saved = (self._token_cost(batch) + follower.spent) / follower.num_expected
         return follower.reach * chance * saved - self._row_cost
 
     def _guess(self, sequences: list[Sequence], batch: Batch) -> list[Sequence]:
@@ -230,5 +235,7 @@ class HeadDrafter(Drafter):
         if self._gain(follower, self._chance(guess.kind), batch) <= 0:
             return False
         follower.reach *= self._chance(guess.kind)
+        follower.num_expected += follower.reach
+        follower.spent += self._row_cost + self._guess_cost(follower) / len(batch.chunks)
         follower.draft.append(guess.token)
         return True

@@ -13,11 +13,13 @@ _LONGER_MATCHES = (6, 16)  # Where text repeats itself, a longer match picks the
 _LONGEST_PAUSE = 3  # Tokens between searches, once they keep finding nothing.
 _FIRST_CHANCE = 0.4
 _LEARNING_RATE = 0.2
+_LENGTH_OF_A_HEAD = 3  # A shorter draft is less sure than those of a drafting head, and left to it.
 
 
 class NgramDrafter(Drafter):
-    def __init__(self, free_rows: int, min_match: int) -> None:
+    def __init__(self, free_rows: int, min_match: int, precedes_a_head: bool = False) -> None:
         self._free_rows, self._min_match = free_rows, min_match
+        self._least_length = _LENGTH_OF_A_HEAD * precedes_a_head
         self._lookups: dict[Sequence, PromptLookup] = {}
 
     def propose(self, limits: Mapping[Sequence, int], batch: Batch) -> dict[Sequence, list[int]]:
@@ -29,10 +31,12 @@ class NgramDrafter(Drafter):
                 lookup = PromptLookup(sequence.choice.tokens, self._min_match)
                 self._lookups[sequence] = lookup
             if num_rows and lookup.is_due():
-                fair_share = -(-num_rows // (len(limits) - index))
+                most = min(limit, -(-num_rows // (len(limits) - index)))
                 with contextlib.suppress(MemoryError):  # No answer needs a draft.
-                    drafts[sequence] = lookup.propose(min(limit, fair_share), least_chance)
-                    num_rows -= len(drafts[sequence])
+                    draft = lookup.propose(most, least_chance)
+                    if len(draft) >= min(self._least_length, most):
+                        drafts[sequence] = draft
+                        num_rows -= len(draft)
         return drafts
 
     def forget(self, sequence: Sequence) -> None:
