@@ -27,6 +27,7 @@
 #include "kernels/matmul_int.h"
 #include "kernels/matmul_paired.h"
 #include "kernels/matmul_narrow.h"
+#include "kernels/matmul_few.h"
 #include "kernels/matmul.h"
 #include "kernels/convert.h"
 #include "kernels/rowwise.h"

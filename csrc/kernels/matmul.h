@@ -68,8 +68,22 @@ constexpr bool kHasOwnTiles =
     kFormat == Format::kInt16 || kFormat == Format::kInt8 || kFormat == Format::kInt8Narrow ||
     kFormat == Format::kInt4 || kFormat == Format::kQ8_0;
 
+// The commonest formats that gain by `few_gemm`. It has been measured only with AVX2.
+template <Format kFormat, Format kPlain = kInfo<kFormat>.plain>
+constexpr bool kHasFewKernel =
+    kRegisterBytes == 32 &&
+    (kInfo<kFormat>.narrow == Narrow::kNo
+         ? kPlain == Format::kInt5 || kPlain == Format::kInt6 || kPlain == Format::kQ4_0
+         : kPlain == Format::kQ4K || kPlain == Format::kQ5K || kPlain == Format::kQ6K ||
+               kPlain == Format::kQ8_0 || kPlain == Format::kIq4Xs);
+
 template <Format kFormat>
 INLINE void gemm_as(const MatmulTask& task) {
+  if constexpr (kHasFewKernel<kFormat>) {
+    if (task.num_rows > 1 && task.num_rows <= smaller(kMostFewRows<kFormat>, task.tile_height)) {
+      return few_gemm<kFormat>(task);
+    }
+  }
   if constexpr (kIsFloat<kFormat>) {
     float_gemm<kFormat>(task);
   } else if constexpr (kInfo<kFormat>.narrow != Narrow::kNo) {

@@ -1,0 +1,131 @@
+// GEMM for the few rows of one tile, as when drafts are checked. Like GEMV, it unpacks in registers
+// while the weights stream past, since so few rows do not repay a copy. Each format keeps its
+// order.
+
+template <Format kFormat, int kRows>
+NOINLINE void twins_few(const uint8_t* strip, const MatmulTask& task, float* out) {
+  using Scales = TwinScalesOf<kFormat>;
+  constexpr FormatInfo kThis = kInfo<kFormat>;
+  constexpr int kTwinBytes = Scales::kSize / kUnitSize * kUnitBytes<kFormat>;
+  const bool bypass_cache = task.bypass_cache;
+  alignas(64) float parts[2][kRows][1][kLanes] = {};
+  asm volatile("" ::"r"(parts) : "memory");  // They must not take registers from the products.
+  const auto* tile = reinterpret_cast<const TwinGroups<Scales::kSize>*>(task.tiles);
+  for (const auto* end = tile + task.depth / Scales::kSize * kRows; tile < end;
+       strip += kThis.block_bytes) {
+    Scales scales;
+    read_ahead<kThis.header_bytes>(strip, bypass_cache);
+    load_twin_scales<kFormat>(strip, scales);
+    KEEP_LOOP for (int twin = 0; twin < Scales::kTwins; ++twin, tile += kRows) {
+      const uint8_t* codes = strip + kThis.header_bytes + twin * kTwinBytes;
+      KEEP_LOOP for (int panel = 0; panel < 2; ++panel) {
+        read_ahead<kTwinBytes / 2>(codes + panel * kTwinBytes / 2, bypass_cache);
+        Words dots[kRows][1];
+        multiply_twins<!kThis.has_minimum, true>(
+            dots, tile, [&](int word, int) __attribute__((always_inline)) {
+              const uint8_t* unit = codes + word / kUnitQuads * kUnitBytes<kFormat>;
+              return load_operand<kFormat>(unit, panel, word % kUnitQuads);
+            });
+        const Words multipliers = load_words(scales.multipliers[twin][panel]);
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          float* part = parts[panel][r][0];
+          store(part, fold_twins(load(part), dots[r][0], multipliers, tile[r].scale));
+          forget_memory();
+        }
+      }
+    }
+    KEEP_LOOP for (int panel = 0; panel < 2; ++panel) {
+      fold_block(out + panel * kLanes, parts[panel], tile - Scales::kTwins * kRows, scales, panel);
+    }
+  }
+}
+
+template <Format kFormat, int kRows>
+NOINLINE void quads_few(const uint8_t* strip, const MatmulTask& task, float* out) {
+  constexpr FormatInfo kThis = kInfo<kFormat>;
+  static_assert(kThis.group_size == kUnitSize);
+  const bool bypass_cache = task.bypass_cache;
+  const auto* tile = reinterpret_cast<const QuadGroup<kUnitSize>*>(task.tiles);
+  for (const auto* end = tile + task.depth / kUnitSize * kRows; tile < end;
+       strip += kThis.block_bytes) {
+    BlockScales<kFormat> block;
+    read_ahead<kThis.header_bytes>(strip, bypass_cache);
+    load_scales(strip, block);
+    KEEP_LOOP for (int u = 0; u < kThis.block_size / kUnitSize; ++u, tile += kRows) {
+      const uint8_t* unit = strip + kThis.header_bytes + u * kUnitBytes<kFormat>;
+      KEEP_LOOP for (int panel = 0; panel < 2; ++panel) {
+        read_ahead<kUnitBytes<kFormat> / 2>(unit + panel * kUnitBytes<kFormat> / 2, bypass_cache);
+        Words dots[kRows][1];
+        UNROLL for (int r = 0; r < kRows; ++r) dots[r][0] = splat_word(tile[r].start);
+        UNROLL for (int step = 0; step < kUnitSize / 8; ++step) {
+          const Words weights[2][1] = {{load_operand<kFormat>(unit, panel, 2 * step)},
+                                       {load_operand<kFormat>(unit, panel, 2 * step + 1)}};
+          add_quads(dots, tile, step, weights);
+        }
+        const Floats scale = load(block.scales[u][panel]);
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          float* sum = out + r * kStripWidth + panel * kLanes;
+          store(sum, fold_exact(load(sum), dots[r][0], tile[r].scale, scale));
+        }
+      }
+    }
+  }
+}
+
+template <Format kFormat, int kRows>
+NOINLINE void int_few(const uint8_t* strip, const MatmulTask& task, float* out) {
+  constexpr FormatInfo kThis = kInfo<kFormat>;
+  constexpr GroupKind kKind = kKindOf<kFormat>;
+  constexpr int kUnits = kKind.size / kUnitSize;
+  constexpr int kGroupBytes = kUnits * kUnitBytes<kFormat>;
+  static_assert(kUnits > 0 && kKind.dot != Dot::kShorts && !kKind.has_offset && !kThis.sub_bits);
+  const bool bypass_cache = task.bypass_cache;
+  const auto* tile = reinterpret_cast<const RowGroup<kKind>*>(task.tiles);
+  for (const auto* end = tile + task.depth / kKind.size * kRows; tile < end;
+       strip += kThis.block_bytes) {
+    read_ahead<kThis.header_bytes>(strip, bypass_cache);
+    KEEP_LOOP for (int g = 0; g < kBlockGroups<kFormat>; ++g, tile += kRows) {
+      const uint8_t* codes = strip + kThis.header_bytes + g * kGroupBytes;
+      KEEP_LOOP for (int panel = 0; panel < 2; ++panel) {
+        read_ahead<kGroupBytes / 2>(codes + panel * kGroupBytes / 2, bypass_cache);
+        Words dots[kRows][1];
+        UNROLL for (int r = 0; r < kRows; ++r) dots[r][0] = start_of(tile[r]);
+        KEEP_LOOP for (int u = 0; u < kUnits; ++u) {
+          UNROLL for (int q = 0; q < kUnitQuads; ++q) {
+            const Words weights[] = {
+                load_operand<kFormat>(codes + u * kUnitBytes<kFormat>, panel, q)};
+            add_dots<kKind.dot>(dots, tile->codes + u * kUnitSize + 4 * q, sizeof(*tile), weights);
+          }
+        }
+        const Floats scale = load_scale<kFormat>(strip, panel);
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          float* sum = out + r * kStripWidth + panel * kLanes;
+          store(sum, fold_group<kKind>(load(sum), dots[r][0], tile[r], scale, splat(0)));
+        }
+      }
+    }
+  }
+}
+
+// On AVX2, 5 rows x 1 panel: 10 sums, 2 weights, a broadcast, a product and a mask.
+template <Format kFormat>
+constexpr int kMostFewRows = kInfo<kFormat>.narrow == Narrow::kQuads ? kQuadTileHeight : 5;
+
+template <Format kFormat>
+NOINLINE void few_gemm(const MatmulTask& task) {
+  alignas(64) float sums[kMostFewRows<kFormat> * kStripWidth];
+  for (int s = 0; s < task.num_strips; ++s) {
+    const uint8_t* strip = task.strips + s * task.strip_bytes;
+    for (int at = 0; at < 2 * task.num_rows; ++at) store(sums + at * kLanes, splat(0));
+    with_constant<kMostFewRows<kFormat> - 1>(task.num_rows - 1, [&]<int kMore>() {
+      if constexpr (kInfo<kFormat>.narrow == Narrow::kTwins) {
+        twins_few<kFormat, 1 + kMore>(strip, task, sums);
+      } else if constexpr (kInfo<kFormat>.narrow == Narrow::kQuads) {
+        quads_few<kFormat, 1 + kMore>(strip, task, sums);
+      } else {
+        int_few<kFormat, 1 + kMore>(strip, task, sums);
+      }
+    });
+    finish_tile(task, 0, task.num_rows, task.first_strip + s, sums);
+  }
+}
