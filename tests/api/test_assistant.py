@@ -1,16 +1,23 @@
 """A Gemma 4 with its assistant: where that is found, what it saves, and that no bit changes."""
 
+import json
 import logging
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel
 
-from tests.api.helpers import answer
+from tests.api.helpers import answer, generate_one
 from tests.checkpoint.conftest import hub  # noqa: F401
 from tests.checkpoint.mock_hub import recent_client
+from tests.models.towers.test_gemma import IMAGE_ID, LARGE, PICTURES
+from tests.models.towers.test_gemma import save as save_seeing_gemma
 from tests.support.refusal import refused
+from tests.support.safetensors_file import safetensors_bytes
 from tests.support.stores import put_in_store
-from tests.support.tiny_gemma import SIZE, WINDOW, write_assistant, write_gemma
+from tests.support.tiny_gemma import SIZE, WINDOW, assistant_shapes, write_assistant, write_gemma
 from tests.support.tiny_model import SMALLEST_CONFIG, write_llama
 from tokenmill import LLM, EngineArgs, SamplingParams
 from tokenmill.loading.catalog import Catalog
@@ -18,6 +25,8 @@ from tokenmill.loading.load import load_model
 from tokenmill.loading.plan import plan
 from tokenmill.loading.pulling import pull
 from tokenmill.loading.removal import plan_removal
+from tokenmill.lora.request import LoRARequest
+from tokenmill.sampling_params import StructuredOutputsParams
 
 OPTIONS = {"skip_tokenizer_init": True, "threads": 1, "max_model_len": 256}
 OFFICIAL = "google/gemma-4-E2B-it"
@@ -84,6 +93,25 @@ def test_guesses_are_kept_and_change_no_bit(tmp_path, suffix, reads, centroids, 
     assert counters.accepted_draft_tokens > 0.2 * len(PROMPTS) * params.n * params.max_tokens
     assert counters.draft_tokens > counters.accepted_draft_tokens
     assert answers(llm, PROMPTS, params) == expected  # Together, and from the prefix cache.
+
+
+@pytest.mark.parametrize("temperature", [0, 0.4])
+def test_rules_that_may_leave_the_centroids_no_token(gemma, temperature):
+    tokens = ["</s>", *sorted(ByteLevel.alphabet())[: SIZE - 1]]
+    tokenizer = Tokenizer(BPE({token: id_ for id_, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = ByteLevel(), decoders.ByteLevel()
+    tokenizer.add_special_tokens(tokens[:1])
+    tokenizer.save(str(gemma / "tokenizer.json"))
+    (gemma / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    write_assistant(gemma.with_name("gemma-assistant"), centroids=True)
+    options = OPTIONS | {"skip_tokenizer_init": False}
+    plain, llm = (LLM(str(gemma), speculation=on, **options) for on in (False, True))
+    regex = StructuredOutputsParams(regex="([a-z]{6}[0-1]{2}){6}")
+    for rule in {"structured_outputs": regex}, {"allowed_token_ids": [7, 90]}:
+        params = SamplingParams(temperature=temperature, seed=1, max_tokens=50, logprobs=0, **rule)
+        for prompt in PROMPTS:
+            assert answers(llm, [prompt], params) == answers(plain, [prompt], params)
+    assert llm.llm_engine.stats().counters.accepted_draft_tokens > 20
 
 
 def test_one_that_always_misses_is_hardly_run(gemma, tmp_path):
@@ -247,3 +275,37 @@ def test_a_drafter_is_no_model_of_its_own_and_is_removed_with_its_model(publishe
     assert [entry.name for entry in catalog.scan()] == [f"{name}:Q4_0"]
     plan_removal(catalog, name).execute()
     assert not list(catalog.folder.glob("models--*"))
+
+
+def test_with_a_picture_or_an_adapter_no_bit_changes(tmp_path):
+    (folder := tmp_path / "gemma").mkdir()
+    save_seeing_gemma(folder, "31B")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    config = LARGE | {"hidden_size": 32, "vocab_size": text["vocab_size"]}
+    config |= {"model_type": "gemma4_assistant", "backbone_hidden_size": 128}
+    random, shapes = np.random.default_rng(0), assistant_shapes(config)
+    tensors = {name: random.normal(0, shape[-1] ** -0.5, shape) for name, shape in shapes.items()}
+    write_llama(tmp_path / "gemma-assistant", config, tensors)
+    change = random.normal(0, 0.2, (128, 4))
+    module = "base_model.model.model.language_model.layers.0.self_attn.o_proj"
+    tensors = {f"{module}.lora_A.weight": change[:64].T, f"{module}.lora_B.weight": change}
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_model.safetensors").write_bytes(safetensors_bytes(tensors))
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 8}')
+    prompt = {"prompt_token_ids": [9, IMAGE_ID, 10], "multi_modal_data": {"image": PICTURES[0]}}
+    # The bias, toward the digits 1 and 2, makes most guesses right whatever the weights.
+    biased = {"seed": 1, "max_tokens": 40, "logprobs": 1, "logit_bias": {24: 12, 25: 10}}
+    cases = [
+        (prompt, SamplingParams(**biased), None),
+        ([9, 10], SamplingParams(**biased), LoRARequest("a", 1, str(adapter))),
+    ]
+    options = {"threads": 1, "max_model_len": 512, "enable_lora": True}
+    options["speculative_config"] = {"prompt_lookup_min": 50}
+    plain, llm = (LLM(str(folder), speculation=on, **options) for on in (False, True))
+    for prompt, params, lora in cases:
+        accepted = llm.llm_engine.stats().counters.accepted_draft_tokens
+        theirs, ours = (
+            generate_one(it, [prompt], params, lora_request=lora) for it in (plain, llm)
+        )
+        assert answer(ours) == answer(theirs)
+        assert llm.llm_engine.stats().counters.accepted_draft_tokens > accepted

@@ -156,6 +156,15 @@ def layer_shapes(config, has_keys):
     return shapes
 
 
+def assistant_shapes(config):
+    width, target_width = config["hidden_size"], config["backbone_hidden_size"]
+    return layer_shapes(config, has_keys=False) | {
+        "model.embed_tokens.weight": (config["vocab_size"], width),
+        "pre_projection.weight": (width, 2 * target_width),
+        "post_projection.weight": (target_width, width),
+    }
+
+
 def _layers(config, has_keys):
     random, tensors = np.random.default_rng(2), {}
     for name, shape in layer_shapes(config, has_keys).items():
