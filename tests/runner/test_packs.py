@@ -18,6 +18,7 @@ import pytest
 
 from tests.models.cases import CASES
 from tests.models.conftest import save_random_model
+from tests.support.gguf_model import write_tiny_llama
 from tests.support.refusal import refused
 from tests.support.tiny_head import HEAD_CONFIG, random_tensors
 from tests.support.tiny_model import write_llama
@@ -432,3 +433,11 @@ def test_a_paths_file_system_is_that_of_the_nearest_and_latest_mount(tmp_path):
     (tmp_path / "sys/devices/system/node").mkdir(parents=True)
     (tmp_path / "sys/devices/system/node/has_cpu").write_text("0-1\n")
     assert not host.suits_mapping(paths[2], tmp_path)
+
+
+def test_a_q8_0_file_and_each_conversion_have_their_own_pack_and_fingerprint(run, tmp_path):
+    file, forms = str(write_tiny_llama(tmp_path / "tiny.gguf", ["Q8_0"])), (None, "int8", "int4")
+    first = [run(file, quantization=form) for form in forms]
+    assert all(has_packed for _, has_packed in first)
+    assert len({fingerprint for (fingerprint, _), _ in first}) == len(forms)
+    assert [run(file, quantization=form) for form in forms] == [(it, False) for it, _ in first]
