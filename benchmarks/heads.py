@@ -12,9 +12,6 @@ import contextlib
 import math
 import random
 import tempfile
-import time
-from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -116,41 +113,34 @@ def guess_step(runner: NativeRunner, num_ids: int) -> Step:
 
 
 def measure(path: Path, threads: int | None, rounds: int, scale: float) -> dict[str, float]:
-    """The least seconds of each kind of step, as they would be with all the model's layers."""
+    """The seconds of each kind of step, as they would be with all the model's layers."""
     (plain, logits), (headed, _) = (load(path, threads, on) for on in (False, True))
-    least: dict[str, float] = defaultdict(lambda: math.inf)
+    least: dict[str, np.ndarray] = {}  # For each op, over the rounds.
 
-    def timed(name: str, run: Callable[[Step], object], step: Step) -> None:
-        started = time.perf_counter()
-        run(step)
-        least[name] = min(least[name], time.perf_counter() - started)
-
-    def by_op(name: str, runner: NativeRunner, step: Step) -> None:
+    def profile(name: str, runner: NativeRunner, step: Step) -> None:
         runner.model.start_profile()
-        runner.run(step)
-        seconds = list(map(sum, runner.model.profile()))
-        for part, ops in ("layers", seconds[:logits]), ("rest", seconds[logits:]):
-            least[f"{name} {part}"] = min(least[f"{name} {part}"], sum(ops))
+        (runner.draft if step.chunks[0].hidden else runner.run)(step)
+        seconds = np.sum(runner.model.profile(), axis=1)
+        least[name] = np.minimum(least.get(name, seconds), seconds)
 
     with contextlib.closing(plain), contextlib.closing(headed):
         for runner in plain, headed:
             runner.run(rows_step(runner, 0, CONTEXT, draws=False))
         for _ in range(rounds):
-            by_op("plain", plain, rows_step(plain, CONTEXT, 1))
+            profile("plain", plain, rows_step(plain, CONTEXT, 1))
             for count in range(1, NUM_DRAFTED + 2):
-                by_op(str(count), headed, rows_step(headed, CONTEXT, count))
-                timed("guess", headed.draft, guess_step(headed, SCORED_IDS))
-            timed("whole guess", headed.draft, guess_step(headed, VOCAB_SIZE))
+                profile(str(count), headed, rows_step(headed, CONTEXT, count))
+            profile("guess", headed, guess_step(headed, SCORED_IDS))
+            profile("whole guess", headed, guess_step(headed, VOCAB_SIZE))
         for _ in range(max(1, rounds // 6)):
-            by_op("prompt", plain, rows_step(plain, 0, PROMPT_ROWS, draws=False))
-            by_op("cover", headed, rows_step(headed, 0, PROMPT_ROWS, draws=False))
-    for name in ("plain", *map(str, range(1, NUM_DRAFTED + 2))):
-        least[name] = least[f"{name} layers"] * scale + least[f"{name} rest"]
-    spared = least["cover layers"] - least["prompt layers"]  # In the last layer.
-    prompt = least["cover layers"] * scale - spared
-    least["skimming"] = least["cover rest"] / prompt
-    least["covering"] = (least["cover rest"] + spared) / prompt
-    return least
+            profile("prompt", plain, rows_step(plain, 0, PROMPT_ROWS, draws=False))
+            profile("cover", headed, rows_step(headed, 0, PROMPT_ROWS, draws=False))
+    layers = {name: each[:logits].sum() for name, each in least.items()}
+    rest = {name: each[logits:].sum() for name, each in least.items()}
+    spared = least["cover"][:logits][least["prompt"][:logits] == 0].sum()  # In the last layer.
+    prompt = layers["cover"] * scale - spared
+    shares = {"skimming": rest["cover"] / prompt, "covering": (rest["cover"] + spared) / prompt}
+    return {name: layers[name] * scale + rest[name] for name in least} | shares
 
 
 def report(name: str, seconds: dict[str, float]) -> str:

@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import re
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -26,6 +28,7 @@ from tokenmill.loading.fingerprint import cache_fingerprint
 from tokenmill.loading.load import load_model
 from tokenmill.loading.plan import plan
 from tokenmill.lora.request import LoRARequest
+from tokenmill.sampling_params import StructuredOutputsParams
 
 OPTIONS = {"skip_tokenizer_init": True, "threads": 1}
 PROMPTS = [random.Random(length).choices(range(128), k=length) for length in (1, 40, 150)]
@@ -236,6 +239,34 @@ def test_a_model_that_lacks_it_runs_unless_it_was_asked_for(tmp_path, lacking, c
     assert ("mtp.norm.weight" in caplog.text) == (lacking == "mtp.norm")
     with refused("has none" if lacking == "mtp." else "mtp.norm.weight"):
         LLM(str(tmp_path), speculative_config={"method": "mtp"}, **OPTIONS)
+
+
+def test_its_format_is_the_one_asked_for_or_is_refused(counter, tmp_path):
+    sizes = []
+    ignored = {"method": "eagle", "quantization": "fp8"}
+    for config in ignored, {"quantization": "int8"}, {"quantization": "int4"}:
+        with loaded(counter, speculative_config=config) as model:
+            sizes.append(model.runner.weight_bytes)
+    assert sizes[0] == sizes[1] > sizes[2]
+    stored = gguf_tensors(random_tensors(), HEAD_CONFIG)
+    stored["blk.2.ffn_up.weight"] = quantized(stored["blk.2.ffn_up.weight"], "Q4_0")
+    path = write_head_gguf(tmp_path / "model.gguf", HEAD_CONFIG, stored)
+    with refused("drafting head", "already quantised"):
+        loaded(path, speculative_config={"quantization": "int4"})
+
+
+def test_it_guesses_under_a_constraint_and_changes_no_bit(tiny_folder, tmp_path):
+    config = HEAD_CONFIG | {"vocab_size": 49152, "tie_word_embeddings": True}
+    folder = str(
+        write_llama(shutil.copytree(tiny_folder, tmp_path / "own"), config, random_tensors(config))
+    )
+    constraint = StructuredOutputsParams(regex="[a-z ]{200}")
+    asked = SamplingParams(max_tokens=30, seed=1, logprobs=1, structured_outputs=constraint)
+    expected = answers(LLM(folder, speculation=False, threads=1), ["The mill"], asked)
+    with drafting(folder, skip_tokenizer_init=False) as llm:
+        assert answers(llm, ["The mill"], asked) == expected
+        text = llm.get_tokenizer().decode([drawn.token for drawn in llm.guesses.values()])
+        assert re.fullmatch("[a-z ]+", text)
 
 
 def test_a_head_that_turns_out_damaged_does_not_stop_the_model(tmp_path, caplog):

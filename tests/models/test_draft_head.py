@@ -133,6 +133,18 @@ def test_a_narrow_vocabulary_keeps_its_logits_and_rules_out_the_rest(tmp_path):
             head_logits(runner, TOKENS, [0, 212])
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_mask_that_allows_no_scored_id_leaves_no_chance(tmp_path, temperature):
+    with open_runner(write_llama(tmp_path, HEAD_CONFIG, random_tensors())) as runner:
+        head_logits(runner, TOKENS)
+        sampling = Sampling(temperature, top_p=0.9, num_logprobs=0)
+        draws = [Draw(START, sampling, mask=bytes(15) + b"\xff")]
+        chunk = Chunk(TOKENS, START, START, START + 1, runner.tables_for(range(8)), draws)
+        chunk.hidden, chunk.vocabulary = bytes(runner.head.hidden_bytes), [0, 32]
+        (drawn,) = runner.draft(Step([chunk]))
+    assert drawn.logprob == -np.inf
+
+
 def test_skimming_takes_the_states_from_before_the_last_layer(tmp_path):
     """So it changes the head's logits, unless that layer adds nothing."""
     tensors = random_tensors()

@@ -13,7 +13,8 @@ from tokenmill.loading.fit import RunnerOptions, fit
 from tokenmill.models.head_builder import HasDraftHead
 from tokenmill.models.model import Model, refusing
 from tokenmill.models.module import Module
-from tokenmill.models.ops import DraftHead, Program
+from tokenmill.models.ops import DraftHead, Experts, Linear, Program
+from tokenmill.runner.formats import is_imported
 from tokenmill.runner.packs.folder import PackFolder
 from tokenmill.runner.runner import NativeRunner
 
@@ -41,8 +42,15 @@ def with_head(
                 "has none that can run here. Leave its method out."
             )
         return program
-    quantization = (args.speculative_config or {}).get("quantization") or head.quantization
-    return replace(program, draft_head=replace(head, quantization=quantization))
+    if quantization := args.draft_settings.get("quantization"):
+        layers = tuple(op for op in head.draft.ops if isinstance(op, Linear | Experts))
+        if is_imported(replace(head.draft, ops=layers)):
+            raise ModelLoadError(
+                f"The drafting head of {args.model} is already quantised, and {quantization} would "
+                "round it twice. Leave speculative_config's quantization out."
+            )
+        head = replace(head, quantization=quantization)
+    return replace(program, draft_head=head)
 
 
 def _find(
@@ -79,7 +87,7 @@ def has_room(
 
 def drafting_head(args: EngineArgs, runner: NativeRunner) -> Head | None:
     """What an engine needs of the head that has been loaded."""
-    longest = (args.speculative_config or {}).get("max_model_len") or runner.max_model_len
+    longest = args.draft_settings.get("max_model_len") or runner.max_model_len
     return runner.head and Head(runner.head, runner.draft, longest)
 
 
