@@ -73,7 +73,10 @@ def _tensor(name: str, shape: tuple[int, ...], form: str) -> Blocks | np.ndarray
         return rng.normal(0, shape[-1] ** -0.5, (shape[0], shape[-1]))
     # Q4_K_M has more bits in the output matrix, and in half of these.
     is_wider = name.startswith(("token_embd", "blk.0.ffn_down", "blk.3.ffn_down", "blk.3.attn_v"))
-    dtype = form if form == "Q8_0" else "Q6_K" if is_wider else "Q4_K"
+    return random_matrix(form if form == "Q8_0" else "Q6_K" if is_wider else "Q4_K", shape, rng)
+
+
+def random_matrix(dtype: str, shape: tuple[int, ...], rng: np.random.Generator) -> Blocks:
     rows = math.prod(shape[:-1])
     some = random_blocks(dtype, min(rows, 509), shape[-1], rng, shape[-1] ** -0.5).data
     return Blocks(dtype, np.resize(some, (*shape[:-1], some.shape[1])))
@@ -89,7 +92,8 @@ def load(path: Path, threads: int | None, speculation: bool) -> tuple[NativeRunn
     options = {"kv_cache_memory_bytes": 2**28, "skip_tokenizer_init": True, "threads": threads}
     planned = plan(EngineArgs(str(path), speculation=speculation, **options))
     assert isinstance(planned.program.ops[-1], Logits)
-    return load_runner(planned.program, VOCAB_SIZE, planned.options), len(planned.program.ops) - 1
+    runner = load_runner(planned.program, planned.model.vocab_size, planned.options)
+    return runner, len(planned.program.ops) - 1
 
 
 def rows_step(runner: NativeRunner, start: int, count: int, draws: bool = True) -> Step:
@@ -99,7 +103,8 @@ def rows_step(runner: NativeRunner, start: int, count: int, draws: bool = True) 
     chunk.tables = runner.tables_for(blocks)
     if draws:
         chunk.draws = [Draw(position, Sampling()) for position in range(start, end)]
-        chunk.saves = [(start + n, runner.tables_for(blocks, n)[-1]) for n in range(1, count)]
+        if runner.cache_groups[-1].state_blocks:
+            chunk.saves = [(start + n, runner.tables_for(blocks, n)[-1]) for n in range(1, count)]
         chunk.kept = runner.head and bytearray(count * runner.head.hidden_bytes)
     return Step([chunk])
 
@@ -131,7 +136,7 @@ def measure(path: Path, threads: int | None, rounds: int, scale: float) -> dict[
             for count in range(1, NUM_DRAFTED + 2):
                 profile(str(count), headed, rows_step(headed, CONTEXT, count))
             profile("guess", headed, guess_step(headed, SCORED_IDS))
-            profile("whole guess", headed, guess_step(headed, VOCAB_SIZE))
+            profile("whole guess", headed, guess_step(headed, headed.vocab_size))
         for _ in range(max(1, rounds // 6)):
             profile("prompt", plain, rows_step(plain, 0, PROMPT_ROWS, draws=False))
             profile("cover", headed, rows_step(headed, 0, PROMPT_ROWS, draws=False))
