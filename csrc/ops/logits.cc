@@ -4,6 +4,7 @@
 
 #include "ops/adapted_matmul.h"
 #include "ops/sampler.h"
+#include "ops/screen.h"
 
 namespace tokenmill {
 namespace {
@@ -29,6 +30,9 @@ class Logits : public Op {
       epilogue.soft_cap = record.number("soft_cap");
     }
     product_.emplace(context, head_, x_, logits_, epilogue);
+    if (record.has("screen")) {
+      screen_.emplace(context, head_, format_named(record.text("screen")), x_, logits_, epilogue);
+    }
     for (int worker = 0; worker < context.num_workers; ++worker) {
       samplers_.emplace_back(kernels_, vocab_size_);
     }
@@ -39,7 +43,8 @@ class Logits : public Op {
     product_->project_down(pass);
     for (int first = 0; first < pass.num_rows(); first += kLogitRows) {
       const int count = std::min(kLogitRows, pass.num_rows() - first);
-      product_->run(pass, first, count);
+      is_screened_ = screen_ && screen_->run(pass, samplers_[0]);
+      if (!is_screened_) product_->run(pass, first, count);
       pass.lap(&OpSeconds::first);
 
       const auto end = std::ranges::lower_bound(left, first + count, {}, &PendingDraw::row);
@@ -56,7 +61,8 @@ class Logits : public Op {
     // The head may have more rows than the tokenizer has tokens. Those are never drawn.
     const int width = round_up(vocab_size_, kRunSize);
     bool is_finite[kLogitRows];
-    pass.pool->run(num_rows, [&](int row, int) {
+    std::fill_n(is_finite, num_rows, true);
+    pass.pool->run(is_screened_ ? 0 : num_rows, [&](int row, int) {
       float *logits = logits_.row(row), *padding = logits + vocab_size_;
       std::fill(padding, logits + width, 0);
       is_finite[row] = kernels_.all_finite(logits, width);
@@ -85,6 +91,8 @@ class Logits : public Op {
   int vocab_size_;
   Mapping memory_;
   std::optional<AdaptedMatmul> product_;
+  std::optional<Screen> screen_;
+  bool is_screened_ = false;       // The current rows.
   std::vector<Sampler> samplers_;  // One for each worker.
 };
 

@@ -132,6 +132,30 @@ Drawn Sampler::draw(const float* logits, const Chunk& chunk, const Draw& draw, T
   return drawn;
 }
 
+int Sampler::count_candidates(const Draw& draw) {
+  const Sampling& sampling = *draw.sampling;
+  if (draw.given || sampling.num_logprobs || sampling.allowed_token_ids ||
+      !sampling.ruled_out.empty() || sampling.timestamps_from || sampling.repetition_penalty < 1 ||
+      sampling.frequency_penalty < 0 || sampling.presence_penalty < 0) {
+    return 0;
+  }
+  return sampling.temperature > 0 ? std::max(sampling.top_k, 0) : 1;
+}
+
+float Sampler::least_candidate(const float* logits, const Chunk& chunk, const Draw& draw,
+                               ThreadPool* pool) {
+  pool_ = pool;
+  if (draw.mask) logits = apply_mask(logits, *draw.mask);
+  logits = apply_rules(logits, chunk, draw);
+  // Bans are lifted if they leave nothing, which the missing tokens may change.
+  if (std::ranges::any_of(draw.banned, [&](int token) { return logits[token] > kRuledOut; })) {
+    return kRuledOut;
+  }
+  const float max = logits[find_best(logits)];
+  const int count = count_candidates(draw);
+  return count == 1 || max == kRuledOut ? max : find_kth(logits, max, count);
+}
+
 bool Sampler::is_empty(const float* logits) const {
   return !(logits[kernels_.argmax(logits, width_)] > kRuledOut);
 }
@@ -213,20 +237,23 @@ void Sampler::apply_penalties(float* logits, const Chunk& chunk, const Draw& dra
   }
 }
 
+// The k-th largest logit, or minus infinity if k leaves out none. It needs tops_.
+float Sampler::find_kth(const float* logits, float max, int k) {
+  float kth = kRuledOut;
+  if (k <= 0 || k >= vocab_size_) return kth;
+  const auto kth_of = [&](std::span<const float> values) {
+    return largest_passing(kth, max, [&](float threshold) {
+      return kernels_.count_at_least(values.data(), int(values.size()), threshold) >= k;
+    });
+  };
+  kth = kth_of({tops_, tops_ + num_tops_});  // No higher than the k-th logit.
+  return kth_of(gather(logits, kth));
+}
+
 // Leaves each token's unnormalised probability in weights_, and their tops in tops_. The best
 // token's is 1.
 void Sampler::weigh(const float* logits, float max, const Sampling& sampling) {
-  float kth = kRuledOut;
-  if (sampling.top_k > 0 && sampling.top_k < vocab_size_) {
-    const auto kth_of = [&](std::span<const float> values) {
-      return largest_passing(kth, max, [&](float threshold) {
-        return kernels_.count_at_least(values.data(), int(values.size()), threshold) >=
-               sampling.top_k;
-      });
-    };
-    kth = kth_of({tops_, tops_ + num_tops_});  // No higher than the k-th logit.
-    kth = kth_of(gather(logits, kth));
-  }
+  const float kth = find_kth(logits, max, sampling.top_k);
   for_each_slice([&](int first, int count) {
     kernels_.exponentiate(logits + first, count, max, 1 / sampling.temperature, kth, sampling.min_p,
                           weights_ + first);

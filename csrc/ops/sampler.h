@@ -19,6 +19,15 @@ class Sampler {
   // threads share the passes over them.
   Drawn draw(const float* logits, const Chunk& chunk, const Draw& draw, ThreadPool* pool);
 
+  // How many of the best tokens decide the draw, or 0 if others can. Where it is not 0, only
+  // logit_bias raises a logit.
+  static int count_candidates(const Draw& draw);
+
+  // Of such a draw: the last candidate's logit after all rules. With some logits at minus infinity
+  // it is no higher than with all of them.
+  float least_candidate(const float* logits, const Chunk& chunk, const Draw& draw,
+                        ThreadPool* pool);
+
  private:
   template <class Use>
   void for_each_slice(const Use& use) const;
@@ -32,6 +41,7 @@ class Sampler {
   void apply_penalties(float* logits, const Chunk& chunk, const Draw& draw);
   bool is_empty(const float* logits) const;
 
+  float find_kth(const float* logits, float max, int k);
   void weigh(const float* logits, float max, const Sampling& sampling);
   float find_nucleus(float top_p);
   bool is_kept(int token, float edge) const {

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.loading import environment, heads
 from tokenmill.loading.budget import MemoryBudget, MemoryNeed, divide_caches, size_text
-from tokenmill.loading.fit import size_cache
+from tokenmill.loading.fit import screen_bytes, size_cache
 from tokenmill.loading.plan import Plan
 from tokenmill.runner.runtime import cache_layout
 
@@ -33,8 +33,30 @@ def allot(plan: Plan, room: int) -> Allotment:
 
     A small model keeps to half of the room, so that any two of them fit, if it loses little by it.
     """
+    share = _share_alone(plan, room)
+    return _with_screen(share, room // 2 if share.num_bytes <= room // 2 else room)
+
+
+def allot_together(plans: Sequence[Plan], room: int, *, leaves_half: bool) -> list[Allotment]:
+    """For models that stay loaded."""
+    shares = _shares_together(plans, room, leaves_half)
+    for index, share in enumerate(shares):
+        left = (room // 2 if leaves_half else room) - sum(each.num_bytes for each in shares)
+        shares[index] = _with_screen(share, share.num_bytes + left)
+    return shares
+
+
+def _with_screen(share: Allotment, most_bytes: int) -> Allotment:
+    """The output matrix's screen comes on top of a model's share, if it fits."""
+    plan, num_bytes, context = share
+    if (with_it := num_bytes + screen_bytes(plan.program, plan.options)) <= most_bytes:
+        return Allotment(plan, with_it, context)
+    return Allotment(plan.with_options(may_screen=False), num_bytes, context)
+
+
+def _share_alone(plan: Plan, room: int) -> Allotment:
     if _may_drop_head(plan):
-        alone = allot(plan.without_head(), room)
+        alone = _share_alone(plan.without_head(), room)
         return _with_head(alone, plan, room // 2 if alone.num_bytes <= room // 2 else room)
     plan = _with_draft_cache(plan, room)
     need = whole_need(plan)
@@ -55,11 +77,10 @@ def allot(plan: Plan, room: int) -> Allotment:
     return usual
 
 
-def allot_together(plans: Sequence[Plan], room: int, *, leaves_half: bool) -> list[Allotment]:
-    """For models that stay loaded."""
+def _shares_together(plans: Sequence[Plan], room: int, leaves_half: bool) -> list[Allotment]:
     if any(map(_may_drop_head, plans)):
         bare = [plan.without_head() if _may_drop_head(plan) else plan for plan in plans]
-        shares = allot_together(bare, room, leaves_half=leaves_half)
+        shares = _shares_together(bare, room, leaves_half)
         for index, plan in enumerate(plans):
             if _may_drop_head(plan):
                 left = room - sum(each.num_bytes for each in shares)

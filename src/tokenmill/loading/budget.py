@@ -31,7 +31,7 @@ class MemoryNeed(NamedTuple):
 def memory_budget(pack_name: str | None = None) -> MemoryBudget:
     """`pack_name` is that of the model to be loaded, which would share the pages of its pack."""
     runners = all_runners()
-    promised = sum(runner.untouched_cache_bytes() for runner in runners)
+    promised = sum(runner.promised_bytes() for runner in runners)
     # The system counts mapped weights as free, though every step needs them.
     packs = (pack for runner in runners if (pack := runner.pack) and pack.image.is_mapped())
     own = {pack.name: pack.num_bytes for pack in packs}

@@ -14,6 +14,7 @@ from tokenmill.runner.formats import WeightPlan, is_imported
 from tokenmill.runner.packs.folder import PackFolder
 from tokenmill.runner.packs.pack import pack_name
 from tokenmill.runner.runtime import BLOCK_SIZE, cache_layout, plan_weights
+from tokenmill.runner.screen import Screen, screen_for
 
 # Finished prompts stay cached until the pool is full, so in time a server touches all of it.
 DEFAULT_CACHE_BYTES = 4 << 30
@@ -41,6 +42,7 @@ class RunnerOptions:
     num_blocks: int | None = None  # Wins over kv_cache_memory_bytes.
     memory_share: float = 0.92  # A ceiling on weights plus cache, as a share of available memory.
     later_bytes: int = 0  # What a tower may take in time. Only the context comes before it.
+    may_screen: bool = True  # False where a budget has no room for the output matrix's screen.
 
 
 class CacheSize(NamedTuple):
@@ -91,6 +93,24 @@ def memory_need(program: Program, options: RunnerOptions) -> MemoryNeed:
         for length in (min(shortest, options.max_model_len), options.max_model_len)
     )
     return MemoryNeed(weights, least, context, wanted)
+
+
+def screen_bytes(program: Program, options: RunnerOptions) -> int:
+    """What the output matrix's screen would take, if there were memory to spare."""
+    screen = screen_for(plan_weights(program, options.dtype, options.quantization))
+    return screen.num_bytes if screen else 0
+
+
+def fit_screen(
+    plan: WeightPlan, cache: CacheSize, options: RunnerOptions, packs: PackFolder | None = None
+) -> Screen | None:
+    """A screen only saves time, so it takes what is left over. Ask before the weights are read."""
+    if not options.may_screen or (screen := screen_for(plan)) is None:
+        return None
+    memory = budget.memory_budget(pack_name(packs, plan))
+    taken = WORKING_BYTES + plan.num_bytes + cache.num_blocks * cache_layout(plan.program)[0]
+    left = memory.available * options.memory_share - memory.promised - options.later_bytes - taken
+    return screen if screen.num_bytes <= left else None
 
 
 def safetensors_that_fit() -> int:

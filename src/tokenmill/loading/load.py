@@ -12,7 +12,7 @@ from tokenmill.exceptions import ModelLoadError
 from tokenmill.loading import drafting, environment, heads
 from tokenmill.loading.adapters import Adapters
 from tokenmill.loading.fingerprint import cache_fingerprint, fingerprint
-from tokenmill.loading.fit import RunnerOptions, fit
+from tokenmill.loading.fit import RunnerOptions, fit, fit_screen
 from tokenmill.loading.model import EngineInfo, LoadedModel
 from tokenmill.loading.plan import Plan, download, plan
 from tokenmill.loading.speech import LoadedSpeech
@@ -73,7 +73,9 @@ def load(plan: Plan, vocab_size: int | None = None) -> LoadedModel:
             ):
                 raise drafting.refusal(args, "it has another vocabulary")
             length = min(plan.draft.options.max_model_len, runner.max_model_len)
-            draft = load(plan.draft.with_options(max_model_len=length), runner.vocab_size)
+            draft = load(
+                plan.draft.with_options(max_model_len=length, may_screen=False), runner.vocab_size
+            )
             held.callback(draft.close)
             draft_model = drafting.draft_model(draft.runner, runner)
         if args.kv_cache_dir and runner.cache_groups:
@@ -110,7 +112,8 @@ def load(plan: Plan, vocab_size: int | None = None) -> LoadedModel:
 def load_runner(program: Program, vocab_size: int, options: RunnerOptions) -> NativeRunner:
     """For tests and benchmarks, which have a program and need no tokenizer."""
     weights, cache = fit(program, options)
-    return WeightStore(weights, options.threads).start(vocab_size, *cache, options.max_rows)
+    screen = fit_screen(weights, cache, options)
+    return WeightStore(weights, options.threads).start(vocab_size, *cache, options.max_rows, screen)
 
 
 def _vision(plan: Plan, planned: VisionPlan, runner: NativeRunner) -> LoadedVision:
@@ -152,11 +155,12 @@ def _runner_and_tokenizer(plan: Plan, vocab_size: int) -> tuple[NativeRunner, To
         loading = pool.submit(_load_tokenizer, plan)
         packs = plan.packs
         weights, cache = fit(plan.program, plan.options, packs=packs)
+        screen = fit_screen(weights, cache, plan.options, packs)
         packed = WeightStore(weights, plan.options.threads, plan.args.use_tqdm_on_load, packs)
     # Whisper draws timestamps, which not every tokenizer lists.
     if (tokenizer := loading.result()) is not None and not plan.model.speech:
         vocab_size = min(vocab_size, len(tokenizer))  # Rows that no token has are never drawn.
-    return packed.start(vocab_size, *cache, plan.options.max_rows), tokenizer
+    return packed.start(vocab_size, *cache, plan.options.max_rows, screen), tokenizer
 
 
 def _load_tokenizer(plan: Plan) -> Tokenizer | None:

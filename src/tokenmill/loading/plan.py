@@ -139,9 +139,11 @@ def plan_together(each: Sequence[EngineArgs]) -> list[Plan]:
         with naming_model(args, is_one_of_several=True):
             plans.append(plan(args))
             needs.append(plans[-1].memory_need())
-    shares = divide_caches(needs, cache_room(needs, each[0].gpu_memory_utilization))
+    room = cache_room(needs, each[0].gpu_memory_utilization)
+    shares = divide_caches(needs, room)
+    may_screen = sum(shares) + sum(fit.screen_bytes(it.program, it.options) for it in plans) <= room
     return [
-        it.with_options(kv_cache_memory_bytes=share or None)
+        it.with_options(kv_cache_memory_bytes=share or None, may_screen=may_screen)
         for it, share in zip(plans, shares, strict=True)
     ]
 

@@ -21,6 +21,7 @@ from tokenmill.runner.packs.folder import PackFolder
 from tokenmill.runner.packs.pack import Pack
 from tokenmill.runner.runner import NativeRunner, is_any_running
 from tokenmill.runner.runtime import cache_layout, choose_target, native_errors
+from tokenmill.runner.screen import Screen
 
 Field: TypeAlias = float | str | list[float]
 OpRecord: TypeAlias = tuple[str, dict[str, Field]]
@@ -77,14 +78,23 @@ class WeightStore:
 
     @native_errors()
     def start(
-        self, vocab_size: int, num_blocks: int, max_model_len: int, max_rows: int
+        self,
+        vocab_size: int,
+        num_blocks: int,
+        max_model_len: int,
+        max_rows: int,
+        screen: Screen | None = None,
     ) -> NativeRunner:
         """Runs the plan's program over the packed matrices, with a cache of its own."""
         plan = self._plan
         block_bytes, groups = cache_layout(plan.program)
         _, buffer_widths, routes = self._joined
-        self._model.start(self._ops, buffer_widths, vocab_size, num_blocks, routes)
         num_ops, num_stacks = len(plan.program.ops), plan.num_own_stacks
+        records = list(self._ops)
+        if screen:  # It changes no answer, so the digests do not see it.
+            name, fields = records[num_ops - 1]
+            records[num_ops - 1] = name, fields | {"screen": screen.format}
+        self._model.start(records, buffer_widths, vocab_size, num_blocks, routes)
         head_digest = _digest(self._ops[num_ops:], self._digests[num_stacks:])
         if self._pack and not self._is_read:
             self._pack.write_soon(self._digests, is_any_running)
@@ -100,6 +110,7 @@ class WeightStore:
             target=self._target,
             weight_format=plan.format_name,
             weight_bytes=plan.num_bytes,
+            screen_bytes=screen.num_bytes if screen else 0,
             step_bytes=plan.step_bytes,
             weight_digest=_digest(self._ops[:num_ops], self._digests[:num_stacks]),
             block_bytes=block_bytes,

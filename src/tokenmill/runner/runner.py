@@ -50,6 +50,7 @@ class NativeRunner:
     weight_digest: str  # Of every number that the kernels were given.
     block_bytes: int
     adapter_sites: Mapping[str, list[Site]]
+    screen_bytes: int = 0  # Taken as draws come to need it.
     pack: Pack | None = None
     head: HeadFacts | None = None  # If it has a drafting head.
     block_size: int = _native.BLOCK_SIZE
@@ -107,10 +108,11 @@ class NativeRunner:
                 tables.append([block * width + index for block in blocks])
         return tables
 
-    def untouched_cache_bytes(self) -> int:
-        """The cache's memory that the system has not had to supply yet."""
-        model = self._model
-        return 0 if model is None else (self.num_blocks - model.touched_blocks()) * self.block_bytes
+    def promised_bytes(self) -> int:
+        """The cache's memory that the system has not had to supply yet, and all of the screen's."""
+        if (model := self._model) is None:
+            return 0
+        return (self.num_blocks - model.touched_blocks()) * self.block_bytes + self.screen_bytes
 
     def close(self) -> None:
         """Frees the weights and the cache, once any running step has ended."""
