@@ -10,7 +10,6 @@ is serial. No step is faster than the memory can deliver the weights.
 import argparse
 import contextlib
 import heapq
-import time
 from statistics import median
 
 from benchmarks.profile_ops import make_step, touch
@@ -36,9 +35,8 @@ def busiest_core(tasks: list[float], cores: int) -> float:
 
 def calculate(runner: NativeRunner, step: Step, cores: int) -> tuple[float, float, float, float]:
     """Seconds on one core, their serial part, a job's usual tasks, and seconds on all cores."""
-    started = time.perf_counter()
-    jobs = runner.model.time_tasks(step)
-    total = time.perf_counter() - started + ENGINE_SECONDS
+    total, jobs = runner.model.time_tasks(step)
+    total += ENGINE_SECONDS
     jobs = [tasks for tasks in jobs if len(tasks) > 1]
     serial = total - sum(map(sum, jobs))
     parallel = sum(busiest_core(tasks, cores) + HAND_OVER_SECONDS for tasks in jobs)
@@ -56,7 +54,9 @@ def main() -> None:
     print("| Step | Cores | Serial share | Tasks in a job | Times one core | Bound by |")
     print("|---|---|---|---|---|---|")
     for cores in args.cores:
-        options = RunnerOptions(max_model_len=512, quantization=args.quantization, threads=cores)
+        options = RunnerOptions(
+            max_model_len=512, quantization=args.quantization, threads=cores, may_screen=False
+        )
         runner = load_runner(model.record(512), model.vocab_size, options)
         reading = runner.step_bytes / (args.gigabytes_a_second * 1e9)
         with contextlib.closing(runner):
@@ -68,7 +68,7 @@ def main() -> None:
                 bound = "memory" if reading + serial > seconds else "cores"
                 speed = total / max(seconds, reading + serial)
                 print(f"| {name} | {cores} | {serial / total:.1%} | {tasks:.0f}", end=" ")
-                print(f"| {speed:.0f} | {bound} |", flush=True)
+                print(f"| {speed:.1f} | {bound} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -172,16 +172,19 @@ class Model {
   // How long the latest call waited for other models' steps.
   double waited_seconds() const { return waited_.count(); }
 
-  ThreadPool::TaskSeconds time_tasks(nb::handle from) {
+  // The seconds of all that `run` does, and those of each job's tasks.
+  std::pair<double, ThreadPool::TaskSeconds> time_tasks(nb::handle from) {
+    const auto start = std::chrono::steady_clock::now();
+    ThreadPool::TaskSeconds jobs;
     const Step step = read_step(from);
-    return on_reserved_cores([&](ThreadPool& shared) {
-      ThreadPool::TaskSeconds jobs;
+    write_results(on_reserved_cores([&](ThreadPool& shared) {
       const auto stop = [](ThreadPool* timed) { timed->time_tasks(nullptr); };
       const std::unique_ptr<ThreadPool, decltype(stop)> pool(&shared, stop);
       pool->time_tasks(&jobs);
-      executor().run(*pool, step);
-      return jobs;
-    });
+      return executor().run(*pool, step);
+    }));
+    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+    return {seconds.count(), std::move(jobs)};
   }
 
   void start_profile() {

@@ -87,11 +87,12 @@ void ThreadPool::stop() {
 void ThreadPool::run_job(int count, const void* context, Call call) {
   if (task_seconds_) {
     std::vector<double>& seconds = task_seconds_->emplace_back(count);
+    // Each task starts as the last one ends, or reading the clock would pass for serial work.
+    auto start = std::chrono::steady_clock::now();
     for (int task = 0; task < count; ++task) {
-      const auto start = std::chrono::steady_clock::now();
       call(context, task, 0);
-      seconds[task] =
-          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+      const auto end = std::chrono::steady_clock::now();
+      seconds[task] = std::chrono::duration<double>(end - std::exchange(start, end)).count();
     }
     return;
   }
