@@ -13,6 +13,8 @@ from tokenmill import EngineArgs
 from tokenmill.checkpoint.tensors import FLOAT_TYPES, GGUF_TYPES
 from tokenmill.exceptions import ModelLoadError
 from tokenmill.loading import load_model
+from tokenmill.loading.fit import _advice
+from tokenmill.runner.runtime import plan_weights
 
 MIXED = ["Q8_0", "F16", "Q8_0", "F16", "BF16", *["Q8_0"] * 11]  # Q, K and V share a matrix.
 
@@ -61,3 +63,11 @@ def test_every_other_type_is_refused_by_name(tmp_path, quantization, dtype):
     table, head = (file.store_blocks(random_blocks(it, 32, 256)) for it in ("Q8_0", dtype))
     with pytest.raises(ModelLoadError, match=f"{head.name}.*as {dtype}, and {quantization}"):
         load(table_times_head(table, head), quantization=quantization)
+
+
+@pytest.mark.parametrize(("dtype", "is_advised"), [("Q8_0", True), ("Q6_K", False)])
+def test_a_file_that_does_not_fit_is_advised_only_what_would_work(tmp_path, dtype, is_advised):
+    matrix = WeightFile(tmp_path, 0).store_blocks(random_blocks(dtype, 64, 256))
+    program = table_times_head(matrix, matrix)
+    advice = _advice(program, plan_weights(program, "auto", None).num_bytes - 1, {})
+    assert ("would fit with quantization int8" in advice) == is_advised

@@ -10,7 +10,7 @@ from tokenmill.exceptions import ModelLoadError
 from tokenmill.loading import budget
 from tokenmill.loading.budget import WORKING_BYTES, MemoryBudget, MemoryNeed, size_text
 from tokenmill.models.ops import Program
-from tokenmill.runner.formats import WeightPlan, is_imported
+from tokenmill.runner.formats import WeightPlan, can_quantize, is_imported
 from tokenmill.runner.packs.folder import PackFolder
 from tokenmill.runner.packs.pack import pack_name
 from tokenmill.runner.runtime import BLOCK_SIZE, cache_layout, plan_weights
@@ -203,6 +203,7 @@ def _advice(program: Program, room: int, gguf_sizes: Mapping[str, int]) -> str:
     forms = {}
     if not is_imported(program):
         forms["dtype half"] = plan_weights(program, "half", None).num_bytes
+    if can_quantize(program):
         for name in "int8", "int4":
             forms[f"quantization {name}"] = plan_weights(program, "auto", name).num_bytes
     for tag, size in gguf_sizes.items():
