@@ -157,6 +157,7 @@ struct Stored<Format::kQ4K> {
   static constexpr int kBytes = 144;
   static void decode(const uint8_t* from, Block& out) {
     read_k_header(from, out);
+#pragma GCC unroll 8
     for (int u = 0; u < 8; ++u) add_plane(from + 16 + u / 2 * 32, u % 2 * 4, 4, 0, u, out);
   }
 };

@@ -3,7 +3,6 @@
 
 #include <cmath>
 #include <cstring>
-#include <iterator>
 #include <stdexcept>
 
 #include "weights/gguf_blocks.h"
@@ -34,13 +33,16 @@ void put_plane(uint8_t*& to, const uint32_t* quads) {
 // come first, and then the others.
 template <int kSize>
 void weave_groups(Block& block) {
-  constexpr int kQuads = kSize / 4;
-  uint32_t woven[2 * kQuads];
-  for (uint32_t* quads = block.quads; quads != std::end(block.quads); quads += 2 * kQuads) {
-    for (int q = 0; q < kQuads; ++q) {
-      const uint32_t first = quads[q], second = quads[kQuads + q];
-      woven[q / 4 * 8 + q % 4] = (first & 0xffff) | second << 16;
-      woven[q / 4 * 8 + q % 4 + 4] = first >> 16 | (second & 0xffff0000);
+  typedef uint32_t Sixteen __attribute__((vector_size(16)));
+  constexpr int kCount = kSize / 16;
+#pragma GCC unroll 8
+  for (int first = 0; first < 64; first += kSize / 2) {
+    uint32_t* quads = block.quads + first;
+    Sixteen plain[2][kCount], woven[kCount][2];
+    std::memcpy(plain, quads, sizeof(plain));
+    for (int i = 0; i < kCount; ++i) {
+      woven[i][0] = (plain[0][i] & 0xffff) | plain[1][i] << 16;
+      woven[i][1] = plain[0][i] >> 16 | (plain[1][i] & 0xffff0000);
     }
     std::memcpy(quads, woven, sizeof(woven));
   }
@@ -78,8 +80,8 @@ void encode(const Block& block, float factor, uint8_t* out, int column) {
 }
 
 template <Format kFormat>
-bool repack_as(const uint8_t* rows, int count, int depth, uint8_t* strip, int first_column,
-               float factor) {
+[[gnu::flatten]] bool repack_as(const uint8_t* rows, int count, int depth, uint8_t* strip,
+                                int first_column, float factor) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
   constexpr int kBytes = Stored<kThis.plain>::kBytes;
   constexpr uint16_t kExponent = kThis.scale == ScaleType::kF16 ? 0x7c00 : 0x7f80;
