@@ -28,6 +28,16 @@ class RecurrentState {
     });
   }
 
+  // The same, in spans of at most `batch_rows`.
+  template <class Body>
+  void advance_in_batches(const Pass& pass, int batch_rows, const Body& body) const {
+    advance(pass, [&](int piece, const float* from, float* to, int first, int num_rows) {
+      for (int row = first; row < first + num_rows; row += batch_rows, from = to) {
+        body(piece, from, to, row, std::min(batch_rows, first + num_rows - row));
+      }
+    });
+  }
+
  private:
   template <class Body>
   void advance(const Pass& pass, const Run& run, int piece, const Body& body) const {

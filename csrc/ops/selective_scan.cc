@@ -35,11 +35,7 @@ class SelectiveScan : public Op {
   }
 
   void run(Pass& pass) override {
-    state_.advance(pass, [&](int head, const float* from, float* to, int first, int num_rows) {
-      for (int row = first; row < first + num_rows; row += kBatchRows, from = to) {
-        advance(head, from, to, row, std::min(kBatchRows, first + num_rows - row));
-      }
-    });
+    state_.advance_in_batches(pass, kBatchRows, [&](auto... span) { advance(span...); });
   }
 
  private:
