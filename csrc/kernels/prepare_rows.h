@@ -170,10 +170,24 @@ INLINE void store_shorts(int16_t* to, const float* x, int count, float scale) {
   }
 }
 
+template <int kDistance = kRegisterLanes / 2>
+INLINE uint32_t sum_of_words(WordRegister a) {
+  a += WordRegister(swap_within<kDistance>(FloatRegister(a)));
+  if constexpr (kDistance > 1) return sum_of_words<kDistance / 2>(a);
+  return a[0];
+}
+
 // Less the sum of each code times the one `half` further on.
 INLINE uint32_t negated_own_term(const int16_t* codes, int half) {
-  int sum = 0;  // It is at most half of the square of their length.
-  for (int k = 0; k < half; ++k) sum += codes[k] * codes[k + half];
+  constexpr int kCodes = kRegisterBytes / sizeof(int16_t);
+  WordRegister sums{};
+  int k = 0;
+  for (; k + kCodes <= half; k += kCodes) {
+    const int16_t* first = codes + k;
+    sums = dot<Dot::kShorts>(sums, read<WordRegister>(first), read<WordRegister>(first + half));
+  }
+  uint32_t sum = sum_of_words(sums);
+  for (; k < half; ++k) sum += codes[k] * codes[k + half];
   return -sum;
 }
 
