@@ -20,6 +20,8 @@ INLINE Floats activate(Floats x, const Epilogue& epilogue) {
       return sigmoid(x);
     case Activation::kGelu:
       return gelu(x);
+    case Activation::kGeluPolynomial:
+      return gelu_polynomial(x);
     case Activation::kTanh:
       return soft_cap(x, 1);
     case Activation::kRelu:
@@ -121,6 +123,8 @@ INLINE FinishTile finisher_of(const MatmulTask& task, int strip) {
   if (is(kNone, Combine::kReplace)) return finish_biased<kNone, Combine::kReplace>;
   if (is(kNone, Combine::kAdd)) return finish_biased<kNone, Combine::kAdd>;
   if (is(kGelu, Combine::kReplace)) return finish_biased<kGelu, Combine::kReplace>;
+  if (is(kGeluPolynomial, Combine::kReplace))
+    return finish_biased<kGeluPolynomial, Combine::kReplace>;
   if (is(kGeluTanh, Combine::kReplace)) return finish_biased<kGeluTanh, Combine::kReplace>;
   return finish_any;
 }

@@ -54,6 +54,20 @@ INLINE Floats gelu(Floats x) {
   return max(x, splat(0)) - size * t * series * exp(x * x * splat(-0.5f));
 }
 
+// The same in half the time. The tail is the eighth power of a polynomial, which is a minimax fit
+// up to 5.5 and is least near 6. Its absolute error is under 6e-7.
+INLINE Floats gelu_polynomial(Floats x) {
+  const Floats within = min(splat(6), abs(x));
+  constexpr float kCoefficients[] = {-3.88053668e-5f, -2.45120227e-5f, 1.59197638e-3f,
+                                     -7.41605996e-4f, -0.0319012962f,  -0.0914613008f,
+                                     0.917004108f};
+  Floats tail = splat(3.48581193e-6f);
+  UNROLL for (const float coefficient : kCoefficients) tail = fma(tail, within, splat(coefficient));
+  UNROLL for (int i = 0; i < 3; ++i) tail = tail * tail;
+  const Floats negated_size = from_bits(bits_of(x) | splat_word(0x80000000));
+  return fma(negated_size, tail, max(x, splat(0)));
+}
+
 // cap * tanh(x / cap), but NaN for an infinite x, or the cap would hide an overflow.
 INLINE Floats soft_cap(Floats x, float cap) {
   return splat(cap) - over_one_plus_exp(splat(2 * cap), x * splat(2 / cap)) + (x - x);

@@ -51,6 +51,7 @@ Activation activation_named(const std::string& name) {
   if (name == "GELU_TANH") return Activation::kGeluTanh;
   if (name == "SIGMOID") return Activation::kSigmoid;
   if (name == "GELU") return Activation::kGelu;
+  if (name == "GELU_POLYNOMIAL") return Activation::kGeluPolynomial;
   if (name == "TANH") return Activation::kTanh;
   if (name == "RELU") return Activation::kRelu;
   if (name == "RELU2") return Activation::kRelu2;

@@ -62,6 +62,7 @@ enum class Activation {
   kGeluTanh,
   kSigmoid,
   kGelu,
+  kGeluPolynomial,
   kTanh,
   kRelu,
   kRelu2,

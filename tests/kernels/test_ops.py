@@ -1,5 +1,6 @@
 """Every target and format against the plain interpreter, and against itself bit for bit."""
 
+import math
 import random
 
 import numpy as np
@@ -107,14 +108,14 @@ def test_a_copied_block_continues_like_its_source(tmp_path):
     np.testing.assert_array_equal(continued, expected[21:])
 
 
-def product_of(folder, rows, weights, **options):
+def product_of(folder, rows, weights, bias=None, activation=ops.Activation.NONE, **options):
     """rows @ weights.T through one linear op. Exact but for that op, if it is not quantised."""
     file = WeightFile(folder, 0)
     x, out, unused = ops.Columns(0, rows.shape[1]), ops.Columns(1, len(weights)), ops.Columns(2, 16)
     program = (
         ops.Embed(x, file.store(rows, "F32")),
         ops.CacheKv(unused, unused, 16),
-        ops.Linear(x, out, (file.store(weights, "F32"),)),
+        ops.Linear(x, out, (file.store(weights, "F32"),), bias, activation),
         ops.Logits(out, file.store(np.eye(len(weights)), "F32")),
     )
     runner = load(ops.Program(program, (x.width, out.width, 16)), len(weights), **options)
@@ -144,6 +145,19 @@ def test_a_product_errs_by_what_its_bits_allow(tmp_path, monkeypatch, target, na
     monkeypatch.setattr(WeightPlan, "_bands", lambda _, __, at: [(0, name if at == 2 else "F32")])
     rows, weights = np.random.default_rng(0).normal(size=(2, 64, 256))
     assert relative_error(product_of(tmp_path, rows, weights), rows @ weights.T) < error
+
+
+@pytest.mark.parametrize("activation", [ops.Activation.GELU, ops.Activation.GELU_POLYNOMIAL])
+def test_gelu_is_about_as_exact_as_fp32(tmp_path, monkeypatch, activation):
+    x = np.float32([*np.linspace(-9, 9, 80 * 80 - 4), -1e4, -50, 50, 1e4]).reshape(80, 80)
+    expected = x * np.vectorize(math.erfc)(np.float64(x) / -math.sqrt(2)) / 2
+    results = []
+    for target in TARGETS:
+        monkeypatch.setenv("TOKENMILL_KERNELS", target)
+        for bias in None, np.zeros(80, np.float32):  # Whole strips with a bias have their own path.
+            results.append(product_of(tmp_path, x, np.eye(80), bias, activation))
+            np.testing.assert_array_equal(results[-1], results[0])
+    np.testing.assert_array_less(abs(results[0] - expected), 5e-7 * abs(x))
 
 
 def test_fp32_weights_stay_exact(tmp_path):

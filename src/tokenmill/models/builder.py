@@ -117,6 +117,8 @@ class Builder:
         assert len(biases) in (0, len(parts))
         bias = np.concatenate(biases) if biases else None
         accumulate = add_to is not None
+        if activation is Activation.GELU and self._scope is AttentionScope.BOTH_WAYS:
+            activation = Activation.GELU_POLYNOMIAL  # In a narrow encoder, its time shows.
         self._ops.append(
             ops.Linear(
                 x, out, matrices, bias, activation, gated, accumulate, scale=scale, exact=exact

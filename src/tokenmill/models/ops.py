@@ -29,6 +29,7 @@ class Activation(Enum):
     TANH = 5
     RELU2 = 6  # The square of ReLU.
     RELU = 7
+    GELU_POLYNOMIAL = 8  # GELU in half the time, as exact but with other bits.
 
 
 @dataclass(frozen=True)

@@ -167,6 +167,8 @@ class WeightPlan:
     def _stored_bands(self, stack: Stack, op: Op) -> list[tuple[int, str]]:
         parts, dtype = stack.parts, "float32" if _is_exact(op) else self._dtype
         plain = self._plain_format([part for part in parts if not _is_imported(part)], dtype)
+        if plain == "INT16" and self._has_many_rows(op):
+            plain = "INT15"
         bands: list[tuple[int, str]] = []
         first = 0
         for part in parts[:1] if stack.gated or stack.num_experts > 1 else parts:
@@ -175,6 +177,12 @@ class WeightPlan:
                 bands.append((first, name))
             first += part.outputs
         return bands
+
+    def _has_many_rows(self, op: Op) -> bool:
+        """Only such products gain from INT15: those of towers, and of encoders of text."""
+        ops = self.program.ops
+        is_encoder = any(isinstance(each, TextAttention) and each.after for each in ops)
+        return isinstance(ops[-1], WriteRows | WriteKv) or (is_encoder and isinstance(op, Linear))
 
     def _int4_bands(self, index: int) -> list[tuple[int, str]]:
         """More bits go where 4 lose the most: values, and the MLP's output, above all early on."""
@@ -210,8 +218,7 @@ class WeightPlan:
         if dtype in _EXACT_DTYPES or (exact == "F32" and dtype not in _NARROW_DTYPES):
             return exact
         if self._prefers_int16:
-            # Only many rows at once gain from INT15, and towers always have them.
-            return "INT15" if isinstance(self.program.ops[-1], WriteRows | WriteKv) else "INT16"
+            return "INT16"
         return _NARROW_DTYPES[dtype] if exact == "F32" else exact
 
 
