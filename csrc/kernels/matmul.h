@@ -90,7 +90,7 @@ INLINE void gemm_as(const MatmulTask& task) {
     narrow_gemm<kFormat>(task);
   } else if constexpr (kFormat == Format::kInt15) {
     if constexpr (kPairsProducts) {
-      if (task.paired) return int_gemm(task, paired_tile, pair_shorts);
+      if (task.paired) return paired_gemm(task);
     }
     gemm_as<Format::kInt16>(task);
   } else {
