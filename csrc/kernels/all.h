@@ -33,7 +33,10 @@
 #include "kernels/rowwise.h"
 #include "kernels/recurrent.h"
 #include "kernels/spans.h"
+#include "kernels/attention_codes.h"
 #include "kernels/attention_tiles.h"
+#include "kernels/attention_softmax.h"
+#include "kernels/attention_paired.h"
 #include "kernels/attention.h"
 #include "kernels/unmasked_attention.h"
 #include "kernels/vocabulary.h"
@@ -65,6 +68,7 @@ constexpr Kernels make_kernels(const char* name) {
       .norm = norm,
       .elementwise = elementwise,
       .rotate = rotate,
+      .mix_head = mix_head,
       .cache_head = cache_head,
       .cache_latent = cache_latent,
       .convolve = convolve,

@@ -6,72 +6,7 @@
 // then folded in ascending order, after the sink if there is one. A position that the query does
 // not see has the integer weight zero, so what a block held before cannot matter.
 
-constexpr int kExpVectors = kRegisters == 1 ? 4 : 2;
-
-// Integer weights sum to this plus their rounding, so a sum of weighted values fits in 32 bits.
-constexpr float kTotalWeight = 65536 - kSegmentSize / 2 - 8;
-
-INLINE float* block_scores(float* scores, unsigned block) {
-  return scores + block * kBlockSize % kSegmentSize;
-}
-
-// Caps and biases the scores, hides those that the query does not see, and returns each lane's
-// maximum.
-INLINE Floats finish_scores(const Query& query, const Range& range, float cap, float* scores) {
-  const Floats unseen = splat(-kInfinity);
-  if (range.begin == range.end) return unseen;
-  for (int block = range.begin; cap != 0 && block < range.end; ++block) {
-    store(block_scores(scores, block), soft_cap(load(block_scores(scores, block)), cap));
-  }
-  for (int block = range.begin; query.bias && block < range.end; ++block) {
-    float* own = block_scores(scores, block);
-    store(own, load(own) + load(query.bias + block * kBlockSize));
-  }
-  if (const int hidden = query.begin - range.begin * kBlockSize; hidden > 0) {
-    float* edge = block_scores(scores, range.begin);
-    store(edge, if_less(lane_numbers(), splat(float(hidden)), unseen, load(edge)));
-  }
-  if (const int seen = query.end - (range.end - 1) * kBlockSize; seen < kBlockSize) {
-    float* edge = block_scores(scores, range.end - 1);
-    store(edge, if_less(lane_numbers(), splat(float(seen)), load(edge), unseen));
-  }
-  Floats top = unseen;
-  in_pieces<4>(range.begin, range.end, [&]<int kCount>(int block) {
-    const float* piece = block_scores(scores, block);
-    Floats best = load(piece);
-    UNROLL for (int i = 1; i < kCount; ++i) best = max(load(piece + i * kLanes), best);
-    top = max(best, top);
-  });
-  return top;
-}
-
-// Lane by lane: the sum of the weights, and the sum and maximum of those times the values' scales.
-struct WeightSums {
-  Floats total, scaled_total, scaled_top;
-};
-
-// Replaces the scores with their weights, times the values' scales.
-INLINE WeightSums weigh_scores(const AttentionTask& task, int query, const Range& range, float top,
-                               float* scores) {
-  WeightSums sums{splat(0), splat(0), splat(1e-30f)};
-  in_pieces<kExpVectors>(range.begin, range.end, [&]<int kCount>(int block) {
-    float* piece = block_scores(scores, block);
-    Floats weights[kCount];
-    UNROLL for (int i = 0; i < kCount; ++i) weights[i] = load(piece + i * kLanes) - splat(top);
-    exp_each(weights);
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      // Where the query does not see, another group's bytes could read as NaN or infinity.
-      const Floats scales = scales_of(values_of(task, query, block + i), task.head_size);
-      const Floats scaled = weights[i] * clamp(scales, 0, __FLT_MAX__);
-      store(piece + i * kLanes, scaled);
-      sums = {sums.total + weights[i], sums.scaled_total + scaled, max(scaled, sums.scaled_top)};
-    }
-  });
-  return sums;
-}
-
-// Fills scratch.segment for one tile of queries. It goes stage by stage: one query's stages form
-// a chain too long for the CPU to overlap.
+// Fills scratch.segment for one tile of queries.
 void attend_tile(const AttentionTask& task, const Range* ranges, int first, int count,
                  AttentionScratch& scratch) {
   visit_spans(ranges, first, first + count, [&](int query, int rows, int begin, int end) {
@@ -84,21 +19,8 @@ void attend_tile(const AttentionTask& task, const Range* ranges, int first, int 
 
   Partial* out = scratch.segment;
   const Range* own = ranges + first;
-  Floats tops[kQueryTileHeight];
-  WeightSums sums[kQueryTileHeight];
-  float scales[kQueryTileHeight];
-  const float unit = 1 / kTotalWeight / (task.rotated_size ? kLatentHeadroom : 1);
-  for (int i = 0; i < count; ++i)
-    tops[i] = finish_scores(task.queries[first + i], own[i], task.soft_cap, scratch.scores[i]);
-  for (int i = 0; i < count; ++i) out[i].max = lane(max_of_lanes(tops[i]), 0);
-  for (int i = 0; i < count; ++i)
-    sums[i] = weigh_scores(task, first + i, own[i], out[i].max, scratch.scores[i]);
-  for (int i = 0; i < count; ++i) {
-    out[i].total = lane(sum_of_lanes(sums[i].total), 0);
-    scales[i] = lane(max(sum_of_lanes(sums[i].scaled_total) * splat(unit),
-                         max_of_lanes(sums[i].scaled_top) * splat(1 / kLargestShort)),
-                     0);
-  }
+  const float* scales = scratch.weight_scales;
+  weigh_tile(task, ranges, first, count, 0, scratch);
   for (int i = 0; i < count; ++i) {
     const unsigned column = unsigned(own[i].begin) * kBlockSize % kSegmentSize;
     store_shorts(scratch.weights[i] + column, scratch.scores[i] + column,
@@ -138,21 +60,18 @@ INLINE void compute_segment(const AttentionTask& task, int segment, AttentionScr
     ranges[i] = {begin / kBlockSize, (end + kBlockSize - 1) / kBlockSize,
                  query.shared / kBlockSize};
   }
+  if constexpr (kPairsProducts) {
+    if (can_pair(ranges, task.num_queries)) {
+      attend_paired(task, ranges, scratch);
+      for (int i = 0; i < task.num_queries; ++i) use(i, scratch.segment[i]);
+      return;
+    }
+  }
   for (int first = 0; first < task.num_queries; first += kQueryTileHeight) {
     const int count = smaller(kQueryTileHeight, task.num_queries - first);
     attend_tile(task, ranges, first, count, scratch);
     for (int i = 0; i < count; ++i) use(first + i, scratch.segment[i]);
   }
-}
-
-INLINE void load_queries(const AttentionTask& task, AttentionScratch& scratch) {
-  for (int i = 0; i < task.num_queries; ++i)
-    scratch.q_scales[i] = short_scale(task.queries[i].q, task.head_size, kHeadLength);
-  for (int i = 0; i < task.num_queries; ++i) {
-    store_shorts(scratch.q[i], task.queries[i].q, task.head_size, scratch.q_scales[i]);
-    scratch.q_scales[i] *= task.scale;
-  }
-  if (task.rotated_size) load_rotated_queries(task, scratch);
 }
 
 INLINE void copy_partial(const Partial& from, int head_size, Partial& to) {
@@ -165,8 +84,11 @@ INLINE void copy_partial(const Partial& from, int head_size, Partial& to) {
 INLINE void fold(const Partial& next, int head_size, Partial& folded) {
   if (next.total == 0) return;
   if (folded.total == 0) return copy_partial(next, head_size, folded);
-  const Floats top = max(splat(folded.max), splat(next.max));
-  const Floats old_weight = exp(splat(folded.max) - top), new_weight = exp(splat(next.max) - top);
+  // The higher of the two has the weight 1.
+  const Floats old_max = splat(folded.max), new_max = splat(next.max), top = max(old_max, new_max);
+  const Floats lower = exp(min(old_max, new_max) - top);
+  const Floats old_weight = if_less(old_max, new_max, lower, splat(1));
+  const Floats new_weight = if_less(old_max, new_max, splat(1), lower);
   for (int d = 0; d < head_size; d += kLanes) {
     store(folded.sums + d,
           fma(load(next.sums + d), new_weight, load(folded.sums + d) * old_weight));
@@ -184,12 +106,12 @@ INLINE void start_fold(const Query& query, int head_size, Partial& folded) {
 }
 
 INLINE void normalize(const Partial& folded, int head_size, float* out) {
-  const Floats inverse = splat(1 / folded.total);
-  for (int d = 0; d < head_size; d += kLanes) store(out + d, load(folded.sums + d) * inverse);
+  mix_head(folded.sums, head_size, out, 1 / (kLanes * folded.total));
 }
 
 void attend(const AttentionTask& task, AttentionScratch& scratch) {
   load_queries(task, scratch);
+  scratch.is_one_segment = false;
   int begin = task.queries[0].begin, end = 0;
   for (int i = 0; i < task.num_queries; ++i) {
     begin = smaller(begin, task.queries[i].begin);
@@ -209,6 +131,7 @@ void attend(const AttentionTask& task, AttentionScratch& scratch) {
 void attend_segment(const AttentionTask& task, int segment, AttentionScratch& scratch, Partial* out,
                     size_t out_stride) {
   load_queries(task, scratch);
+  scratch.is_one_segment = true;
   compute_segment(task, segment, scratch, [&](int query, const Partial& partial) {
     copy_partial(partial, task.head_size, out[query * out_stride]);
   });

@@ -1,77 +1,10 @@
-// The KV cache's layout, and the two integer products of attention. Their sums are exact, so
-// neither the order of the blocks nor the other queries of a tile can change a bit.
-
-constexpr float kHeadLength = 46300;  // Of a query and of a key: the product fits in 32 bits.
-// Scaled by its length, a wide latent seldom fills 16 bits. Its weights get the bit that is spare.
-constexpr float kLatentHeadroom = 2;
+// The two integer products of attention, for a tile of queries. Their sums are exact, so neither
+// the order of the blocks nor the other queries of a tile can change a bit.
 
 template <int kRows>
 constexpr int kAttentionVectors = kRows <= kTwoPanelHeight / 2 ? 4
                                   : kRows <= kTwoPanelHeight   ? 2
                                                                : 1;
-
-INLINE size_t code_bytes(size_t head_size) { return kBlockSize * head_size * sizeof(int16_t); }
-INLINE size_t half_bytes(size_t head_size) { return code_bytes(head_size) + kCacheScaleBytes; }
-
-INLINE const uint8_t* keys_of(const AttentionTask& task, int query, int block) {
-  return task.cache + task.queries[query].blocks[block] * task.block_stride;
-}
-INLINE size_t values_offset(const AttentionTask& task) {
-  return task.rotated_size ? 0 : half_bytes(task.head_size);
-}
-INLINE const uint8_t* values_of(const AttentionTask& task, int query, int block) {
-  return keys_of(task, query, block) + values_offset(task);
-}
-INLINE Floats scales_of(const uint8_t* half, size_t head_size) {
-  return from_bits(load_words(half + code_bytes(head_size)));
-}
-
-INLINE void write_key(const float* key, int size, float scale, uint8_t* half, int slot) {
-  int16_t codes[kMaxHeadSize];
-  store_shorts(codes, key, size, scale);
-  for (int d = 0; d < size; d += 2)
-    write(half + (d * kBlockSize + 2 * slot) * 2, read<uint32_t>(codes + d));
-  write(half + code_bytes(size) + slot * sizeof(float), scale);
-}
-
-void cache_head(const float* key, const float* value, int head_size, uint8_t* keys, int slot) {
-  uint8_t* values = keys + half_bytes(head_size);
-  float key_scale = short_scale(key, head_size, kHeadLength);
-  float value_scale = short_scale(value, head_size, kInfinity);
-  // An overflow is recorded in the key alone, since attention clamps the scales of values.
-  key_scale += nan_unless_finite(value_scale);
-  if (key_scale != key_scale) value_scale = 1;
-  write_key(key, head_size, key_scale, keys, slot);
-  int16_t codes[kMaxHeadSize];
-  store_shorts(codes, value, head_size, value_scale);
-  for (int d = 0; d < head_size; ++d)
-    write(values + ((slot / 2 * head_size + d) * 2 + slot % 2) * 2, codes[d]);
-  write(values + code_bytes(head_size) + slot * sizeof(float), value_scale);
-}
-
-// The two parts have their own scales, so that a long one costs the other no precision.
-void cache_latent(const float* latent, int size, const float* rotated, int rotated_size,
-                  uint8_t* keys, int slot) {
-  float scale = short_scale(latent, size, kHeadLength);
-  const float least = kLatentHeadroom * short_scale(latent, size, kInfinity);
-  if (scale < least) scale = least;
-  float rotated_scale = short_scale(rotated, rotated_size, kHeadLength);
-  rotated_scale += nan_unless_finite(scale);  // As above: the latent's scale is a value's too.
-  if (rotated_scale != rotated_scale) scale = 1;
-  write_key(latent, size, scale, keys, slot);
-  write_key(rotated, rotated_size, rotated_scale, keys + half_bytes(size), slot);
-}
-
-// Starts a task over a latent. A query's rotated part goes behind the rest of it.
-INLINE void load_rotated_queries(const AttentionTask& task, AttentionScratch& scratch) {
-  for (int i = 0; i < task.num_queries; ++i) {
-    const float* q = task.queries[i].rotated;
-    const float scale = short_scale(q, task.rotated_size, kHeadLength);
-    store_shorts(scratch.q[i] + task.head_size, q, task.rotated_size, scale);
-    scratch.rotated_scales[i] = scale * task.scale;
-  }
-  for (const uint8_t*& source : scratch.sources) source = nullptr;
-}
 
 // Lays a block of a latent out as values, once for all the queries that share it.
 // Both layouts are made of squares of two positions by two dimensions.
@@ -97,9 +30,13 @@ NOINLINE void turn_to_values(const AttentionTask& task, int query, int block,
   }
 }
 
+INLINE const uint8_t* laid_out_values(const AttentionTask& task, int query, unsigned block,
+                                      const AttentionScratch& scratch) {
+  return task.rotated_size ? scratch.values[block % kSegmentBlocks] : values_of(task, query, block);
+}
+
 // Blocks are scattered, so the CPU cannot guess them. This fetches the same place in the next
-// block, and in what follows within this one: keys are followed by their values, and those by
-// the keys of the next head, which is the next task.
+// block's keys, and in this one's values.
 INLINE void fetch_ahead(const uint8_t* current, const uint8_t* next, size_t to_values) {
   prefetch(uintptr_t(current) + to_values);
   __builtin_prefetch(next);
@@ -120,7 +57,7 @@ NOINLINE void score_part(const AttentionTask& task, int first, int block, bool i
     fetch_ahead(keys[b] + code_bytes(head_size), next_keys[b] + code_bytes(head_size), ahead);
     UNROLL for (int r = 0; r < kRows; ++r) sums[r][b] = splat_word(0);
   }
-  const int16_t* q = scratch.q[first] + (is_rotated ? task.head_size : 0);
+  const int16_t* q = scratch.q[first] + (is_rotated ? kMaxHeadSize : 0);
   const size_t size = code_bytes(head_size);
   KEEP_LOOP for (size_t at = 0; at < size; at += sizeof(Words), q += 2) {
     Words key[kBlocks];
@@ -150,19 +87,29 @@ INLINE void score_blocks(const AttentionTask& task, int first, int block,
   if (task.rotated_size) score_part<kRows, kBlocks>(task, first, block, true, scratch);
 }
 
+// The keys to fetch while this block's values are weighed: those of the next segment, or else those
+// of the next head, which is the next task.
+INLINE uintptr_t upcoming_keys(const AttentionTask& task, int query, int block,
+                               bool is_one_segment) {
+  const int first = unsigned(task.queries[query].begin) / kBlockSize;
+  const int end = unsigned(task.queries[query].end - 1) / kBlockSize + 1;
+  if (!is_one_segment && end - first > kSegmentBlocks) {
+    block += kSegmentBlocks;
+    if (block < end) return uintptr_t(keys_of(task, query, block));
+    block -= end - first;
+  }
+  return uintptr_t(keys_of(task, query, block)) + 2 * values_offset(task);
+}
+
 // Adds the blocks from `begin` to `end - 1` to kVectors * 16 output dimensions.
 template <int kRows, int kVectors>
 NOINLINE void weigh_values(const AttentionTask& task, int first, int vector, int begin, int end,
                            AttentionScratch& scratch) {
   const size_t head_size = task.head_size, offset = vector * sizeof(Words);
-  const size_t ahead = values_offset(task);
   for (int block = begin; task.rotated_size && vector == 0 && block < end; ++block) {
     turn_to_values(task, first, block, scratch);
   }
-  const auto start_of = [&](unsigned block) {
-    return task.rotated_size ? scratch.values[block % kSegmentBlocks]
-                             : values_of(task, first, block);
-  };
+  const auto start_of = [&](int block) { return laid_out_values(task, first, block, scratch); };
   uint8_t* out = reinterpret_cast<uint8_t*>(scratch.sums[first % kQueryTileHeight]) + offset;
   Words sums[kRows][kVectors];
   UNROLL for (int r = 0; r < kRows; ++r) {
@@ -174,15 +121,21 @@ NOINLINE void weigh_values(const AttentionTask& task, int first, int vector, int
   for (int block = begin; block < end; ++block) {
     const uint8_t* values = start_of(block) + offset;
     const uint8_t* next = start_of(smaller(block + 1, end - 1)) + offset;
+    // The values are read across their lines, but memory is faster in order.
+    uintptr_t ahead =
+        upcoming_keys(task, first, block, scratch.is_one_segment) + offset * kBlockSize / 2;
+    if (vector == 0) prefetch(ahead + code_bytes(head_size));
     KEEP_LOOP for (const int16_t* stop = weights + kBlockSize; weights < stop; weights += 2) {
       Words value[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        fetch_ahead(values + v * sizeof(Words), next + v * sizeof(Words), ahead);
+        prefetch(ahead + v * sizeof(Words));
+        __builtin_prefetch(next + v * sizeof(Words));
         value[v] = load_words(values + v * sizeof(Words));
       }
       add_dots<Dot::kShorts>(sums, weights, sizeof(scratch.weights[0]), value);
       values += head_size * sizeof(uint32_t);
       next += head_size * sizeof(uint32_t);
+      ahead += kVectors * sizeof(Words);
     }
   }
   UNROLL for (int r = 0; r < kRows; ++r) {

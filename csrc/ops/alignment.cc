@@ -20,7 +20,8 @@ class Alignment : public Op {
         length_(record.integer("span_positions")),
         width_(round_up(length_, kRunSize)),
         scale_(record.number("scale")) {
-    require(head_size_ > 0 && head_size_ % kLanes == 0 && first_head_ >= 0 && length_ > 0,
+    require(head_size_ > 0 && head_size_ % kLanes == 0 && head_size_ <= kMaxHeadSize &&
+                first_head_ >= 0 && length_ > 0,
             "the alignment heads have no valid shape");
     for (const int head : heads_) {
       require(head >= 0 && head < q_.width / head_size_, "an alignment head does not exist");
@@ -60,11 +61,14 @@ class Alignment : public Op {
   }
 
   // A block starts with its keys, by pair of dimensions and then by position, and their scales.
-  void score(const float* q, std::span<const uint8_t> sheet, int head, float* scores) const {
+  // The query must be mixed as they were, in kernels/attention_codes.h.
+  void score(const float* query, std::span<const uint8_t> sheet, int head, float* scores) const {
     const size_t block_bytes = KvShape{1, head_size_}.head_bytes();
     const size_t num_blocks = divide_up(length_, kBlockSize);
     const size_t first_block = (first_head_ + head) * num_blocks;
     require((first_block + num_blocks) * block_bytes <= sheet.size(), "a sheet is too short");
+    float q[kMaxHeadSize];
+    kernels_.mix_head(query, head_size_, q, 1.0f / kLanes);
     for (size_t block = 0; block < num_blocks; ++block) {
       const uint8_t* at = sheet.data() + (first_block + block) * block_bytes;
       float sums[kBlockSize] = {}, scales[kBlockSize];

@@ -186,6 +186,7 @@ struct ScanTask {
 // A block has two halves for each layer and head, of int16 codes followed by a float scale for
 // each position: keys as [head size / 2][16 positions][2], then values as [8][head size][2].
 // A latent is its own values. Its second half is the rotated part of the keys, laid out as keys.
+// The codes are those of `mix_head`'s results.
 constexpr int kBlockSize = kLanes;
 constexpr int kCacheScaleBytes = kBlockSize * sizeof(float);
 constexpr int kMaxHeadSize = 512, kMaxRotatedSize = 128;
@@ -229,14 +230,21 @@ struct alignas(64) AttentionScratch {
   int16_t q[kMaxQueries][kMaxHeadSize + kMaxRotatedSize + 2 * kLanes];
   float q_scales[kMaxQueries], rotated_scales[kMaxQueries];
   Partial folded[kMaxQueries];
-  // Of the current tile and segment.
-  float scores[kMaxTileHeight][kScoreStride];
-  int16_t weights[kMaxTileHeight][kScoreStride];
+  // Of the current segment: for one tile, or for all the queries if their products are paired.
+  float scores[kMaxQueries][kScoreStride];
+  int16_t weights[kMaxQueries][kScoreStride];
+  float value_scales[kSegmentSize], weight_scales[kMaxQueries];
   uint32_t sums[kMaxTileHeight][kMaxHeadSize + kLanes];
-  Partial segment[kMaxTileHeight];
+  Partial segment[kMaxQueries];
+  // As in kernels/attention_paired.h.
+  uint32_t q_starts[kMaxQueries], rotated_starts[kMaxQueries], weight_starts[kMaxQueries];
+  uint8_t strip[kSegmentBlocks / 2][kBlockSize / 2][2][kLanes * sizeof(uint32_t)];
+  uint8_t strip_starts[kSegmentBlocks / 2 + 1][kLanes * sizeof(uint32_t)];
   // A segment of a latent, laid out as values, and where each of its blocks came from.
   uint8_t values[kSegmentBlocks][kBlockSize * kMaxHeadSize * sizeof(int16_t)];
   const uint8_t* sources[kSegmentBlocks];
+  bool has_q_starts;    // They are found when a segment first needs them.
+  bool is_one_segment;  // The next task is then the same segment of the next head.
 };
 
 // A tower keeps the keys and values of each head in tracts of this many positions.
@@ -294,6 +302,7 @@ struct Kernels {
   void (*elementwise)(const Epilogue& epilogue, const float* x, int count, float* out);
   void (*rotate)(float* heads, int num_heads, int head_size, const float* cosines,
                  const float* sines, int num_pairs);
+  void (*mix_head)(const float* head, int size, float* out, float factor);
   void (*cache_head)(const float* key, const float* value, int head_size, uint8_t* keys, int slot);
   void (*cache_latent)(const float* latent, int size, const float* rotated, int rotated_size,
                        uint8_t* keys, int slot);

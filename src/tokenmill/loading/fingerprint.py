@@ -10,6 +10,8 @@ from tokenmill.runner.runner import NativeRunner
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.version import __version__
 
+_CACHE_CODES = 2  # Raise it when csrc/kernels/attention_codes.h changes what a block holds.
+
 
 def fingerprint(
     args: EngineArgs,
@@ -36,5 +38,6 @@ def fingerprint(
 
 def cache_fingerprint(runner: NativeRunner) -> str:
     """Covers only what a block of the cache depends on, so that other options may change."""
-    name = f"{__version__} {runner.target} {runner.weight_format} {runner.weight_digest}"
+    name = f"{__version__} {_CACHE_CODES} {runner.target} {runner.weight_format}"
+    name += f" {runner.weight_digest}"
     return f"{name} {runner.head.digest}" if runner.head and runner.head.has_layer else name
