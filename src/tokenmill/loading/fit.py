@@ -44,6 +44,11 @@ class RunnerOptions:
     later_bytes: int = 0  # What a tower may take in time. Only the context comes before it.
     may_screen: bool = True  # False where a budget has no room for the output matrix's screen.
 
+    @property
+    def tower_quantization(self) -> str | None:
+        """A tower's time goes to arithmetic, so int4 would gain it no speed."""
+        return self.quantization and "int8"
+
 
 class CacheSize(NamedTuple):
     num_blocks: int

@@ -183,8 +183,7 @@ def _read(args: EngineArgs, source: ModelSource, longest: int | None) -> Plan:
     options = _runner_options(args, model, longest)
     if model.is_transducer:
         refuse_token_rules(args, model, defaults.rules)
-        # As for any tower, int4 would gain no speed.
-        options = replace(options, quantization=options.quantization and "int8")
+        options = replace(options, quantization=options.tower_quantization)
     tokenizer_source = _tokenizer_source(args, source)
     load_tokenizer = None if args.skip_tokenizer_init else tokenizer_source.tokenizer_loader()
     vision = plan_vision(args, source, model)  # Last, since it fetches safetensors.

@@ -27,7 +27,7 @@ def with_room_for_sound(
     with refusing(checkpoint.model_name, checkpoint.config_name):
         model.speech.record_tower(builder, Module(checkpoint))
     tower = builder.finish_tower()
-    weights = plan_weights(tower.program, options.dtype, options.quantization and "int8").num_bytes
+    weights = plan_weights(tower.program, options.dtype, options.tower_quantization).num_bytes
     silence = model.speech.features(np.zeros(WINDOW_SECONDS * SAMPLE_RATE, np.float32))
     window_bytes = sheet_bytes(tower.sheets[OUTPUT], len(silence.rows))
     num_open = min(config.held_sound_bytes // window_bytes + 1, options.max_num_seqs)

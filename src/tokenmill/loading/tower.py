@@ -29,9 +29,9 @@ def load_tower(
     with refusing(checkpoint.model_name, checkpoint.config_name):
         record(builder, Module(checkpoint))
     tower = builder.finish_tower()
-    # A tower's time goes to arithmetic, so float32 would halve its speed, and int4 gain none.
+    # A tower's time goes to arithmetic, so float32 would halve its speed.
     dtype = "half" if options.dtype == "auto" else options.dtype
-    quantization = "int8" if options.quantization and not is_imported(tower.program) else None
+    quantization = None if is_imported(tower.program) else options.tower_quantization
     weights = plan_weights(tower.program, dtype, quantization)
     needed = weights.num_bytes + WORKING_BYTES
     available = memory_budget(pack_name(packs, weights)).available

@@ -3,7 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
+_Result = TypeVar("_Result")
 _BUSY_SECONDS = 0.05  # A model with work begins its next step well within this time.
 
 
@@ -16,6 +18,14 @@ class NativeNeighbors:
         self._step_seconds = 0.0
         self._asked = 0.0
         self._busy_until = 0.0
+
+    def step(self, run: Callable[[], _Result], waited_seconds: Callable[[], float]) -> _Result:
+        """The model counts as busy while `run` does, however it ends."""
+        try:
+            self.step_asked()
+            return run()
+        finally:
+            self.step_ended(waited_seconds())
 
     def step_asked(self) -> None:
         self._asked, self._busy_until = time.monotonic(), math.inf

@@ -69,11 +69,9 @@ class NativeRunner:
     def run(self, step: Step) -> list[Drawn]:
         model = self.model
         skims = self.head is not None and any(chunk.skims for chunk in step.chunks)
-        try:
-            self.neighbors.step_asked()
-            return list(itertools.starmap(Drawn, model.run(step, SKIMMING if skims else USUAL)))
-        finally:
-            self.neighbors.step_ended(model.waited_seconds())
+        mode = SKIMMING if skims else USUAL
+        drawn = self.neighbors.step(lambda: model.run(step, mode), model.waited_seconds)
+        return list(itertools.starmap(Drawn, drawn))
 
     def draft(self, step: Step) -> list[Drawn]:
         """Runs the drafting head alone."""

@@ -66,11 +66,7 @@ class Tower:
 
     def _run(self, piece: Piece) -> None:
         model = self.runner.model
-        try:
-            self._neighbors.step_asked()
-            model.run_piece(piece)
-        finally:
-            self._neighbors.step_ended(model.waited_seconds())
+        self._neighbors.step(lambda: model.run_piece(piece), model.waited_seconds)
 
     def _piece_rows(self, stage: Stage, num_positions: int) -> int:
         if stage.most_rows:
