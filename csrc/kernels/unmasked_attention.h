@@ -60,6 +60,8 @@ INLINE float scale_of_keys(const TractRows& rows, int size) {
     const float* key = padded_head(rows.k + row * rows.k_stride, rows.head_size, room);
     Floats squares = splat(0);
     for (int d = 0; d < size; d += kLanes) {
+      // Rows are too far apart for the CPU's prefetcher. The next head is likely the next task.
+      prefetch(uintptr_t(rows.k + row * rows.k_stride + rows.head_size + d));
       __builtin_prefetch(rows.v + row * rows.v_stride + d);
       squares = fma(load(key + d), load(key + d), squares);
       top = max(abs(load(key + d)), top);
