@@ -42,7 +42,7 @@ def check(name: str, texts: list[str]) -> bool:
     for quantization, least in LEAST_COSINE.items():
         outputs = LLM(name, quantization=quantization, pooler_config=pooler).embed(texts, **CUT)
         cosine = (np.array([each.outputs.embedding for each in outputs]) * expected).sum(1).min()
-        print(f"{name}, {quantization or 'int16'}: the least cosine is {cosine:.6f}")
+        print(f"{name}, {quantization or 'default'}: the least cosine is {cosine:.6f}")
         passed &= cosine >= least
     return passed
 

@@ -70,7 +70,7 @@ def main() -> None:
         pairs = [(seconds(ours), seconds(partial(peer, texts, size))) for _ in range(rounds)]
         rates = " / ".join(f"{len(texts) / median(side):.0f}" for side in zip(*pairs, strict=True))
         ratio = median(theirs / own for own, theirs in pairs)
-        print(f"{quantization or 'int16'} against {file}: {ratio:.2f} ({rates} texts a second)")
+        print(f"{quantization or 'default'} against {file}: {ratio:.2f} ({rates} texts a second)")
 
 
 if __name__ == "__main__":
