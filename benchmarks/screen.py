@@ -24,7 +24,6 @@ DRAWS = {
     "top-k 20": {"temperature": 0.7, "top_k": 20, "top_p": 0.8},
     "top-k 64": {"temperature": 1, "top_k": 64, "top_p": 0.95},
 }
-TOKENS_TO_MAKE_IT = 520
 
 
 def main() -> None:
@@ -34,6 +33,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--first-tokens", type=int, default=520, help="twice that for Q6_K")
     parser.add_argument("--drafts", action="store_true", help="leave speculation on")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     args = parser.parse_args()
@@ -73,7 +73,7 @@ def main() -> None:
 
     print("| Draw | Tokens a second | With the screen | Ratio | In each round |")
     print("|---|---|---|---|---|")
-    first = range(-(-TOKENS_TO_MAKE_IT // args.tokens))
+    first = range(-(-args.first_tokens // args.tokens))
     report("greedy, at first", [speeds(DRAWS["greedy"], seed) for seed in first])
     for name, draw in DRAWS.items():
         report(name, [speeds(draw, seed) for seed in range(args.rounds)])

@@ -229,7 +229,9 @@ bool Screen::suits(const Pass& pass) const {
 void Screen::grow(ThreadPool& pool) {
   const int first = rough_.num_strips;
   if (first == num_strips_) return;
-  strips_due_ += std::max(1.f, num_strips_ * kFirstGrowth) + first * kLaterGrowth;
+  const float pace =
+      exact_.info().bits < 8 ? 0.5f : 1;  // Its passes are short, and it unpacks slowly.
+  strips_due_ += std::max(1.f, pace * (num_strips_ * kFirstGrowth + first * kLaterGrowth));
   const int count = std::min(int(strips_due_) / pool.size() * pool.size(), num_strips_ - first);
   strips_due_ -= count;
   pool.run(count, [&](int index, int worker) { copy_strip(first + index, scratch_[worker]); });
