@@ -1,6 +1,6 @@
 // A copy of the output matrix in fewer bits. With a bound on its error, it shows which strips can
-// matter to a greedy or top-k draw, and only those are computed exactly. docs/numerics.md derives
-// the bound.
+// matter to a greedy or top-k draw, and only those are computed exactly. docs/reference/screen.md
+// derives the bound.
 #pragma once
 
 #include <span>
