@@ -92,6 +92,8 @@ def load(path: Path, threads: int | None, speculation: bool) -> tuple[NativeRunn
     options = {"kv_cache_memory_bytes": 2**28, "skip_tokenizer_init": True, "threads": threads}
     planned = plan(EngineArgs(str(path), speculation=speculation, **options))
     assert isinstance(planned.program.ops[-1], Logits)
+    # A screen would still be growing during these few steps.
+    planned = planned.with_options(may_screen=False)
     runner = load_runner(planned.program, planned.model.vocab_size, planned.options)
     return runner, len(planned.program.ops) - 1
 
