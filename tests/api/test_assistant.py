@@ -114,12 +114,14 @@ def test_rules_that_may_leave_the_centroids_no_token(gemma, temperature):
     assert llm.llm_engine.stats().counters.accepted_draft_tokens > 20
 
 
-def test_one_that_always_misses_is_hardly_run(gemma, tmp_path):
-    llm = LLM(str(gemma), **naming(write_assistant(tmp_path / "other", "nothing")), **OPTIONS)
+def test_one_that_always_misses_soon_gets_no_rows(gemma, tmp_path):
+    write_assistant(tmp_path / "gemma-assistant", "nothing")
+    llm = LLM(str(gemma), speculative_config={"prompt_lookup_min": 64}, **OPTIONS)
+    drafted = []
     for prompt in PROMPTS * 2:
         llm.generate([prompt], GREEDY, use_tqdm=False)
-    counters = llm.llm_engine.stats().counters
-    assert 0 < counters.draft_tokens - counters.accepted_draft_tokens < 0.2 * counters.steps
+        drafted.append(llm.llm_engine.stats().counters.draft_tokens)
+    assert drafted[0] > 0 and drafted[-1] - drafted[1] < 0.05 * 4 * GREEDY.max_tokens
 
 
 @pytest.mark.parametrize("method", [None, "mtp", "gemma4_mtp", "draft_model"])
