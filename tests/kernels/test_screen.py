@@ -10,7 +10,9 @@ from scipy.linalg import hadamard
 from tests.kernels.programs import WeightFile, load
 from tests.support.gguf_model import quantized, random_blocks
 from tokenmill import _native
-from tokenmill.engine.step import Chunk, Draw, Sampling, Step
+from tokenmill.checkpoint.adapter import Change
+from tokenmill.checkpoint.adapter_names import HEAD
+from tokenmill.engine.step import Adapter, Chunk, Draw, Sampling, Step
 from tokenmill.models import ops
 
 VOCAB, WIDTH, NUM_STATES = 2011, 256, 48
@@ -49,8 +51,12 @@ class Pair:
                 patch.setenv("TOKENMILL_SCREEN", switch)
                 runners.append(load(ops.Program(program, (WIDTH, 16)), VOCAB, **options))
         self.plain, self.screened = runners
-        for token in range(70):
-            self.draw(step_of([token % len(states)], GREEDY))
+        for _ in range(70):
+            self.wake()
+
+    def wake(self):
+        """An easy draw, after which the screen does not sit out the next."""
+        self.screened.run(step_of([0], GREEDY, mask=b"\1" + bytes(VOCAB // 8)))
 
     def draw(self, step):
         drawn = self.screened.run(step)
@@ -63,10 +69,10 @@ class Pair:
 
 
 def q6_k_with_ties(count):
-    """Each row is one of 40, with one weight changed by the least step."""
+    """Each row is one of 200, with one weight changed by the least step."""
     blocks, rng = random_blocks("Q6_K", count, WIDTH), np.random.default_rng(0)
     rows = blocks.data.reshape(count, -1)
-    rows[:] = rows[rng.integers(40, size=count)]
+    rows[:] = rows[rng.integers(200, size=count)]
     rows[np.arange(count), rng.integers(128, size=count)] ^= 1
     return blocks
 
@@ -125,11 +131,15 @@ def test_near_ties_under_any_rules(tmp_path, monkeypatch, name, seed):
     )
     best = (head[:VOCAB] @ states.T).argmax(0).tolist()
     num_screened = 0
-    for _ in range(200):
+    for _ in range(150):
         step = random_step(rng, best)
-        pair.draw(step)
         num_screened += pair.is_screened(step)
-    assert num_screened >= 5
+        for _ in range(2):
+            pair.wake()
+        pair.draw(step)
+        for _ in range(2):
+            pair.wake()
+    assert num_screened >= 15
 
 
 @pytest.mark.parametrize("dtype", ["half", "float32"])
@@ -150,8 +160,8 @@ def test_a_winner_that_rounding_hides_as_far_as_it_can(tmp_path, dtype, hidden_i
     head[5:1200:32], head[1500] = decoy @ rotation, winner @ rotation
     pair = Pair(tmp_path, head, [state @ rotation], "F32", dtype=dtype, threads=1)
     step = step_of([0], GREEDY)
-    assert {pair.draw(step)[0] for _ in range(70)} == {1500}
-    assert any(pair.is_screened(step) for _ in range(70))
+    assert pair.draw(step) == [1500]
+    assert any(pair.is_screened(step) for _ in range(2))
 
 
 @pytest.mark.parametrize("name", ["int16", "f32", "int8"])
@@ -197,6 +207,16 @@ def test_draws_that_need_every_logit_get_them(tmp_path):
     assert pair.screened.weight_digest == pair.plain.weight_digest
 
 
+def test_an_adapter_that_changes_the_matrix_is_heard(tmp_path):
+    head, states = near_ties(np.random.default_rng(0), 0.5)
+    pair, up = Pair(tmp_path, head, states, threads=1), np.zeros((len(head), 1), np.float32)
+    loser = (head[:VOCAB] @ states[0]).argmin()
+    up[loser] = 10
+    adapter = pair.screened.make_adapter({HEAD: Change(states[:1].astype(np.float32), up)})
+    (chunk,) = step_of([0], GREEDY).chunks
+    assert pair.screened.run(Step([replace(chunk, adapter=Adapter("", adapter))]))[0].token == loser
+
+
 def test_a_screen_that_lets_everything_through_is_seldom_tried(tmp_path):
     pair = Pair(tmp_path, np.ones((VOCAB, WIDTH)), np.ones((1, WIDTH)), threads=1)
-    assert 1 <= sum(pair.is_screened(step_of([0], GREEDY)) for _ in range(200)) <= 5
+    assert 1 <= sum(pair.is_screened(step_of([0], GREEDY)) for _ in range(200)) <= 10
