@@ -35,6 +35,7 @@ CONSTRAINTS = {
         "tool_calls": f'start: "call it " %json {json.dumps(SCHEMA)}',
     },
 }
+IN_TURN = {"max_num_seqs": 1}  # Choices of one call get no drafts while they run together.
 
 
 def roomy(model):
@@ -55,8 +56,8 @@ def run(llm, params):
 @pytest.mark.parametrize("kind", CONSTRAINTS)
 def test_drafts_are_kept_and_change_no_bit(make_llm, tiny_loaded, kind, fields):
     params = params_for(CONSTRAINTS[kind], **fields)
-    expected, _ = run(make_llm(speculation=False), params)
-    found, counters = run(make_llm(roomy(tiny_loaded)), params)
+    expected, _ = run(make_llm(speculation=False, **IN_TURN), params)
+    found, counters = run(make_llm(roomy(tiny_loaded), **IN_TURN), params)
     assert found == expected
     assert counters.draft_tokens
 
@@ -66,8 +67,8 @@ def test_drafts_are_kept_and_change_no_bit(make_llm, tiny_loaded, kind, fields):
 )
 def test_every_ending_is_the_same(make_llm, tiny_loaded, fields):
     params = params_for({"regex": "((cat|dog) is here )+"}, n=2, **fields)
-    expected, _ = run(make_llm(speculation=False), params)
-    found, counters = run(make_llm(roomy(tiny_loaded)), params)
+    expected, _ = run(make_llm(speculation=False, **IN_TURN), params)
+    found, counters = run(make_llm(roomy(tiny_loaded), **IN_TURN), params)
     assert found == expected
     assert counters.draft_tokens
 
@@ -127,3 +128,16 @@ def test_a_limit_that_only_a_draft_meets_leaves_the_answers_lexer_alone(
     found, _ = run(make_llm(roomy(tiny_loaded)), params)
     assert found == expected and found[1][0].finish_reason == "length"
     assert list(map(matcher._is_spent, lexers)) == [False, False, True]
+
+
+def test_a_mask_at_its_limit_fares_the_same_beside_a_choice_that_could_run_ahead(
+    make_llm, tiny_loaded, monkeypatch
+):
+    """The digits' last mask fits the limit only once the other choice has warmed the lexer."""
+    both, own = " [ -z]*[a-m][ -z]{6}x", "[a-z][ -z]*[e-t][ -z]{5}y"
+    regex = f"@q{{16}}{both}|#[0-9]{{6}}({both}|{own})"
+    params = params_for({"regex": regex}, n=2, max_tokens=18, seed=3, temperature=2)
+    monkeypatch.setattr(matcher, "_LIMITS", matcher.llguidance.LLParserLimits(step_lexer_fuel=9500))
+    expected, _ = run(make_llm(speculation=False), params)
+    assert [choice.finish_reason for choice in expected[1]] == ["length", "error"]
+    assert run(make_llm(roomy(tiny_loaded)), params)[0] == expected

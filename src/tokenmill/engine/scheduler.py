@@ -233,10 +233,17 @@ class Scheduler:
         prepared, choice = sequence.request.prepared, sequence.choice
         if not sequence.decoding:
             return 0
-        if prepared.matcher is not None and (choice.mask is None or choice.mask_was_slow):
+        if prepared.matcher is not None and (
+            choice.mask is None or choice.mask_was_slow or self._shares_lexer(sequence)
+        ):
             return 0
         num_wanted = prepared.max_tokens - choice.num_generated - 1
         return min(self._config.max_draft_tokens, num_wanted)
+
+    def _shares_lexer(self, sequence: Sequence) -> bool:
+        """Drafts would then reorder that lexer's masks, and one near its limit depends on that."""
+        matcher = sequence.request.prepared.matcher
+        return sum(each.request.prepared.matcher is matcher for each in self.queue.running) > 1
 
 
 def _spend_on_decodes(budget: TimeBudget, sequences: Iterable[Sequence]) -> None:
