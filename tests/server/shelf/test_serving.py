@@ -13,6 +13,7 @@ import pytest
 
 from tests.server.replies import GREEDY, answer
 from tests.support import sounds
+from tests.support.gguf_model import write_tiny_llama
 from tests.support.http_client import RESPONSES, Client, wait_until
 from tests.support.live_server import server_process
 from tests.support.steered_runner import PATIENCE_SECONDS, SteeredRunner
@@ -251,6 +252,26 @@ def test_models_are_added_changed_and_removed_while_it_runs(start, cache, small_
     shutil.rmtree(snapshot)
     assert len(shop.get("/v1/models").json()["data"]) == 3 and shop.ask("me/new").error(404)
     wait_until(lambda: len(shop.states()) == 2, "it to be unloaded")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"quantization": "int4"}, {"F16": "int4", "Q8_0": "int4", "Q4_0": "q4_0"}),
+        ({"dtype": "float32"}, {"F16": "f16", "Q8_0": "q8_0", "Q4_0": "q4_0"}),
+    ],
+)
+def test_a_format_is_made_of_each_file_that_allows_it(
+    start, cache, tmp_path, caplog, options, expected
+):
+    files = {f"n-{it}.gguf": write_tiny_llama(tmp_path / f"{it}.gguf", [it]) for it in expected}
+    put_in_cache(cache, "me/n", files)
+    shop = start(**options)
+    for dtype, weight_format in expected.items():
+        assert answer(shop.ask(f"me/n:{dtype}"))
+        assert shop.runners[f"me/n:{dtype}"].weight_format == weight_format
+    told = {it.split()[0] for it in caplog.messages if "without --quantization int4" in it}
+    assert told == ({"me/n:Q4_0"} if "quantization" in options else set())
 
 
 def test_a_conversation_resumes_from_disk_after_an_unload(start, tmp_path):

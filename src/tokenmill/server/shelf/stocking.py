@@ -17,6 +17,7 @@ from tokenmill.loading.allotment import Allotment, allot, allot_together
 from tokenmill.loading.budget import WORKING_BYTES, memory_budget, size_text
 from tokenmill.loading.catalog import Catalog, Entry
 from tokenmill.loading.plan import Plan, download, naming_model, plan
+from tokenmill.runner.formats import can_quantize
 from tokenmill.server.loading import ModelOptions, load_models
 from tokenmill.server.model import ServedModel
 from tokenmill.server.shelf.keeper import Keeper
@@ -176,8 +177,6 @@ def _of(options: ModelOptions, room: int, entry: Entry) -> Slot:
     """The flags are for models of every kind, so each takes those that can apply to it."""
     assert entry.kind is not None
     args: AsyncEngineArgs = dataclasses.replace(options.args, **entry.engine_options())
-    if entry.is_gguf:
-        args.quantization, args.dtype = None, "auto"
     if entry.kind == "transcriber":
         args.enable_lora = args.max_model_len = None
     longest, args.max_model_len = int(args.max_model_len or 0), None
@@ -187,8 +186,15 @@ def _of(options: ModelOptions, room: int, entry: Entry) -> Slot:
     def plan_entry() -> Allotment:
         with offline(skips_folders=True):
             usual = plan(args)
+            if usual.options.quantization and not can_quantize(usual.program):
+                logger.warning(
+                    "%s runs without --quantization %s, since it is already quantised.",
+                    entry.name,
+                    args.quantization,
+                )
+                usual = plan(dataclasses.replace(args, quantization=None))
             if 0 < longest < usual.options.max_model_len:
-                usual = plan(dataclasses.replace(args, max_model_len=longest))
+                usual = plan(dataclasses.replace(usual.args, max_model_len=longest))
         return _allot(usual, room)
 
     return Slot(

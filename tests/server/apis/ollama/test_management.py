@@ -52,6 +52,13 @@ def test_a_model_is_pulled_used_and_deleted(hub, start, cache, small_models):
                 call()
 
 
+def test_a_file_is_pulled_though_the_servers_quantization_cannot_apply(hub, start, small_models):
+    hub.publish("mill/tiny-GGUF", {"tiny-Q8_0.gguf": small_models["tiny"].read_bytes()})
+    with ollama.Client(start(max_model_len=256, quantization="int8").url) as client:
+        assert client.pull(NAME).status == "success"
+        assert client.generate(NAME, "a", options={"num_predict": 1}).eval_count == 1
+
+
 def test_a_pull_ends_when_its_client_leaves(start, monkeypatch):
     began, ended = threading.Semaphore(0), threading.Semaphore(0)
 

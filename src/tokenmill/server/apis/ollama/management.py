@@ -7,6 +7,7 @@ import threading
 from collections.abc import AsyncGenerator
 from http import HTTPStatus
 
+from tokenmill.config import QUANTIZATIONS
 from tokenmill.exceptions import TokenmillError
 from tokenmill.loading.pulling import Progress, is_hub_name, pull
 from tokenmill.server.apis.ollama.errors import OLLAMA_ERRORS, error_reply
@@ -32,6 +33,8 @@ class _Download:
     def __init__(self, service: Service, name: str) -> None:
         self._shelf = service.shelf
         self._args = dataclasses.replace(_downloaded(service).args, model=name)
+        if self._args.quantization in QUANTIZATIONS:  # A file that refuses it runs as it is.
+            self._args.quantization = None
         self.files: dict[str, Progress] = {}
         self.is_cancelled = False
 
