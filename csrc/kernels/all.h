@@ -10,8 +10,8 @@
 //   widen_halves, narrow_to_halves, store_low_bytes, store_low_shorts, high_halves
 //   look_up                            replaces each byte, which is below 16, by a table's entry
 //   dot<kDot>                          adds to each lane the products of its weights and codes
-//   byte_pairs, short_pairs            the products of Dot::kHalves and Dot::kShorts, added to
-//   nothing kByteOffset                        what `dot` wants added to the weights of Dot::kBytes
+//   byte_pairs, short_pairs            `dot` for Dot::kHalves and Dot::kShorts, from a sum of zero
+//   kByteOffset                        what `dot` wants added to the weights of Dot::kBytes
 //   kSmallIsSigned                     whether it takes those of Dot::kSmall as signed
 //   small_start, small_finish          finish(start + dots) is the sum for Dot::kSmall
 
