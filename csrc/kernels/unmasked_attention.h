@@ -1,13 +1,15 @@
 // Attention in which every query sees every position, as in a tower or BERT. Lanes hold queries, so
 // the softmax needs no work across lanes, and no query can change another's bits.
 //
-// Order, for one query: within a tract, a weight is 2^13 * exp(score - the tract's exact maximum),
-// rounded to an integer. Both products and the total of the weights are exact. Tracts are folded
-// in ascending order.
+// Order, for one query: within a tract, a weight is 2^weight_bits * exp(score - the tract's exact
+// maximum), rounded to an integer. Both products and the total of the weights are exact. Tracts are
+// folded in ascending order.
 
 // Each pair of sides leaves the room that `add_two_dots` needs, and its sums fit in 32 bits.
-constexpr float kLargestKey = 16383, kWeightBits = 13, kLargestValue = 24574;
-constexpr float kValueTotal = 262000;  // Of one dimension's sizes over a tract.
+constexpr float kLargestKey = 16383;
+INLINE float largest_value(int weight_bits) { return float(32766 - (1 << weight_bits)); }
+// Of one dimension's sizes over a tract.
+INLINE float value_total(int weight_bits) { return float(262000 >> (weight_bits - 13)); }
 
 constexpr int kQueryVectors = kRegisters == 1 ? 2 : 1;
 constexpr int kTractTileHeight = kPairsProducts ? kPairedTileHeight : kQueryTileHeight;
@@ -90,6 +92,8 @@ INLINE void write_keys(const TractRows& rows, const TractLayout<uint8_t>& at) {
 
 INLINE void write_values(const TractRows& rows, const TractLayout<uint8_t>& at) {
   const int count = rows.count, half = half_of_words(count);
+  const Floats by_top = splat(1 / largest_value(rows.weight_bits));
+  const Floats by_total = splat(1 / value_total(rows.weight_bits));
   float room[kLanes];
   for (int d = 0; d < at.size; d += kLanes) {
     Floats values[kTractSize], total = splat(0), top = splat(1e-15f);
@@ -101,8 +105,7 @@ INLINE void write_values(const TractRows& rows, const TractLayout<uint8_t>& at) 
       top = max(abs(value), top);
     }
     for (int row = count; row < 4 * half; ++row) values[row] = splat(0);
-    const Floats scales =
-        max(top * splat(1 / kLargestValue), total * splat(1 / kValueTotal)) + (total - total);
+    const Floats scales = max(top * by_top, total * by_total) + (total - total);
     store(at.value_scales + 4 * d, bits_of(scales));
     const Floats inverse = splat(1) / scales;
     const auto word = [&](int index) {
@@ -188,7 +191,7 @@ INLINE Floats rounded_power(Floats x) {
   return fma(p, from_bits(bits_of(shifted) << 23), splat(kRounder));
 }
 
-NOINLINE void weigh_tract(float key_scale, int count, QueryLanes& own) {
+NOINLINE void weigh_tract(float key_scale, int count, float weight_bits, QueryLanes& own) {
   constexpr float kLn2 = 0.693147181f;
   const int half = half_of_words(count);
   for (int v = 0; v < kQueryVectors; ++v) {
@@ -201,7 +204,7 @@ NOINLINE void weigh_tract(float key_scale, int count, QueryLanes& own) {
     KEEP_LOOP for (int index = 0; index < 2 * half; ++index) {
       Floats pair[2];
       UNROLL for (int i = 0; i < 2; ++i) {
-        pair[i] = rounded_power(fma(own.scores[2 * index + i][v] - top, scale, splat(kWeightBits)));
+        pair[i] = rounded_power(fma(own.scores[2 * index + i][v] - top, scale, splat(weight_bits)));
       }
       own.weights[index][v] = short_pairs(pair[0], pair[1]);
     }
@@ -209,7 +212,8 @@ NOINLINE void weigh_tract(float key_scale, int count, QueryLanes& own) {
     for (int index = 0; index < half; ++index) {
       const Words first = own.weights[index][v], second = own.weights[index + half][v];
       if (kPairsProducts) start = less_own_term(start, first, second);
-      total = less_own_term(total, first + second, splat_word(0xffffffff));
+      const Words minus_ones = splat_word(0xffffffff);
+      total = less_own_term(less_own_term(total, first, minus_ones), second, minus_ones);
     }
     own.weight_starts[v] = start;
     const Floats level = top * scale, highest = max(own.tops[v], level);
@@ -314,7 +318,7 @@ void attend_unmasked(const UnmaskedTask& task, AttentionScratch& scratch) {
        : at.size == 64 ? score_tract<64>
        : at.size == 80 ? score_tract<80>
                        : score_tract<0>)(at, count, own);
-      weigh_tract(read<float>(at.key_scale), count, own);
+      weigh_tract(read<float>(at.key_scale), count, float(task.weight_bits), own);
       sum_values<kTractTileHeight>(at, count, 0, own);
     }
     for (int v = 0; v < kQueryVectors; ++v) store_query_lanes(task, first + v * kLanes, v, own);

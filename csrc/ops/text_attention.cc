@@ -98,6 +98,10 @@ class TextAttention : public Op {
   }
 
  private:
+  // One more than a tower's. Many of BERT's heads give nearly all to a token of little value, so
+  // that the small weights decide the result.
+  static constexpr int kWeightBits = 14;
+
   int block_size() const { return is_unmasked_ ? kTractSize : kBlockSize; }
   size_t block_bytes() const {
     return is_unmasked_ ? tract_bytes(head_size_) : KvShape{1, head_size_}.head_bytes();
@@ -130,7 +134,8 @@ class TextAttention : public Op {
                           .k_stride = k_.stride,
                           .v_stride = v_.stride,
                           .count = piece.num_rows,
-                          .head_size = head_size_},
+                          .head_size = head_size_,
+                          .weight_bits = kWeightBits},
                          blocks_of(head, piece.run) + tract * block_bytes());
   }
 
@@ -147,7 +152,8 @@ class TextAttention : public Op {
                                 .tract_bytes = block_bytes(),
                                 .num_positions = pass.runs[piece.run].num_rows,
                                 .head_size = head_size_,
-                                .scale = scale_},
+                                .scale = scale_,
+                                .weight_bits = kWeightBits},
                                scratch_.workers.data<AttentionScratch>()[worker]);
     }
   }

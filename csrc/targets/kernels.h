@@ -254,6 +254,7 @@ struct TractRows {
   const float *k, *v;
   size_t k_stride, v_stride;
   int count, head_size;
+  int weight_bits = 13;  // Or 14. The values get the room that is left.
 };
 
 // Some queries of one head.
@@ -266,6 +267,7 @@ struct UnmaskedTask {
   size_t tract_bytes;
   int num_positions, head_size;
   float scale;
+  int weight_bits = 13;  // As the tracts were written.
 };
 
 // The sampler takes a row of logits in runs of this many, and skips those that are too low.

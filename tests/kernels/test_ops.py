@@ -178,6 +178,22 @@ def test_int16_sums_do_not_overflow_when_row_and_weights_are_parallel(
     )
 
 
+@pytest.mark.parametrize("length", [1, 7, 96, 97, 200])
+def test_an_encoders_attention_sums_do_not_overflow(tmp_path, monkeypatch, length):
+    """Every weight and value is the largest, in whole tracts and in short ones."""
+    file = WeightFile(tmp_path, 0)
+    x, out, signs = ops.Columns(0, 32), ops.Columns(1, 32), np.resize([1.0, -1, -1], (32, 32))[:1]
+    program = (
+        ops.Embed(x, file.store(signs.repeat(32, axis=0), "F32")),
+        ops.TextAttention(x, x, x, out, 32, 1.0, before=256, after=256, pass_rows=256),
+        ops.Logits(out, file.store(np.eye(32), "F32")),
+    )
+    for target in TARGETS:
+        monkeypatch.setenv("TOKENMILL_KERNELS", target)
+        mixed = load(ops.Program(program, (32, 32))).logits([0] * length)
+        np.testing.assert_allclose(mixed, signs.repeat(length, axis=0), rtol=1e-3)
+
+
 @pytest.mark.parametrize("head_size", [16, 64, 256, 512])
 @pytest.mark.parametrize("target", TARGETS)
 def test_attention_sums_do_not_overflow(tmp_path, monkeypatch, target, head_size):
