@@ -7,6 +7,7 @@ import pytest
 
 from tests.text.constrained import EOS_IDS, allowed, compiler_for
 from tokenmill.text.grammar.compiler import GrammarCompiler, compute_masks
+from tokenmill.text.grammar.guesser import Guesser
 from tokenmill.text.grammar.json_place import Part, place_in
 
 RECORD = {"guest": "Ottoline Varga", "mail": "o.varga@example.net", "nights": 14, "rate": 89.5}
@@ -77,6 +78,28 @@ def test_a_token_that_the_model_has_no_row_for_is_never_guessed(compiler, tagged
     for each, can_guess in (compiler, True), (GrammarCompiler(tagged, first_added, EOS_IDS), False):
         matcher = each.compile(grammar=f"start: {start}")
         assert bool(matcher.guesser([]).guess([], compute_masks([matcher])[0])) == can_guess
+
+
+BYTES_AND_A_RULE = [*(bytes([it]) for it in range(256)), b"-" * 64]
+
+
+def kind_of_guess(prompt, reply, allowed_bytes):
+    guesser = Guesser(BYTES_AND_A_RULE, lambda text: text[0], len(BYTES_AND_A_RULE), prompt)
+    mask = sum(1 << it for it in allowed_bytes).to_bytes(33, "little")
+    return guesser.guess(reply, mask)[1]
+
+
+@pytest.mark.parametrize(("num_rules", "is_found"), [(2000, True), (2100, False)])
+def test_long_tokens_do_not_lengthen_the_text_that_is_searched(num_rules, is_found):
+    kind = kind_of_guess([*b"Varga ", *[256] * num_rules], b'{"a": "Var', b'gx"')
+    assert (kind == "rest of a word") == is_found
+
+
+@pytest.mark.parametrize(("length", "is_found"), [(64, True), (65, False)])
+def test_a_very_long_key_is_not_searched_for(length, is_found):
+    """A search may cost its length times the prompt's, and every stream waits for it."""
+    key = b"k" * length
+    assert (kind_of_guess(key + b", next", b'{"%s": 1, "' % key, b"no") == "next key") == is_found
 
 
 @pytest.mark.parametrize("vocabulary", ["tagged", "sentencepiece"])

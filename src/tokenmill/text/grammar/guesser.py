@@ -38,7 +38,9 @@ _CHANCES = {
     "end of a name": 0.8,
     "end of a value": 0.15,
 }
-_PROMPT_TOKENS = 32_768  # The last so many are searched.
+# The prompt's end is searched. A search may cost that text's length times that of what is sought.
+_PROMPT_TOKENS, _PROMPT_BYTES = 32_768, 128 << 10
+_LONGEST_KEY = 64  # Bytes.
 _FEW_TOKENS = 256  # A mask with more leaves the model free.
 _LOOKAHEAD = 32  # Bytes of a guess that decide its first token.
 _NEARBY = 400  # Bytes.
@@ -71,7 +73,7 @@ class Guesser:
     ) -> None:
         self._texts, self._first_token = texts, first_token
         self._vocab_size = vocab_size  # The model's. It cannot read the tokenizer's later tokens.
-        text = b"".join(map(texts.__getitem__, prompt[-_PROMPT_TOKENS:]))
+        text = b"".join(map(texts.__getitem__, prompt[-_PROMPT_TOKENS:]))[-_PROMPT_BYTES:]
         for character, escape in _ESCAPES.items():  # As a JSON string would copy it.
             text = text.replace(character, escape)
         self._prompt, self._lowered = text, text.lower()
@@ -139,6 +141,8 @@ class Guesser:
     def _keys(self, reply: bytes, place: JsonPlace, branches: list[bytes]) -> _Texts:
         """Those that came soon after the last key, in an earlier object or in the prompt."""
         written, last, prompt = place.written, place.last_key, self._prompt
+        if max(len(written), len(last)) > _LONGEST_KEY:
+            return
         starts = tuple(written + branch for branch in branches)
         quoted = b'"%s":' % last
         before = reply.rfind(quoted, 0, max(reply.rfind(quoted), 0))
