@@ -21,6 +21,7 @@ from tests.support.tiny_gemma import SIZE, WINDOW, assistant_shapes, write_assis
 from tests.support.tiny_model import SMALLEST_CONFIG, write_llama
 from tokenmill import LLM, EngineArgs, SamplingParams
 from tokenmill.loading.catalog import Catalog
+from tokenmill.loading.facts import facts_of
 from tokenmill.loading.load import load_model
 from tokenmill.loading.plan import plan
 from tokenmill.loading.pulling import pull
@@ -129,7 +130,7 @@ def test_one_that_always_misses_soon_gets_no_rows(gemma, tmp_path):
 def test_vllms_ways_to_name_one(gemma, tmp_path, method, name):
     assistant = write_assistant(tmp_path / name)
     planned = plan(args(gemma, **naming(assistant, method)))
-    assert planned.program.draft_head and planned.keeps_head and planned.draft is None
+    assert planned.program.draft_head and not planned.has_optional_head and planned.draft is None
 
 
 @pytest.mark.parametrize(
@@ -257,6 +258,17 @@ def test_nothing_is_downloaded_for_a_model_that_is_too_large(hub, published, mon
     monkeypatch.setattr("tokenmill.runner.host.total_memory", lambda: 1000)
     with refused("needs at least"):
         pull(args(published[0]))
+    assert not any(each.endswith((".gguf", ".safetensors")) for each in hub.downloads)
+
+
+@recent_client
+def test_show_counts_it_in_the_download(hub, published, tmp_path):  # noqa: F811
+    name, file = published
+    own, plain = (facts_of(args(name, speculation=on)) for on in (True, False))
+    stored = tmp_path / ("files" if file.endswith(".gguf") else "other")
+    stored /= file if file.endswith(".gguf") else "model.safetensors"
+    assert own.download_bytes - plain.download_bytes == stored.stat().st_size
+    assert own.forms == plain.forms
     assert not any(each.endswith((".gguf", ".safetensors")) for each in hub.downloads)
 
 

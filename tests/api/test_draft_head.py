@@ -21,14 +21,16 @@ from tests.support.tiny_head import (
     write_head_gguf,
 )
 from tests.support.tiny_model import write_llama
-from tokenmill import LLM, EngineArgs, SamplingParams
+from tokenmill import LLM, AsyncEngineArgs, EngineArgs, SamplingParams
 from tokenmill.loading import budget
-from tokenmill.loading.allotment import allot, allot_together
+from tokenmill.loading.allotment import allot, allot_together, whole_need
+from tokenmill.loading.facts import forms_of
 from tokenmill.loading.fingerprint import cache_fingerprint
-from tokenmill.loading.load import load_model
-from tokenmill.loading.plan import plan
+from tokenmill.loading.load import load, load_model
+from tokenmill.loading.plan import plan, plan_together
 from tokenmill.lora.request import LoRARequest
 from tokenmill.sampling_params import StructuredOutputsParams
+from tokenmill.server.shelf.stocking import _planner_of
 
 OPTIONS = {"skip_tokenizer_init": True, "threads": 1}
 PROMPTS = [random.Random(length).choices(range(128), k=length) for length in (1, 40, 150)]
@@ -280,6 +282,15 @@ def test_a_head_that_turns_out_damaged_does_not_stop_the_model(tmp_path, caplog)
         LLM(str(path), speculative_config={"method": "mtp"}, **OPTIONS)
 
 
+@pytest.mark.parametrize("name", ["fc", "layers.0.self_attn.k_proj", "layers.0.mlp.up_proj"])
+def test_a_head_that_overflows_changes_no_answer(misser, tmp_path, name):
+    tensors = random_tensors()
+    tensors[f"mtp.{name}.weight"][:] = 3e38
+    expected = answers(LLM(misser, speculation=False, **OPTIONS), PROMPTS[1:], params(20))
+    with drafting(str(write_llama(tmp_path, HEAD_CONFIG, tensors))) as llm:
+        assert answers(llm, PROMPTS[1:], params(20)) == expected and llm.num_guesses
+
+
 def test_it_gives_way_where_it_would_shorten_the_context(counter, caplog):
     with loaded(counter, speculation=False) as plain:
         size = 20 * plain.runner.block_bytes
@@ -298,14 +309,100 @@ def test_it_gives_way_where_the_weights_alone_fit(counter, monkeypatch):
         assert model.runner.head is None and model.runner.max_model_len == 512
 
 
-def test_on_a_shelf_it_is_counted_and_leaves_the_context_as_it_is(counter):
+def with_memory(monkeypatch, num_bytes):
+    monkeypatch.setattr(budget, "memory_budget", lambda *_: budget.MemoryBudget(num_bytes))
+
+
+def started(planned):
+    with contextlib.closing(load(planned)) as model:
+        return model.info.has_draft_head, model.runner.max_model_len, model.info.fingerprint
+
+
+def test_a_long_context_that_memory_has_cut_is_cut_no_further(tmp_path, monkeypatch):
+    config = HEAD_CONFIG | {"max_position_embeddings": 2**18}
+    folder = str(write_llama(tmp_path, config, random_tensors()))
+    options = OPTIONS | {"gpu_memory_utilization": 1.0}
+    own, plain = (plan(EngineArgs(folder, speculation=on, **options)) for on in (True, False))
+    with_memory(monkeypatch, budget.WORKING_BYTES + plain.memory_need().context_cache // 2)
+    assert started(own) == started(plain)
+    asked = plan(EngineArgs(folder, speculative_config={"method": "mtp"}, **options))
+    has_head, context, _ = started(asked)
+    assert has_head and 32768 < context < started(plain)[1]
+
+
+def test_it_leaves_a_tower_its_room(counter, monkeypatch):
+    own = plan(EngineArgs(counter, gpu_memory_utilization=1.0, **OPTIONS))
+    need = own.memory_need()
+    with_memory(monkeypatch, budget.WORKING_BYTES + need.weights + need.context_cache + 1000)
+    assert started(own.with_options(later_bytes=1000))[0]
+    assert not started(own.with_options(later_bytes=1001))[0]
+
+
+def test_models_that_start_together_keep_their_contexts(tmp_path, monkeypatch):
+    config = HEAD_CONFIG | {"max_position_embeddings": 4096}
+    folder, kept = str(write_llama(tmp_path, config, random_tensors())), set()
+    options = OPTIONS | {"gpu_memory_utilization": 1.0, "max_num_seqs": 1}
+    own, plain = (EngineArgs(folder, speculation=on, **options) for on in (True, False))
+    need = plan(plain).memory_need()
+    for cache in need.least_cache, need.context_cache, 4 * need.context_cache:
+        with_memory(monkeypatch, 2 * (budget.WORKING_BYTES + need.weights + cache))
+        ours, theirs = (list(map(started, plan_together([it, plain]))) for it in (own, plain))
+        assert [each[1:] for each in ours] == [each[1:] for each in theirs]
+        kept.add(ours[0][0])
+    assert kept == {True, False}
+
+
+def test_a_given_cache_that_is_too_small_for_it_stops_no_model(counter):
+    options = OPTIONS | {"max_model_len": 512}
+    size = plan(EngineArgs(counter, speculation=False, **options)).memory_need().context_cache
+    own = EngineArgs(counter, kv_cache_memory_bytes=size, **options)
+    for planned in plan(own), allot(plan(own), 2**30).plan, *plan_together([own, own]):
+        assert started(planned)[:2] == (False, 512)
+
+
+@pytest.mark.parametrize("had_head", [False, True])
+def test_a_restart_gives_a_model_the_head_that_it_had(counter, had_head):
+    args = AsyncEngineArgs(counter, **OPTIONS)
+    first = plan(args) if had_head else plan(args).without_head()
+    with contextlib.closing(load(first)) as model:
+        served = mock.Mock(llm=mock.Mock(args=args, info=model.info, model_config=model.config))
+    assert started(_planner_of(served, None)().plan) == (had_head, 512, model.info.fingerprint)
+
+
+def test_it_is_no_part_of_the_least_memory_unless_it_was_asked_for(counter):
+    own, plain, asked = (
+        forms_of(plan(EngineArgs(counter, **options, **OPTIONS)))[0].least_bytes
+        for options in ({}, {"speculation": False}, {"speculative_config": {"method": "mtp"}})
+    )
+    assert own == plain < asked
+
+
+@pytest.mark.parametrize("leaves_half", [None, False, True])
+def test_on_a_shelf_it_is_counted_and_changes_no_context(counter, leaves_half):
+    def take(planned, room):
+        if leaves_half is None:
+            return allot(planned, room)
+        return allot_together([planned], room, leaves_half=leaves_half)[0]
+
     own, plain = (plan(EngineArgs(counter, speculation=on, **OPTIONS)) for on in (True, False))
     least, kept = allot(plain, 2**30).num_bytes - plain.memory_need().wanted_cache, set()
     for room in (*range(least + 2**18, least + 2**21, 2**17), 2**30):
-        for take in allot, lambda it, room: allot_together([it], room, leaves_half=True)[0]:
-            with_head, alone = take(own, room), take(plain, room)
-            has_head = with_head.plan.program.draft_head is not None
-            assert with_head.context == alone.context and with_head.num_bytes <= room
-            assert (with_head.num_bytes > alone.num_bytes) == has_head
-            kept.add(has_head)
+        with_head, alone = take(own, room), take(plain, room)
+        assert with_head.context == alone.context
+        held = whole_need(with_head.plan).weights + with_head.plan.options.kv_cache_memory_bytes
+        assert held <= with_head.num_bytes <= room
+        if leaves_half:  # The contexts of the models on demand follow from the rest.
+            assert with_head.num_bytes == alone.num_bytes
+        kept.add(with_head.plan.has_optional_head)
     assert kept == {True, False}
+
+
+def test_on_a_shelf_a_damaged_one_leaves_the_context_that_was_listed(tmp_path):
+    config = HEAD_CONFIG | {"max_position_embeddings": 2**16}
+    stored = gguf_tensors(random_tensors(), config)
+    stored["blk.2.ffn_up.weight"] = quantized(stored["blk.2.ffn_up.weight"], "Q8_0")
+    stored["blk.2.ffn_up.weight"].data[0, :2] = 255
+    own = plan(EngineArgs(str(write_head_gguf(tmp_path / "m.gguf", config, stored)), **OPTIONS))
+    share = allot(own, whole_need(own).weights + 2**24)
+    assert share.plan.has_optional_head and share.context < 2**16
+    assert started(share.plan)[:2] == (False, share.context)

@@ -133,6 +133,19 @@ def test_gpu_options_are_accepted_with_one_log_line(tiny_folder, caplog):
 
 
 @pytest.mark.parametrize(
+    ("config", "speculation", "ignored"),
+    [
+        ({"method": "mtp"}, False, ["speculative_config (speculation is off)"]),
+        ({"method": "mtp", "revision": "v1"}, True, ["speculative_config.revision"]),
+        ({"method": "mtp", "revision": "v1", "model": "other"}, True, []),
+    ],
+)
+def test_settings_for_drafts_that_cannot_apply_are_named(config, speculation, ignored):
+    args = EngineArgs("m", speculative_config=config, speculation=speculation)
+    assert args.ignored_options() == ignored
+
+
+@pytest.mark.parametrize(
     "options", [{"dtype": "half"}, {"dtype": "float32", "quantization": "int8"}]
 )
 def test_the_log_names_the_types_that_run_in_place_of_those_asked_for(tiny_folder, caplog, options):

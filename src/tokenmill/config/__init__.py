@@ -224,10 +224,14 @@ class EngineArgs(MediaArgs, UnusedArgs):
     def ignored_options(self) -> list[str]:
         """The options that were given and have no effect."""
         names = super().ignored_options()
-        if not self._has_known_method():
-            names.append("speculative_config (its methods here are ngram, draft_model and mtp)")
+        if self.speculative_config and not self.speculation:
+            names.append("speculative_config (speculation is off)")
+        elif not self._has_known_method():
+            names.append("speculative_config (it takes ngram, mtp, or draft_model with a model)")
         else:
-            unknown = (self.speculative_config or {}).keys() - _SPECULATIVE_KEYS
+            unknown = self.draft_settings.keys() - _SPECULATIVE_KEYS
+            if self.draft_settings.get("revision") and not (self.draft_model or self.head_model):
+                unknown.add("revision")
             names += sorted(f"speculative_config.{key}" for key in unknown)
         config = self.structured_outputs_config or {}
         names += [f"structured_outputs_config.{key}" for key in _BACKEND_OPTIONS if config.get(key)]

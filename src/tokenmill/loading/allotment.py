@@ -3,7 +3,6 @@
 So a model has the same context, and so the same answers, whatever else is loaded at the time.
 """
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,31 +32,52 @@ def allot(plan: Plan, room: int) -> Allotment:
 
     A small model keeps to half of the room, so that any two of them fit, if it loses little by it.
     """
-    share = _share_alone(plan, room)
-    return _with_screen(share, room // 2 if share.num_bytes <= room // 2 else room)
+    share = _share_alone(plan.least(), room)
+    return _with_extras(share, plan, room // 2 if share.num_bytes <= room // 2 else room)
 
 
 def allot_together(plans: Sequence[Plan], room: int, *, leaves_half: bool) -> list[Allotment]:
-    """For models that stay loaded."""
-    shares = _shares_together(plans, room, leaves_half)
-    for index, share in enumerate(shares):
-        left = (room // 2 if leaves_half else room) - sum(each.num_bytes for each in shares)
-        shares[index] = _with_screen(share, share.num_bytes + left)
+    """For models that stay loaded. What they leave sets the contexts of those that come and go."""
+    shares = _shares_together([plan.least() for plan in plans], room, leaves_half)
+    for index, plan in enumerate(plans):
+        left = 0 if leaves_half else room - sum(each.num_bytes for each in shares)
+        shares[index] = _with_extras(shares[index], plan, shares[index].num_bytes + left)
     return shares
 
 
-def _with_screen(share: Allotment, most_bytes: int) -> Allotment:
-    """The output matrix's screen comes on top of a model's share, if it fits."""
-    plan, num_bytes, context = share
-    if (with_it := num_bytes + screen_bytes(plan.program, plan.options)) <= most_bytes:
-        return Allotment(plan, with_it, context)
-    return Allotment(plan.with_options(may_screen=False), num_bytes, context)
+def _with_extras(share: Allotment, whole: Plan, most_bytes: int) -> Allotment:
+    """Adds what only saves time, if it fits: an optional head, then the output matrix's screen."""
+    if whole.has_optional_head:
+        size = share.plan.options.kv_cache_memory_bytes
+        headed = replace(share.plan, program=whole.program, cache_bytes_alone=size)
+        if both := _refit(share, headed, 0, most_bytes):
+            share = both
+        else:
+            heads.log_left_out(whole.args, heads.NO_ROOM)
+    if not (screen := screen_bytes(share.plan.program, share.plan.options)):
+        return share
+    unscreened = share._replace(plan=share.plan.with_options(may_screen=False))
+    return _refit(share, share.plan, screen, most_bytes) or unscreened
+
+
+def _refit(share: Allotment, plan: Plan, more_bytes: int, most_bytes: int) -> Allotment | None:
+    """At the same context. Where memory is short, the cache gives up what it has beyond that."""
+    before = share.plan.options.kv_cache_memory_bytes or 0
+    try:
+        need = whole_need(plan.with_options(max_model_len=share.context))
+        cache_bytes = need.context_cache
+        if share.context == plan.options.max_model_len:
+            cache_bytes = max(cache_bytes, min(before, most_bytes - need.weights - more_bytes))
+        plan, num_bytes, context = _with_cache(plan, need, cache_bytes)
+    except ModelLoadError:  # A cache of a given size may be too small for a head.
+        return None
+    is_allowed = cache_bytes <= max(before, environment.kv_cache_bytes() or cache_bytes)
+    if num_bytes + more_bytes > most_bytes or context != share.context or not is_allowed:
+        return None
+    return Allotment(plan, max(num_bytes + more_bytes, share.num_bytes), context)
 
 
 def _share_alone(plan: Plan, room: int) -> Allotment:
-    if _may_drop_head(plan):
-        alone = _share_alone(plan.without_head(), room)
-        return _with_head(alone, plan, room // 2 if alone.num_bytes <= room // 2 else room)
     plan = _with_draft_cache(plan, room)
     need = whole_need(plan)
     if (least := need.weights + need.least_cache) > room:
@@ -78,14 +98,6 @@ def _share_alone(plan: Plan, room: int) -> Allotment:
 
 
 def _shares_together(plans: Sequence[Plan], room: int, leaves_half: bool) -> list[Allotment]:
-    if any(map(_may_drop_head, plans)):
-        bare = [plan.without_head() if _may_drop_head(plan) else plan for plan in plans]
-        shares = _shares_together(bare, room, leaves_half)
-        for index, plan in enumerate(plans):
-            if _may_drop_head(plan):
-                left = room - sum(each.num_bytes for each in shares)
-                shares[index] = _with_head(shares[index], plan, shares[index].num_bytes + left)
-        return shares
     plans = [_with_draft_cache(plan, room) for plan in plans]
     needs = list(map(whole_need, plans))
     spare = room - sum(need.weights for need in needs)
@@ -93,25 +105,6 @@ def _shares_together(plans: Sequence[Plan], room: int, leaves_half: bool) -> lis
         spare = min(spare, max(spare // 2, sum(need.least_cache for need in needs)))
     caches = divide_caches(needs, min(spare, environment.kv_cache_bytes() or spare))
     return list(map(_with_cache, plans, needs, caches))
-
-
-def _may_drop_head(plan: Plan) -> bool:
-    return plan.program.draft_head is not None and not plan.keeps_head
-
-
-def _with_head(alone: Allotment, plan: Plan, most_bytes: int) -> Allotment:
-    """A drafting head comes on top of a model's share, if it fits. The context stays the same."""
-    plan = replace(plan, keeps_head=True)
-    with contextlib.suppress(ModelLoadError):  # A cache of a given size may be too small for it.
-        need = whole_need(plan.with_options(max_model_len=alone.context))
-        cache_bytes = need.context_cache
-        if alone.context == plan.options.max_model_len:
-            cache_bytes = max(cache_bytes, alone.plan.options.kv_cache_memory_bytes or 0)
-        both = _with_cache(plan, need, cache_bytes)
-        if both.num_bytes <= most_bytes and both.context == alone.context:
-            return both
-    heads.log_no_room(plan.args)
-    return alone
 
 
 def _with_draft_cache(plan: Plan, room: int) -> Plan:

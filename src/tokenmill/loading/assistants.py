@@ -32,16 +32,7 @@ def find_assistant(
     args: EngineArgs, source: ModelSource, model: Model, program: Program, pulls: bool = False
 ) -> DraftHead | None:
     """Raises ModelLoadError for one that does not match. A preview gets only its headers."""
-    is_gemma = isinstance(model.definition, Gemma4) and not model.head
-    if args.head_model:
-        found: ModelSource | None = _named(args, args.head_model)
-        if not is_gemma:
-            raise _refusal(args, args.head_model, "only a Gemma 4 takes its head from other files")
-    elif is_gemma:
-        found = _usual(args, source, pulls)
-    else:
-        return None
-    if found is None:
+    if (found := _source(args, source, model, pulls)) is None:
         return None
     if source.is_preview:
         with found.preview(0) as headers:
@@ -50,7 +41,20 @@ def find_assistant(
     return _record(args, found, program)
 
 
-def _usual(args: EngineArgs, source: ModelSource, pulls: bool) -> ModelSource | None:
+def download_bytes(args: EngineArgs, source: ModelSource, model: Model) -> int:
+    """Of the assistant that would be downloaded with the model, if there is one."""
+    found = _source(args, source, model, pulls=True)
+    return found.download_bytes() if found else 0
+
+
+def _source(args: EngineArgs, source: ModelSource, model: Model, pulls: bool) -> ModelSource | None:
+    is_gemma = isinstance(model.definition, Gemma4) and not model.head
+    if args.head_model:
+        if not is_gemma:
+            raise _refusal(args, args.head_model, "only a Gemma 4 takes its head from other files")
+        return _named(args, args.head_model)
+    if not is_gemma:
+        return None
     is_downloading = pulls or source.is_preview or source.is_fresh
     try:
         return source.assistant(may_download=is_downloading or args.asks_for_head)

@@ -13,6 +13,7 @@ from tokenmill.checkpoint.preview import headers_first
 from tokenmill.checkpoint.repository import offline
 from tokenmill.config import EngineArgs
 from tokenmill.exceptions import ModelLoadError
+from tokenmill.loading import assistants
 from tokenmill.loading.allotment import whole_need
 from tokenmill.loading.catalog import Catalog, Entry
 from tokenmill.loading.fit import most_packed_bytes
@@ -64,13 +65,14 @@ def facts_of(args: EngineArgs) -> Facts:
             context=planned.options.max_model_len,
             sees=not isinstance(planned.vision, str),
             entry=entry,
-            download_bytes=planned.source.download_bytes() if planned.is_preview else None,
+            download_bytes=_download_bytes(planned) if planned.is_preview else None,
             forms=forms_of(planned),
         )
 
 
 def forms_of(planned: Plan) -> list[Form]:
-    """The first is the one that runs with no flag."""
+    """The first is the one that runs with no flag. None needs an optional head."""
+    planned = planned.least()
 
     def form(name: str, **options: object) -> Form:
         changed = planned.with_options(**options)
@@ -94,6 +96,13 @@ def forms_of(planned: Plan) -> list[Form]:
                 Form(f":{tag}", weights, own.least_bytes + more, own.whole_bytes + more, tag)
             )
     return forms
+
+
+def _download_bytes(planned: Plan) -> int:
+    size = planned.source.download_bytes()
+    if planned.program.draft_head:
+        size += assistants.download_bytes(planned.args, planned.source, planned.model)
+    return size
 
 
 def _shapes(planned: Plan) -> Iterator[tuple[int, ...]]:

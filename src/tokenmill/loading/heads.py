@@ -7,9 +7,9 @@ from tokenmill.checkpoint.source import ModelSource
 from tokenmill.config import EngineArgs
 from tokenmill.engine.drafts.head import Head
 from tokenmill.exceptions import ModelLoadError
-from tokenmill.loading import environment
+from tokenmill.loading import budget
 from tokenmill.loading.assistants import find_assistant
-from tokenmill.loading.fit import RunnerOptions, fit
+from tokenmill.loading.fit import RunnerOptions, fit, memory_need
 from tokenmill.models.head_builder import HasDraftHead
 from tokenmill.models.model import Model, refusing
 from tokenmill.models.module import Module
@@ -20,7 +20,10 @@ from tokenmill.runner.runner import NativeRunner
 
 logger = logging.getLogger(__name__)
 
-_AMPLE_CONTEXT = 32768
+NO_ROOM = (
+    "There is no memory for it beside the context. Lower max_model_len, or put the head first "
+    'with speculative_config {"method": "mtp"}.'
+)
 
 
 def with_head(
@@ -65,34 +68,22 @@ def _find(
         return model.definition.record_draft_head(program, Module(checkpoint), max_model_len)
 
 
-def has_room(
-    args: EngineArgs, program: Program, options: RunnerOptions, packs: PackFolder | None
-) -> bool:
-    """Whether the head leaves the model its context, which answers and the fingerprint rest on.
-
-    A context that is cut to the free memory differs from one start to the next in any case, so
-    there it is enough that an ample one remains.
-    """
+def has_room(program: Program, options: RunnerOptions, packs: PackFolder | None) -> bool:
+    """Whether the head fits beside all of `options.max_model_len`, and a tower that loads later."""
     try:
         context = fit(program, options, packs=packs)[1].max_model_len
+        need = memory_need(program, options)
     except ModelLoadError:
         return False
-    if context == options.max_model_len:
-        return True
-    alone = fit(replace(program, draft_head=None), options, packs=packs)[1].max_model_len
-    is_given = args.kv_cache_memory_bytes or environment.kv_cache_bytes() or options.num_blocks
-    varies = not is_given and alone < options.max_model_len
-    return context == alone or (varies and context >= _AMPLE_CONTEXT)
+    taken = budget.WORKING_BYTES + need.weights + need.context_cache + options.later_bytes
+    leaves_tower = not options.later_bytes or taken <= budget.memory_budget().available
+    return context == options.max_model_len and leaves_tower
 
 
 def drafting_head(args: EngineArgs, runner: NativeRunner) -> Head | None:
     """What an engine needs of the head that has been loaded."""
     longest = args.draft_settings.get("max_model_len") or runner.max_model_len
     return runner.head and Head(runner.head, runner.draft, longest)
-
-
-def log_no_room(args: EngineArgs) -> None:
-    log_left_out(args, "There is no memory for it beside the context. Lower max_model_len.")
 
 
 def log_left_out(args: EngineArgs, reason: str) -> None:

@@ -41,21 +41,14 @@ def load_model(args: EngineArgs) -> LoadedModel:
 def load(plan: Plan, vocab_size: int | None = None) -> LoadedModel:
     """`vocab_size` is for a model that must draw from the same tokens as another."""
     environment.bind_to_cores()
-    may_drop_head = plan.program.draft_head is not None and not plan.keeps_head
-    lacks_room = may_drop_head and not heads.has_room(
-        plan.args, plan.program, plan.options, plan.packs
-    )
-    plan = plan.without_head() if lacks_room else plan
-    if plan.is_preview:
-        fit(plan.program, plan.options, plan.source.gguf_sizes())  # Refuses what is too large.
+    if plan.is_preview:  # What is too large is refused before its download.
+        fit(plan.least().program, plan.least().options, plan.source.gguf_sizes())
         plan = download(plan)
     args = plan.args
 
     with contextlib.ExitStack() as held:
         runner, tokenizer = _start(plan, vocab_size or plan.model.vocab_size)
         held.callback(runner.close)
-        if lacks_room:
-            heads.log_no_room(args)
         _warn_of_differences(plan, runner)
         if speech := _speech(plan, runner):
             held.callback(speech.tower.runner.close)
@@ -138,14 +131,19 @@ def _speech(plan: Plan, runner: NativeRunner) -> LoadedSpeech | None:
 
 
 def _start(plan: Plan, vocab_size: int) -> tuple[NativeRunner, Tokenizer | None]:
-    """Damage shows only as weights are packed. In a head, it must not stop the model."""
-    try:
+    """A head that nobody asked for must leave the model its context, and must not stop it."""
+    if not plan.has_optional_head:
         return _runner_and_tokenizer(plan, vocab_size)
-    except ModelLoadError as error:
-        if plan.program.draft_head is None or plan.args.asks_for_head:
-            raise
-        reason = str(error)
-    started = _runner_and_tokenizer(plan.without_head(), vocab_size)
+    alone, context = plan.least(), plan.options.max_model_len
+    if plan.options.shrink_context:
+        context = fit(alone.program, alone.options, packs=alone.packs)[1].max_model_len
+    both, reason = plan.with_options(max_model_len=context, shrink_context=False), heads.NO_ROOM
+    if heads.has_room(both.program, both.options, both.packs):
+        try:
+            return _runner_and_tokenizer(both, vocab_size)
+        except ModelLoadError as error:  # Damage shows only as weights are packed.
+            reason = str(error)
+    started = _runner_and_tokenizer(alone, vocab_size)
     heads.log_left_out(plan.args, reason)
     return started
 
@@ -211,6 +209,7 @@ def _engine_info(
         ),
         weight_digest=runner.weight_digest,
         tower_digest=tower or "",
+        has_draft_head=runner.head is not None,
     )
 
 

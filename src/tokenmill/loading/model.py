@@ -89,6 +89,7 @@ class EngineInfo:
     fingerprint: str  # Engines with equal fingerprints give equal answers, bit for bit.
     weight_digest: str = ""  # Of every number that the kernels were given.
     tower_digest: str = ""  # Of its tower, if it has one, and of what prepares the input for it.
+    has_draft_head: bool = False
 
     @property
     def kv_capacity_tokens(self) -> int:

@@ -47,7 +47,8 @@ class Plan:
     tower_bytes: int = 0  # Of a tower that loads with the model.
     engine_config: EngineConfig = field(default_factory=EngineConfig)  # For its bounds on media.
     draft: "Plan | None" = None
-    keeps_head: bool = False  # If not, a drafting head is left out where memory is short.
+    # Its share of a budget's cache, where `options` has the one for it with an optional head.
+    cache_bytes_alone: int | None = None
     # Made from the headers of weights that are still on the Hub. Its program has the right
     # shapes, but zeros for vectors.
     is_preview: bool = False
@@ -99,8 +100,19 @@ class Plan:
             options, _ = with_room_for_sound(self.model, options, config)
         return replace(self, args=args, options=options, engine_config=config)
 
+    @property
+    def has_optional_head(self) -> bool:
+        """Nobody asked for it, so it gets only the memory that the contexts leave."""
+        return self.program.draft_head is not None and not self.args.asks_for_head
+
+    def least(self) -> Self:
+        """What must fit in memory."""
+        return self.without_head() if self.has_optional_head else self
+
     def without_head(self) -> Self:
-        return replace(self, program=replace(self.program, draft_head=None))
+        alone = replace(self, program=replace(self.program, draft_head=None))
+        size = self.cache_bytes_alone
+        return alone.with_options(kv_cache_memory_bytes=size) if size else alone
 
     def with_options(self, **changes: object) -> Self:
         return replace(self, options=replace(self.options, **changes))  # type: ignore[arg-type]
@@ -138,10 +150,27 @@ def plan_together(each: Sequence[EngineArgs]) -> list[Plan]:
     for args in each:
         with naming_model(args, is_one_of_several=True):
             plans.append(plan(args))
-            needs.append(plans[-1].memory_need())
-    room = cache_room(needs, each[0].gpu_memory_utilization)
-    shares = divide_caches(needs, room)
-    may_screen = sum(shares) + sum(fit.screen_bytes(it.program, it.options) for it in plans) <= room
+            needs.append(plans[-1].least().memory_need())
+    utilization = each[0].gpu_memory_utilization
+    shares = divide_caches(needs, cache_room(needs, utilization))
+
+    def has_room_for_head(index: int, need: MemoryNeed, share: int) -> bool:
+        others = needs[:index] + needs[index + 1 :]
+        return sum(shares) - shares[index] + share <= cache_room([*others, need], utilization)
+
+    for index, own in enumerate(plans):
+        if not own.has_optional_head:
+            continue
+        with contextlib.suppress(ModelLoadError):  # A cache of a given size may be too small.
+            need = own.memory_need()
+            if has_room_for_head(index, need, share := max(shares[index], need.context_cache)):
+                plans[index] = replace(own, cache_bytes_alone=shares[index])
+                needs[index], shares[index] = need, share
+                continue
+        plans[index] = own.without_head()
+        heads.log_left_out(own.args, heads.NO_ROOM)
+    screens = sum(fit.screen_bytes(it.program, it.options) for it in plans)
+    may_screen = sum(shares) + screens <= cache_room(needs, utilization)
     return [
         it.with_options(kv_cache_memory_bytes=share or None, may_screen=may_screen)
         for it, share in zip(plans, shares, strict=True)
@@ -165,7 +194,7 @@ def download(preview: Plan) -> Plan:
     real = replace(real, options=preview.options, engine_config=config, draft=preview.draft)
     if preview.program.draft_head is None:  # No memory has been set aside for one.
         return real.without_head()
-    return replace(real, keeps_head=preview.keeps_head)
+    return replace(real, cache_bytes_alone=preview.cache_bytes_alone)
 
 
 def _plan_model(args: EngineArgs, preview_above: int, longest: int | None = None) -> Plan:
@@ -201,7 +230,6 @@ def _read(args: EngineArgs, source: ModelSource, longest: int | None) -> Plan:
         defaults=defaults,
         options=options,
         program=heads.with_head(args, source, model, program, options.max_model_len),
-        keeps_head=args.asks_for_head,
         vision=vision,
         tower_bytes=tower_bytes,
         tokenizer_source=tokenizer_source,

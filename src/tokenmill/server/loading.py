@@ -47,8 +47,9 @@ def _describe(llm: AsyncLLM) -> str:
     info, context = llm.info, llm.model_config.max_model_len
     capacity = max(info.kv_capacity_tokens, context)  # With windows, a long context takes less.
     cache = f"KV cache: up to {capacity:,} tokens. " if info.num_blocks else ""
+    head = ", with a drafting head" if info.has_draft_head else ""
     return (
         f"Kernels: {info.target} on {info.threads} threads. "
-        f"Weights: {info.weight_bytes / 2**20:,.0f} MiB of {info.weight_format}. "
+        f"Weights: {info.weight_bytes / 2**20:,.0f} MiB of {info.weight_format}{head}. "
         f"{cache}Context: {context:,}."
     )

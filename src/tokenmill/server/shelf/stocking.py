@@ -161,12 +161,15 @@ def _fetched(args: AsyncEngineArgs, name: str, path: str) -> Adapter:
 
 
 def _planner_of(model: ServedModel, media: int | None) -> Callable[[], Allotment]:
-    """For a model that stays, should its engine fail. It gets the cache that it had."""
+    """For a model that stays, should its engine fail. It gets the cache and head that it had."""
     args, info, context = model.llm.args, model.llm.info, model.llm.model_config.max_model_len
 
     def plan_again() -> Allotment:
         with offline():
-            again = plan(args).with_options(num_blocks=info.num_blocks or None)
+            again = plan(args) if info.has_draft_head else plan(args).without_head()
+            again = again.with_options(
+                num_blocks=info.num_blocks or None, max_model_len=context, shrink_context=False
+            )
             again = again if media is None else again.with_media_bounds(media)
         return Allotment(again, info.weight_bytes + info.num_blocks * info.block_bytes, context)
 
