@@ -1,23 +1,21 @@
-"""What a drafting head costs at Qwen3.5's published shapes, and what it would therefore gain.
+"""What a drafting head costs at published shapes, and what it would therefore gain.
 
 python -m benchmarks.heads [MODEL ...] [--formats Q4_K_M Q8_0] [--threads N]
 
 The weights are random, so nothing is accepted: the gain is calculated from the measured times and
-from the 58% to 79% of three drafted tokens that llama.cpp's PR 23287 reports as accepted. A model
-has four layers here, and their time is scaled to its own number.
+from the share of three drafted tokens that llama.cpp reports as accepted. A model has only a few
+layers here, and their time is scaled to its own number. Only the kernels are timed.
 """
 
 import argparse
 import contextlib
-import math
 import random
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from tests.support.gguf_model import Blocks, random_blocks
-from tests.support.tiny_head import FULL, HEAD_CONFIG, LINEAR, gguf_name, shapes, write_head_gguf
+from benchmarks.head_models import MODELS
 from tokenmill import EngineArgs
 from tokenmill.engine.step import Chunk, Draw, Sampling, Step
 from tokenmill.loading.load import load_runner
@@ -25,66 +23,9 @@ from tokenmill.loading.plan import plan
 from tokenmill.models.ops import Logits
 from tokenmill.runner.runner import NativeRunner
 
-ACCEPTED = (0.58, 0.79)
 NUM_DRAFTED = 3
 CONTEXT, PROMPT_ROWS = 512, 256
-VOCAB_SIZE = 248320
 SCORED_IDS = 49152  # The 32,768 that are always scored, and 64 pages of rarer ones.
-LAYER_TYPES = [LINEAR, LINEAR, LINEAR, FULL]
-
-
-def _shape(width: int, mlp: int, heads: int, kv_heads: int, value_heads: int, **rest) -> dict:
-    return HEAD_CONFIG | {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": width,
-        "intermediate_size": mlp,
-        "num_hidden_layers": len(LAYER_TYPES),
-        "layer_types": LAYER_TYPES,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": 256,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": value_heads,
-        "max_position_embeddings": 1024,
-        "tie_word_embeddings": True,  # A step reads as much either way.
-        "rope_parameters": {"rope_theta": 1e7, "mrope_section": [11, 11, 10]},
-        **rest,
-    }
-
-
-_EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
-MODELS = {  # With their numbers of layers.
-    "0.8B": (_shape(1024, 3584, 8, 2, 16), 24),
-    "4B": (_shape(2560, 9216, 16, 4, 32), 32),
-    "9B": (_shape(4096, 12288, 16, 4, 32), 32),
-    "35B-A3B": (_shape(2048, 512, 16, 2, 32, **_EXPERTS, shared_expert_intermediate_size=512), 40),
-}
-
-
-def _tensor(name: str, shape: tuple[int, ...], form: str) -> Blocks | np.ndarray:
-    rng = np.random.default_rng(len(name))
-    if name.endswith("ssm_a"):
-        return -rng.uniform(0.1, 1, shape)
-    if len(shape) == 1:
-        return rng.uniform(0.5, 1.5, shape)
-    if "conv1d" in name or "gate_inp" in name:
-        return rng.normal(0, shape[-1] ** -0.5, (shape[0], shape[-1]))
-    # Q4_K_M has more bits in the output matrix, and in half of these.
-    is_wider = name.startswith(("token_embd", "blk.0.ffn_down", "blk.3.ffn_down", "blk.3.attn_v"))
-    return random_matrix(form if form == "Q8_0" else "Q6_K" if is_wider else "Q4_K", shape, rng)
-
-
-def random_matrix(dtype: str, shape: tuple[int, ...], rng: np.random.Generator) -> Blocks:
-    rows = math.prod(shape[:-1])
-    some = random_blocks(dtype, min(rows, 509), shape[-1], rng, shape[-1] ** -0.5).data
-    return Blocks(dtype, np.resize(some, (*shape[:-1], some.shape[1])))
-
-
-def write_model(path: Path, config: dict, form: str) -> None:
-    named = {gguf_name(name, config): shape for name, shape in shapes(config).items()}
-    write_head_gguf(path, config, {name: _tensor(name, x, form) for name, x in named.items()})
 
 
 def load(path: Path, threads: int | None, speculation: bool) -> tuple[NativeRunner, int]:
@@ -150,11 +91,11 @@ def measure(path: Path, threads: int | None, rounds: int, scale: float) -> dict[
     return {name: layers[name] * scale + rest[name] for name in least} | shares
 
 
-def report(name: str, seconds: dict[str, float]) -> str:
+def report(name: str, seconds: dict[str, float], accepted: tuple[float, float]) -> str:
     plain = seconds["plain"]
     rows = [seconds[str(count)] / plain for count in range(1, NUM_DRAFTED + 2)]
     guess, whole = seconds["guess"] / plain, seconds["whole guess"] / plain
-    gains = [(1 + NUM_DRAFTED * each) / (rows[-1] + NUM_DRAFTED * guess) for each in ACCEPTED]
+    gains = [(1 + NUM_DRAFTED * each) / (rows[-1] + NUM_DRAFTED * guess) for each in accepted]
     cells = [
         name,
         f"{plain * 1e3:.0f} ms",
@@ -176,16 +117,15 @@ def main() -> None:
     for name in set(args.models) - MODELS.keys():
         parser.error(f"no model is named {name}")
 
-    print("| Qwen3.5 | A plain step | Steps for 1 to 4 rows | For a guess (over all ids) ", end="")
+    print("| Model | A plain step | Steps for 1 to 4 rows | For a guess (over all ids) ", end="")
     print("| More for a prompt (skimmed) | Gain, calculated |\n" + "|---" * 6 + "|")
     for name in args.models or MODELS:
-        config, num_layers = MODELS[name]
-        usual = ["Q4_K_M"] if "num_experts" in config else ["Q4_K_M", "Q8_0"]
-        for form in args.formats or usual:
+        model = MODELS[name]
+        for form in args.formats or model.formats:
             with tempfile.TemporaryDirectory() as folder:
-                write_model(path := Path(folder, "model.gguf"), config, form)
-                seconds = measure(path, args.threads, args.rounds, num_layers / len(LAYER_TYPES))
-            print(report(f"{name} {form}", seconds), flush=True)
+                path = model.write(Path(folder), form)
+                seconds = measure(path, args.threads, args.rounds, model.scale)
+            print(report(f"{name} {form}", seconds, model.accepted), flush=True)
 
 
 if __name__ == "__main__":
