@@ -54,11 +54,10 @@ INLINE void rough_exp_each(Floats (&x)[kCount]) {
     x[i] = max(splat(-88), x[i]);
     shifted[i] = fma(x[i], splat(kLog2E), splat(kRounder + 127));
     x[i] = fma(x[i], splat(kLog2E), splat(kRounder + 127) - shifted[i]);
-    p[i] = splat(0.00957010191f);
+    p[i] = splat(kRoughPower[0]);
   }
-  constexpr float kCoefficients[] = {0.0559178600f, 0.240247448f, 0.693121815f, 0.999999261f};
-  UNROLL for (const float coefficient : kCoefficients) {
-    UNROLL for (int i = 0; i < kCount; ++i) p[i] = fma(p[i], x[i], splat(coefficient));
+  UNROLL for (int term = 1; term < 5; ++term) {
+    UNROLL for (int i = 0; i < kCount; ++i) p[i] = fma(p[i], x[i], splat(kRoughPower[term]));
   }
   UNROLL for (int i = 0; i < kCount; ++i) x[i] = p[i] * from_bits(bits_of(shifted[i]) << 23);
 }

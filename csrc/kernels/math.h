@@ -30,6 +30,10 @@ INLINE Floats exp(Floats x) {
   return one[0];
 }
 
+// A fit of 2^x for |x| <= 1/2, from the highest power down. Its relative error is under 4e-6.
+constexpr float kRoughPower[] = {0.00957010191f, 0.0559178600f, 0.240247448f, 0.693121815f,
+                                 0.999999261f};
+
 // x / (1 + e^y). NaN passes through.
 INLINE Floats over_one_plus_exp(Floats x, Floats y) {
   return x / (splat(1) + exp(min(splat(87), y)));

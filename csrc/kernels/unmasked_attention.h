@@ -5,8 +5,7 @@
 // maximum), rounded to an integer. Both products and the total of the weights are exact. Tracts are
 // folded in ascending order.
 
-// Each pair of sides leaves the room that `add_two_dots` needs, and its sums fit in 32 bits.
-constexpr float kLargestKey = 16383;
+// Weights and values leave the room that `add_two_dots` needs, and their sums fit in 32 bits.
 INLINE float largest_value(int weight_bits) { return float(32766 - (1 << weight_bits)); }
 // Of one dimension's sizes over a tract.
 INLINE float value_total(int weight_bits) { return float(262000 >> (weight_bits - 13)); }
@@ -45,13 +44,13 @@ INLINE const float* padded_head(const float* head, int head_size, float* room) {
   return room;
 }
 
-INLINE Words short_pairs(Floats low, Floats high) {
+INLINE Words join_shorts(Floats low, Floats high) {
   return (bits_of(low) & 0xffff) | bits_of(high) << 16;
 }
 
 // What `short_scale` gives for these sums of squares and largest sizes, if they are finite.
 INLINE Floats head_scales(Floats squares, Floats top) {
-  return max(square_root(squares) * splat(1 / kHeadLength), top * splat(1 / kLargestKey));
+  return max(square_root(squares) * splat(1 / kHeadLength), top * splat(1 / kLargestCode));
 }
 
 // The largest `short_scale` of the keys, for one square root.
@@ -109,7 +108,7 @@ INLINE void write_values(const TractRows& rows, const TractLayout<uint8_t>& at) 
     store(at.value_scales + 4 * d, bits_of(scales));
     const Floats inverse = splat(1) / scales;
     const auto word = [&](int index) {
-      const Words codes = short_pairs(fma(values[2 * index], inverse, splat(kRounder)),
+      const Words codes = join_shorts(fma(values[2 * index], inverse, splat(kRounder)),
                                       fma(values[2 * index + 1], inverse, splat(kRounder)));
       store(at.values + 4 * (index * at.size + d), codes);
       return codes;
@@ -185,9 +184,8 @@ NOINLINE void score_tract(const TractLayout<const uint8_t>& at, int count, Query
 INLINE Floats rounded_power(Floats x) {
   x = max(x, splat(-2));
   const Floats shifted = x + splat(kRounder + 127), f = x - (shifted - splat(kRounder + 127));
-  constexpr float kCoefficients[] = {0.0559178600f, 0.240247448f, 0.693121815f, 0.999999261f};
-  Floats p = splat(0.00957010191f);
-  UNROLL for (const float coefficient : kCoefficients) p = fma(p, f, splat(coefficient));
+  Floats p = splat(kRoughPower[0]);
+  UNROLL for (int term = 1; term < 5; ++term) p = fma(p, f, splat(kRoughPower[term]));
   return fma(p, from_bits(bits_of(shifted) << 23), splat(kRounder));
 }
 
@@ -206,7 +204,7 @@ NOINLINE void weigh_tract(float key_scale, int count, float weight_bits, QueryLa
       UNROLL for (int i = 0; i < 2; ++i) {
         pair[i] = rounded_power(fma(own.scores[2 * index + i][v] - top, scale, splat(weight_bits)));
       }
-      own.weights[index][v] = short_pairs(pair[0], pair[1]);
+      own.weights[index][v] = join_shorts(pair[0], pair[1]);
     }
     Words start = splat_word(0), total = splat_word(0);
     for (int index = 0; index < half; ++index) {
@@ -274,7 +272,7 @@ NOINLINE void load_query_lanes(const UnmaskedTask& task, int first, int v, Query
       pair[i] = fma(own.sums[2 * index + i][v], inverse, splat(kRounder));
       own.sums[2 * index + i][v] = splat(0);
     }
-    return own.codes[index][v] = short_pairs(pair[0], pair[1]);
+    return own.codes[index][v] = join_shorts(pair[0], pair[1]);
   };
   Words start = splat_word(0);
   for (int index = 0; index < at.half; ++index) {
