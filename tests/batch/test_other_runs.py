@@ -110,6 +110,17 @@ def test_an_output_of_the_first_format_is_judged_by_its_answers(batch, capsys):
     assert batch.run("--keep-answers") == 1 and batch.results() == lines
 
 
+def test_an_output_of_the_first_format_is_kept_whole_though_its_digits_differ(batch, capsys):
+    batch.write(*(completion(index, logprobs=0) for index in range(4)))
+    assert batch.run() == 0
+    *old, last = [{k: v for k, v in line.items() if k != "tokenmill"} for line in batch.results()]
+    old[0]["response"]["body"]["choices"][0]["logprobs"]["token_logprobs"][0] -= 1e-5
+    batch.output.write_text("".join(f"{json.dumps(line)}\n" for line in old))
+    assert_refused(batch, capsys, "line 1 of the input that this run does not repeat")
+    assert batch.run("--keep-answers") == 0
+    assert batch.results()[:3] == old and texts(batch.results()[3:]) == texts([last])
+
+
 def test_each_kind_of_line_that_another_release_answered_is_run_again(batch, capsys):
     rows = [completion(index) for index in range(21)]
     rows[10] = completion("rare", stop=["never"])
