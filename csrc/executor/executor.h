@@ -48,6 +48,9 @@ class Executor {
   // One past the highest block that a step has named. Any thread may ask.
   int touched_blocks() const { return touched_blocks_.load(std::memory_order_relaxed); }
 
+  // What the ops will take in time, beside the cache. Any thread may ask.
+  size_t unwritten_bytes() const { return context_.unwritten_bytes; }
+
   // Times each op in later steps, from zero.
   void start_profile() { profile_.assign(ops_.size(), {}); }
   const std::vector<OpSeconds>& profile() const { return profile_; }

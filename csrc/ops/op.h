@@ -2,6 +2,7 @@
 // and its `run`, and ends by registering it under the name of its record.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <map>
 #include <memory>
@@ -26,6 +27,7 @@ struct OpContext {
   std::vector<View> buffers{};
   KvCache cache{};
   std::map<std::pair<std::type_index, std::vector<float>>, std::shared_ptr<void>> states{};
+  std::atomic<size_t> unwritten_bytes{0};  // Memory that ops have mapped, and will fill in time.
 
   // The field `name` of a record, as columns, as a whole buffer, or as a matrix.
   View columns(const Record& record, const std::string& name) const;

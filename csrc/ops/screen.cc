@@ -65,8 +65,8 @@ std::vector<uint8_t> unit_block(Format format, int input) {
   if (plain == Format::kQ8_0) {
     block[1] = kOneHighByte;
     block[2 + input] = 1;
-  } else {  // Low nibbles, then the high bits of codes that are 32 for zero, sub-scales and a
-            // scale.
+  } else {
+    // Low nibbles, then the high bits of codes that are 32 for zero, sub-scales and a scale.
     block[input / 128 * 64 + input % 64] = 1 << input % 128 / 64 * 4;
     std::fill_n(&block[128], 64, 0xaa);
     std::fill_n(&block[192], 16, 1);
@@ -110,7 +110,7 @@ void multiply_strip(const Kernels& kernels, const PackedBand& band, int strip,
 
 }  // namespace
 
-// Writes the prepared row to `tile`, and the values that it stands for to `out`.
+// Writes the row as the band takes it to `prepared`, and the values that it stands for to `out`.
 void Screen::round_for(const PackedBand& band, const float* x, std::span<uint8_t> prepared,
                        float* out) const {
   uint8_t* tile = prepared.data();
@@ -129,6 +129,7 @@ void Screen::round_for(const PackedBand& band, const float* x, std::span<uint8_t
   if (format.rows == RowType::kShorts) {
     return widen_groups<ShortGroup<kGroupSize>>(tile, band.depth, out);
   }
+  // The rest are rotated, and rotating again undoes that.
   (format.group_size == 32 ? widen_groups<ByteGroup<32>>
                            : widen_groups<ByteGroup<64>>)(tile, band.depth, out);
   for (int distance = 1; distance < kGroupSize; distance *= 2) {
@@ -144,6 +145,7 @@ Screen::Screen(OpContext& context, const PackedMatrix& head, Format format, View
                Epilogue epilogue)
     : kernels_(context.kernels),
       matmul_(context.shared<Matmul>()),
+      unwritten_bytes_(context.unwritten_bytes),
       head_(head),
       exact_(head.bands()[0]),
       rough_{format, 0, 0, exact_.depth, 0, 0},
@@ -164,6 +166,7 @@ Screen::Screen(OpContext& context, const PackedMatrix& head, Format format, View
           "the output matrix cannot have this screen");
   rough_.strip_bytes = size_t(rough_.depth) / kGroupSize * rough_.info().block_bytes;
   memory_ = Mapping(num_strips_ * rough_.strip_bytes);
+  unwritten_bytes_ += num_strips_ * rough_.strip_bytes;
   rough_.strips = memory_.data();
   rough_.input_scales = input_scales_.data();
   if (exact_.info().rows == RowType::kBytes) identity_ = pack_identity(exact_.format, row_memory_);
@@ -229,12 +232,13 @@ bool Screen::suits(const Pass& pass) const {
 void Screen::grow(ThreadPool& pool) {
   const int first = rough_.num_strips;
   if (first == num_strips_) return;
-  const float pace =
-      exact_.info().bits < 8 ? 0.5f : 1;  // Its passes are short, and it unpacks slowly.
+  // Q6_K's passes are short, and it unpacks slowly.
+  const float pace = exact_.info().bits < 8 ? 0.5f : 1;
   strips_due_ += std::max(1.f, pace * (num_strips_ * kFirstGrowth + first * kLaterGrowth));
   const int count = std::min(int(strips_due_) / pool.size() * pool.size(), num_strips_ - first);
   strips_due_ -= count;
   pool.run(count, [&](int index, int worker) { copy_strip(first + index, scratch_[worker]); });
+  unwritten_bytes_ -= count * rough_.strip_bytes;
   rough_.num_strips += count;
   rough_.outputs = rough_.num_strips * kStripWidth;
   if (rough_.num_strips == num_strips_) scratch_.clear();
@@ -365,7 +369,7 @@ bool Screen::compute_wanted(ThreadPool& pool) {
       float* logits = logits_.row(row);
       multiply_strip(kernels_, exact_, strip, rows_[row].tile, epilogue_, logits);
       if (!is_finite(row, strip)) all_finite = false;
-      if (strip + 1 == num_strips_) {
+      if (strip + 1 == num_strips_) {  // The matrix may have rows that no token has.
         std::fill(logits + logits_.width, logits + num_strips_ * kStripWidth, -kUnbounded);
       }
     }

@@ -3,6 +3,7 @@
 // derives the bound.
 #pragma once
 
+#include <atomic>
 #include <span>
 #include <vector>
 
@@ -48,6 +49,7 @@ class Screen {
 
   const Kernels& kernels_;
   Matmul& matmul_;
+  std::atomic<size_t>& unwritten_bytes_;
   const PackedMatrix& head_;
   const PackedBand& exact_;
   PackedBand rough_;       // It has the strips that have been copied so far.

@@ -168,6 +168,7 @@ class Model {
   }
 
   size_t touched_blocks() const { return executor_ ? executor_->touched_blocks() : 0; }
+  size_t unwritten_bytes() const { return executor_ ? executor_->unwritten_bytes() : 0; }
 
   // How long the latest call waited for other models' steps.
   double waited_seconds() const { return waited_.count(); }
@@ -313,6 +314,7 @@ NB_MODULE(_native, module) {
       .def("make_adapter", &Model::make_adapter)
       .def("block", &Model::block, nb::rv_policy::reference_internal)
       .def("touched_blocks", &Model::touched_blocks)
+      .def("unwritten_bytes", &Model::unwritten_bytes)
       .def("waited_seconds", &Model::waited_seconds)
       .def("time_tasks", &Model::time_tasks)
       .def("start_profile", &Model::start_profile)

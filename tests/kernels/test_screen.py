@@ -17,6 +17,7 @@ from tokenmill.models import ops
 
 VOCAB, WIDTH, NUM_STATES = 2011, 256, 48
 NOT_FINITE = -1
+NUM_WAKES = 70  # Enough to copy every strip.
 GREEDY, TOP_K = Sampling(), Sampling(temperature=50, top_k=5)
 FORMATS = {
     "int16": {"stored": "F32", "dtype": "half"},
@@ -31,7 +32,17 @@ FORMATS = {
 class Pair:
     """A model whose state after token t is states[t], without a screen and with a whole one."""
 
-    def __init__(self, folder, head, states, stored="BF16", cap=None, scale=1.0, **options):
+    def __init__(
+        self,
+        folder,
+        head,
+        states,
+        stored="BF16",
+        cap=None,
+        scale=1.0,
+        num_wakes=NUM_WAKES,
+        **options,
+    ):
         file = WeightFile(folder, 0)
         x, unused = ops.Columns(0, WIDTH), ops.Columns(1, 16)
         if stored == "Q8_0":
@@ -51,7 +62,7 @@ class Pair:
                 patch.setenv("TOKENMILL_SCREEN", switch)
                 runners.append(load(ops.Program(program, (WIDTH, 16)), VOCAB, **options))
         self.plain, self.screened = runners
-        for _ in range(70):
+        for _ in range(num_wakes):
             self.wake()
 
     def wake(self):
@@ -114,8 +125,12 @@ def random_step(rng, best):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("name", FORMATS)
-def test_near_ties_under_any_rules(tmp_path, monkeypatch, name, seed):
+@pytest.mark.parametrize(
+    ("name", "is_narrow"),
+    [(name, False) for name in FORMATS] + [(name, True) for name in ("int8", "q8_0", "q6_k")],
+)
+def test_near_ties_under_any_rules(tmp_path, monkeypatch, name, is_narrow, seed):
+    monkeypatch.setattr(_native, "prefers_narrow", lambda _: is_narrow)  # Targets differ in it.
     targets = _native.targets()
     monkeypatch.setenv("TOKENMILL_KERNELS", targets[seed % len(targets)])
     rng = random.Random(f"{name} {seed}")
@@ -215,6 +230,16 @@ def test_an_adapter_that_changes_the_matrix_is_heard(tmp_path):
     adapter = pair.screened.make_adapter({HEAD: Change(states[:1].astype(np.float32), up)})
     (chunk,) = step_of([0], GREEDY).chunks
     assert pair.screened.run(Step([replace(chunk, adapter=Adapter("", adapter))]))[0].token == loser
+
+
+def test_what_has_been_copied_is_no_longer_promised(tmp_path):
+    pair = Pair(tmp_path, *near_ties(np.random.default_rng(0), 0.5), threads=1, num_wakes=1)
+    pair.draw(step_of([0], GREEDY))
+    to_come = pair.screened.promised_bytes() - pair.plain.promised_bytes()
+    assert 0.9 * pair.screened.screen_bytes < to_come < pair.screened.screen_bytes
+    for _ in range(NUM_WAKES):
+        pair.wake()
+    assert pair.screened.promised_bytes() == pair.plain.promised_bytes()
 
 
 def test_a_screen_that_lets_everything_through_is_seldom_tried(tmp_path):

@@ -1,10 +1,12 @@
 """The output matrix's screen takes only memory that is left over."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 
 from tests.support.tiny_model import SMALLEST_CONFIG, write_llama
+from tests.support.tiny_whisper import write_whisper
 from tokenmill.config import EngineArgs
 from tokenmill.loading import budget
 from tokenmill.loading.allotment import allot, allot_together
@@ -48,6 +50,25 @@ def test_it_costs_no_cache_and_leaves_the_fingerprint(args, monkeypatch):
             seen.append((model.runner.screen_bytes, model.info))
     assert [size for size, _ in seen] == [0, extra] and extra > 0
     assert seen[0][1] == seen[1][1]
+
+
+def test_it_leaves_room_for_a_draft_model(tiny_folder, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_SCREEN", "1")
+    folder = str(tiny_folder)
+    args = EngineArgs(folder, max_model_len=64, threads=1, gpu_memory_utilization=1.0)
+    whole, extra = needs_of(args)
+    planned = plan(replace(args, speculative_config={"model": folder}))
+    draft = planned.draft.memory_need()
+    for spare, expected in (extra - 1, 0), (extra, extra):
+        set_memory(monkeypatch, whole + draft.weights + draft.context_cache + spare)
+        with contextlib.closing(load(planned)) as model:
+            assert model.runner.screen_bytes == expected
+
+
+def test_whisper_sets_nothing_aside_for_one(args, tmp_path_factory):
+    whisper = EngineArgs(str(write_whisper(tmp_path_factory.mktemp("whisper"))), threads=1)
+    assert needs_of(whisper)[1] == 0
+    assert [it.options.may_screen for it in plan_together([args, whisper])] == [True, False]
 
 
 def test_models_that_load_together_leave_room_for_all_screens(args, monkeypatch):

@@ -42,7 +42,7 @@ class RunnerOptions:
     num_blocks: int | None = None  # Wins over kv_cache_memory_bytes.
     memory_share: float = 0.92  # A ceiling on weights plus cache, as a share of available memory.
     later_bytes: int = 0  # What a tower may take in time. Only the context comes before it.
-    may_screen: bool = True  # False where a budget has no room for the output matrix's screen.
+    may_screen: bool = True  # False where the output matrix's screen has no room, or no use.
 
     @property
     def tower_quantization(self) -> str | None:
@@ -103,17 +103,22 @@ def memory_need(program: Program, options: RunnerOptions) -> MemoryNeed:
 def screen_bytes(program: Program, options: RunnerOptions) -> int:
     """What the output matrix's screen would take, if there were memory to spare."""
     screen = screen_for(plan_weights(program, options.dtype, options.quantization))
-    return screen.num_bytes if screen else 0
+    return screen.num_bytes if screen and options.may_screen else 0
 
 
 def fit_screen(
-    plan: WeightPlan, cache: CacheSize, options: RunnerOptions, packs: PackFolder | None = None
+    plan: WeightPlan,
+    cache: CacheSize,
+    options: RunnerOptions,
+    packs: PackFolder | None = None,
+    draft_bytes: int = 0,
 ) -> Screen | None:
     """A screen only saves time, so it takes what is left over. Ask before the weights are read."""
     if not options.may_screen or (screen := screen_for(plan)) is None:
         return None
     memory = budget.memory_budget(pack_name(packs, plan))
-    taken = WORKING_BYTES + plan.num_bytes + cache.num_blocks * cache_layout(plan.program)[0]
+    cache_bytes = cache.num_blocks * cache_layout(plan.program)[0]
+    taken = WORKING_BYTES + plan.num_bytes + cache_bytes + draft_bytes
     left = memory.available * options.memory_share - memory.promised - options.later_bytes - taken
     return screen if screen.num_bytes <= left else None
 

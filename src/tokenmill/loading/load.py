@@ -12,7 +12,7 @@ from tokenmill.exceptions import ModelLoadError
 from tokenmill.loading import drafting, environment, heads
 from tokenmill.loading.adapters import Adapters
 from tokenmill.loading.fingerprint import cache_fingerprint, fingerprint
-from tokenmill.loading.fit import RunnerOptions, fit, fit_screen
+from tokenmill.loading.fit import RunnerOptions, fit, fit_screen, memory_need
 from tokenmill.loading.model import EngineInfo, LoadedModel
 from tokenmill.loading.plan import Plan, download, plan
 from tokenmill.loading.speech import LoadedSpeech
@@ -153,12 +153,20 @@ def _runner_and_tokenizer(plan: Plan, vocab_size: int) -> tuple[NativeRunner, To
         loading = pool.submit(_load_tokenizer, plan)
         packs = plan.packs
         weights, cache = fit(plan.program, plan.options, packs=packs)
-        screen = fit_screen(weights, cache, plan.options, packs)
+        screen = fit_screen(weights, cache, plan.options, packs, _draft_bytes(plan))
         packed = WeightStore(weights, plan.options.threads, plan.args.use_tqdm_on_load, packs)
     # Whisper draws timestamps, which not every tokenizer lists.
     if (tokenizer := loading.result()) is not None and not plan.model.speech:
         vocab_size = min(vocab_size, len(tokenizer))  # Rows that no token has are never drawn.
     return packed.start(vocab_size, *cache, plan.options.max_rows, screen), tokenizer
+
+
+def _draft_bytes(plan: Plan) -> int:
+    """A draft model loads after its target, and takes this much whatever has been promised."""
+    if plan.draft is None:
+        return 0
+    need = memory_need(plan.draft.program, plan.draft.options)
+    return need.weights + need.context_cache
 
 
 def _load_tokenizer(plan: Plan) -> Tokenizer | None:

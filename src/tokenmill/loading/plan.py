@@ -170,9 +170,10 @@ def plan_together(each: Sequence[EngineArgs]) -> list[Plan]:
         plans[index] = own.without_head()
         heads.log_left_out(own.args, heads.NO_ROOM)
     screens = sum(fit.screen_bytes(it.program, it.options) for it in plans)
-    may_screen = sum(shares) + screens <= cache_room(needs, utilization)
+    if sum(shares) + screens > cache_room(needs, utilization):
+        plans = [it.with_options(may_screen=False) for it in plans]
     return [
-        it.with_options(kv_cache_memory_bytes=share or None, may_screen=may_screen)
+        it.with_options(kv_cache_memory_bytes=share or None)
         for it, share in zip(plans, shares, strict=True)
     ]
 
@@ -303,4 +304,5 @@ def _runner_options(args: EngineArgs, model: Model, longest: int | None) -> Runn
         kv_cache_memory_bytes=int(args.kv_cache_memory_bytes or 0) or environment.kv_cache_bytes(),
         num_blocks=args.num_gpu_blocks_override,
         memory_share=args.gpu_memory_utilization,
+        may_screen=not model.speech,  # Whisper's rules need every logit.
     )

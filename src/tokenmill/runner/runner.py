@@ -107,10 +107,11 @@ class NativeRunner:
         return tables
 
     def promised_bytes(self) -> int:
-        """The cache's memory that the system has not had to supply yet, and all of the screen's."""
+        """The memory of the cache and the screen that the system has not had to supply yet."""
         if (model := self._model) is None:
             return 0
-        return (self.num_blocks - model.touched_blocks()) * self.block_bytes + self.screen_bytes
+        untouched = self.num_blocks - model.touched_blocks()
+        return untouched * self.block_bytes + model.unwritten_bytes()
 
     def close(self) -> None:
         """Frees the weights and the cache, once any running step has ended."""
