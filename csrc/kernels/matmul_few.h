@@ -14,12 +14,12 @@ NOINLINE void twins_few(const uint8_t* strip, const MatmulTask& task, float* out
   for (const auto* end = tile + task.depth / Scales::kSize * kRows; tile < end;
        strip += kThis.block_bytes) {
     Scales scales;
-    read_ahead<kThis.header_bytes>(strip, bypass_cache);
+    read_ahead<kFormat, kThis.header_bytes, 1>(strip, bypass_cache);
     load_twin_scales<kFormat>(strip, scales);
     KEEP_LOOP for (int twin = 0; twin < Scales::kTwins; ++twin, tile += kRows) {
       const uint8_t* codes = strip + kThis.header_bytes + twin * kTwinBytes;
       KEEP_LOOP for (int panel = 0; panel < 2; ++panel) {
-        read_ahead<kTwinBytes / 2>(codes + panel * kTwinBytes / 2, bypass_cache);
+        read_ahead<kFormat, kTwinBytes / 2, 1>(codes + panel * kTwinBytes / 2, bypass_cache);
         Words dots[kRows][1];
         multiply_twins<!kThis.has_minimum, true>(
             dots, tile, [&](int word, int) __attribute__((always_inline)) {
@@ -49,12 +49,13 @@ NOINLINE void quads_few(const uint8_t* strip, const MatmulTask& task, float* out
   for (const auto* end = tile + task.depth / kUnitSize * kRows; tile < end;
        strip += kThis.block_bytes) {
     BlockScales<kFormat> block;
-    read_ahead<kThis.header_bytes>(strip, bypass_cache);
+    read_ahead<kFormat, kThis.header_bytes, 1>(strip, bypass_cache);
     load_scales(strip, block);
     KEEP_LOOP for (int u = 0; u < kThis.block_size / kUnitSize; ++u, tile += kRows) {
       const uint8_t* unit = strip + kThis.header_bytes + u * kUnitBytes<kFormat>;
       KEEP_LOOP for (int panel = 0; panel < 2; ++panel) {
-        read_ahead<kUnitBytes<kFormat> / 2>(unit + panel * kUnitBytes<kFormat> / 2, bypass_cache);
+        read_ahead<kFormat, kUnitBytes<kFormat> / 2, 1>(unit + panel * kUnitBytes<kFormat> / 2,
+                                                        bypass_cache);
         Words dots[kRows][1];
         UNROLL for (int r = 0; r < kRows; ++r) dots[r][0] = splat_word(tile[r].start);
         UNROLL for (int step = 0; step < kUnitSize / 8; ++step) {
@@ -83,11 +84,11 @@ NOINLINE void int_few(const uint8_t* strip, const MatmulTask& task, float* out) 
   const auto* tile = reinterpret_cast<const RowGroup<kKind>*>(task.tiles);
   for (const auto* end = tile + task.depth / kKind.size * kRows; tile < end;
        strip += kThis.block_bytes) {
-    read_ahead<kThis.header_bytes>(strip, bypass_cache);
+    read_ahead<kFormat, kThis.header_bytes, 1>(strip, bypass_cache);
     KEEP_LOOP for (int g = 0; g < kBlockGroups<kFormat>; ++g, tile += kRows) {
       const uint8_t* codes = strip + kThis.header_bytes + g * kGroupBytes;
       KEEP_LOOP for (int panel = 0; panel < 2; ++panel) {
-        read_ahead<kGroupBytes / 2>(codes + panel * kGroupBytes / 2, bypass_cache);
+        read_ahead<kFormat, kGroupBytes / 2, 1>(codes + panel * kGroupBytes / 2, bypass_cache);
         Words dots[kRows][1];
         UNROLL for (int r = 0; r < kRows; ++r) dots[r][0] = start_of(tile[r]);
         KEEP_LOOP for (int u = 0; u < kUnits; ++u) {

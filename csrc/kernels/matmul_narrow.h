@@ -140,6 +140,11 @@ INLINE void fold_block(float* out, float (&parts)[kRows][kPanels][kLanes],
 
 // GEMV, which walks its strips as `int_row` does.
 
+template <Format kFormat, int kBytes, int kShares>
+INLINE void read_share_ahead(const uint8_t* from, int share, bool bypass_cache) {
+  read_ahead<kFormat, kBytes / kShares>(from + share * (kBytes / kShares), bypass_cache);
+}
+
 template <Format kFormat>
 NOINLINE void quads_row(const uint8_t* strip, int count, size_t apart, const MatmulTask& task,
                         float* out) {
@@ -153,25 +158,29 @@ NOINLINE void quads_row(const uint8_t* strip, int count, size_t apart, const Mat
        strip += kThis.block_bytes) {
     BlockScales<kFormat> blocks[kGemvStrips];
     KEEP_LOOP for (int s = 0; s < count; ++s) {
-      read_ahead<kThis.header_bytes>(strip + s * apart, bypass_cache);
+      read_ahead<kFormat, kThis.header_bytes>(strip + s * apart, bypass_cache);
       load_scales(strip + s * apart, blocks[s]);
     }
     KEEP_LOOP for (int u = 0; u < kThis.block_size / kUnitSize; ++u, row += kUnitGroups) {
       KEEP_LOOP for (int s = 0; s < count; ++s) {
         const uint8_t* unit = strip + s * apart + kThis.header_bytes + u * kUnitBytes<kFormat>;
-        read_ahead<kUnitBytes<kFormat>>(unit, bypass_cache);
-        UNROLL for (int at = 0; at < 2 * kUnitGroups; ++at) {
-          const int g = at / 2, p = at % 2;
-          Words dots[1][1] = {{splat_word(row[g].start)}};
+        UNROLL for (int g = 0; g < kUnitGroups; ++g) {
+          Words dots[1][2] = {{splat_word(row[g].start), splat_word(row[g].start)}};
           UNROLL for (int step = 0; step < kSteps; ++step) {
             const int word = 2 * (g * kSteps + step);
-            const Words weights[2][1] = {{load_operand<kFormat>(unit, p, word)},
-                                         {load_operand<kFormat>(unit, p, word + 1)}};
+            read_share_ahead<kFormat, kUnitBytes<kFormat>, kUnitQuads / 2>(unit, word / 2,
+                                                                           bypass_cache);
+            Words weights[2][2];
+            for_each_sum<2, 2>([&](int next, int p) __attribute__((always_inline)) {
+              weights[next][p] = load_operand<kFormat>(unit, p, word + next);
+            });
             add_quads(dots, row + g, step, weights);
           }
-          float* sum = out + (2 * s + p) * kLanes;
-          const Floats scale = load(blocks[s].scales[u * kUnitGroups + g][p]);
-          store(sum, fold_exact(load(sum), dots[0][0], row[g].scale, scale));
+          UNROLL for (int p = 0; p < 2; ++p) {
+            float* sum = out + (2 * s + p) * kLanes;
+            const Floats scale = load(blocks[s].scales[u * kUnitGroups + g][p]);
+            store(sum, fold_exact(load(sum), dots[0][p], row[g].scale, scale));
+          }
         }
       }
     }
@@ -192,16 +201,18 @@ NOINLINE void twins_row(const uint8_t* strip, int count, size_t apart, const Mat
   for (const auto* end = row + task.depth / Scales::kSize; row < end; strip += kThis.block_bytes) {
     Scales blocks[kGemvStrips];
     KEEP_LOOP for (int s = 0; s < count; ++s) {
-      read_ahead<kThis.header_bytes>(strip + s * apart, bypass_cache);
+      read_ahead<kFormat, kThis.header_bytes>(strip + s * apart, bypass_cache);
       load_twin_scales<kFormat>(strip + s * apart, blocks[s]);
     }
     KEEP_LOOP for (int twin = 0; twin < Scales::kTwins; ++twin, ++row) {
       KEEP_LOOP for (int s = 0; s < count; ++s) {
         const uint8_t* codes = strip + s * apart + kThis.header_bytes + twin * kTwinBytes;
-        read_ahead<kTwinBytes>(codes, bypass_cache);
         Words dots[1][2];
         multiply_twins<!kThis.has_minimum, true>(
             dots, row, [&](int word, int p) __attribute__((always_inline)) {
+              if (p == 0 && word % 4 == 0)
+                read_share_ahead<kFormat, kTwinBytes, Scales::kSize / 16>(codes, word / 4,
+                                                                          bypass_cache);
               const uint8_t* unit = codes + word / kUnitQuads * kUnitBytes<kFormat>;
               return load_operand<kFormat>(unit, p, word % kUnitQuads);
             });
