@@ -239,7 +239,10 @@ constexpr int kQuadTileHeight = kRegisters > 1 && kIntTileHeight > 4 ? 4 : kIntT
 template <int kInputs, size_t kRowBytes>
 INLINE void fetch_share(uintptr_t& ahead, uintptr_t ahead_step, uintptr_t next_rows, int panel) {
   const uintptr_t step = ahead_step * (kInputs / 8);
-  KEEP_LOOP for (uintptr_t at = 0; at < step; at += 64) prefetch(ahead + at);
+  prefetch(ahead);
+  if (step > 64) [[unlikely]] {
+    KEEP_LOOP for (uintptr_t at = 64; at < step; at += 64) prefetch(ahead + at);
+  }
   ahead += step;
   UNROLL for (size_t at = 0; at < kRowBytes; at += 128 / kNarrowPanels) {
     __builtin_prefetch(reinterpret_cast<const void*>(next_rows + at + 64 * panel));
