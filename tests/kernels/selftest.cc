@@ -297,7 +297,9 @@ class ImportedFixture {
   static constexpr int kOutputs = 100, kInputs = 768, kRows = kLeastPairedRows + 3;
 
   ImportedFixture(const std::string& path, Format format)
-      : format_(format), matrix_{"blocks", path, 0, kFormats[int(format)].name, kOutputs, kInputs} {
+      : format_(format),
+        matrix_{"blocks", path,   0, kFormats[int(kFormats[int(format)].plain)].name,
+                kOutputs, kInputs} {
     const size_t block_bytes = stored_block_bytes(format);
     const int block_size = kFormats[int(format)].block_size;
     std::ofstream file(path, std::ios::binary);
@@ -314,10 +316,7 @@ class ImportedFixture {
   // `rows_at_once` is 1 for GEMV. If `expected` is not null, it receives the plain product.
   Result run(const Kernels& kernels, int threads, int rows_at_once, Values* expected) const {
     Model model{kernels, threads, {kInputs, kLanes}};
-    const double matrix = model.pack({{matrix_}, false, {{0, format_}}, false});
-    model.add("Embed", {{"out", {0, kInputs}}}, {{"table", matrix}});
-    model.add("CacheKv", {{"k", {1, kLanes}}, {"v", {1, kLanes}}}, {{"head_size", double(kLanes)}});
-    model.add("Logits", {{"x", {0, kInputs}}}, {{"head", matrix}});
+    record(model);
     Executor executor(kernels, threads, model.matrices, model.program, kOutputs, 2);
     Result result{std::vector<float>(kRows * kOutputs), {}};
     for (int start = 0; start < kRows; start += rows_at_once) {
@@ -340,7 +339,29 @@ class ImportedFixture {
     return result;
   }
 
+  // The greedy draws of one stream, for long enough that a screen is copied and then used.
+  std::vector<int> greedy_tokens(const Kernels& kernels, bool is_screened) const {
+    Model model{kernels, 1, {kInputs, kLanes}};
+    record(model);
+    if (is_screened) model.program.ops.back().fields["screen"] = "INT4";
+    Executor executor(kernels, 1, model.matrices, model.program, kOutputs, 2);
+    std::vector<int> tokens;
+    for (int token = 0; token < kRows; ++token) {
+      Chunk chunk{0, 1, 0, 0, {token}, {Table{0, 1}}, {}};
+      chunk.draws.push_back({0, std::make_shared<Sampling>(), 0, {}, {}, {}});
+      tokens.push_back(executor.run(model.pool, {{chunk}, {}})[0].token);
+    }
+    return tokens;
+  }
+
  private:
+  void record(Model& model) const {
+    const double matrix = model.pack({{matrix_}, false, {{0, format_}}, false});
+    model.add("Embed", {{"out", {0, kInputs}}}, {{"table", matrix}});
+    model.add("CacheKv", {{"k", {1, kLanes}}, {"v", {1, kLanes}}}, {{"head_size", double(kLanes)}});
+    model.add("Logits", {{"x", {0, kInputs}}}, {{"head", matrix}});
+  }
+
   Format format_;
   StoredMatrix matrix_;
 };
@@ -417,8 +438,14 @@ int main(int argc, char** argv) {
       for (const Kernels* kernels : targets) {
         Values product;
         const Result whole = imported.run(*kernels, 1, imported.kRows, &product);
-        report(*kernels, kFormats[index].name, whole, imported.run(*kernels, 3, 1, nullptr),
-               product, 0.01);
+        for (const int at_once : {1, 3}) {
+          report(*kernels, kFormats[index].name, whole, imported.run(*kernels, 3, at_once, nullptr),
+                 product, 0.01);
+        }
+        if (kFormats[index].plain == Format::kQ8_0 || kFormats[index].plain == Format::kQ6K) {
+          require(imported.greedy_tokens(*kernels, true) == imported.greedy_tokens(*kernels, false),
+                  "a screen changed a draw");
+        }
       }
       continue;
     }

@@ -47,7 +47,8 @@ def test_the_advice_names_exactly_the_formats_that_fit(tmp_path, fit_in):
 def test_a_quantised_file_is_told_of_smaller_ones(tmp_path, fit_in):
     path = write_tiny_llama(tmp_path / "model.gguf", ["Q8_0"])
     sizes = {"Q2_K": 400 * KIB, "Q4_0": 700 * KIB, "Q6_K": 1000 * KIB}
-    with pytest.raises(ModelLoadError, match=r"fit with the Q4_0 file \(.*\) or the Q2_K file"):
+    advice = r"fit with quantization int4 \(.*\) or the Q4_0 file \(.*\) or the Q2_K file"
+    with pytest.raises(ModelLoadError, match=advice):
         fit_in(1000 * KIB, path, sizes)
     with pytest.raises(ModelLoadError, match=r"Even the Q2_K file is too large; a GGUF file of"):
         fit_in(400 * KIB, path, sizes)

@@ -82,8 +82,10 @@ def has_room(program: Program, options: RunnerOptions, packs: PackFolder | None)
 
 def drafting_head(args: EngineArgs, runner: NativeRunner) -> Head | None:
     """What an engine needs of the head that has been loaded."""
+    if runner.head is None:
+        return None
     longest = args.draft_settings.get("max_model_len") or runner.max_model_len
-    return runner.head and Head(runner.head, runner.draft, longest)
+    return Head(runner.head, runner.draft, longest)
 
 
 def log_left_out(args: EngineArgs, reason: str) -> None:
