@@ -41,10 +41,6 @@ size_t group_bytes(const FormatInfo& format) {
                                            : sizeof(ByteGroup<32>);
 }
 
-size_t row_bytes(const PackedBand& band) {
-  return band.depth / row_group_size(band.info()) * group_bytes(band.info());
-}
-
 // Copies a tile of one row to place `row` of a taller one.
 void copy_row(const uint8_t* from, size_t bytes, size_t group, uint8_t* tile, int row, int height) {
   constexpr size_t kPiece = 16;  // No group is smaller. A call of memcpy for each would be slow.
@@ -97,6 +93,10 @@ bool gains_by_cutting_strips(int num_strips, int num_tiles, int num_workers) {
 }
 
 }  // namespace
+
+size_t row_bytes(const PackedBand& band) {
+  return band.depth / row_group_size(band.info()) * group_bytes(band.info());
+}
 
 std::vector<MatmulItem> matmul_items(const PackedMatrix& matrix, View x, View out,
                                      Epilogue epilogue) {

@@ -19,6 +19,9 @@ struct MatmulItem {
   std::span<const int> rows{};
 };
 
+// Of one row, in the form that the band multiplies.
+size_t row_bytes(const PackedBand& band);
+
 // An item for each band of the matrix.
 std::vector<MatmulItem> matmul_items(const PackedMatrix& matrix, View x, View out,
                                      Epilogue epilogue);

@@ -44,6 +44,7 @@ class FakeRunner:
     """
 
     vocab_size = VOCAB_SIZE
+    head = None
 
     def __init__(
         self,
