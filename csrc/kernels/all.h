@@ -62,6 +62,7 @@ constexpr Kernels make_kernels(const char* name) {
       .convert_strip = convert_strip,
       .read_column = read_column,
       .prepare_row = prepare_any_row,
+      .mix_row = nullptr,
       .gemv = gemv,
       .gemm = gemm,
       .project_down = project_down,

@@ -10,6 +10,25 @@ constexpr int kBlockWords = kBlockSize / 2;  // Of one query's weights, or one d
 constexpr int16_t kValueOffset = 16384;
 static_assert(kMaxQueries % kPairedTileHeight == 0 && kSegmentBlocks % 2 == 0);
 
+// Zen 5 is fastest if some products stay plain (see matmul_mixed.h). Of each four steps, this one
+// is not paired.
+constexpr bool is_plain_step(int step) { return kMixesProducts && step % 4 == 1; }
+
+// Zeroes the words of the plain steps, where a step has `kStepWords` adjacent words.
+template <int kStepWords>
+INLINE Words only_paired(Words words) {
+  WordRegister mask;
+  UNROLL for (int at = 0; at < kRegisterLanes; ++at) mask[at] = is_plain_step(at / kStepWords) - 1;
+  EACH_REGISTER(Words, words.r[i] & mask);
+}
+
+template <int kVectors>
+INLINE void add_step(Words (&sums)[kPairedTileHeight][kVectors], int step, const void* first,
+                     const void* second, size_t stride, const Words (&weights)[2][kVectors]) {
+  is_plain_step(step) ? add_two_dots<false>(sums, first, second, stride, weights)
+                      : add_two_dots<true>(sums, first, second, stride, weights);
+}
+
 typedef int16_t SignedShortRegister __attribute__((vector_size(kRegisterBytes)));
 
 // The blocks that any of these queries sees.
@@ -48,7 +67,7 @@ INLINE uint32_t query_start(const int16_t* codes, int size) {
   Words twice = splat_word(0);
   for (int at = 0; at < size; at += 2 * kLanes) {
     const Words words = load_words(reinterpret_cast<const uint8_t*>(codes + at));
-    twice = less_own_term(twice, words, swap_words<1>(words));
+    twice = less_own_term(twice, only_paired<2>(words), swap_words<1>(words));
   }
   return int32_t(sum_of_words(twice)) / 2;
 }
@@ -65,8 +84,12 @@ INLINE void find_query_starts(const AttentionTask& task, AttentionScratch& scrat
 INLINE Words difference(Words a, Words b) { EACH_REGISTER(Words, a.r[i] - b.r[i]); }
 
 // The tile's sums start from both sides' own terms.
-INLINE void start_tile(Words (&sums)[kPairedTileHeight][1], Words lanes, const uint32_t* rows) {
-  UNROLL for (int r = 0; r < kPairedTileHeight; ++r) sums[r][0] = lanes + splat_word(rows[r]);
+template <int kVectors>
+INLINE void start_tile(Words (&sums)[kPairedTileHeight][kVectors], const Words (&lanes)[kVectors],
+                       const uint32_t* rows) {
+  for_each_sum<kPairedTileHeight, kVectors>([&](int r, int v) __attribute__((always_inline)) {
+    sums[r][v] = lanes[v] + splat_word(rows[r]);
+  });
 }
 
 // Fetches two lines, so that `step` may be up to as long.
@@ -75,43 +98,53 @@ INLINE void fetch_lines(uintptr_t at) {
   prefetch(at + 64);
 }
 
-// Meanwhile it fetches the block's values, `step` bytes for each 16 dimensions of a tile.
-template <bool kRotated>
+// Meanwhile it fetches the blocks' values, `step` bytes for each 16 dimensions of a tile.
+template <bool kRotated, int kBlocks>
 NOINLINE void score_paired(const AttentionTask& task, int block, const Range* tiles, size_t step,
                            AttentionScratch& scratch) {
-  const size_t size = kRotated ? task.rotated_size : task.head_size;
-  const uint8_t* keys = keys_of(task, 0, block) + (kRotated ? half_bytes(task.head_size) : 0);
-  const uint8_t* end = keys + code_bytes(size);
-  alignas(64) uint8_t key_start[sizeof(Words)];
-  Words start = splat_word(0);
-  for (const uint8_t* at = keys; at < end; at += 2 * sizeof(Words)) {
-    start = less_own_term(start, load_words(at), load_words(at + sizeof(Words)));
+  const size_t size = kRotated ? task.rotated_size : task.head_size, end = code_bytes(size);
+  const uint8_t* keys[kBlocks];
+  Words key_starts[kBlocks];
+  UNROLL for (int b = 0; b < kBlocks; ++b) {
+    keys[b] = keys_of(task, 0, block + b) + (kRotated ? half_bytes(task.head_size) : 0);
+    Words start = splat_word(0);
+    for (const uint8_t* at = keys[b]; at < keys[b] + end; at += code_bytes(kLanes)) {
+      UNROLL for (int d = 0; d < kLanes; d += 4) {
+        if (is_plain_step(d / 4)) continue;
+        start = less_own_term(start, load_words(at + code_bytes(d)),
+                              load_words(at + code_bytes(d + 2)));
+      }
+    }
+    key_starts[b] = start;
   }
-  store(key_start, start);
-  uintptr_t ahead = uintptr_t(keys) + half_bytes(size);
+  asm volatile("" ::"r"(key_starts) : "memory");  // They must not take registers from the products.
+  size_t ahead = half_bytes(size);
   float* scores = block_scores(scratch.scores[0], block);
   for (size_t first = 0, count = task.num_queries; first < count;
        first += kPairedTileHeight, ++tiles) {
-    if (block < tiles->begin || block >= tiles->end) continue;
-    Words sums[kPairedTileHeight][1];
-    start_tile(sums, load_words(key_start),
-               (kRotated ? scratch.rotated_starts : scratch.q_starts) + first);
+    if (block + kBlocks <= tiles->begin || block >= tiles->end) continue;
+    Words sums[kPairedTileHeight][kBlocks];
+    start_tile(sums, key_starts, (kRotated ? scratch.rotated_starts : scratch.q_starts) + first);
     const int16_t* q = scratch.q[first] + (kRotated ? kMaxHeadSize : 0);
-    KEEP_LOOP for (const uint8_t* at = keys; at < end; at += code_bytes(kLanes), q += kLanes) {
-      fetch_lines(ahead);
+    KEEP_LOOP for (size_t at = 0; at < end; at += code_bytes(kLanes), q += kLanes) {
+      UNROLL for (int b = 0; b < kBlocks; ++b) fetch_lines(uintptr_t(keys[b]) + ahead);
       ahead += step;
       UNROLL for (int d = 0; d < kLanes; d += 4) {
-        const Words words[2][1] = {{load_words(at + code_bytes(d))},
-                                   {load_words(at + code_bytes(d + 2))}};
-        add_two_dots<true>(sums, q + d, q + d + 2, sizeof(scratch.q[0]), words);
+        Words words[2][kBlocks];
+        for_each_sum<2, kBlocks>([&](int next, int b) __attribute__((always_inline)) {
+          words[next][b] = load_words(keys[b] + at + code_bytes(d + 2 * next));
+        });
+        add_step(sums, d / 4, q + d, q + d + 2, sizeof(scratch.q[0]), words);
       }
     }
     const float* q_scales = (kRotated ? scratch.rotated_scales : scratch.q_scales) + first;
-    const Floats key_scales = scales_of(keys, size);
-    UNROLL for (int r = 0; r < kPairedTileHeight; ++r) {
-      float* to = scores + (first + r) * kScoreStride;
-      const Floats score = from_signed(sums[r][0]) * key_scales * splat(q_scales[r]);
-      store(to, kRotated ? load(to) + score : score);
+    UNROLL for (int b = 0; b < kBlocks; ++b) {
+      const Floats key_scales = scales_of(keys[b], size);
+      UNROLL for (int r = 0; r < kPairedTileHeight; ++r) {
+        float* to = scores + (first + r) * kScoreStride + b * kBlockSize;
+        const Floats score = from_signed(sums[r][b]) * key_scales * splat(q_scales[r]);
+        store(to, kRotated ? load(to) + score : score);
+      }
     }
   }
 }
@@ -125,7 +158,12 @@ INLINE Words round_two_blocks(const float* weights, Floats inverse) {
     const Floats shifted = fma(load(weights + i * kLanes), inverse, splat(kRounder));
     codes[i] = __builtin_convertvector(__builtin_bit_cast(Wide, shifted), Narrow);
   }
-  return read<Words>(codes);
+  if constexpr (kRegisters > 1) return read<Words>(codes);
+  // Joined through memory, the two halves would stall.
+  typedef uint64_t Half __attribute__((vector_size(sizeof(Narrow))));
+  typedef uint64_t Whole __attribute__((vector_size(sizeof(Words))));
+  const auto a = Half(codes[0]), b = Half(codes[1]);
+  return __builtin_bit_cast(Words, Whole{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]});
 }
 
 // Turns a tile's scores into integer weights, over the pairs of blocks that any of its queries
@@ -159,7 +197,7 @@ NOINLINE void weigh_paired(const AttentionTask& task, const Range* ranges, int f
       store(reinterpret_cast<uint8_t*>(to + row), codes);
       // A word is paired with the same one of the other block. Flipping the partner's top bits
       // takes 2 * kValueOffset from it, which gives back what the values lose in `pack_strip`.
-      twice[r] = less_own_term(twice[r], codes, swap_words<kBlockWords>(codes) ^ 0x80008000);
+      twice[r] = less_own_term(twice[r], only_paired<1>(codes), swap_words<kBlockWords>(codes) ^ 0x80008000);
     }
   }
   UNROLL for (int r = 0; r < kPairedTileHeight; ++r) scratch.weight_starts[first + r] =
@@ -170,6 +208,8 @@ NOINLINE void weigh_paired(const AttentionTask& task, const Range* ranges, int f
 // query sees, a block may hold anything, and must still not overflow beside a weight.
 NOINLINE void pack_strip(const AttentionTask& task, int vector, Range all,
                          AttentionScratch& scratch) {
+  auto& strip = scratch.strips[vector % kPairedVectors];
+  auto& starts = scratch.strip_starts[vector % kPairedVectors];
   const auto load_codes = [](const uint8_t* from) {
     const Words words = load_words(from);
     const auto within = [](SignedShortRegister codes) {
@@ -183,7 +223,7 @@ NOINLINE void pack_strip(const AttentionTask& task, int vector, Range all,
   Words start = splat_word(0);
   for (int block = all.begin & ~1; block < all.end; block += 2) {
     const unsigned pair = unsigned(block) % kSegmentBlocks / 2;
-    store(scratch.strip_starts[pair], start);
+    store(starts[pair], start);
     // A block outside the range has weights of zero, so its partner can stand in for it.
     const uint8_t* first =
         laid_out_values(task, 0, larger(block, all.begin), scratch) + vector * sizeof(Words);
@@ -192,49 +232,56 @@ NOINLINE void pack_strip(const AttentionTask& task, int vector, Range all,
     UNROLL for (int word = 0; word < kBlockWords; ++word, first += row_bytes, second += row_bytes) {
       __builtin_prefetch(first + sizeof(Words));
       __builtin_prefetch(second + sizeof(Words));
-      const Words a = load_codes(first), b = load_codes(second);
-      store(scratch.strip[pair][word][0], a);
-      store(scratch.strip[pair][word][1], b);
-      start = less_own_term(start, a, b);
+      const bool is_plain = is_plain_step(word);
+      const Words a = is_plain ? load_words(first) : load_codes(first);
+      const Words b = is_plain ? load_words(second) : load_codes(second);
+      store(strip[pair][word][0], a);
+      store(strip[pair][word][1], b);
+      if (!is_plain) start = less_own_term(start, a, b);
     }
-    store(scratch.strip_starts[pair + 1], start);
+    store(starts[pair + 1], start);
   }
 }
 
 // The keys that come next, one block for each of this segment's.
 struct UpcomingKeys {
   uintptr_t blocks[kSegmentBlocks];
-  size_t fetched, step;  // In bytes: of each block so far, and for each tile.
+  size_t fetched, step;  // In bytes: of each block so far, and for each tile and vector.
 };
 
-NOINLINE void weigh_strip(int num_queries, int vector, const Range* tiles, UpcomingKeys& upcoming,
+template <int kVectors>
+NOINLINE void weigh_strips(int num_queries, int vector, const Range* tiles, UpcomingKeys& upcoming,
                           AttentionScratch& scratch) {
   for (int first = 0; first < num_queries; first += kPairedTileHeight, ++tiles) {
     const size_t fetched = upcoming.fetched;
-    upcoming.fetched += upcoming.step;
+    upcoming.fetched += kVectors * upcoming.step;
     if (tiles->begin == tiles->end) continue;
     const size_t begin = unsigned(tiles->begin) % kSegmentBlocks / 2;
     const size_t end = begin + unsigned(tiles->end - tiles->begin) / 2;
-    Words sums[kPairedTileHeight][1];
-    start_tile(
-        sums,
-        difference(load_words(scratch.strip_starts[end]), load_words(scratch.strip_starts[begin])),
-        scratch.weight_starts + first);
+    Words sums[kPairedTileHeight][kVectors], starts[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const auto& up_to = scratch.strip_starts[v];
+      starts[v] = difference(load_words(up_to[end]), load_words(up_to[begin]));
+    }
+    start_tile(sums, starts, scratch.weight_starts + first);
     const int16_t* weights = scratch.weights[first] + begin * 2 * kBlockSize;
     const uintptr_t* ahead = upcoming.blocks + 2 * begin;
-    KEEP_LOOP for (const auto* pair = scratch.strip + begin; pair < scratch.strip + end;
-                   ++pair, weights += 2 * kBlockSize, ahead += 2) {
+    KEEP_LOOP for (size_t pair = begin; pair < end; ++pair, weights += 2 * kBlockSize, ahead += 2) {
       UNROLL for (int word = 0; word < kBlockWords; ++word) {
         if (word % 4 == 1) fetch_lines(ahead[word / 4] + fetched);
-        const Words values[2][1] = {{load_words((*pair)[word][0])}, {load_words((*pair)[word][1])}};
-        add_two_dots<true>(sums, weights + 2 * word, weights + kBlockSize + 2 * word,
-                           sizeof(scratch.weights[0]), values);
+        if (word % 4 == 2 && kVectors > 1) fetch_lines(ahead[word / 4] + fetched + 128);
+        Words values[2][kVectors];
+        for_each_sum<2, kVectors>([&](int next, int v) __attribute__((always_inline)) {
+          values[next][v] = load_words(scratch.strips[v][pair][word][next]);
+        });
+        add_step(sums, word, weights + 2 * word, weights + kBlockSize + 2 * word,
+                 sizeof(scratch.weights[0]), values);
       }
     }
-    UNROLL for (int r = 0; r < kPairedTileHeight; ++r) {
-      store(scratch.segment[first + r].sums + vector * kLanes,
-            from_signed(sums[r][0]) * splat(scratch.weight_scales[first + r]));
-    }
+    for_each_sum<kPairedTileHeight, kVectors>([&](int r, int v) __attribute__((always_inline)) {
+      store(scratch.segment[first + r].sums + (vector + v) * kLanes,
+            from_signed(sums[r][v]) * splat(scratch.weight_scales[first + r]));
+    });
   }
 }
 
@@ -251,12 +298,12 @@ NOINLINE void attend_paired(const AttentionTask& task, const Range* ranges,
   const auto step_for = [&](size_t bytes) { return bytes / (num_vectors * num_tiles); };
 
   if (!scratch.has_q_starts) find_query_starts(task, scratch);
-  for (int block = all.begin; block < all.end; ++block) {
-    score_paired<false>(task, block, tiles, step_for(values_offset(task)), scratch);
-    if (!task.rotated_size) continue;
-    score_paired<true>(task, block, tiles, 0, scratch);
-    turn_to_values(task, 0, block, scratch);
-  }
+  in_pieces<kPairedVectors>(all.begin, all.end, [&]<int kBlocks>(int block) {
+    score_paired<false, kBlocks>(task, block, tiles, step_for(values_offset(task)), scratch);
+    if (!task.rotated_size) return;
+    score_paired<true, kBlocks>(task, block, tiles, 0, scratch);
+    for (int b = 0; b < kBlocks; ++b) turn_to_values(task, 0, block + b, scratch);
+  });
   for (int tile = 0; tile < num_tiles; ++tile) {
     weigh_paired(task, ranges, tile * kPairedTileHeight, tiles[tile], scratch);
   }
@@ -269,8 +316,8 @@ NOINLINE void attend_paired(const AttentionTask& task, const Range* ranges,
     upcoming.blocks[unsigned(block) % kSegmentBlocks] =
         upcoming_keys(task, count - 1, seen, scratch.is_one_segment);
   }
-  for (int vector = 0; vector < num_vectors; ++vector) {
-    pack_strip(task, vector, all, scratch);
-    weigh_strip(count, vector, tiles, upcoming, scratch);
-  }
+  in_pieces<kPairedVectors>(0, num_vectors, [&]<int kVectors>(int vector) {
+    for (int v = 0; v < kVectors; ++v) pack_strip(task, vector + v, all, scratch);
+    weigh_strips<kVectors>(count, vector, tiles, upcoming, scratch);
+  });
 }

@@ -68,7 +68,7 @@ constexpr bool kHasOwnTiles =
     kFormat == Format::kInt16 || kFormat == Format::kInt8 || kFormat == Format::kInt8Narrow ||
     kFormat == Format::kInt4 || kFormat == Format::kQ8_0;
 
-// The commonest formats that gain by `few_gemm`. It has been measured only with AVX2.
+// The commonest formats that gain by `few_gemm`. Intel has not been measured with AVX-512.
 template <Format kFormat, Format kPlain = kInfo<kFormat>.plain>
 constexpr bool kHasFewKernel =
     kRegisterBytes == 32 &&
@@ -80,16 +80,14 @@ constexpr bool kHasFewKernel =
 template <Format kFormat>
 INLINE void gemm_as(const MatmulTask& task) {
   if constexpr (kHasFewKernel<kFormat>) {
-    if (task.num_rows > 1 && task.num_rows <= smaller(kMostFewRows<kFormat>, task.tile_height)) {
-      return few_gemm<kFormat>(task);
-    }
+    if (has_few_rows<kFormat>(task)) return few_gemm<kFormat>(task);
   }
   if constexpr (kIsFloat<kFormat>) {
     float_gemm<kFormat>(task);
   } else if constexpr (kInfo<kFormat>.narrow != Narrow::kNo) {
     narrow_gemm<kFormat>(task);
   } else if constexpr (kFormat == Format::kInt15) {
-    if constexpr (kPairsProducts) {
+    if constexpr (kPairsProducts && !kMixesProducts) {
       if (task.paired) return paired_gemm(task);
     }
     gemm_as<Format::kInt16>(task);
@@ -99,7 +97,11 @@ INLINE void gemm_as(const MatmulTask& task) {
         kInfo<kFormat>.bits >= 8 && (kDotOf<kFormat> != Dot::kBytes || kByteOffset == 0);
     if constexpr (kHasOwnTiles<kFormat>) {
       if (kIsReady || task.num_rows <= kMaxPackedRows) {
-        return int_gemm(task, int_tile<Packed<kFormat>>, nullptr);
+        // A tall tile of int16 reads its weights slowly enough for the second-level cache.
+        constexpr int kDeepest = kInfo<kFormat>.bits < 16 ? kPieceDepth
+                                 : kRegisters == 1        ? 2 * kPieceDepth
+                                                          : kPieceDepth / 2;
+        return int_gemm(task, int_tile<Packed<kFormat>>, nullptr, kDeepest);
       }
     }
     if constexpr (!(kHasOwnTiles<kFormat> && kIsReady)) {

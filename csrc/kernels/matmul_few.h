@@ -73,35 +73,58 @@ NOINLINE void quads_few(const uint8_t* strip, const MatmulTask& task, float* out
   }
 }
 
+// It walks a strip as `int_row` does.
 template <Format kFormat, int kRows>
 NOINLINE void int_few(const uint8_t* strip, const MatmulTask& task, float* out) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
   constexpr GroupKind kKind = kKindOf<kFormat>;
-  constexpr int kUnits = kKind.size / kUnitSize;
-  constexpr int kGroupBytes = kUnits * kUnitBytes<kFormat>;
-  static_assert(kUnits > 0 && kKind.dot != Dot::kShorts && !kKind.has_offset && !kThis.sub_bits);
+  constexpr int kPanels = kRegisters == 1 ? 2 : 1, kWords = kKind.size / 4;
+  constexpr int kSliceSize = kKind.size > kUnitSize ? kKind.size : kUnitSize;
+  constexpr int kSliceGroups = kSliceSize / kKind.size;
+  constexpr int kCount = kWords < kUnitQuads ? kWords : kUnitQuads;
+  constexpr int kSliceBytes = kSliceSize / kUnitSize * kUnitBytes<kFormat>;
+  static_assert(kKind.dot != Dot::kShorts && (kThis.sub_bits || !kKind.has_offset));
   const bool bypass_cache = task.bypass_cache;
   const auto* tile = reinterpret_cast<const RowGroup<kKind>*>(task.tiles);
   for (const auto* end = tile + task.depth / kKind.size * kRows; tile < end;
        strip += kThis.block_bytes) {
     read_ahead<kFormat, kThis.header_bytes, 1>(strip, bypass_cache);
-    KEEP_LOOP for (int g = 0; g < kBlockGroups<kFormat>; ++g, tile += kRows) {
-      const uint8_t* codes = strip + kThis.header_bytes + g * kGroupBytes;
-      KEEP_LOOP for (int panel = 0; panel < 2; ++panel) {
-        read_ahead<kFormat, kGroupBytes / 2, 1>(codes + panel * kGroupBytes / 2, bypass_cache);
-        Words dots[kRows][1];
-        UNROLL for (int r = 0; r < kRows; ++r) dots[r][0] = start_of(tile[r]);
-        KEEP_LOOP for (int u = 0; u < kUnits; ++u) {
-          UNROLL for (int q = 0; q < kUnitQuads; ++q) {
-            const Words weights[] = {
-                load_operand<kFormat>(codes + u * kUnitBytes<kFormat>, panel, q)};
-            add_dots<kKind.dot>(dots, tile->codes + u * kUnitSize + 4 * q, sizeof(*tile), weights);
+    BlockScales<kFormat> block;
+    if constexpr (kThis.sub_bits > 0) load_scales(strip, block);
+    KEEP_LOOP for (int slice = 0; slice < kThis.block_size / kSliceSize;
+                   ++slice, tile += kSliceGroups * kRows) {
+      const uint8_t* codes = strip + kThis.header_bytes + slice * kSliceBytes;
+      KEEP_LOOP for (int panel = 0; panel < 2; panel += kPanels) {
+        read_ahead<kFormat, kSliceBytes * kPanels / 2, 1>(codes + panel * kSliceBytes / 2,
+                                                          bypass_cache);
+        UNROLL for (int g = 0; g < kSliceGroups; ++g) {
+          const auto* rows = tile + g * kRows;
+          Words dots[kRows][kPanels];
+          for_each_sum<kRows, kPanels>([&](int r, int p) __attribute__((always_inline)) {
+            dots[r][p] = start_of(rows[r]);
+          });
+          KEEP_LOOP for (int first = 0; first < kWords; first += kUnitQuads) {
+            const uint8_t* unit = codes + first / kUnitQuads * kUnitBytes<kFormat>;
+            UNROLL for (int q = 0; q < kCount; ++q) {
+              Words weights[kPanels];
+              UNROLL for (int p = 0; p < kPanels; ++p) {
+                weights[p] = load_operand<kFormat>(unit, panel + p, g * kWords + q);
+              }
+              add_dots<kKind.dot>(dots, rows->codes + 4 * (first + q), sizeof(*rows), weights);
+            }
           }
-        }
-        const Floats scale = load_scale<kFormat>(strip, panel);
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          float* sum = out + r * kStripWidth + panel * kLanes;
-          store(sum, fold_group<kKind>(load(sum), dots[r][0], tile[r], scale, splat(0)));
+          UNROLL for (int p = 0; p < kPanels; ++p) {
+            const int group = slice * kSliceGroups + g, own = panel + p;
+            const Floats scale =
+                kThis.sub_bits ? load(block.scales[group][own]) : load_scale<kFormat>(strip, own);
+            const Floats offset = kKind.has_offset
+                                      ? offset_of<kFormat>(scale, load(block.minimums[group][own]))
+                                      : splat(0);
+            UNROLL for (int r = 0; r < kRows; ++r) {
+              float* sum = out + r * kStripWidth + own * kLanes;
+              store(sum, fold_group<kKind>(load(sum), dots[r][p], rows[r], scale, offset));
+            }
+          }
         }
       }
     }
@@ -110,7 +133,14 @@ NOINLINE void int_few(const uint8_t* strip, const MatmulTask& task, float* out) 
 
 // On AVX2, 5 rows x 1 panel: 10 sums, 2 weights, a broadcast, a product and a mask.
 template <Format kFormat>
-constexpr int kMostFewRows = kInfo<kFormat>.narrow == Narrow::kQuads ? kQuadTileHeight : 5;
+constexpr int kMostFewRows = kInfo<kFormat>.narrow == Narrow::kQuads ? kQuadTileHeight
+                             : kRegisters == 1                       ? kIntTileHeight
+                                                                     : 5;
+
+template <Format kFormat>
+INLINE bool has_few_rows(const MatmulTask& task) {
+  return task.num_rows > 1 && task.num_rows <= smaller(kMostFewRows<kFormat>, task.tile_height);
+}
 
 template <Format kFormat>
 NOINLINE void few_gemm(const MatmulTask& task) {

@@ -66,6 +66,15 @@ INLINE Floats fold_group(Floats sum, Words dots, const RowGroup<kKind>& row, Flo
   return sum;
 }
 
+// The same, for a sum that stays in its register.
+template <GroupKind kKind>
+INLINE void add_group(Floats& sum, Words dots, const RowGroup<kKind>& row, Floats scale,
+                      Floats offset) {
+  if constexpr (kKind.dot == Dot::kSmall) dots.r[0] = small_finish(dots.r[0]);
+  add_product(sum.r[0], from_signed(dots).r[0], (splat(row.scale) * scale).r[0]);
+  if constexpr (kKind.has_offset) add_product(sum.r[0], splat(row.total).r[0], offset.r[0]);
+}
+
 // How far each of `kStreams` streams is read ahead on AMD's CPUs with AVX2. Their own prefetcher
 // reads a fifth faster if hints stay close. Fewer bits take longer to unpack, and need more lead.
 template <Format kFormat, int kStreams>
@@ -162,8 +171,9 @@ struct Packed {
   }
 };
 
-// As bytes and floats, so that a few kernels serve every format.
-template <GroupKind kOf>
+// As bytes and floats, so that a few kernels serve every format. With `kSigned`, a byte is the
+// value less the center, and a sum needs no start.
+template <GroupKind kOf, bool kSigned = false>
 struct alignas(64) Unpacked {
   static constexpr GroupKind kKind = kOf;
   static constexpr int kGroups = 1, kHeaderBytes = (1 + kKind.has_offset) * kLineBytes;
@@ -178,16 +188,34 @@ struct alignas(64) Unpacked {
   static INLINE Floats scale(const uint8_t* header, int panel) {
     return from_bits(load_words(header + panel * sizeof(Words)));
   }
+
+  // One panel's codes, which start at quad `first_quad` of a packed unit.
+  template <Format kFormat>
+  INLINE void fill(const uint8_t* codes, int first_quad, int panel) {
+    constexpr int kQuads = kKind.size / 4, kCount = kQuads < kUnitQuads ? kQuads : kUnitQuads;
+    UNROLL for (int first = 0; first < kQuads; first += kUnitQuads) {
+      const uint8_t* unit = codes + first / kUnitQuads * kUnitBytes<kFormat>;
+      Words words[kCount];
+      UNROLL for (int q = 0; q < kCount; ++q) {
+        words[q] = kSigned ? load_signed<kFormat>(unit, panel, first_quad + q)
+                           : load_operand<kFormat>(unit, panel, first_quad + q);
+      }
+      UNROLL for (int q = 0; q < kCount; ++q) store(quads[first + q][panel], words[q]);
+    }
+  }
 };
 
-// With `kSigned`, a byte is the value less the center, and a sum needs no start.
-template <Format kFormat, bool kSigned = false>
+// The inputs of a piece. Its codes take 16 KB, and stay in the first-level cache for all tiles.
+constexpr int kPieceDepth = 512;
+constexpr size_t kPieceBytes = 26 << 10;
+static_assert(kPieceDepth / 16 * sizeof(Unpacked<{16, Dot::kSmall, true}>) <= kPieceBytes);
+
+template <Format kFormat, class Group = Unpacked<kKindOf<kFormat>>>
 NOINLINE void unpack_piece(const uint8_t* block, int depth, uint8_t* piece) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
-  constexpr int kQuads = kThis.group_size / 4;
   constexpr int kSliceSize = kThis.group_size > kUnitSize ? kThis.group_size : kUnitSize;
   constexpr int kSliceGroups = kSliceSize / kThis.group_size;
-  auto* out = reinterpret_cast<Unpacked<kKindOf<kFormat>>*>(piece);
+  auto* out = reinterpret_cast<Group*>(piece);
   for (; depth > 0; depth -= kThis.block_size, block += kThis.block_bytes) {
     BlockScales<kFormat> scales;
     load_scales(block, scales);
@@ -196,16 +224,7 @@ NOINLINE void unpack_piece(const uint8_t* block, int depth, uint8_t* piece) {
           block + kThis.header_bytes + slice * (kSliceSize / kUnitSize) * kUnitBytes<kFormat>;
       UNROLL for (int g = 0; g < kSliceGroups; ++g, ++out) {
         UNROLL for (int p = 0; p < 2; ++p) {
-          UNROLL for (int first = 0; first < kQuads; first += kUnitQuads) {
-            constexpr int kCount = kQuads < kUnitQuads ? kQuads : kUnitQuads;
-            const uint8_t* unit = codes + first / kUnitQuads * kUnitBytes<kFormat>;
-            Words quads[kCount];
-            UNROLL for (int q = 0; q < kCount; ++q) {
-              quads[q] = kSigned ? load_signed<kFormat>(unit, p, g * kQuads + q)
-                                 : load_operand<kFormat>(unit, p, g * kQuads + q);
-            }
-            UNROLL for (int q = 0; q < kCount; ++q) store(out->quads[first + q][p], quads[q]);
-          }
+          out->template fill<kFormat>(codes, g * kThis.group_size / 4, p);
           const int group = slice * kSliceGroups + g;
           const Floats scale = load(scales.scales[group][p]);
           store(out->scales[0][p], scale);
@@ -257,13 +276,14 @@ NOINLINE void int_panels(TileTask& task, int first_panel) {
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int p = 0; p < kPanels; ++p) dots[r][p] = start_of(tile[r]);
       }
-      UNROLL for (size_t at = 0; at < kRows * sizeof(*tile); at += 64) {
+      UNROLL for (size_t at = 0; at < kRows * sizeof(*tile) && !kMixesProducts; at += 64) {
         __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(tile) + to_next_rows + at));
       }
       const auto* codes = reinterpret_cast<const uint8_t*>(tile->codes);
-      KEEP_LOOP for (const uint8_t* stop = codes + sizeof(tile->codes); codes < stop;) {
-        UNROLL for (int i = 0; i < Layout::kSliceBytes * kPanels / kLineBytes; ++i)
-            prefetch(ahead + 64 * i);
+      const auto add_slice = [&]() __attribute__((always_inline)) {
+        UNROLL for (int i = 0; i < Layout::kSliceBytes * kPanels / kLineBytes; ++i) {
+          kMixesProducts ? prefetch_once(ahead + 64 * i) : prefetch(ahead + 64 * i);
+        }
         ahead += ahead_step;
         UNROLL for (int word = 0; word < 2; ++word, codes += 4) {
           Words operands[kPanels];
@@ -273,6 +293,10 @@ NOINLINE void int_panels(TileTask& task, int first_panel) {
           add_dots<kKind.dot>(dots, codes, sizeof(*tile), operands);
         }
         weights += Layout::kSliceBytes;
+      };
+      constexpr int kAtOnce = kMixesProducts ? 4 : 1;
+      KEEP_LOOP for (const uint8_t* stop = codes + sizeof(tile->codes); codes < stop;) {
+        UNROLL for (int i = 0; i < kAtOnce; ++i) add_slice();
       }
       Floats scales[kPanels];
       UNROLL for (int p = 0; p < kPanels; ++p) scales[p] = Layout::scale(header, first_panel + p);
@@ -281,9 +305,11 @@ NOINLINE void int_panels(TileTask& task, int first_panel) {
           float* sum = out + r * kStripWidth + p * kLanes;
           const Floats offset =
               kKind.has_offset ? Layout::scale(header + kLineBytes, first_panel + p) : splat(0);
-          const Floats folded = fold_group<kKind>(kKeepsSums ? kept[r][p] : load(sum), dots[r][p],
-                                                  tile[r], scales[p], offset);
-          kKeepsSums ? void(kept[r][p] = folded) : store(sum, folded);
+          if constexpr (kKeepsSums) {
+            add_group<kKind>(kept[r][p], dots[r][p], tile[r], scales[p], offset);
+          } else {
+            store(sum, fold_group<kKind>(load(sum), dots[r][p], tile[r], scales[p], offset));
+          }
         }
       }
     }
@@ -305,19 +331,11 @@ NOINLINE void int_tile(TileTask& task, int rows) {
   });
 }
 
-// The inputs of a piece. Its codes take 16 KB, and stay in the first-level cache for all tiles.
-constexpr int kPieceDepth = 512;
-constexpr size_t kPieceBytes = kPieceDepth / 16 * sizeof(Unpacked<{16, Dot::kSmall, true}>);
-
 // GEMM, blocked over depth. The sums wait in memory between pieces, which changes no bit.
 NOINLINE void int_gemm(const MatmulTask& task, void (*multiply_tile)(TileTask&, int),
-                       void (*unpack)(const uint8_t*, int, uint8_t*)) {
+                       void (*unpack)(const uint8_t*, int, uint8_t*), int deepest = kPieceDepth) {
   const FormatInfo& format = kFormats[int(task.format)];
   const int word_inputs = format.rows == RowType::kShorts ? 2 : 4;
-  // A tall tile of int16 reads its weights slowly enough for the second-level cache.
-  const int deepest = word_inputs == 4  ? kPieceDepth
-                      : kRegisters == 1 ? 2 * kPieceDepth
-                                        : kPieceDepth / 2;
   // Pieces are about equal, so that each has the time to fetch the next.
   const int num_pieces = (task.depth + deepest - 1) / deepest;
   const int unit = format.block_size > kGroupSize ? format.block_size : kGroupSize;

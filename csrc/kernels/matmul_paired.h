@@ -8,8 +8,9 @@
 
 typedef uint16_t ShortRegister __attribute__((vector_size(kRegisterBytes)));
 
-// 4 rows x 1 panel: 8 sums, 4 weights, 2 broadcasts and 2 additions, in 16 registers.
-constexpr int kPairedTileHeight = 4;
+// On AVX2, 4 rows x 1 vector: 8 sums, 4 weights, 2 broadcasts and 2 additions, in 16 registers.
+// With wider ones it takes two vectors, or the broadcasts would set the pace.
+constexpr int kPairedVectors = kRegisters == 1 ? 2 : 1, kPairedTileHeight = 4 * kPairedVectors;
 
 // What `add_dots` would add for two words of each row, and with `kPaired` both sides' own terms.
 template <bool kPaired, int kRows, int kVectors>

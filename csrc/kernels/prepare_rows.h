@@ -45,10 +45,11 @@ struct CodeSums {
   float all;  // NaN if an input was not finite.
 };
 
-// Rounds x so that `largest` becomes 127.
+// Rounds x so that `largest` becomes `top_code`.
 template <int kVectors>
-INLINE CodeSums store_bytes(int8_t* codes, const Floats (&x)[kVectors], Floats largest) {
-  const Floats inverse = splat(127) / largest;
+INLINE CodeSums store_bytes(int8_t* codes, const Floats (&x)[kVectors], Floats largest,
+                            float top_code) {
+  const Floats inverse = splat(top_code) / largest;
   Floats total = splat(0);
   UNROLL for (int v = 0; v < kVectors; ++v) {
     const Floats shifted = fma(x[v], inverse, splat(kRounder));
@@ -73,17 +74,17 @@ INLINE Floats largest_of(const Floats (&x)[kVectors]) {
 
 template <int kSize>
 INLINE void store_group(ByteGroup<kSize>& out, const Floats (&x)[kSize / kLanes], Floats largest,
-                        int center) {
-  const CodeSums sums = store_bytes(out.codes, x, largest);
-  out.scale = lane(largest, 0) * (1.f / 127) + nan_unless_finite(sums.all);
+                        int center, float top_code) {
+  const CodeSums sums = store_bytes(out.codes, x, largest, top_code);
+  out.scale = lane(largest, 0) * (1 / top_code) + nan_unless_finite(sums.all);
   out.total = out.scale * sums.all;
   out.start = center ? small_start(center, sums.first_pairs, sums.second_pairs)
                      : -kByteOffset * (sums.first_pairs + sums.second_pairs);
 }
 
-// The value that must become 127 for a group to keep within FormatInfo::row_length.
+// The value that must become `top_code` for a group to keep within FormatInfo::row_length.
 template <int kVectors>
-INLINE Floats largest_within(const Floats (&x)[kVectors], int row_length) {
+INLINE Floats largest_within(const Floats (&x)[kVectors], int row_length, float top_code) {
   Floats squares = splat(0), top = splat(1e-15f);  // Below this, squares would vanish.
   UNROLL for (int v = 0; v < kVectors; ++v) {
     squares = fma(x[v], x[v], squares);
@@ -95,11 +96,13 @@ INLINE Floats largest_within(const Floats (&x)[kVectors], int row_length) {
   squares = squares + swap_lanes<1>(squares);
   const float length = __builtin_sqrtf(lane(max(squares, swap_lanes<2>(squares)), 0));
   // Rounding lengthens 32 codes by at most 2.9.
-  return max(max_of_lanes(top), splat(length * (127.f / float(row_length - 3))));
+  return max(max_of_lanes(top), splat(length * (top_code / float(row_length - 3))));
 }
 
 template <int kSize>
-void to_rotated_bytes(const RowTask& task, int center, int row_length) {
+void to_rotated_bytes(const RowTask& task, const FormatInfo& format) {
+  const int center = format.center, row_length = format.row_length;
+  const float top_code = float(format.largest_row_code);
   constexpr int kVectors = kSize / kLanes, kParts = kGroupSize / kSize;
   Floats rotated[kBatch * kParts][kVectors], largest[kBatch * kParts];
   ByteGroup<kSize>* out = reinterpret_cast<ByteGroup<kSize>*>(task.tile) + task.row;
@@ -119,16 +122,18 @@ void to_rotated_bytes(const RowTask& task, int center, int row_length) {
       }
     }
     for (int g = 0; g < count * kParts; ++g) {
-      largest[g] = row_length ? largest_within(rotated[g], row_length) : largest_of(rotated[g]);
+      largest[g] = row_length ? largest_within(rotated[g], row_length, top_code) : largest_of(rotated[g]);
     }
     for (int g = 0; g < count * kParts; ++g, out += height) {
-      store_group(*out, rotated[g], largest[g], center);
+      store_group(*out, rotated[g], largest[g], center, top_code);
     }
   }
 }
 
 template <int kSize>
-void to_bytes(const RowTask& task, int center) {
+void to_bytes(const RowTask& task, const FormatInfo& format) {
+  const int center = format.center;
+  const float top_code = float(format.largest_row_code);
   ByteGroup<kSize>* out = reinterpret_cast<ByteGroup<kSize>*>(task.tile) + task.row;
   const int height = task.height;
   Floats groups[kBatch][kSize / kLanes], largest[kBatch];
@@ -138,7 +143,7 @@ void to_bytes(const RowTask& task, int center) {
       UNROLL for (int v = 0; v < kSize / kLanes; ++v) groups[g][v] = load(x + v * kLanes);
       largest[g] = largest_of(groups[g]);
     }
-    for (int g = 0; g < count; ++g, out += height) store_group(*out, groups[g], largest[g], center);
+    for (int g = 0; g < count; ++g, out += height) store_group(*out, groups[g], largest[g], center, top_code);
   }
 }
 
@@ -203,7 +208,7 @@ void to_shorts(const RowTask& task) {
     store_shorts(groups[g * height].codes, x + g * kGroupSize, kGroupSize,
                  groups[g * height].scale);
   }
-  for (int g = 0; g < count && kPairsProducts && kLargest < kLargestShort; ++g) {
+  for (int g = 0; g < count && kPairsProducts && !kMixesProducts && kLargest < kLargestShort; ++g) {
     groups[g * height].start = negated_own_term(groups[g * height].codes, kGroupSize / 2);
   }
 }
@@ -225,8 +230,8 @@ void prepare_row(const FormatInfo& format, const RowTask& task) {
     case RowType::kRotatedBytes:
       return (format.group_size == 32
                   ? to_rotated_bytes<32>
-                  : to_rotated_bytes<64>)(task, format.center, format.row_length);
+                  : to_rotated_bytes<64>)(task, format);
     case RowType::kBytes:
-      return (format.group_size == 16 ? to_bytes<16> : to_bytes<32>)(task, format.center);
+      return (format.group_size == 16 ? to_bytes<16> : to_bytes<32>)(task, format);
   }
 }

@@ -12,6 +12,9 @@ struct Words {
   WordRegister r[kRegisters];
 };
 
+// Zen 5, whose ways are in matmul_mixed.h.
+constexpr bool kMixesProducts = kPairsProducts && kRegisters == 1;
+
 constexpr float kInfinity = __builtin_inff();
 
 INLINE int smaller(int a, int b) { return a < b ? a : b; }

@@ -56,7 +56,8 @@ bool need_same_rows(const MatmulItem& a, const MatmulItem& b) {
   return a.x.data == b.x.data && a.band->input_scales == b.band->input_scales &&
          first.rows == second.rows && first.group_size == second.group_size &&
          first.narrow == second.narrow && first.center == second.center &&
-         first.row_length == second.row_length && std::ranges::equal(a.rows, b.rows);
+         first.row_length == second.row_length && first.is_pairable == second.is_pairable &&
+ std::ranges::equal(a.rows, b.rows);
 }
 
 int tile_height(const Kernels& kernels, const FormatInfo& format, int num_rows) {
@@ -68,6 +69,13 @@ int tile_height(const Kernels& kernels, const FormatInfo& format, int num_rows) 
       2 * num_rows > 3 * kernels.byte_tile_height)
     return kernels.byte_tile_height;
   return divide_up(num_rows, divide_up(num_rows, most));  // 8 rows are 4 + 4, not 6 + 2.
+}
+
+bool gains_by_pairing(const Kernels& kernels, const FormatInfo& format, int num_rows) {
+  if (!kernels.paired_tile_height || !format.is_pairable) return false;
+  if (format.bits <= 8 && !kernels.mix_row) return false;
+  // A format with sub-scales is unpacked in any case.
+  return num_rows >= (format.sub_bits ? kLeastPairedRows / 2 : kLeastPairedRows);
 }
 
 int count_tasks(const Kernels& kernels, const PackedBand& band, int num_rows, int block_rows,
@@ -155,8 +163,7 @@ int Matmul::find_tiles(const Kernels& kernels, const MatmulItem& item, int num_r
   for (int index = item.rows.empty() ? 0 : std::max(0, known - 1); index < known; ++index) {
     if (need_same_rows(*tiles_[index].item, item)) return index;
   }
-  const bool paired = kernels.paired_tile_height && num_rows >= kLeastPairedRows &&
-                      item.band->format == Format::kInt15;
+  const bool paired = gains_by_pairing(kernels, item.band->info(), num_rows);
   const int height =
       paired ? kernels.paired_tile_height : tile_height(kernels, item.band->info(), num_rows);
   const Tiles last = known ? tiles_.back() : Tiles{};
@@ -212,17 +219,19 @@ void Matmul::fill_tiles(const Kernels& kernels, Pass& pass, const PreparedRows* 
     for (int row = height * part / parts; row < height * (part + 1) / parts; ++row) {
       const int source = item.rows.empty() ? first + row : item.rows[first + row];
       pass.run_deferred(source, worker);
+      const RowTask place{.x = item.x.row(source),
+                          .input_scales = band.input_scales,
+                          .depth = band.depth,
+                          .tile = tile,
+                          .row = row,
+                          .height = height};
       if (prepared) {
         copy_row(prepared->row(source), tiles.row_bytes, group_bytes(band.info()), tile, row,
                  height);
       } else {
-        kernels.prepare_row(band.info(), {.x = item.x.row(source),
-                                          .input_scales = band.input_scales,
-                                          .depth = band.depth,
-                                          .tile = tile,
-                                          .row = row,
-                                          .height = height});
+        kernels.prepare_row(band.info(), place);
       }
+      if (tiles.paired && kernels.mix_row) kernels.mix_row(band.format, place);
     }
   };
   int num_rows = 0;

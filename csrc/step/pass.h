@@ -88,8 +88,9 @@ struct Pass {
 
   // Calls body(row, worker) for each row, on the thread pool.
   template <class Body>
-  void for_each_row(const Body& body) const {
-    const int task_rows = std::clamp(num_rows() / pool->size(), num_rows() < 8 ? 2 : 1, 8);
+  void for_each_row(const Body& body, int least_rows = 1) const {
+    const int task_rows =
+        std::max(least_rows, std::clamp(num_rows() / pool->size(), num_rows() < 8 ? 2 : 1, 8));
     pool->run(divide_up(num_rows(), task_rows), [&](int task, int worker) {
       const int end = std::min(num_rows(), (task + 1) * task_rows);
       for (int row = task * task_rows; row < end; ++row) body(row, worker);
@@ -102,7 +103,10 @@ struct Pass {
 
   void finish_deferred() {
     if (deferred.empty()) return;
-    for_each_row([&](int row, int worker) { run_deferred(row, worker); });
+    // A draft's rows share the lines of a block of the KV cache, which two workers would fight over.
+    const int run_rows = num_rows() / std::max(1, int(runs.size()));
+    for_each_row([&](int row, int worker) { run_deferred(row, worker); },
+                 run_rows <= 16 ? run_rows : 1);
     deferred.clear();
   }
 

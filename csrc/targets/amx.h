@@ -106,7 +106,7 @@ void amx_gemm(const MatmulTask& task) {
       int_gemm(task, amx_tile<Packed<kFormat>>, nullptr);
     } else if constexpr (kInfo<kFormat>.bits <= 8 && kInfo<kFormat>.narrow == Narrow::kNo) {
       constexpr GroupKind kKind{kKindOf<kFormat>.size, Dot::kBytes, kKindOf<kFormat>.has_offset};
-      int_gemm(task, amx_tile<Unpacked<kKind>>, unpack_piece<kFormat, true>);
+      int_gemm(task, amx_tile<Unpacked<kKind>>, unpack_piece<kFormat, Unpacked<kKind, true>>);
     }
   });
   asm volatile("tilerelease");

@@ -1,4 +1,4 @@
-// What the two AVX-512 targets share: everything but the integer products.
+// What the AVX-512 targets share: everything but the integer products.
 
 constexpr int kRegisterBytes = 64;
 #include "kernels/registers.h"
@@ -8,7 +8,7 @@ constexpr int kFloatTileHeight = 12, kQueryTileHeight = 12, kTwoPanelHeight = 12
 // Half as many, since each integer sum has a float sum beside it.
 constexpr int kIntTileHeight = 6;
 constexpr int kGemvStrips = 1;
-constexpr bool kPrefersInt16 = true, kPairsProducts = false;
+constexpr bool kPrefersInt16 = true;
 
 INLINE FloatRegister fused_multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
   return _mm512_fmadd_ps(a, b, c);

@@ -8,6 +8,7 @@ namespace {
 
 #include "targets/avx512_common.h"
 
+constexpr bool kPairsProducts = false;
 constexpr int kFreeRows = 5;
 
 INLINE WordRegister add_pairs(__m512i shorts) {

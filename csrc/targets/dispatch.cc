@@ -28,6 +28,13 @@ bool may_use_amx() {
   return false;
 #endif
 }
+
+bool is_zen5_or_later() {
+  unsigned eax = 0, ebx, ecx, edx;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+  const unsigned family = (eax >> 8 & 0xf) + (eax >> 20 & 0xff);
+  return __builtin_cpu_is("amd") && family >= 0x1a;
+}
 #endif
 
 }  // namespace
@@ -43,7 +50,9 @@ std::vector<const Kernels*> supported_kernels() {
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
       if (__builtin_cpu_supports("avx512vnni")) {
         if (may_use_amx()) found.push_back(&kAmxKernels);
+        static const Kernels zen5 = make_zen5_kernels();
         found.push_back(&kAvx512Kernels);
+        found.insert(found.end() - is_zen5_or_later(), &zen5);
       }
       found.push_back(&kAvx512BwKernels);
     }

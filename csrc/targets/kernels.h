@@ -123,7 +123,7 @@ struct MatmulTask {
   size_t out_stride;
   int outputs;  // A panel that lies wholly past this column is not stored.
   Epilogue epilogue;
-  bool paired = false;  // The tiles are for kernels/matmul_paired.h.
+  bool paired = false;  // The tiles are for kernels/matmul_paired.h or matmul_mixed.h.
   bool bypass_cache;    // Keep the weights out of the last-level cache.
 };
 
@@ -238,8 +238,8 @@ struct alignas(64) AttentionScratch {
   Partial segment[kMaxQueries];
   // As in kernels/attention_paired.h.
   uint32_t q_starts[kMaxQueries], rotated_starts[kMaxQueries], weight_starts[kMaxQueries];
-  uint8_t strip[kSegmentBlocks / 2][kBlockSize / 2][2][kLanes * sizeof(uint32_t)];
-  uint8_t strip_starts[kSegmentBlocks / 2 + 1][kLanes * sizeof(uint32_t)];
+  uint8_t strips[2][kSegmentBlocks / 2][kBlockSize / 2][2][kLanes * sizeof(uint32_t)];
+  uint8_t strip_starts[2][kSegmentBlocks / 2 + 1][kLanes * sizeof(uint32_t)];
   // A segment of a latent, laid out as values, and where each of its blocks came from.
   uint8_t values[kSegmentBlocks][kBlockSize * kMaxHeadSize * sizeof(int16_t)];
   const uint8_t* sources[kSegmentBlocks];
@@ -278,7 +278,7 @@ struct Kernels {
   const char* name;
   int float_tile_height, int_tile_height, query_tile_height;
   int byte_tile_height;    // If not 0, the height for byte formats once an integer tile is full.
-  int paired_tile_height;  // If not 0, the height for INT15.
+  int paired_tile_height;  // If not 0, the height for paired products.
   int quad_tile_height;    // The height for Narrow::kQuads.
   int gemv_strips;         // How many strips GEMV reads side by side.
   int free_rows;        // About how many rows two cores compute while they read the weights once.
@@ -295,6 +295,8 @@ struct Kernels {
 
   // Matmul. GEMV takes one row and GEMM any number; they give a row the same bits.
   void (*prepare_row)(const FormatInfo& format, const RowTask& task);
+  // If not null, byte formats are paired too, and it readies a prepared row for a paired tile.
+  void (*mix_row)(Format format, const RowTask& task);
   void (*gemv)(const MatmulTask& task);
   void (*gemm)(const MatmulTask& task);
   void (*project_down)(const DownTask& task);
@@ -339,5 +341,6 @@ struct Kernels {
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512BwKernels, kAvx512Kernels, kAmxKernels,
     kNeonKernels;
+Kernels make_zen5_kernels();  // Only on a CPU that runs kAvx512Kernels.
 
 }  // namespace tokenmill

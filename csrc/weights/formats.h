@@ -140,6 +140,8 @@ struct FormatInfo {
   // Derived by `completed`.
   int scale_bytes = 0, header_bytes = 0, block_bytes = 0;
 
+  bool is_pairable = false;
+  int largest_row_code = 127;  // Of rows of bytes.
   Narrow narrow = Narrow::kNo;
   Format plain = {};  // The format that a narrow one has the weights of. Otherwise, itself.
 };
@@ -224,6 +226,13 @@ constexpr struct { const char* name; Format plain; } kNarrowed[] = {
   {"Q5_KN", Format::kQ5K}, {"Q6_KN", Format::kQ6K},
 };
 // clang-format on
+
+// Rows for these leave room to add a weight, less its center, as Winograd's identity needs. That
+// costs little: the weights are much coarser, or llama.cpp rounds its rows in far larger groups.
+constexpr Format kPairable[] = {Format::kInt15, Format::kInt6, Format::kInt5,
+                                Format::kInt4,  Format::kQ2K,  Format::kQ3K,
+                                Format::kQ4K,   Format::kQ5K,  Format::kQ6K};
+
 constexpr int kNumFormats = kNumPlainFormats + sizeof(kNarrowed) / sizeof(kNarrowed[0]);
 
 struct FormatTable {
@@ -244,6 +253,11 @@ consteval FormatTable all_formats() {
     // Whole bytes are raised as they are packed, so that tiles can read them in place.
     if (row->bits == 8) row->zero = row->center = 128;
     ++row;
+  }
+  for (const Format format : kPairable) {
+    FormatInfo& info = table.rows[int(format)];
+    info.is_pairable = true;
+    if (info.center) info.largest_row_code = 128 - info.center;
   }
   return table;
 }
