@@ -41,7 +41,7 @@ from tokenmill.runner.runtime import choose_target
 Pairs = dict[str, list[tuple[float, float]]]
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLLM2_360M)
     parser.add_argument(
@@ -66,7 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=host.usable_cores())
     parser.add_argument("--chart", type=Path, help="write the ratios to this SVG file")
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
 def make_sides(args: argparse.Namespace, source: str, name: str) -> tuple[str, dict[str, Start]]:
@@ -141,6 +141,10 @@ def medians(pairs: list[tuple[float, float]]) -> str:
     return " / ".join(f"{m:,.{int(m < 100)}f}" for m in map(median, zip(*pairs, strict=True)))
 
 
+def cell(pairs: list[tuple[float, float]]) -> str:
+    return f"**{ratio(pairs):.2f}** ({medians(pairs)})"
+
+
 def main() -> None:
     args = parse_arguments()
     results: dict[str, Pairs] = {}
@@ -153,14 +157,8 @@ def main() -> None:
     columns = list(next(iter(results.values())))
     print("| |", " | ".join(columns), "|\n|" + "---|" * (len(columns) + 1))
     for row, cells in results.items():
-        print(
-            f"| {row} |",
-            " | ".join(
-                f"**{ratio(cells[c]):.2f}** ({medians(cells[c])})" if c in cells else ""
-                for c in columns
-            ),
-            "|",
-        )
+        texts = (cell(cells[column]) if column in cells else "" for column in columns)
+        print(f"| {row} |", " | ".join(texts), "|")
     for column, pairs in limits.items():
         limit = (
             "read bandwidth, in GB/s"

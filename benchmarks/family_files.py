@@ -60,14 +60,21 @@ def shallow_name(name: str) -> str:
     return f"{name}-shallow"
 
 
+def make_missing(name: str) -> None:
+    makers = {name: MAKERS[name]}
+    if name in LAYERS:
+        makers[shallow_name(name)] = partial(random_model, LAYERS[name] | {"num_hidden_layers": 1})
+    for each, make in makers.items():
+        if not (path := path_for(each, "BF16")).exists():
+            make(unfinished := path.with_suffix(".partial"))
+            unfinished.rename(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=MAKERS)
     for name in parser.parse_args().names:
-        MAKERS[name](path_for(name, "BF16"))
-        if name in LAYERS:
-            settings = LAYERS[name] | {"num_hidden_layers": 1}
-            random_model(settings, path_for(shallow_name(name), "BF16"))
+        make_missing(name)
 
 
 if __name__ == "__main__":

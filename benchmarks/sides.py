@@ -46,23 +46,34 @@ def quantization_flags(quantization: str | None) -> list[str]:
 def tokenmill_side(model: str, quantization: str | None, *flags: object) -> Iterator[Side]:
     """`tokenmill serve` over HTTP. Speculation is off: small models loop on random prompts."""
     flags += ("--no-speculation", *quantization_flags(quantization))
-    with server_process(model, *flags) as server, ThreadPoolExecutor(16) as pool:
+    env = {"VLLM_SERVER_DEV_MODE": "1"}
+    with server_process(model, *flags, env=env) as server, ThreadPoolExecutor(16) as pool:
 
         def complete(prompts: list[list[int]], workload: Workload) -> None:
             list(pool.map(lambda prompt: _post(server.port, prompt, workload), prompts))
 
+        def run(name: str) -> dict[str, float]:
+            # Later rounds then use the first one's memory again, as the peers use their own cache.
+            _call(server.port, "/reset_prefix_cache", {})
+            return workloads.measure(name, complete)
+
         workloads.warm_up(complete)
-        yield lambda name: workloads.measure(name, complete)
+        yield run
+
+
+def _call(port: int, path: str, body: dict) -> dict:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=900)) as link:
+        link.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        response = link.getresponse()
+        if response.status != 200:
+            raise RuntimeError(f"tokenmill refused {path}: {response.read().decode()}")
+        return json.loads(response.read())
 
 
 def _post(port: int, prompt: list[int], w: Workload) -> None:
     body = {"prompt": prompt, "max_tokens": w.output, "ignore_eos": True, "n": w.n}
     body |= {"temperature": w.temperature, "top_p": w.top_p}
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=900)) as link:
-        link.request(
-            "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"}
-        )
-        reply = json.loads(link.getresponse().read())
+    reply = _call(port, "/v1/completions", body)
     usage = reply.get("usage", {})
     if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (
         len(prompt),

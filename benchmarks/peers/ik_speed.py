@@ -1,7 +1,7 @@
 """The workloads on ik_llama.cpp's own benchmark programs, which the user supplies.
 
 There is no HTTP, sampling or detokenising, and they cannot express a shared prefix. No one setting
-is best everywhere, so a workload's first round tries each, and its later rounds use the fastest.
+is best everywhere, so a workload's first round tries each, and each later round the faster half.
 
 `llama-batched-bench` feeds token 0 throughout, so a mixture would use the same few experts for
 every row. A mixture runs on `llama-bench`, which draws its tokens but has only one stream.
@@ -50,7 +50,9 @@ class IkBench:
         tried = {each: run(name, w, SETTINGS[each]) for each in names}
         winners = {c: max(tried, key=lambda each: tried[each][c]) for c in tried[names[0]]}
         print(f"ik_llama.cpp: {tried}", file=sys.stderr)
-        self._fastest[name] = [each for each in names if each in winners.values()]
+        kept = max(1, len(names) // 2)
+        leaders = [sorted(names, key=lambda each: -tried[each][c])[:kept] for c in winners]
+        self._fastest[name] = [each for each in names if any(each in best for best in leaders)]
         return {column: tried[each][column] for column, each in winners.items()}
 
     def _run_batched(self, name: str, w: Workload, setting: Setting) -> dict[str, float]:

@@ -197,7 +197,8 @@ NOINLINE void weigh_paired(const AttentionTask& task, const Range* ranges, int f
       store(reinterpret_cast<uint8_t*>(to + row), codes);
       // A word is paired with the same one of the other block. Flipping the partner's top bits
       // takes 2 * kValueOffset from it, which gives back what the values lose in `pack_strip`.
-      twice[r] = less_own_term(twice[r], only_paired<1>(codes), swap_words<kBlockWords>(codes) ^ 0x80008000);
+      twice[r] = less_own_term(twice[r], only_paired<1>(codes),
+                               swap_words<kBlockWords>(codes) ^ 0x80008000);
     }
   }
   UNROLL for (int r = 0; r < kPairedTileHeight; ++r) scratch.weight_starts[first + r] =
@@ -251,7 +252,7 @@ struct UpcomingKeys {
 
 template <int kVectors>
 NOINLINE void weigh_strips(int num_queries, int vector, const Range* tiles, UpcomingKeys& upcoming,
-                          AttentionScratch& scratch) {
+                           AttentionScratch& scratch) {
   for (int first = 0; first < num_queries; first += kPairedTileHeight, ++tiles) {
     const size_t fetched = upcoming.fetched;
     upcoming.fetched += kVectors * upcoming.step;

@@ -100,9 +100,8 @@ NOINLINE void int_few(const uint8_t* strip, const MatmulTask& task, float* out) 
         UNROLL for (int g = 0; g < kSliceGroups; ++g) {
           const auto* rows = tile + g * kRows;
           Words dots[kRows][kPanels];
-          for_each_sum<kRows, kPanels>([&](int r, int p) __attribute__((always_inline)) {
-            dots[r][p] = start_of(rows[r]);
-          });
+          for_each_sum<kRows, kPanels>(
+              [&](int r, int p) __attribute__((always_inline)) { dots[r][p] = start_of(rows[r]); });
           KEEP_LOOP for (int first = 0; first < kWords; first += kUnitQuads) {
             const uint8_t* unit = codes + first / kUnitQuads * kUnitBytes<kFormat>;
             UNROLL for (int q = 0; q < kCount; ++q) {

@@ -66,15 +66,6 @@ INLINE Floats fold_group(Floats sum, Words dots, const RowGroup<kKind>& row, Flo
   return sum;
 }
 
-// The same, for a sum that stays in its register.
-template <GroupKind kKind>
-INLINE void add_group(Floats& sum, Words dots, const RowGroup<kKind>& row, Floats scale,
-                      Floats offset) {
-  if constexpr (kKind.dot == Dot::kSmall) dots.r[0] = small_finish(dots.r[0]);
-  add_product(sum.r[0], from_signed(dots).r[0], (splat(row.scale) * scale).r[0]);
-  if constexpr (kKind.has_offset) add_product(sum.r[0], splat(row.total).r[0], offset.r[0]);
-}
-
 // How far each of `kStreams` streams is read ahead on AMD's CPUs with AVX2. Their own prefetcher
 // reads a fifth faster if hints stay close. Fewer bits take longer to unpack, and need more lead.
 template <Format kFormat, int kStreams>
@@ -276,11 +267,11 @@ NOINLINE void int_panels(TileTask& task, int first_panel) {
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int p = 0; p < kPanels; ++p) dots[r][p] = start_of(tile[r]);
       }
-      UNROLL for (size_t at = 0; at < kRows * sizeof(*tile) && !kMixesProducts; at += 64) {
+      UNROLL for (size_t at = 0; at < kRows * sizeof(*tile); at += 64) {
         __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(tile) + to_next_rows + at));
       }
       const auto* codes = reinterpret_cast<const uint8_t*>(tile->codes);
-      const auto add_slice = [&]() __attribute__((always_inline)) {
+      KEEP_LOOP for (const uint8_t* stop = codes + sizeof(tile->codes); codes < stop;) {
         UNROLL for (int i = 0; i < Layout::kSliceBytes * kPanels / kLineBytes; ++i) {
           kMixesProducts ? prefetch_once(ahead + 64 * i) : prefetch(ahead + 64 * i);
         }
@@ -293,10 +284,6 @@ NOINLINE void int_panels(TileTask& task, int first_panel) {
           add_dots<kKind.dot>(dots, codes, sizeof(*tile), operands);
         }
         weights += Layout::kSliceBytes;
-      };
-      constexpr int kAtOnce = kMixesProducts ? 4 : 1;
-      KEEP_LOOP for (const uint8_t* stop = codes + sizeof(tile->codes); codes < stop;) {
-        UNROLL for (int i = 0; i < kAtOnce; ++i) add_slice();
       }
       Floats scales[kPanels];
       UNROLL for (int p = 0; p < kPanels; ++p) scales[p] = Layout::scale(header, first_panel + p);
@@ -305,11 +292,9 @@ NOINLINE void int_panels(TileTask& task, int first_panel) {
           float* sum = out + r * kStripWidth + p * kLanes;
           const Floats offset =
               kKind.has_offset ? Layout::scale(header + kLineBytes, first_panel + p) : splat(0);
-          if constexpr (kKeepsSums) {
-            add_group<kKind>(kept[r][p], dots[r][p], tile[r], scales[p], offset);
-          } else {
-            store(sum, fold_group<kKind>(load(sum), dots[r][p], tile[r], scales[p], offset));
-          }
+          const Floats folded = fold_group<kKind>(kKeepsSums ? kept[r][p] : load(sum), dots[r][p],
+                                                  tile[r], scales[p], offset);
+          kKeepsSums ? void(kept[r][p] = folded) : store(sum, folded);
         }
       }
     }
@@ -346,7 +331,9 @@ NOINLINE void int_gemm(const MatmulTask& task, void (*multiply_tile)(TileTask&, 
                              : height > kTwoPanelHeight && height <= kIntTileHeight;
   const int slices = num_tiles * (is_halved ? 2 : 1) * piece_depth / (2 * word_inputs);
   const size_t piece_bytes = piece_depth / format.block_size * format.block_bytes;
-  const size_t group_bytes = task.row_bytes / (task.depth / format.group_size);
+  const int group_shift = __builtin_ctz(format.group_size);
+  const size_t group_bytes = task.row_bytes / (task.depth >> group_shift);
+  const size_t ahead_step = (piece_bytes + slices - 1) / slices;
   const int sharing = task.num_rows * task.row_bytes > kCachedRowBytes ? kMaxSharingStrips : 1;
   alignas(64) uint8_t unpacked[kPieceBytes];
   alignas(64) float sums[kMaxSharingStrips][kMaxBlockRows][kStripWidth];
@@ -359,7 +346,7 @@ NOINLINE void int_gemm(const MatmulTask& task, void (*multiply_tile)(TileTask&, 
       const size_t offset = first / piece_depth * piece_bytes;
       const auto rows_at = [&](int row, int input) {
         return task.tiles + row * task.row_bytes +
-               input / format.group_size * group_bytes * smaller(height, task.num_rows - row);
+               (input >> group_shift) * group_bytes * smaller(height, task.num_rows - row);
       };
       for (int s = 0; s < count; ++s) {
         const auto strip_at = [&](int index) {
@@ -376,7 +363,7 @@ NOINLINE void int_gemm(const MatmulTask& task, void (*multiply_tile)(TileTask&, 
                       .is_first = first == 0,
                       .sums = nullptr,
                       .ahead = uintptr_t(next),
-                      .ahead_step = (piece_bytes + slices - 1) / slices,
+                      .ahead_step = ahead_step,
                       .next_rows = 0};
         const int strip = task.first_strip + done + s;
         const uint8_t* rows = rows_at(0, first);

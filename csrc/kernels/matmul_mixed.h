@@ -65,7 +65,8 @@ struct alignas(64) MixedGroup {
     WordRegister previous{}, own_term{};
     UNROLL for (int word = 0; word < kGroupWords<kKind>; ++word) {
       const uint8_t* unit = codes + word / kUnitWords * kUnitBytes<kFormat>;
-      WordRegister weights = load_operand<kFormat>(unit, panel, first_word + word % kUnitWords).r[0];
+      WordRegister weights =
+          load_operand<kFormat>(unit, panel, first_word + word % kUnitWords).r[0];
       const bool is_second = role_of<kKind>(word) == Role::kSecond;
       if (kKind.dot != Dot::kShorts) {
         const uint8_t change = (is_second ? 0 : 128) - kInfo<kFormat>.center;
@@ -78,6 +79,14 @@ struct alignas(64) MixedGroup {
     starts[panel] = -own_term;
   }
 };
+
+// `fold_group`, for a sum that stays in its register.
+template <GroupKind kKind>
+INLINE void add_group(Floats& sum, Words dots, const RowGroup<kKind>& row, Floats scale,
+                      Floats offset) {
+  add_product(sum.r[0], from_signed(dots).r[0], (splat(row.scale) * scale).r[0]);
+  if constexpr (kKind.has_offset) add_product(sum.r[0], splat(row.total).r[0], offset.r[0]);
+}
 
 // The rows are not fetched ahead: the CPU does that by itself, and the hints cost 2%.
 template <GroupKind kKind, int kRows>
@@ -133,7 +142,8 @@ INLINE void mixed_gemm(const MatmulTask& task) {
   using Group = MixedGroup<kKindOf<kFormat>>;
   // With the sums and the rows that pass by, a piece must stay in the first-level cache.
   constexpr int kDeepest = kInfo<kFormat>.bits == 16         ? 384
- : kInfo<kFormat>.group_size == 16 ? 256 : kPieceDepth;
+                           : kInfo<kFormat>.group_size == 16 ? 256
+                                                             : kPieceDepth;
   static_assert(kDeepest / kInfo<kFormat>.group_size * sizeof(Group) <= kPieceBytes);
   int_gemm(task, mixed_tile<kKindOf<kFormat>>, unpack_piece<kFormat, Group>, kDeepest);
 }

@@ -122,7 +122,8 @@ void to_rotated_bytes(const RowTask& task, const FormatInfo& format) {
       }
     }
     for (int g = 0; g < count * kParts; ++g) {
-      largest[g] = row_length ? largest_within(rotated[g], row_length, top_code) : largest_of(rotated[g]);
+      largest[g] =
+          row_length ? largest_within(rotated[g], row_length, top_code) : largest_of(rotated[g]);
     }
     for (int g = 0; g < count * kParts; ++g, out += height) {
       store_group(*out, rotated[g], largest[g], center, top_code);
@@ -140,10 +141,15 @@ void to_bytes(const RowTask& task, const FormatInfo& format) {
   for (const float *x = task.x, *end = x + task.depth; x < end;) {
     const int count = smaller(kBatch, int(end - x) / kSize);
     for (int g = 0; g < count; ++g, x += kSize) {
-      UNROLL for (int v = 0; v < kSize / kLanes; ++v) groups[g][v] = load(x + v * kLanes);
+      UNROLL for (int v = 0; v < kSize / kLanes; ++v) {
+        groups[g][v] = load(x + v * kLanes);
+        // The CPU's prefetcher stops at the end of a page, which is about a row.
+        __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(x + v * kLanes) + 4096));
+      }
       largest[g] = largest_of(groups[g]);
     }
-    for (int g = 0; g < count; ++g, out += height) store_group(*out, groups[g], largest[g], center, top_code);
+    for (int g = 0; g < count; ++g, out += height)
+      store_group(*out, groups[g], largest[g], center, top_code);
   }
 }
 
@@ -228,9 +234,7 @@ void prepare_row(const FormatInfo& format, const RowTask& task) {
       return (format.row_length ? to_shorts<kInfo<Format::kInt15>.row_length>
                                 : to_shorts<int(kLargestShort)>)(task);
     case RowType::kRotatedBytes:
-      return (format.group_size == 32
-                  ? to_rotated_bytes<32>
-                  : to_rotated_bytes<64>)(task, format);
+      return (format.group_size == 32 ? to_rotated_bytes<32> : to_rotated_bytes<64>)(task, format);
     case RowType::kBytes:
       return (format.group_size == 16 ? to_bytes<16> : to_bytes<32>)(task, format);
   }

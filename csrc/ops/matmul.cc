@@ -57,7 +57,7 @@ bool need_same_rows(const MatmulItem& a, const MatmulItem& b) {
          first.rows == second.rows && first.group_size == second.group_size &&
          first.narrow == second.narrow && first.center == second.center &&
          first.row_length == second.row_length && first.is_pairable == second.is_pairable &&
- std::ranges::equal(a.rows, b.rows);
+         std::ranges::equal(a.rows, b.rows);
 }
 
 int tile_height(const Kernels& kernels, const FormatInfo& format, int num_rows) {
