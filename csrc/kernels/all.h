@@ -5,7 +5,7 @@
 //   kQueryTileHeight                   the same for attention
 //   kTwoPanelHeight                    the most rows whose sums for two panels do
 //   kGemvStrips, kFreeRows, kPrefersInt16   as in Kernels
-//   kPairsProducts                     whether the way of matmul_paired.h is the faster
+//   kPairsProducts                     whether Winograd's identity is the faster (matmul_paired.h)
 //   fused_multiply_add, add_product, greater_of, lesser_of, swap_within
 //   widen_halves, narrow_to_halves, store_low_bytes, store_low_shorts, high_halves
 //   look_up                            replaces each byte, which is below 16, by a table's entry

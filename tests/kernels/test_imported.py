@@ -127,7 +127,7 @@ def test_gemv_and_gemm_give_one_product_on_every_target(tmp_path, monkeypatch, a
 @pytest.mark.parametrize("fill", [0x00, 0x77, 0x7F, 0x80, 0xFF])
 @pytest.mark.parametrize("dtype", GGUF_TYPES)
 def test_sums_do_not_overflow_at_the_extremes(tmp_path, monkeypatch, dtype, fill):
-    """Every code is the same byte, and every activation rounds to 127 or to -127."""
+    """Every code is the same byte, and every activation has the largest code or the least."""
     monkeypatch.setattr(_native, "prefers_narrow", lambda _: False)
     file = WeightFile(tmp_path, 0)
     data = np.full((512 // GGUF_TYPES[dtype].weights, GGUF_TYPES[dtype].size), fill, np.uint8)
@@ -136,9 +136,10 @@ def test_sums_do_not_overflow_at_the_extremes(tmp_path, monkeypatch, dtype, fill
     program = table_times_head(file.store(np.ones((2, 256)) * [[1], [-1]], "F32"), head)
     for target in TARGETS:
         monkeypatch.setenv("TOKENMILL_KERNELS", target)
-        np.testing.assert_allclose(
-            load(program).logits([0, 1]), run_program(program, [0, 1]), rtol=1e-5, atol=0.05
-        )
+        for tokens in [0, 1], [0, 1] * 15:  # With many rows, a code may be added to a weight.
+            np.testing.assert_allclose(
+                load(program).logits(tokens), run_program(program, tokens), rtol=1e-5, atol=0.05
+            )
 
 
 def hard_rows(random):
