@@ -103,8 +103,7 @@ struct Pass {
 
   void finish_deferred() {
     if (deferred.empty()) return;
-    // A draft's rows share the lines of a block of the KV cache, which two workers would fight
-    // over.
+    // A draft's rows share cache lines in their KV block, so one worker takes them all.
     const int run_rows = num_rows() / std::max(1, int(runs.size()));
     for_each_row([&](int row, int worker) { run_deferred(row, worker); },
                  run_rows <= 16 ? run_rows : 1);
