@@ -1,4 +1,4 @@
-"""A prompt's attention pairs its products on AVX2. It must give the bits of single rows."""
+"""A prompt's attention pairs its products on AVX2 and Zen 5. It must give single rows' bits."""
 
 from dataclasses import replace
 
@@ -7,11 +7,18 @@ import pytest
 
 from tests.kernels.programs import WeightFile, chunk, load, relative_error, step_logits
 from tests.models.reference import run_program
+from tokenmill import _native
 from tokenmill.models import ops
 
 BLOCKS = list(range(21))
 _TWO = np.array([[1, 1], [1, -1]])
 MIX = np.kron(np.kron(_TWO, _TWO), np.kron(_TWO, _TWO))
+TARGETS = [t for t in _native.targets() if t in {_native.targets()[0], "zen5", "avx2"}]
+
+
+@pytest.fixture(autouse=True, params=TARGETS)
+def target(request, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_KERNELS", request.param)
 
 
 def attention_program(folder, table, scale, **options):

@@ -52,7 +52,7 @@ def test_a_quantised_file_is_told_of_smaller_ones(tmp_path, fit_in):
         fit_in(1000 * KIB, path, sizes)
     with pytest.raises(ModelLoadError, match=r"Even the Q2_K file is too large; a GGUF file of"):
         fit_in(400 * KIB, path, sizes)
-    with pytest.raises(ModelLoadError, match=r"available\. A GGUF file of up to 0\.3 MiB would"):
+    with pytest.raises(ModelLoadError, match=r"int4 is too large; a GGUF file of up to 0\.4 MiB "):
         fit_in(500 * KIB, path)
     with pytest.raises(ModelLoadError, match=r"would fit with quantization int4 \(.*\)\.$"):
         fit_in(1000 * KIB, path)

@@ -10,7 +10,7 @@ from tokenmill.runner.runner import NativeRunner
 from tokenmill.text.tokenizer.tokenizer import Tokenizer
 from tokenmill.version import __version__
 
-_CACHE_CODES = 2  # Raise it when csrc/kernels/attention_codes.h changes what a block holds.
+_CACHE_CODES = 2  # Raise it when a kernel changes a block's bits within one version.
 
 
 def fingerprint(
