@@ -41,9 +41,9 @@ from tokenmill.runner.runtime import choose_target
 Pairs = dict[str, list[tuple[float, float]]]
 
 
-def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMOLLM2_360M)
+def side_arguments(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    """The flags that say who runs, and how often."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--llama-python", default=sys.executable, help="has llama-cpp-python and gguf"
     )
@@ -58,15 +58,21 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
         "--ik-settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), help="those to try"
     )
     parser.add_argument("--only-ik", action="store_true", help="leave llama.cpp out")
+    parser.add_argument("--dtype", default="auto", help="float32 runs the float kernels")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--threads", type=int, default=host.usable_cores())
+    parser.add_argument("--chart", type=Path, help="write the ratios to this SVG file")
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = side_arguments(__doc__, rounds=3)
+    parser.add_argument("--model", default=SMOLLM2_360M)
     parser.add_argument("--formats", nargs="+", default=list(PAIRINGS))
     parser.add_argument(
         "--workloads", nargs="+", choices=workloads.NAMES, default=list(workloads.STANDARD)
     )
-    parser.add_argument("--dtype", default="auto", help="float32 runs the float kernels")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=host.usable_cores())
-    parser.add_argument("--chart", type=Path, help="write the ratios to this SVG file")
-    return parser.parse_args(words)
+    return parser.parse_args()
 
 
 def make_sides(args: argparse.Namespace, source: str, name: str) -> tuple[str, dict[str, Start]]:
@@ -94,9 +100,14 @@ def make_sides(args: argparse.Namespace, source: str, name: str) -> tuple[str, d
         starts[peer] = peer_side(
             args.llama_python, "llama_speed", source, llama_format, *threads, "--longest", longest
         )
-    if args.ik_bench:
+    shallow_file = None
+    if source in LAYERS:
+        _, shallow = make_sides(args, shallow_name(source), f"{name}:{against}")
+        starts = {side: difference_side(start, shallow[side]) for side, start in starts.items()}
+        shallow_file = gguf_file(shallow_name(source), llama_format)
+    if args.ik_bench:  # It takes its own difference, so that both files run on one setting.
         starts["ik_llama.cpp" if is_file else f"ik_llama.cpp's {llama_format}"] = ik_side(
-            args.ik_bench, file, args.threads, args.ik_settings
+            args.ik_bench, file, args.threads, args.ik_settings, shallow_file
         )
     if args.openvino_model and name == "16-bit":
         starts["OpenVINO"] = peer_side(
@@ -107,9 +118,6 @@ def make_sides(args: argparse.Namespace, source: str, name: str) -> tuple[str, d
 
 def compare_format(args: argparse.Namespace, name: str, limits: Pairs) -> dict[str, Pairs]:
     model, starts = make_sides(args, args.model, name)
-    if args.model in LAYERS:
-        _, shallow = make_sides(args, shallow_name(args.model), name)
-        starts = {side: difference_side(start, shallow[side]) for side, start in starts.items()}
     name = name.partition(":")[0]
     quantization, _ = pairing(name)
     ceilings = Ceilings(model, args.dtype, quantization, args.threads)

@@ -1,18 +1,18 @@
-"""The tables in which every engine runs the same GGUF file, from benchmarks.compare.
+"""The tables in which every engine is given the same GGUF file, from benchmarks.compare.
 
     python -m benchmarks.same_file --llama-python PYTHON --ik-bench PATH [--tables TABLE...]
 
-It makes the files that it lacks, and passes its other flags on.
+It makes the files that it lacks. In the table `converted`, tokenmill rounds the file to its int8.
 """
 
 import argparse
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import compare, family_files
 from benchmarks.chart import ratio_chart
 from tests.support.real_models import SMOLLM2_360M
+from tokenmill.runner.runtime import choose_target
 
 SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -42,11 +42,11 @@ TABLES = {
 }
 
 
-def measure(run: Run, flags: list[str]) -> dict[str, dict[str, compare.Pairs]]:
+def measure(run: Run, flags: argparse.Namespace) -> dict[str, dict[str, compare.Pairs]]:
     """Prints a row for each workload. Gives each peer's pairs of figures, by row."""
     if run.model in family_files.MAKERS:
         family_files.make_missing(run.model)
-    args = compare.parse_arguments([*flags, "--model", run.model, "--workloads", *run.workloads])
+    args = argparse.Namespace(**vars(flags), model=run.model, workloads=run.workloads)
     label = run.model.rpartition("/")[2].removeprefix("SmolLM2-").removesuffix("-Instruct")
     rows = defaultdict(dict)
     for title, columns in compare.compare_format(args, run.format, defaultdict(list)).items():
@@ -59,15 +59,17 @@ def measure(run: Run, flags: list[str]) -> dict[str, dict[str, compare.Pairs]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = compare.side_arguments(__doc__, rounds=5)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
-    parser.add_argument("--chart", type=Path, help="write the headline to this SVG file")
-    args, flags = parser.parse_known_args()
+    args = parser.parse_args()
+    if args.chart and "headline" not in args.tables:
+        parser.error("--chart draws the headline, which --tables leaves out")
+    print(f"{args.threads} threads, {choose_target()}, {args.rounds} rounds.")
     for table in args.tables:
         print(f"\n{table}: the median ratio, then the median tokens a second, ours / theirs.")
         rows = {}
         for run in TABLES[table]:
-            rows |= measure(run, ["--rounds", "5", *flags])
+            rows |= measure(run, args)
         if args.chart and table == "headline":
             ratios = defaultdict(dict)
             for row, peers in rows.items():

@@ -83,20 +83,16 @@ def _post(port: int, prompt: list[int], w: Workload) -> None:
 
 
 @contextlib.contextmanager
-def ik_side(program: Path, file: Path, threads: int, settings: list[str]) -> Iterator[Side]:
-    yield ik_speed.IkBench(program, file, threads, settings).measure
+def ik_side(
+    program: Path, file: Path, threads: int, settings: list[str], shallow: Path | None
+) -> Iterator[Side]:
+    yield ik_speed.IkBench(program, file, threads, settings, shallow).measure
 
 
 @contextlib.contextmanager
 def difference_side(deep: Start, shallow: Start) -> Iterator[Side]:
-    """The speed of the layers that one model has more than another."""
     with deep as run_deep, shallow as run_shallow:
-
-        def run(name: str) -> dict[str, float]:
-            slow, fast = run_deep(name), run_shallow(name)
-            return {column: 1 / (1 / slow[column] - 1 / fast[column]) for column in slow}
-
-        yield run
+        yield lambda name: workloads.difference(run_deep(name), run_shallow(name))
 
 
 @contextlib.contextmanager

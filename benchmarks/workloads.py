@@ -32,7 +32,7 @@ STANDARD = {
 }
 # Reads a prompt of this many tokens, then continues it from the cache.
 LONG = {"2k": 2000, "4k": 4000, "8k": 8000, "16k": 16000}
-LONG_OUTPUT = 64
+LONG_OUTPUT = 128
 NAMES = [*STANDARD, *LONG]
 
 # Completes these prompts at the same time.
@@ -78,6 +78,11 @@ def _rate(batches: list[list[list[int]]], workload: Workload, complete: Complete
     seconds = time.perf_counter() - start
     each = workload.prompt if workload.output == 1 else workload.output * workload.n
     return each * workload.concurrency * workload.repeats / seconds
+
+
+def difference(deep: dict[str, float], shallow: dict[str, float]) -> dict[str, float]:
+    """The speed of the layers that one model has more than another."""
+    return {column: 1 / (1 / deep[column] - 1 / shallow[column]) for column in deep}
 
 
 def answer_requests(complete: Complete) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.workloads import LONG, LONG_OUTPUT, STANDARD, Workload, context_size
+from benchmarks.workloads import LONG, LONG_OUTPUT, STANDARD, Workload, context_size, difference
 from tokenmill.checkpoint.gguf.header import read_header
 
 
@@ -33,11 +33,21 @@ SETTINGS = {
 
 
 class IkBench:
-    def __init__(self, batched_bench: Path, file: Path, threads: int, names: Sequence[str]) -> None:
+    """Given a `shallow` file too, it times the layers that `file` has more."""
+
+    def __init__(
+        self,
+        batched_bench: Path,
+        file: Path,
+        threads: int,
+        names: Sequence[str],
+        shallow: Path | None = None,
+    ) -> None:
         metadata = read_header(file).metadata
         self._is_mixture = bool(metadata.get(f"{metadata['general.architecture']}.expert_count"))
         program = batched_bench.with_name("llama-bench") if self._is_mixture else batched_bench
         self._command = [program.resolve(), "-m", file.resolve(), "-t", threads]
+        self._shallow = shallow and IkBench(batched_bench, shallow, threads, names)
         self._names = list(names)
         self._fastest: dict[str, list[str]] = {}
 
@@ -45,15 +55,18 @@ class IkBench:
         w = STANDARD.get(name) or Workload(prompt=LONG[name], output=LONG_OUTPUT + 1)
         if w.shared or (self._is_mixture and w.concurrency * w.n > 1):
             return {}
-        run = self._run_single if self._is_mixture else self._run_batched
         names = self._fastest.get(name, self._names)
-        tried = {each: run(name, w, SETTINGS[each]) for each in names}
+        tried = {each: self._run(name, w, SETTINGS[each]) for each in names}
         winners = {c: max(tried, key=lambda each: tried[each][c]) for c in tried[names[0]]}
         print(f"ik_llama.cpp: {tried}", file=sys.stderr)
         kept = max(1, len(names) // 2)
         leaders = [sorted(names, key=lambda each: -tried[each][c])[:kept] for c in winners]
         self._fastest[name] = [each for each in names if any(each in best for best in leaders)]
         return {column: tried[each][column] for column, each in winners.items()}
+
+    def _run(self, name: str, w: Workload, setting: Setting) -> dict[str, float]:
+        rates = (self._run_single if self._is_mixture else self._run_batched)(name, w, setting)
+        return difference(rates, self._shallow._run(name, w, setting)) if self._shallow else rates
 
     def _run_batched(self, name: str, w: Workload, setting: Setting) -> dict[str, float]:
         streams = w.concurrency * w.n
