@@ -2,8 +2,8 @@
 
 python -m benchmarks.gguf_accuracy --llama-python PYTHON
 
-The error is the mean absolute difference in the logprob of each token of English prose. It fails
-if tokenmill's is the larger. The other two sides' logits are kept beside each file.
+The error is the mean absolute difference in the logprob of each token of prose, code and a licence.
+It fails if tokenmill's is the larger. The other two sides' logits are kept beside each file.
 """
 
 import argparse
@@ -14,16 +14,18 @@ from pathlib import Path
 
 import numpy as np
 from scipy.special import log_softmax
+from scipy.stats import sem
 
 from benchmarks.quality import NUM_TOKENS, TEXTS, llama_logits, our_logits
+from benchmarks.same_file import SMOLLM2_1_7B
 from tests.support.real_models import SMOLLM2_360M
 from tokenmill.checkpoint.source import ModelSource
 
-TEXT = TEXTS["Prose"]
-FILES = [f"{SMOLLM2_360M}:Q4_0", "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"]
+FILES = [f"{SMOLLM2_360M}:{form}" for form in ("Q4_0", "Q8_0")]
+FILES += [f"{SMOLLM2_1_7B}:{form}" for form in ("Q4_K_M", "Q8_0")]
 
 
-def reference_logits(model: str, path: Path, tokens: list[int]) -> np.ndarray:
+def reference_logits(model: str, path: Path, texts: list[list[int]]) -> np.ndarray:
     """transformers reads and dequantises the file itself."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -37,12 +39,13 @@ def reference_logits(model: str, path: Path, tokens: list[int]) -> np.ndarray:
         None, config=config, state_dict=weights, dtype=torch.float32
     )
     with torch.inference_mode():
-        return network(torch.tensor([tokens])).logits[0].numpy()
+        return network(torch.tensor(texts)).logits.numpy()
 
 
 def kept(path: Path, side: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     saved = path.with_suffix(f".{side}.npy")
-    if not saved.exists() or saved.stat().st_mtime < max(p.stat().st_mtime for p in (path, TEXT)):
+    newest = max(each.stat().st_mtime for each in (path, Path(__file__), *TEXTS.values()))
+    if not saved.exists() or saved.stat().st_mtime < newest:
         np.save(saved, compute())
     return np.load(saved)
 
@@ -51,23 +54,27 @@ def compare(name: str, llama_python: str) -> bool:
     model, form = name.split(":")
     command = [llama_python, "-m", "benchmarks.peers.gguf_files", model, form]
     path = Path(subprocess.check_output(command, text=True).strip())
-    tokens = ModelSource(path).tokenizer_loader()().encode(TEXT.read_text())[:NUM_TOKENS]
-    reference = kept(path, "transformers", lambda: reference_logits(model, path, tokens))
-    expected = log_softmax(reference, axis=1)
+    tokenizer = ModelSource(path).tokenizer_loader()()
+    texts = [tokenizer.encode(each.read_text())[:NUM_TOKENS] for each in TEXTS.values()]
+    reference = kept(path, "transformers", lambda: reference_logits(model, path, texts))
+    expected = log_softmax(reference, axis=-1)
+
+    def theirs() -> np.ndarray:
+        return np.stack([llama_logits(llama_python, model, form, each)[0] for each in texts])
+
     sides = {
-        "llama.cpp": kept(
-            path, "llama", lambda: llama_logits(llama_python, model, form, tokens)[0]
-        ),
-        "tokenmill": our_logits(str(path), "16-bit", [tokens])[0][0],
+        "llama.cpp": kept(path, "llama", theirs),
+        "tokenmill": np.stack(our_logits(str(path), "16-bit", texts)[0]),
     }
-    errors = {}
+    following, errors = np.array(texts)[:, 1:, None], {}
     for engine, logits in sides.items():
-        logprobs = log_softmax(logits, axis=1)
-        difference = expected - logprobs
-        errors[engine] = np.abs(difference[np.arange(len(tokens) - 1), tokens[1:]]).mean()
-        divergence = (np.exp(expected) * difference).sum(axis=1).mean()
-        agreement = (expected.argmax(axis=1) == logprobs.argmax(axis=1)).mean()
-        print(f"| {name} | {engine} | {errors[engine]:.4f} | {divergence:.5f} | {agreement:.1%} |")
+        difference = expected - log_softmax(logits, axis=-1)
+        each = np.abs(np.take_along_axis(difference[:, :-1], following, axis=-1)).ravel()
+        errors[engine] = each.mean()
+        divergence = (np.exp(expected) * difference).sum(axis=-1).mean()
+        agreement = (expected.argmax(axis=-1) == logits.argmax(axis=-1)).mean()
+        error = f"{each.mean():.4f} ± {sem(each):.4f}"
+        print(f"| {name} | {engine} | {error} | {divergence:.5f} | {agreement:.1%} |")
     return bool(errors["tokenmill"] <= errors["llama.cpp"])
 
 
