@@ -10,7 +10,7 @@ template <Format kFormat>
 INLINE void multiply_row(const MatmulTask& task, const uint8_t* strip, int count, size_t apart,
                          float* sums) {
   if constexpr (kIsFloat<kFormat>) {
-    Lookahead ahead{uintptr_t(strip) + kLookaheadBytes, 64, task.bypass_cache};
+    Lookahead ahead{uintptr_t(strip) + kLookaheadBytes, 64, task.hints != Hints::kPlain};
     float_tile<kFormat>(strip, task.tiles, 1, task.depth, ahead, sums);
   } else if constexpr (kInfo<kFormat>.narrow == Narrow::kQuads) {
     quads_row<kFormat>(strip, count, apart, task, sums);

@@ -7,19 +7,19 @@ NOINLINE void twins_few(const uint8_t* strip, const MatmulTask& task, float* out
   using Scales = TwinScalesOf<kFormat>;
   constexpr FormatInfo kThis = kInfo<kFormat>;
   constexpr int kTwinBytes = Scales::kSize / kUnitSize * kUnitBytes<kFormat>;
-  const bool bypass_cache = task.bypass_cache;
+  const Hints hints = task.hints;
   alignas(64) float parts[2][kRows][1][kLanes] = {};
   asm volatile("" ::"r"(parts) : "memory");  // They must not take registers from the products.
   const auto* tile = reinterpret_cast<const TwinGroups<Scales::kSize>*>(task.tiles);
   for (const auto* end = tile + task.depth / Scales::kSize * kRows; tile < end;
        strip += kThis.block_bytes) {
     Scales scales;
-    read_ahead<kFormat, kThis.header_bytes, 1>(strip, bypass_cache);
+    read_ahead<kFormat, kThis.header_bytes, 1>(strip, hints);
     load_twin_scales<kFormat>(strip, scales);
     KEEP_LOOP for (int twin = 0; twin < Scales::kTwins; ++twin, tile += kRows) {
       const uint8_t* codes = strip + kThis.header_bytes + twin * kTwinBytes;
       KEEP_LOOP for (int panel = 0; panel < 2; ++panel) {
-        read_ahead<kFormat, kTwinBytes / 2, 1>(codes + panel * kTwinBytes / 2, bypass_cache);
+        read_ahead<kFormat, kTwinBytes / 2, 1>(codes + panel * kTwinBytes / 2, hints);
         Words dots[kRows][1];
         multiply_twins<!kThis.has_minimum, true>(
             dots, tile, [&](int word, int) __attribute__((always_inline)) {
@@ -44,18 +44,18 @@ template <Format kFormat, int kRows>
 NOINLINE void quads_few(const uint8_t* strip, const MatmulTask& task, float* out) {
   constexpr FormatInfo kThis = kInfo<kFormat>;
   static_assert(kThis.group_size == kUnitSize);
-  const bool bypass_cache = task.bypass_cache;
+  const Hints hints = task.hints;
   const auto* tile = reinterpret_cast<const QuadGroup<kUnitSize>*>(task.tiles);
   for (const auto* end = tile + task.depth / kUnitSize * kRows; tile < end;
        strip += kThis.block_bytes) {
     BlockScales<kFormat> block;
-    read_ahead<kFormat, kThis.header_bytes, 1>(strip, bypass_cache);
+    read_ahead<kFormat, kThis.header_bytes, 1>(strip, hints);
     load_scales(strip, block);
     KEEP_LOOP for (int u = 0; u < kThis.block_size / kUnitSize; ++u, tile += kRows) {
       const uint8_t* unit = strip + kThis.header_bytes + u * kUnitBytes<kFormat>;
       KEEP_LOOP for (int panel = 0; panel < 2; ++panel) {
         read_ahead<kFormat, kUnitBytes<kFormat> / 2, 1>(unit + panel * kUnitBytes<kFormat> / 2,
-                                                        bypass_cache);
+                                                        hints);
         Words dots[kRows][1];
         UNROLL for (int r = 0; r < kRows; ++r) dots[r][0] = splat_word(tile[r].start);
         UNROLL for (int step = 0; step < kUnitSize / 8; ++step) {
@@ -84,19 +84,18 @@ NOINLINE void int_few(const uint8_t* strip, const MatmulTask& task, float* out) 
   constexpr int kCount = kWords < kUnitQuads ? kWords : kUnitQuads;
   constexpr int kSliceBytes = kSliceSize / kUnitSize * kUnitBytes<kFormat>;
   static_assert(kKind.dot != Dot::kShorts && (kThis.sub_bits || !kKind.has_offset));
-  const bool bypass_cache = task.bypass_cache;
+  const Hints hints = task.hints;
   const auto* tile = reinterpret_cast<const RowGroup<kKind>*>(task.tiles);
   for (const auto* end = tile + task.depth / kKind.size * kRows; tile < end;
        strip += kThis.block_bytes) {
-    read_ahead<kFormat, kThis.header_bytes, 1>(strip, bypass_cache);
+    read_ahead<kFormat, kThis.header_bytes, 1>(strip, hints);
     BlockScales<kFormat> block;
     if constexpr (kThis.sub_bits > 0) load_scales(strip, block);
     KEEP_LOOP for (int slice = 0; slice < kThis.block_size / kSliceSize;
                    ++slice, tile += kSliceGroups * kRows) {
       const uint8_t* codes = strip + kThis.header_bytes + slice * kSliceBytes;
       KEEP_LOOP for (int panel = 0; panel < 2; panel += kPanels) {
-        read_ahead<kFormat, kSliceBytes * kPanels / 2, 1>(codes + panel * kSliceBytes / 2,
-                                                          bypass_cache);
+        read_ahead<kFormat, kSliceBytes * kPanels / 2, 1>(codes + panel * kSliceBytes / 2, hints);
         UNROLL for (int g = 0; g < kSliceGroups; ++g) {
           const auto* rows = tile + g * kRows;
           Words dots[kRows][kPanels];

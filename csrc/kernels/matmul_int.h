@@ -66,18 +66,18 @@ INLINE Floats fold_group(Floats sum, Words dots, const RowGroup<kKind>& row, Flo
   return sum;
 }
 
-// How far each of `kStreams` streams is read ahead on AMD's CPUs with AVX2. Their own prefetcher
-// reads a fifth faster if hints stay close. Fewer bits take longer to unpack, and need more lead.
+// How far each of `kStreams` streams is read ahead with close hints. Fewer bits take longer to
+// unpack, and need more lead.
 template <Format kFormat, int kStreams>
 constexpr size_t kShortLookahead = kInfo<kFormat>.bits == 8 ? 512 : 2048 / kStreams;
 
 // For a kernel that is bound by memory: fetches as many bytes as it is about to read, further on.
 template <Format kFormat, int kBytes, int kStreams = kGemvStrips>
-INLINE void read_ahead(const uint8_t* from, bool bypass_cache) {
-  const bool is_short = bypass_cache && kGemvStrips > 1;
+INLINE void read_ahead(const uint8_t* from, Hints hints) {
+  const bool is_short = hints == Hints::kCloseStreaming && kGemvStrips > 1;
   const uintptr_t ahead = uintptr_t(from) + (is_short ? kShortLookahead<kFormat, kStreams>
                                                       : kLookaheadBytes / kGemvStrips);
-  if (bypass_cache) {
+  if (hints != Hints::kPlain) {
     UNROLL for (int at = 0; at < kBytes; at += 64) prefetch_once(ahead + at);
   } else {
     UNROLL for (int at = 0; at < kBytes; at += 64) prefetch(ahead + at);
@@ -98,7 +98,7 @@ NOINLINE void int_row(const uint8_t* strip, int count, size_t apart, const Matmu
   constexpr int kSliceGroups = kSliceSize / kKind.size, kWords = sizeof(RowGroup<kKind>::codes) / 4;
   constexpr int kSliceBytes = kSliceSize / kUnitSize * kUnitBytes<kFormat>;
   if (kGemvStrips == 1) count = 1;
-  const bool bypass_cache = task.bypass_cache;
+  const Hints hints = task.hints;
   // Two streams of int16 lose a fifth by it.
   constexpr bool kReadsAhead = kGemvStrips == 1 || kKind.dot != Dot::kShorts;
   UNROLL for (int p = 0; p < 2 * kGemvStrips; ++p) store(out + p * kLanes, splat(0));
@@ -106,7 +106,7 @@ NOINLINE void int_row(const uint8_t* strip, int count, size_t apart, const Matmu
   for (const auto* end = row + task.depth / kKind.size; row < end; strip += kThis.block_bytes) {
     BlockScales<kFormat> blocks[kGemvStrips];
     KEEP_LOOP for (int s = 0; s < count; ++s) {
-      if (kReadsAhead) read_ahead<kFormat, kThis.header_bytes>(strip + s * apart, bypass_cache);
+      if (kReadsAhead) read_ahead<kFormat, kThis.header_bytes>(strip + s * apart, hints);
       load_scales(strip + s * apart, blocks[s]);
     }
     KEEP_LOOP for (int slice = 0; slice < kThis.block_size / kSliceSize;
@@ -121,7 +121,7 @@ NOINLINE void int_row(const uint8_t* strip, int count, size_t apart, const Matmu
             constexpr int kBytes =
                 kKind.dot == Dot::kShorts ? kCount * kLineBytes : kUnitBytes<kFormat>;
             const uint8_t* unit = codes + first / kUnitQuads * kBytes;
-            if (kReadsAhead && g == 0) read_ahead<kFormat, kBytes>(unit, bypass_cache);
+            if (kReadsAhead && g == 0) read_ahead<kFormat, kBytes>(unit, hints);
             UNROLL for (int q = 0; q < kCount; ++q) {
               const Words weights[] = {load_operand<kFormat>(unit, 0, g * kWords + q),
                                        load_operand<kFormat>(unit, 1, g * kWords + q)};

@@ -141,8 +141,8 @@ INLINE void fold_block(float* out, float (&parts)[kRows][kPanels][kLanes],
 // GEMV, which walks its strips as `int_row` does.
 
 template <Format kFormat, int kBytes, int kShares>
-INLINE void read_share_ahead(const uint8_t* from, int share, bool bypass_cache) {
-  read_ahead<kFormat, kBytes / kShares>(from + share * (kBytes / kShares), bypass_cache);
+INLINE void read_share_ahead(const uint8_t* from, int share, Hints hints) {
+  read_ahead<kFormat, kBytes / kShares>(from + share * (kBytes / kShares), hints);
 }
 
 template <Format kFormat>
@@ -151,14 +151,14 @@ NOINLINE void quads_row(const uint8_t* strip, int count, size_t apart, const Mat
   constexpr FormatInfo kThis = kInfo<kFormat>;
   constexpr int kUnitGroups = kUnitSize / kThis.group_size, kSteps = kThis.group_size / 8;
   if (kGemvStrips == 1) count = 1;
-  const bool bypass_cache = task.bypass_cache;
+  const Hints hints = task.hints;
   UNROLL for (int p = 0; p < 2 * kGemvStrips; ++p) store(out + p * kLanes, splat(0));
   const auto* row = reinterpret_cast<const QuadGroup<kThis.group_size>*>(task.tiles);
   for (const auto* end = row + task.depth / kThis.group_size; row < end;
        strip += kThis.block_bytes) {
     BlockScales<kFormat> blocks[kGemvStrips];
     KEEP_LOOP for (int s = 0; s < count; ++s) {
-      read_ahead<kFormat, kThis.header_bytes>(strip + s * apart, bypass_cache);
+      read_ahead<kFormat, kThis.header_bytes>(strip + s * apart, hints);
       load_scales(strip + s * apart, blocks[s]);
     }
     KEEP_LOOP for (int u = 0; u < kThis.block_size / kUnitSize; ++u, row += kUnitGroups) {
@@ -168,8 +168,7 @@ NOINLINE void quads_row(const uint8_t* strip, int count, size_t apart, const Mat
           Words dots[1][2] = {{splat_word(row[g].start), splat_word(row[g].start)}};
           UNROLL for (int step = 0; step < kSteps; ++step) {
             const int word = 2 * (g * kSteps + step);
-            read_share_ahead<kFormat, kUnitBytes<kFormat>, kUnitQuads / 2>(unit, word / 2,
-                                                                           bypass_cache);
+            read_share_ahead<kFormat, kUnitBytes<kFormat>, kUnitQuads / 2>(unit, word / 2, hints);
             Words weights[2][2];
             for_each_sum<2, 2>([&](int next, int p) __attribute__((always_inline)) {
               weights[next][p] = load_operand<kFormat>(unit, p, word + next);
@@ -194,14 +193,14 @@ NOINLINE void twins_row(const uint8_t* strip, int count, size_t apart, const Mat
   constexpr FormatInfo kThis = kInfo<kFormat>;
   constexpr int kTwinBytes = Scales::kSize / kUnitSize * kUnitBytes<kFormat>;
   if (kGemvStrips == 1) count = 1;
-  const bool bypass_cache = task.bypass_cache;
+  const Hints hints = task.hints;
   UNROLL for (int p = 0; p < 2 * kGemvStrips; ++p) store(out + p * kLanes, splat(0));
   alignas(64) float parts[kGemvStrips][1][2][kLanes] = {};
   const auto* row = reinterpret_cast<const TwinGroups<Scales::kSize>*>(task.tiles);
   for (const auto* end = row + task.depth / Scales::kSize; row < end; strip += kThis.block_bytes) {
     Scales blocks[kGemvStrips];
     KEEP_LOOP for (int s = 0; s < count; ++s) {
-      read_ahead<kFormat, kThis.header_bytes>(strip + s * apart, bypass_cache);
+      read_ahead<kFormat, kThis.header_bytes>(strip + s * apart, hints);
       load_twin_scales<kFormat>(strip + s * apart, blocks[s]);
     }
     KEEP_LOOP for (int twin = 0; twin < Scales::kTwins; ++twin, ++row) {
@@ -211,8 +210,7 @@ NOINLINE void twins_row(const uint8_t* strip, int count, size_t apart, const Mat
         multiply_twins<!kThis.has_minimum, true>(
             dots, row, [&](int word, int p) __attribute__((always_inline)) {
               if (p == 0 && word % 4 == 0)
-                read_share_ahead<kFormat, kTwinBytes, Scales::kSize / 16>(codes, word / 4,
-                                                                          bypass_cache);
+                read_share_ahead<kFormat, kTwinBytes, Scales::kSize / 16>(codes, word / 4, hints);
               const uint8_t* unit = codes + word / kUnitQuads * kUnitBytes<kFormat>;
               return load_operand<kFormat>(unit, p, word % kUnitQuads);
             });

@@ -19,7 +19,7 @@ constexpr size_t kPairedTaskBytes = 256 << 10;
 // Fewer rows than this are prepared sooner than other threads could start on them.
 constexpr int kMinJobRows = 12;
 
-const bool kStreamingIsFast = streaming_is_fast();
+const Hints kHints = fastest_hints();
 
 // The inputs of a row that share a scale, or for floats a vector.
 int row_group_size(const FormatInfo& format) {
@@ -303,7 +303,7 @@ void Matmul::multiply_part(const Kernels& kernels, const MatmulItem& item, const
       .outputs = band.outputs,
       .epilogue = epilogue,
       .paired = tiles.paired,
-      .bypass_cache = kStreamingIsFast,
+      .hints = kHints,
   });
 }
 

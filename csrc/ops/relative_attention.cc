@@ -220,8 +220,7 @@ class RelativeAttention : public Op {
                    .out = out.data,
                    .out_stride = out.stride,
                    .outputs = out.width,
-                   .epilogue = {},
-                   .bypass_cache = false});
+                   .epilogue = {}});
   }
 
   const Kernels& kernels_;

@@ -104,8 +104,7 @@ void multiply_strip(const Kernels& kernels, const PackedBand& band, int strip,
                 .out = out,
                 .out_stride = 0,
                 .outputs = band.outputs,
-                .epilogue = epilogue,
-                .bypass_cache = false});
+                .epilogue = epilogue});
 }
 
 }  // namespace

@@ -74,13 +74,13 @@ const Kernels& kernels_named(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run the kernels named " + name);
 }
 
-bool streaming_is_fast() {
+Hints fastest_hints() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  return __builtin_cpu_is("amd");
-#else
-  return false;
+  if (is_zen5_or_later()) return Hints::kStreaming;
+  if (__builtin_cpu_is("amd")) return Hints::kCloseStreaming;
 #endif
+  return Hints::kPlain;
 }
 
 }  // namespace tokenmill

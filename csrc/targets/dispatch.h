@@ -13,8 +13,9 @@ std::vector<const Kernels*> supported_kernels();
 
 const Kernels& kernels_named(const std::string& name);
 
-// Whether non-temporal prefetches keep up with memory. On AMD they do, and they leave the KV cache
-// in the last-level cache. Other CPUs are not measured.
-bool streaming_is_fast();
+// On AMD, non-temporal prefetches keep up with memory, and leave the KV cache in the last-level
+// cache. Close hints make AVX2 a fifth faster on Zen 3, and slower on Zen 5. Other CPUs are not
+// measured.
+Hints fastest_hints();
 
 }  // namespace tokenmill

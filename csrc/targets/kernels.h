@@ -109,6 +109,10 @@ struct Epilogue {
   Combine combine = Combine::kReplace;
 };
 
+// How a kernel that is bound by memory fetches weights. Streaming keeps them out of the last-level
+// cache. Close hints also run less far ahead.
+enum class Hints : uint8_t { kPlain, kStreaming, kCloseStreaming };
+
 // Consecutive strips of one format, times consecutive tiles of prepared rows.
 struct MatmulTask {
   Format format;
@@ -124,7 +128,7 @@ struct MatmulTask {
   int outputs;  // A panel that lies wholly past this column is not stored.
   Epilogue epilogue;
   bool paired = false;  // The tiles are for kernels/matmul_paired.h or matmul_mixed.h.
-  bool bypass_cache;    // Keep the weights out of the last-level cache.
+  Hints hints = Hints::kPlain;
 };
 
 // One row of activations, on its way to place `row` of a tile of `height` rows.
