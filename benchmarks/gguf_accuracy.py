@@ -16,7 +16,7 @@ import numpy as np
 from scipy.special import log_softmax
 from scipy.stats import sem
 
-from benchmarks.quality import NUM_TOKENS, TEXTS, llama_logits, our_logits
+from benchmarks.quality import NUM_TOKENS, TEXTS, llama_logits, losses, our_logits
 from benchmarks.same_file import SMOLLM2_1_7B
 from tests.support.real_models import SMOLLM2_360M
 from tokenmill.checkpoint.source import ModelSource
@@ -71,8 +71,7 @@ def compare(name: str, llama_python: str) -> bool:
         difference = expected - log_softmax(logits, axis=-1)
         each = np.abs(np.take_along_axis(difference[:, :-1], following, axis=-1)).ravel()
         errors[engine] = each.mean()
-        divergence = (np.exp(expected) * difference).sum(axis=-1).mean()
-        agreement = (expected.argmax(axis=-1) == logits.argmax(axis=-1)).mean()
+        divergence, agreement = losses(logits, reference)
         error = f"{each.mean():.4f} ± {sem(each):.4f}"
         print(f"| {name} | {engine} | {error} | {divergence:.5f} | {agreement:.1%} |")
     return bool(errors["tokenmill"] <= errors["llama.cpp"])

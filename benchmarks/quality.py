@@ -55,9 +55,9 @@ def llama_logits(python: str, model: str, form: str, tokens: list[int]) -> tuple
 
 def losses(logits: np.ndarray, exact: np.ndarray) -> tuple[float, float]:
     """The mean KL divergence, and the share of positions with the same top token."""
-    logprobs, reference = log_softmax(logits, axis=1), log_softmax(exact, axis=1)
-    divergence = (np.exp(reference) * (reference - logprobs)).sum(axis=1).mean()
-    return divergence, (reference.argmax(axis=1) == logprobs.argmax(axis=1)).mean()
+    logprobs, reference = log_softmax(logits, axis=-1), log_softmax(exact, axis=-1)
+    divergence = (np.exp(reference) * (reference - logprobs)).sum(axis=-1).mean()
+    return divergence, (reference.argmax(axis=-1) == logprobs.argmax(axis=-1)).mean()
 
 
 def main() -> None:
